@@ -1,0 +1,3 @@
+from attnrewrite.cli.app import main
+
+main()

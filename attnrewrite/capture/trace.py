@@ -1,0 +1,134 @@
+"""Exports a model for one sequence of any length."""
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from attnrewrite.capture.branches import Branches, branch_limit, guard_limit, holds
+from attnrewrite.capture.canonical import canonicalize
+from attnrewrite.capture.convert import Converter, Unexplained, length_guards
+from attnrewrite.capture.functional import remove_mutations
+from attnrewrite.capture.last_token import restore_all_logits
+from attnrewrite.capture.opaque import Stub, bind_calls
+from attnrewrite.capture.twin import device_of, make_twin, plain_logits
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.ir.nodes import Varies, aten, operand, varies
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.simplify import simplify
+
+TRACED_LENGTH = 20
+_MOST_GUESSES = 8
+
+
+class Untraceable(Exception):
+    def __init__(self, module: str, reason: str) -> None:
+        super().__init__(reason)
+        self.module, self.reason = module, reason
+
+
+@dataclass(frozen=True)
+class Request:
+    model: nn.Module
+    horizon: int | None = None
+    """Make the choices that depend on the total length as the model makes them at this one."""
+    embedded: Tensor | None = None
+    """One token's embedding, if the graph should take embeddings instead of ids."""
+    stubs: dict[str, Stub] = field(default_factory=dict)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module, branches: Branches) -> None:
+        super().__init__()
+        self.model, self.branches = model, branches
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        with self.branches:
+            return plain_logits(self.model, tokens)
+
+
+def capture(request: Request) -> Program:
+    """Trace until every branch on a tensor was taken as the model takes it."""
+    branches, length = Branches(), request.horizon or TRACED_LENGTH
+    flipped: set[str] = set()
+    failure = None
+    for _ in range(_MOST_GUESSES):
+        try:
+            exported = _export(request, branches, length)
+        except Untraceable as error:
+            # A wrong guess can run into the model's own assertion.
+            if branches.latest is None or branches.latest in flipped:
+                raise failure or error from error.__cause__
+            failure, wrong = error, [branches.latest]
+        else:
+            program = _to_program(request, exported, length)
+            assertions = branches.assertions(program)
+            for node in assertions:
+                if varies(node) is Varies.WITH_TOKENS:
+                    raise Unexplained(
+                        operand(node), "Python branches on it, and it depends on the tokens", routing=True
+                    )
+            wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
+            if not wrong:
+                fixed = request.horizon is not None
+                limits = (branch_limit(program, node, fixed) for node in assertions)
+                program.limit = min([guard_limit(program, length_guards(exported), fixed), *limits])
+                for node in program.calls(aten._assert_async.msg):
+                    program.graph.erase_node(node)
+                program.prune()
+                return program
+        branches.flip(wrong[0])
+        flipped.add(wrong[0])
+    raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
+
+
+def _export(request: Request, branches: Branches, length: int) -> ExportedProgram:
+    model = request.model
+    twin = make_twin(model, shared=[model.get_submodule(path) for path in request.stubs])
+    for path, stub in request.stubs.items():
+        twin.set_submodule(path, stub)
+    paths = {id(module): path for path, module in twin.named_modules()}
+    tokens = torch.ones(1, length, dtype=torch.long, device=device_of(model))
+    if request.embedded is not None:
+        tokens = request.embedded.repeat(1, length, 1)
+    branches.latest = None
+    try:
+        with torch.no_grad(), _quiet():
+            return torch.export.export(_Logits(twin, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False)
+    except UnsupportedModel:
+        raise
+    except Exception as error:
+        owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        module = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
+        summary = str(error).strip().partition("\n")[0][:200]
+        raise Untraceable(module, f"it cannot be traced ({type(error).__name__}: {summary})") from error
+
+
+def _to_program(request: Request, exported: ExportedProgram, length: int) -> Program:
+    program = Converter(request.model, device_of(request.model), length).convert(exported)
+    bind_calls(program, request.stubs)
+    canonicalize(program)
+    program.classify()
+    remove_mutations(program)
+    simplify(program)
+    restore_all_logits(program)
+    return program
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints its partial graph, and we report the failure ourselves."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

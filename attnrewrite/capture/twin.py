@@ -1,0 +1,71 @@
+"""A throwaway copy of a model that shares its weights, so that tracing and trial runs leave the original alone."""
+
+import copy
+import inspect
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.hf.internals import choose_traceable_code
+
+
+def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module:
+    memo: dict[int, Any] = {id(module): module for module in shared}
+    for tensor in chain(model.parameters(), model.buffers()):
+        memo[id(tensor)] = _stand_in(tensor) if tensor.is_meta else tensor
+    for buffer in model.buffers():
+        # Some models overwrite a small buffer as they run, as LongRoPE does with its frequencies.
+        if buffer.dim() <= 1 and not buffer.is_meta:
+            memo[id(buffer)] = buffer.clone()
+    try:
+        twin = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise UnsupportedModel(f"the model's modules cannot be copied for tracing: {error}") from error
+    for module in twin.modules():
+        if module not in shared:
+            module.training = False
+    choose_traceable_code(twin)
+    return twin
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    """Takes no memory, but is on the CPU like the buffers, whose values the rules need."""
+    zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+    return nn.Parameter(zeros, requires_grad=False) if isinstance(weight, nn.Parameter) else zeros
+
+
+def plain_logits(model: nn.Module, tokens: Tensor) -> Tensor:
+    """The model's own logits for token ids or embeddings, with no cache."""
+    accepted = inspect.signature(model.forward).parameters
+    takes_any = hasattr(model, "config") and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    options = {"use_cache": False} if "use_cache" in accepted or takes_any else {}
+    result = model(inputs_embeds=tokens, **options) if tokens.is_floating_point() else model(tokens, **options)
+    logits = getattr(result, "logits", result)
+    logits = logits.get("logits") if isinstance(logits, dict) else logits
+    logits = logits[0] if isinstance(logits, tuple | list) else logits
+    if not isinstance(logits, Tensor) or logits.dim() != 3:
+        raise UnsupportedModel(
+            "the model does not return logits shaped [batch, tokens, vocabulary]. "
+            "Load it with its language-model head, as AutoModelForCausalLM does."
+        )
+    return logits
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The one device that holds the model. A model without weights is analysed on the CPU."""
+    devices = {tensor.device for tensor in model.parameters()}
+    offloaded = any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in model.modules())
+    if len(devices) > 1 or offloaded:
+        where = "offloaded to the CPU or to disk" if offloaded else f"split over {sorted(map(str, devices))}"
+        raise UnsupportedModel(
+            f"the model is {where}, and one graph runs on one device. "
+            "Load it onto a single device, in 4 bits if it does not fit."
+        )
+    if not devices:
+        raise UnsupportedModel("the model has no parameters")
+    device = devices.pop()
+    return torch.device("cpu") if device.type == "meta" else device

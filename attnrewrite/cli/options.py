@@ -1,0 +1,148 @@
+"""The options that every command takes. Nothing here imports torch until a command runs."""
+
+import functools
+import inspect
+import os
+import runpy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from attnrewrite.cli.console import note, stderr
+from attnrewrite.errors import InputError, PlanError
+from attnrewrite.plan import PRESETS, Fp8, Plan
+
+if TYPE_CHECKING:
+    import torch
+
+    from attnrewrite.hf.loading import Checkpoint
+    from attnrewrite.model import CompiledModel
+    from attnrewrite.patterns import Rule
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+def _shared(text: str, *names: str, metavar: str | None = None, **options: Any) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel="Model and plan", show_default=False, **options)
+
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model and a plan, as the command line names them."""
+
+    model: Annotated[str, Argument(help="A hub name or a folder.", metavar="MODEL", show_default=False)]
+    plan: Annotated[
+        str | None, _shared(f"A TOML or JSON file, or a preset: {', '.join(PRESETS)}.", "--plan", metavar="PLAN")
+    ] = None
+    backend: Annotated[str | None, _shared("auto, torch, triton or hpu.", metavar="NAME")] = None
+    device: Annotated[str | None, _shared("Default: the best present.", metavar="NAME")] = None
+    dtype: Annotated[
+        Dtype | None,
+        _shared(
+            "float32, float16 or bfloat16. Default: the checkpoint's, but float32 on a CPU.",
+            metavar="NAME",
+            case_sensitive=False,
+        ),
+    ] = None
+    revision: Annotated[str | None, _shared("A branch, tag or commit on the hub.", metavar="NAME")] = None
+    tokenizer: Annotated[str | None, _shared("Another hub name or folder.", metavar="NAME")] = None
+    trust_remote_code: Annotated[bool, _shared("Run the code that comes with the model.", "--trust-remote-code")] = (
+        False
+    )
+    load_in_4bit: Annotated[bool, _shared("Quantise the weights to NF4.", "--load-in-4bit")] = False
+    rules: Annotated[list[Path] | None, _shared("A Python file of pattern rules, which is run.", metavar="FILE")] = None
+    quant_config: Annotated[
+        str | None, _shared("An optimum-habana FP8 file. Default: $QUANT_CONFIG.", metavar="FILE")
+    ] = None
+
+    def load_plan(self) -> Plan:
+        plan = Plan.load(self.plan)
+        if quant_config := self.quant_config or os.environ.get("QUANT_CONFIG"):
+            fp8 = plan.fp8 or Fp8()
+            if fp8.quant_config and Path(fp8.quant_config).resolve() != Path(quant_config).resolve():
+                given = "--quant-config" if self.quant_config else "the QUANT_CONFIG variable"
+                raise PlanError(f"the plan names {fp8.quant_config} and {given} names {quant_config}. Keep one.")
+            plan = replace(plan, fp8=replace(fp8, quant_config=quant_config))
+        return replace(plan, backend=self.backend) if self.backend else plan
+
+    def load_rules(self) -> list["Rule"]:
+        from attnrewrite.patterns import Rule
+
+        rules = []
+        for path in self.rules or ():
+            try:
+                names = runpy.run_path(str(path))
+            except Exception as error:
+                raise InputError(f"cannot run the rules file {path}: {type(error).__name__}: {error}") from None
+            if not (found := [value for value in names.values() if isinstance(value, Rule)]):
+                raise InputError(f"{path} defines no rule. Decorate a function with attnrewrite.patterns.rule.")
+            rules += found
+        return rules
+
+    def checkpoint(self) -> "Checkpoint":
+        from attnrewrite.hf.loading import Checkpoint, quiet_transformers
+
+        quiet_transformers(progress=stderr.is_terminal)
+        return Checkpoint(self.model, self.revision, self.trust_remote_code)
+
+    def torch_device(self) -> "torch.device":
+        from attnrewrite.devices import choose_device
+
+        return choose_device(self.device)
+
+    def torch_dtype(self) -> "torch.dtype | None":
+        """None is the checkpoint's."""
+        import torch
+
+        name = self.dtype or ("float32" if self.torch_device().type == "cpu" else None)
+        return getattr(torch, name) if name else None
+
+    def load_tokenizer(self) -> Any:
+        checkpoint = self.checkpoint()
+        if self.tokenizer:
+            return replace(checkpoint, name=self.tokenizer, revision=None).tokenizer()
+        checkpoint.config()  # A wrong name is the model's fault, not the tokenizer's.
+        return checkpoint.tokenizer()
+
+    def load_model(self) -> "torch.nn.Module":
+        return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
+
+    def compile(self, plan: Plan | None = None, model: "torch.nn.Module | None" = None) -> "CompiledModel":
+        plan, rules = plan or self.load_plan(), self.load_rules()
+        from attnrewrite.backends import load_backend
+        from attnrewrite.compiler import compile
+
+        load_backend(plan.backend, self.torch_device())  # Fail before the weights are read.
+        model = self.load_model() if model is None else model
+        with stderr.status("Compiling"):
+            fast = compile(model, plan, rules=rules)
+        for text in fast.report.notes:
+            note(text)
+        return fast
+
+
+def with_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread a command's first parameter, a Source, into the options that make it up."""
+    shared = inspect.signature(Source).parameters
+    model, *options = shared.values()
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (model, *own, *options)]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        command(Source(**{name: values.pop(name) for name in shared}), **values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,113 @@
+"""Loads models and tokenizers from the hub or a folder, turning transformers' failures into our errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from attnrewrite.errors import InputError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def config(self) -> Any:
+        looks_like_a_path = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
+        if looks_like_a_path and not Path(self.name).exists():
+            raise InputError(f"the model folder {self.name} does not exist")
+        with _loading(f"the model {self.name}"):
+            return AutoConfig.from_pretrained(self.name, **self._options)
+
+    def model(self, device: torch.device, dtype: torch.dtype | None, in_4bit: bool = False) -> nn.Module:
+        config, options = self.config(), self._options
+        if in_4bit:
+            if not (find_spec("bitsandbytes") and find_spec("accelerate")):
+                raise InputError("--load-in-4bit needs two more packages: pip install bitsandbytes accelerate")
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype or _own_dtype(config)
+            )
+        if in_4bit or (device.type == "cuda" and find_spec("accelerate")):
+            options["device_map"] = {"": device}
+        with _loading(f"the model {self.name}"):
+            model, info = AutoModelForCausalLM.from_pretrained(
+                self.name, dtype=dtype or "auto", output_loading_info=True, **options
+            )
+        if missing := sorted(info["missing_keys"]):
+            raise InputError(f"{self.name} has no weights for {missing[0]}, so it is not a whole causal language model")
+        loaded: nn.Module = model if "device_map" in options else model.to(device)
+        return loaded
+
+    def random_model(self, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+        config = self.config()
+        with _loading(f"the model {self.name}"), device:
+            model: nn.Module = AutoModelForCausalLM.from_config(
+                config, dtype=dtype or _own_dtype(config), trust_remote_code=self.trust_remote_code
+            )
+        return model.eval()
+
+    def weightless_model(self, dtype: torch.dtype | None) -> nn.Module:
+        """Parameters on the meta device. Buffers stay real, since they hold frequencies and masks."""
+
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+            return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
+
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            return self.random_model(torch.device("cpu"), dtype)
+
+    def tokenizer(self) -> Any:
+        advice = "Name another with --tokenizer."
+        with _loading(f"a tokenizer from {self.name}", advice):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+        # For a folder with no tokenizer files, transformers builds one that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise InputError(f"{self.name} has no tokenizer files. {advice}")
+        return tokenizer
+
+
+def tokenizer_on_disk(model: nn.Module) -> Any:
+    """The tokenizer that came with a loaded model, if it can be had without the network."""
+    name = getattr(model, "name_or_path", "")
+    try:
+        tokenizer = (
+            AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False) if name else None
+        )
+    except (OSError, ValueError):
+        return None
+    return tokenizer if tokenizer and len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def quiet_transformers(progress: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    if not progress:
+        transformers.logging.disable_progress_bar()
+
+
+def _own_dtype(config: Any) -> torch.dtype:
+    return config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+
+
+@contextmanager
+def _loading(what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Checkpoints fail in as many ways as they have formats, and may run their own code.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"loading {what} runs code that came with it. Read it, then pass --trust-remote-code."
+            ) from None
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"cannot load {what}: {cause} {advice}".strip()) from None

@@ -1,0 +1,94 @@
+"""Adds nodes to a graph, with their shapes worked out."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from attnrewrite.ir.nodes import TOKENS, Varies, aten, dtype_of, grows, shape_of, size_at, token_axes, value_of
+from attnrewrite.ir.program import Program, varies_from_inputs
+
+
+class Editor:
+    """Inserts nodes just before `anchor`, as part of the anchor's module."""
+
+    def __init__(self, program: Program, anchor: Node) -> None:
+        self.program = program
+        self.anchor = anchor
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+        """Call an op overload, such as `torch.ops.aten.softmax.int`, on nodes and numbers."""
+        on_meta = {**kwargs, "device": "meta"} if "device" in kwargs else kwargs
+        value = op(*map_arg(args, value_of), **map_arg(on_meta, value_of))
+        return self.emit_known(value, op, *args, **kwargs)
+
+    def emit_known(self, value: Any, op: Any, *args: Any, **kwargs: Any) -> Node:
+        graph = self.program.graph
+        with graph.inserting_before(self.anchor):
+            node = graph.call_function(op, args, kwargs)
+        node.meta.update(val=value, varies=varies_from_inputs(node), module=self.anchor.meta.get("module", ""))
+        return node
+
+    def constant(self, name: str, tensor: Tensor) -> Node:
+        attributes, graph = self.program.attributes, self.program.graph
+        path = next(path for index in range(len(attributes) + 1) if (path := f"{name}_{index}") not in attributes)
+        attributes[path] = tensor.to(self.program.device)
+        with graph.inserting_before(self.anchor):
+            node = graph.create_node("get_attr", path)
+        node.meta.update(val=torch.empty_like(tensor, device="meta"), varies=Varies.NEVER)
+        return node
+
+    def add_input(self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: Varies) -> Node:
+        graph = self.program.graph
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            node = graph.placeholder(name)
+        node.meta.update(val=torch.empty(shape, dtype=dtype, device="meta"), varies=kind)
+        return node
+
+    def size(self, size: int) -> Node | int:
+        """An axis size as an argument: a node where it follows the length."""
+        if not grows(size):
+            return size
+        node = self.program.length
+        if (factor := round(size / TOKENS)) != 1:
+            node = self.emit(operator.mul, node, factor)
+        return self.emit(operator.add, node, offset) if (offset := size_at(size, 0)) else node
+
+    def sizes(self, shape: Sequence[int]) -> list[Node | int]:
+        return [self.size(size) for size in shape]
+
+    def reshape(self, node: Node, shape: Sequence[int]) -> Node:
+        if shape_of(node) == tuple(shape):
+            return node
+        return self.emit_known(value_of(node).new_empty(shape), aten.reshape.default, node, self.reshape_sizes(shape))
+
+    def reshape_sizes(self, shape: Sequence[int]) -> list[Node | int]:
+        # With -1 for the token axis, most of the graph never needs to know the length.
+        return [-1 if grows(size) else size for size in shape] if len(token_axes(shape)) == 1 else self.sizes(shape)
+
+    def expand(self, node: Node, shape: Sequence[int]) -> Node:
+        return node if shape_of(node) == tuple(shape) else self.emit(aten.expand.default, node, self.sizes(shape))
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        return node if list(order) == sorted(order) else self.emit(aten.permute.default, node, list(order))
+
+    def transpose(self, node: Node) -> Node:
+        rank = len(shape_of(node))
+        return self.permute(node, [*range(rank - 2), rank - 1, rank - 2])
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if dtype_of(node) == dtype else self.emit(aten.to.dtype, node, dtype)
+
+    def full(self, shape: Sequence[int], fill: Any, dtype: torch.dtype) -> Node:
+        return self.emit(aten.full.default, self.sizes(shape), fill, dtype=dtype, device=self.program.device)
+
+    def like(self, node: Node, model: Node) -> Node:
+        """`node` in the shape and dtype of `model`."""
+        return self.cast(self.reshape(node, shape_of(model)), dtype_of(model))
+
+    def replace(self, replacement: Node) -> None:
+        """Give the anchor's users `replacement` instead."""
+        self.anchor.replace_all_uses_with(replacement, lambda user: user is not replacement)

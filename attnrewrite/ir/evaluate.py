@@ -1,0 +1,80 @@
+"""Runs small parts of a graph on the CPU, to prove things about them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from attnrewrite.ir.nodes import Varies, ancestors, is_tensor, op_name, shape_at, value_of, varies
+from attnrewrite.ir.program import Program
+
+
+class Evaluator:
+    """Values of nodes for a sequence of `length` tokens, remembered. `given` cuts the graph at some nodes."""
+
+    def __init__(self, program: Program, length: int, given: Mapping[Node, Any] | None = None) -> None:
+        self.program = program
+        self.length = length
+        self.values: dict[Node, Any] = {program.length: length, **(given or {})}
+
+    def __call__(self, node: Node) -> Any:
+        if node not in self.values:
+            with torch.no_grad():
+                self.values[node] = self.compute(node)
+        return self.values[node]
+
+    def compute(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            tensor = self.program.attributes[str(node.target)]
+            return random_like(tensor, self.length) if tensor.is_meta else tensor.detach().cpu()
+        return call_on_cpu(node, map_arg(node.args, self), map_arg(node.kwargs, self))
+
+
+def at_positions(program: Program, positions: Tensor, given: Mapping[Node, Any] | None = None) -> Evaluator:
+    return Evaluator(program, len(positions), {program.input("positions"): positions, **(given or {})})
+
+
+def call_on_cpu(node: Node, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    assert callable(node.target), f"{node} has no value"
+    return node.target(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
+
+
+def random_like(value: Tensor, length: int, seed: int = 0) -> Tensor:
+    """Integers are 0 or 1, which nearly every op takes as an index. The global generator is left alone."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = shape_at(value.shape, length)
+    if value.dtype.is_complex:
+        return torch.randn(shape, generator=generator, dtype=value.dtype)
+    if value.dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(value.dtype)
+    return torch.randint(2, shape, generator=generator).to(value.dtype)
+
+
+def thresholds(roots: Iterable[Node]) -> set[int]:
+    """The numbers at which a function of the positions could change its behaviour."""
+    found: set[float] = set()
+    for node in ancestors(roots, stop=lambda node: varies(node) is Varies.WITH_TOKENS):
+        compares = op_name(node) in ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "tril", "triu")
+        if varies(node) is Varies.WITH_POSITION and (compares or not _is_float(node)):
+            found.update(abs(number) for number in node.args if isinstance(number, int | float))
+    return {int(number) for number in found if 1 < number < 2**31}
+
+
+def _is_float(node: Node) -> bool:
+    return is_tensor(node) and bool(value_of(node).is_floating_point())
+
+
+def last_holding(holds: Callable[[int], bool], lengths: Iterable[int]) -> int | None:
+    """The length just before the first that fails, bisecting between the `lengths` tried; None if none fails."""
+    good = None
+    for bad in sorted(set(lengths)):
+        if not holds(bad):
+            good = bad - 1 if good is None else good
+            while bad - good > 1:
+                middle = (good + bad) // 2
+                good, bad = (middle, bad) if holds(middle) else (good, middle)
+            return good
+        good = bad
+    return None

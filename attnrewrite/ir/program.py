@@ -1,0 +1,107 @@
+"""A graph together with the tensors it reads and the facts that hold for it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import Varies, aten, varies
+from attnrewrite.ir.specs import FULL, StoreSpec
+
+
+@dataclass(frozen=True, order=True)
+class Limit:
+    """The longest context for which the graph equals the model."""
+
+    tokens: int = FULL
+    reason: str = "positions are 32-bit"
+    movable: bool = False
+    """The model goes on past it, with other arithmetic."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """Cache tensors that share one layout of slots. Each is [batch, heads, slots, size]."""
+
+    layer: int
+    spec: StoreSpec
+    heads: int
+    parts: tuple[tuple[str, int, torch.dtype], ...]
+    """The name, size and dtype of each tensor."""
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.heads * sum(size * dtype.itemsize for _, size, dtype in self.parts)
+
+
+@dataclass
+class Program:
+    graph: fx.Graph
+    attributes: dict[str, Any]
+    """The weights, buffers and opaque modules that the graph names. Weights are the model's own objects."""
+    device: torch.device
+    traced_length: int
+    limit: Limit = Limit()
+    stores: tuple[Store, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    def copy(self) -> "Program":
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return replace(self, graph=graph, attributes=dict(self.attributes), notes=list(self.notes))
+
+    def module(self) -> fx.GraphModule:
+        return fx.GraphModule(self.attributes, self.copy().graph, "Planned")
+
+    def calls(self, op: Any) -> list[Node]:
+        return [node for node in self.graph.nodes if node.target is op]
+
+    def attentions(self) -> list[Node]:
+        return self.calls(ops.attention)
+
+    def input(self, name: str) -> Node:
+        found: Node = self.graph.find_nodes(op="placeholder", target=name)[0]
+        return found
+
+    @property
+    def tokens(self) -> Node:
+        """The first input: token ids [1, N], or their embeddings."""
+        first: Node = next(iter(self.graph.nodes))
+        return first
+
+    @property
+    def length(self) -> Node:
+        return next(node for node in self.tokens.users if node.target is aten.sym_size.int)
+
+    @property
+    def logits(self) -> Node:
+        result = self.graph.output_node().args[0]
+        assert isinstance(result, Node)
+        return result
+
+    def classify(self) -> None:
+        """Work out again what each node varies with."""
+        for node in self.graph.nodes:
+            if node.op.startswith("call"):
+                node.meta["varies"] = varies_from_inputs(node)
+
+    def prune(self) -> None:
+        length = self.length
+        for node in reversed(self.graph.nodes):
+            if not node.users and node is not length and not _has_effect(node):
+                self.graph.erase_node(node)
+        named = {node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module")}
+        self.attributes = {name: value for name, value in self.attributes.items() if name in named}
+
+
+def varies_from_inputs(node: Node) -> Varies:
+    if node.target is aten.sym_size.int:
+        return Varies.WITH_POSITION
+    return max(map(varies, node.all_input_nodes), default=Varies.NEVER)
+
+
+def _has_effect(node: Node) -> bool:
+    return node.op in ("placeholder", "output") or node.target in (ops.append, ops.observe, aten._assert_async.msg)

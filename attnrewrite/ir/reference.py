@@ -1,0 +1,178 @@
+"""Plain, slow definitions of our ops. Backends are tested against these.
+
+Graphs run on packed tokens: a batch of B rows with T columns is one sequence of N = B * T tokens. Row b has
+`count[b]` real tokens at the front of its T, which follow `start[b]` earlier ones.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+SMALLEST_SCALE = 1e-20
+"""Keeps an all-zero head from dividing by zero."""
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spec: str,
+    start: Tensor | None = None,
+    count: Tensor | None = None,
+    sink_query: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    clipped: Tensor | None = None,
+) -> Tensor:
+    """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
+
+    Without `start` and `count` there is one row, and `k` and `v` are simply its keys and values. `sink_query` scores
+    the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. The scales turn FP8
+    stores back into real values, and broadcast against [B, heads, slots, 1].
+    """
+    layer = AttentionSpec.loads(spec)
+    out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
+    if layer.fp8_scores:
+        q = through_fp8(q, q_scale, clipped)
+        sink_query = None if sink_query is None else through_fp8(sink_query, q_scale)
+    keys, values = (x.float() if scale is None else x.float() * scale for x, scale in ((k, k_scale), (v, v_scale)))
+    for row, columns, slots, weights, total in _weights(q, keys, layer, start, count, sink_query, sink_logits):
+        if layer.fp8_values and v_scale is not None:
+            # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
+            scales = v_scale.expand(*v.shape[:3], 1)[row, :, slots].repeat_interleave(layer.group, 0).mT
+            weights = weights_through_fp8(weights * scales, total) / scales
+        out[0, :, columns] = (weights @ values[row, :, slots].repeat_interleave(layer.group, 0)).to(out.dtype)
+    return out
+
+
+def _weights(
+    q: Tensor,
+    k: Tensor,
+    layer: AttentionSpec,
+    start: Tensor | None,
+    count: Tensor | None,
+    sink_query: Tensor | None,
+    sink_logits: Tensor | None,
+) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
+    """For each row: its packed columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
+    width = q.shape[2] // len(k)
+    starts, counts = ([0], [width]) if start is None or count is None else (start.tolist(), count.tolist())
+    for row, (first, real) in enumerate(zip(starts, counts, strict=True)):
+        if not real:
+            continue
+        columns = slice(row * width, row * width + real)
+        queries = torch.arange(first, first + real, device=q.device)
+        tokens = torch.arange(first + real, device=q.device)
+        tokens = tokens[(tokens < layer.sinks) | (tokens > first - layer.reach)]
+        slots = StoreSpec(layer.sinks).slots(tokens, k.shape[2])
+        keys = k[row, :, slots].float().repeat_interleave(layer.group, 0).mT * layer.scale
+        scores = q[0, :, columns].float() @ keys
+        if sink_query is not None:
+            scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].float() @ keys, scores)
+        if layer.softcap:
+            scores = layer.softcap * torch.tanh(scores / layer.softcap)
+        if layer.slopes:
+            scores = scores + layer.bias(queries, tokens)
+        scores = scores.masked_fill(~layer.visible(queries, tokens), -math.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if sink_logits is not None:
+            total = torch.logaddexp(total, sink_logits.float()[:, None, None])
+        yield row, columns, slots, (scores - total).exp(), total
+
+
+def observe(
+    largest: Tensor,
+    chunks: Sequence[Tensor],
+    keys: Tensor,
+    spec: str,
+    start: Tensor,
+    count: Tensor,
+    sink_query: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+) -> None:
+    """Raise `largest` [4, heads] to the magnitudes, among real tokens, of the chunks q, k, v and the probabilities."""
+    layer, q = AttentionSpec.loads(spec), chunks[0]
+    real = (torch.arange(q.shape[2] // len(count), device=q.device) < count[:, None]).flatten()
+    for seen, chunk in zip(largest, chunks, strict=False):
+        magnitudes = torch.where(real, chunk[0].abs().amax(-1).float(), 0).amax(-1)
+        seen.clamp_(min=magnitudes.repeat_interleave(layer.heads // len(magnitudes)))
+    if (largest[3] < 1).any():  # Without sink logits the very first token reaches 1, and nothing can pass that.
+        for *_, weights, _ in _weights(q, keys, layer, start, count, sink_query, sink_logits):
+            largest[3].clamp_(min=weights.amax((1, 2)))
+
+
+def append(stores: Sequence[Tensor], chunks: Sequence[Tensor], start: Tensor, count: Tensor, spec: str) -> None:
+    """Write the real tokens of packed chunks [1, heads, N, size] into stores [B, heads, slots, size]."""
+    for store, chunk in zip(stores, chunks, strict=True):
+        rows = chunk[0].unflatten(1, (len(store), -1))
+        for row, (first, real) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
+            for token, slot, run in StoreSpec.loads(spec).runs(first, first + real, store.shape[2]):
+                store[row, :, slot : slot + run] = rows[:, row, token - first : token - first + run]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
+    """Rotate pairs of channels. `sin` carries the sign, so the partner channel is only swapped in."""
+    return x * cos + swap_pairs(x, pairing) * sin
+
+
+def swap_pairs(x: Tensor, pairing: str) -> Tensor:
+    if pairing == "half":
+        return x.roll(x.shape[-1] // 2, -1)
+    return x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+
+
+def angles(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """float32 [N, size] angles that stay precise at any position, from float64 frequencies."""
+    return torch.remainder(positions.double()[:, None] * frequencies, math.tau).float()
+
+
+def expand_heads(x: Tensor, group: int) -> Tensor:
+    """Repeat each head of [1, heads, N, size] `group` times."""
+    return x.repeat_interleave(group, 1)
+
+
+def absmax_scale(x: Tensor) -> Tensor:
+    """The float32 scale, for each token and head, that maps its largest value to FP8's."""
+    return (x.abs().amax(-1, keepdim=True).float() / FP8_MAX).clamp(min=SMALLEST_SCALE)
+
+
+def quantize(x: Tensor, scale: Tensor, clipped: Tensor | None = None) -> Tensor:
+    """`x / scale` in FP8, saturating. `clipped` counts the values that did, on the device."""
+    scaled = x.float() / scale
+    if clipped is not None:
+        clipped += (scaled.abs() > FP8_MAX).sum()
+    return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def through_fp8(x: Tensor, scale: Tensor | None = None, clipped: Tensor | None = None) -> Tensor:
+    """The float32 values that `x` stands for once it is quantized."""
+    scale = absmax_scale(x) if scale is None else scale
+    return quantize(x, scale, clipped).float() * scale
+
+
+def weights_through_fp8(weights: Tensor, offset: Tensor) -> Tensor:
+    """Round `weights`, which are exp(scores - offset), to FP8 as exp(scores) times a power of two would round.
+
+    The offset depends on how the keys were tiled. This way the rounding does not.
+    """
+    factor = torch.exp2(torch.remainder(offset / math.log(2), 1))
+    weights = weights * factor
+    return through_fp8(weights, absmax_scale(weights).log2().ceil().exp2()) / factor
+
+
+def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    """Row i of [rows, in] times expert `experts[i]` of [experts, out, in]. Expert -1 gives zeros."""
+    out = x.new_zeros(x.shape[0], weight.shape[1])
+    for expert in experts.unique().tolist():
+        if expert >= 0:
+            rows = (experts == expert).nonzero()[:, 0]
+            out[rows] = torch.nn.functional.linear(x[rows], weight[expert])
+    return out

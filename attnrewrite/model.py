@@ -1,0 +1,179 @@
+"""What `attnrewrite.compile` returns."""
+
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Backend
+from attnrewrite.errors import InputError
+from attnrewrite.files import PathLike
+from attnrewrite.hf.generation import Generator, given_cache, output
+from attnrewrite.ir.nodes import shape_of
+from attnrewrite.passes.observe import observed
+from attnrewrite.planning.calibration import Calibration
+from attnrewrite.planning.planner import Planned, plan_model
+from attnrewrite.report import Report
+from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.runner import Runner
+from attnrewrite.runtime.storage import Owner, load_cache
+from attnrewrite.runtime.warmup import warm_up
+
+_IGNORED_LABEL = -100
+
+
+class CompiledModel(Generator):
+    """A model with rewritten attention. Call it, `generate` with it or `stream` from it."""
+
+    def __init__(self, planned: Planned, backend: Backend) -> None:
+        super().__init__(planned.model, shape_of(planned.program.logits)[-1])
+        self._planned = planned
+        self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
+        self._runner.layout.owner = Owner(planned.model, planned.passes, planned.horizon)
+        self._generating = threading.local()
+        self.plan = planned.plan
+        self.graph = planned.program.module()
+        self.report = Report(planned, backend)
+
+    @property
+    def device(self) -> torch.device:
+        return self._runner.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._planned.layers[0].dtype
+
+    @property
+    def compiled_shapes(self) -> int:
+        """How many shapes (batch size, decode or prefill, bucket) have run, and so been compiled where that is needed."""
+        return len(self._runner.shapes)
+
+    def new_cache(self, batch_size: int = 1) -> Cache:
+        return self._runner.new_cache(batch_size)
+
+    def load_cache(self, path: PathLike) -> Cache:
+        """Read what `cache.save` wrote under the same model and plan."""
+        return load_cache(path, self._runner.layout)
+
+    def warmup(self, batch_size: int = 1, length: int | None = None) -> int:
+        """Run every shape up to `length` tokens, so that nothing compiles later. Returns `compiled_shapes`."""
+        if "observe" not in self._planned.stages:
+            clipped = self.report._clipped
+            before = None if clipped is None else clipped.clone()
+            warm_up(self._runner, batch_size, length)
+            if clipped is not None and before is not None:
+                clipped.copy_(before)
+        return self.compiled_shapes
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        """As the model's forward. With `cache` the tokens are appended to it, and a mask's last columns are theirs."""
+        tokens = _checked_tokens(input_ids, inputs_embeds)
+        given = given_cache(cache, past_key_values)
+        cache = self.new_cache(len(tokens)) if given is None else given
+        _refuse_the_rest(others, tokens, attention_mask, cache)
+        if labels is not None:
+            self._check_labels(labels, tokens, logits_to_keep)
+        runner = self._runner if inputs_embeds is None else self._embeddings_runner
+        logits = runner(tokens, attention_mask, cache, logits_to_keep)
+        loss = None
+        if labels is not None:
+            predicted, targets = logits[:, :-1].float().flatten(0, 1), labels[:, 1:].to(self.device).flatten()
+            loss = torch.nn.functional.cross_entropy(predicted, targets, ignore_index=_IGNORED_LABEL)
+        if not getattr(self._generating, "active", False):
+            self._save_measurements()
+        result = output(logits, None if use_cache is False and given is None else cache, loss)
+        return result.to_tuple() if return_dict is False else result
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """transformers' `generate`, with its arguments and its results."""
+        self._generating.active = True
+        try:
+            result = super().generate(*args, **kwargs)
+        finally:
+            self._generating.active = False
+        self._save_measurements()
+        return result
+
+    def get_input_embeddings(self) -> Any:
+        return self._planned.model.get_input_embeddings()  # type: ignore[operator]
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        raise InputError(
+            "a compiled model has no weights of its own. Save the original, and the plan with plan.save()."
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CompiledModel":
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        if (fn(probe).device, fn(probe).dtype) != (probe.device, probe.dtype):
+            raise InputError("a compiled model cannot change its device or dtype. Move the original, then compile it.")
+        return self
+
+    @cached_property
+    def _embeddings_runner(self) -> Runner:
+        """The model's code decides what it does to embeddings, so they get a capture of their own."""
+        planned, runner = self._planned, self._runner
+        with torch.no_grad():
+            embedded = self.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long, device=self.device))
+        program = plan_model(planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded).program
+        other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
+        other.layout = runner.layout
+        return other
+
+    def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
+        if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:
+            raise InputError("labels need the shape of the input, and the logits of every column")
+        if ((labels >= self._runner.vocabulary) | ((labels < 0) & (labels != _IGNORED_LABEL))).any():
+            raise InputError(f"labels must be token ids, or {_IGNORED_LABEL} for none")
+
+    def _save_measurements(self) -> None:
+        planned = self._planned
+        if planned.stats:
+            planned.stats.parent.mkdir(parents=True, exist_ok=True)
+            Calibration.of(planned.model, planned.layers, observed(planned.program)).save(planned.stats)
+
+
+def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:
+    if (input_ids is None) == (inputs_embeds is None):
+        raise InputError("pass either input_ids or inputs_embeds")
+    tokens, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
+    if not isinstance(tokens, Tensor) or tokens.dim() != rank or tokens.is_floating_point() != (rank == 3):
+        raise InputError(
+            "input_ids must be a tensor of integers [batch, tokens], and inputs_embeds one of floats [batch, tokens, size]"
+        )
+    if not tokens.numel():
+        raise InputError("the input is empty. Give at least one token, such as the tokenizer's BOS.")
+    return tokens if rank == 3 else tokens.long()
+
+
+def _refuse_the_rest(others: dict[str, Any], tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
+    """Arguments that would change the model's result are accepted only where they say what we do anyway."""
+    for name, value in others.items():
+        if value is None or value is False:
+            continue
+        if name == "position_ids" and cache.batch_size == len(tokens):
+            real = (
+                torch.ones(tokens.shape[:2], dtype=torch.bool)
+                if mask is None
+                else mask[:, -tokens.shape[1] :].cpu() != 0
+            )
+            ours = real.cumsum(1) - 1 + torch.tensor(cache.lengths)[:, None]
+            if value.shape[-1] == tokens.shape[1] and ((value.cpu() == ours) | ~real).all():
+                continue
+            raise InputError("position_ids must number each row's real tokens in order; leave them out")
+        raise InputError(f"a compiled model does not take {name}: its graph maps tokens to logits and nothing else")

@@ -1,0 +1,109 @@
+"""Finds out whether a model's scores depend on distance alone, which cache positions need."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from attnrewrite.ir import ops
+from attnrewrite.ir.evaluate import at_positions, random_like
+from attnrewrite.ir.nodes import (
+    Varies,
+    ancestors,
+    descendants,
+    describe,
+    dtype_of,
+    is_tensor,
+    operand,
+    value_of,
+    varies,
+)
+from attnrewrite.ir.program import Program
+from attnrewrite.patterns.positions import position_tables
+
+_LONGEST_SAMPLE = 4096
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A rope's tables as `amplitudes * cos(position * frequencies)` and the same with sin, channel by channel."""
+
+    frequencies: Tensor
+    amplitudes: Tensor
+
+
+def why_positions_are_absolute(program: Program) -> str | None:
+    """The reason, or None after recording each rope's Rotation in its `meta["rotation"]`."""
+    if any(ops.spec_of(node).rounded_slopes_gain is not None for node in program.attentions()):
+        return "the model rounds absolute positions to bfloat16 in its ALiBi"
+    longest = min(program.limit.tokens, _LONGEST_SAMPLE)
+    rotations: dict[tuple[Node, Node], Rotation | None] = {}
+    for node in program.calls(ops.rope):
+        tables = operand(node, 1), operand(node, 2)
+        if tables not in rotations:
+            rotations[tables] = _fit_rotation(program, *tables, longest)
+        if rotations[tables] is None:
+            return f"the angles of {describe(node)} are not proportional to the position"
+        node.meta["rotation"] = rotations[tables]
+
+    sample = at_positions(program, torch.arange(longest - 1, -1, -max(1, longest // 64)))
+    first = at_positions(program, torch.zeros(sample.length, dtype=torch.long))
+    moving = [table for table in position_tables(program) if not torch.equal(sample(table), first(table))]
+    placed: set[Node] = set()
+    for table in moving:
+        for user in (user for user in table.users if varies(user) is Varies.WITH_TOKENS):
+            reached = descendants([user], stop=lambda node: node.target is ops.attention)
+            placed |= reached
+            # A query's position never changes, so anything may depend on it. A key's does, as older ones leave.
+            forbidden = [2] if user.target is ops.rope else [1, 2]
+            if any(node.args[index] in reached for node in program.attentions() for index in forbidden):
+                return f"{describe(user)} gives each token an absolute position"
+            if program.logits in reached:
+                return f"{describe(user)} gives each token an absolute position"
+    for node in program.attentions():
+        if not _shift_changes_nothing(program, node, placed, longest):
+            return (
+                f"the scores of {describe(node)} change when all positions shift, as under a weighted norm after RoPE"
+            )
+    return None
+
+
+def _fit_rotation(program: Program, cos: Node, sin: Node, longest: int) -> Rotation | None:
+    def tables(positions: Tensor) -> Tensor:
+        evaluate = at_positions(program, positions)
+        return torch.complex(*(evaluate(node).reshape(len(positions), -1).double() for node in (cos, sin)))
+
+    # Angles at powers of two are exact in the model's own arithmetic, and each refines the estimate before it.
+    powers = 2 ** torch.arange(int(math.log2(longest - 1)) + 1)
+    amplitudes = tables(torch.tensor([0]))[0].real
+    frequencies = torch.zeros_like(amplitudes)
+    for position, turn in zip(powers, tables(powers), strict=True):
+        frequencies += (turn * torch.polar(torch.ones_like(amplitudes), -position * frequencies)).angle() / position
+
+    positions = torch.arange(longest - 1, -1, -max(1, longest // 97))
+    angles = positions[:, None] * frequencies
+    tolerance = 4 * torch.finfo(dtype_of(cos)).eps + 4 * torch.finfo(torch.float32).eps * angles.abs()
+    error = (tables(positions) - torch.polar(amplitudes.expand_as(angles), angles)).abs()
+    return Rotation(frequencies, amplitudes) if (error <= tolerance * amplitudes).all() else None
+
+
+def _shift_changes_nothing(program: Program, attention: Node, placed: set[Node], longest: int) -> bool:
+    q, k = operand(attention, 0), operand(attention, 1)
+    region = ancestors([q, k], stop=lambda node: node not in placed)
+    inputs = {used for node in region for used in node.all_input_nodes if used not in region} | ({q, k} - region)
+    positions = torch.tensor([0, 1, 3])
+    # Weights are random too, so that the answer holds for the architecture and not just for these weights.
+    given = {
+        node: random_like(value_of(node), len(positions), seed)
+        for seed, node in enumerate(sorted(inputs))
+        if is_tensor(node) and varies(node) in (Varies.WITH_TOKENS, Varies.WITH_WEIGHTS)
+    }
+    shifted = at_positions(program, positions + min(11, longest - 4))
+    turned = {table: shifted(table) for node in region if node.target is ops.rope for table in node.all_input_nodes[1:]}
+    before, after = (
+        evaluate(q).float() @ evaluate(k).float().mT
+        for evaluate in (at_positions(program, positions, given), at_positions(program, positions, given | turned))
+    )
+    return bool((before - after).norm() <= max(1e-4, 4 * torch.finfo(dtype_of(q)).eps) * before.norm())

@@ -1,0 +1,125 @@
+"""From a model to its attention graph: capture, rules, and the proofs that nothing else mixes tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import entry_points
+
+from torch import nn
+from torch.fx import Node
+
+from attnrewrite.capture.convert import Unexplained
+from attnrewrite.capture.opaque import NotTokenwise, Stub, make_stubs, quantised_modules
+from attnrewrite.capture.trace import Request, Untraceable, capture
+from attnrewrite.capture.twin import device_of
+from attnrewrite.errors import InputError, UnsupportedModel
+from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import describe, module_of
+from attnrewrite.ir.program import Program
+from attnrewrite.patterns import attention, experts, rope, spellings
+from attnrewrite.patterns.positions import lift_positions
+from attnrewrite.patterns.rules import Miss, Rule, apply_rules
+from attnrewrite.patterns.tokenwise import check_tokenwise
+
+ENTRY_POINTS = "attnrewrite.rules"
+BUILT_IN = (
+    spellings.positions_from_padding,
+    spellings.scaled_product,
+    spellings.einsum_product,
+    rope.turned_rope,
+    rope.paired_rope,
+    rope.complex_rope,
+    experts.gathered_experts,
+    experts.zeroed_experts,
+    attention.fused_attention,
+    attention.rescaled_attention,
+    attention.softmax_attention,
+)
+_SEARCH_DEPTH = 16
+
+
+def all_rules(given: Sequence[Rule]) -> list[Rule]:
+    """The caller's rules, then those of installed packages, then ours, which finish what the others start."""
+    loaded = [point.load() for point in entry_points(group=ENTRY_POINTS)]
+    rules = [*given, *(rule for item in loaded for rule in (item if isinstance(item, Sequence) else [item]))]
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise InputError(f"{rule!r} is not a rule. Make one with the attnrewrite.patterns.rule decorator.")
+    return [*rules, *BUILT_IN]
+
+
+def recognize(request: Request, rules: Sequence[Rule]) -> Program:
+    model = request.model
+    try:
+        stubs = make_stubs(model, quantised_modules(model), device_of(model))
+    except NotTokenwise:
+        raise UnsupportedModel("a module with quantised weights does not treat each token by itself") from None
+    while True:
+        try:
+            program = _recognize(replace(request, stubs=stubs), rules)
+        except Untraceable as error:
+            stubs = _hide(model, stubs, error.module, f"{error.module or 'the top module'}: {error.reason}.", error)
+        except Unexplained as error:
+            if not error.routing:
+                raise UnsupportedModel(_refusal(error)) from None
+            stubs = _hide(model, stubs, module_of(error.node), _refusal(error), None)
+        else:
+            if stubs:
+                program.notes.append(f"{len(stubs)} modules stay opaque calls, such as {min(stubs)}.")
+            return program
+
+
+def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
+    program = capture(request)
+    apply_rules(program, rules)
+    check_tokenwise(program)
+    if not program.attentions():
+        raise UnsupportedModel("the model has no attention to rewrite")
+    lift_positions(program, fixed=request.horizon is not None)
+    for layer, node in enumerate(program.attentions()):
+        ops.update_spec(node, layer=layer)
+    return program
+
+
+def _hide(
+    model: nn.Module, stubs: dict[str, Stub], path: str, refusal: str, cause: Exception | None
+) -> dict[str, Stub]:
+    """Make opaque the smallest token-wise module around `path`, along with all others of its type."""
+    has_weights = not any(weight.is_meta for weight in model.parameters())
+    while path and has_weights:
+        kind = type(dict(model.named_modules(remove_duplicate=False)).get(path))
+        added = {name for name, module in model.named_modules() if type(module) is kind} - set(stubs)
+        kept = {name for name in stubs if not name.startswith(tuple(f"{outer}." for outer in added))}
+        try:
+            if added and added & set(found := make_stubs(model, kept | added, device_of(model))):
+                return found
+        except (NotTokenwise, RuntimeError, IndexError, TypeError, ValueError):
+            pass
+        path = path.rpartition(".")[0]
+    raise UnsupportedModel(
+        f"{refusal} No module around it treats each token by itself, so none can stay opaque."
+    ) from cause
+
+
+def _refusal(error: Unexplained) -> str:
+    message = f"{describe(error.node)}: {error.reason}."
+    if miss := _nearest_miss(error.node):
+        message += f" The nearest rule was {miss.rule} ({miss.ops} ops matched): {miss.reason}."
+    return f"{message} docs/rules.md shows how to add a rule."
+
+
+def _nearest_miss(node: Node) -> Miss | None:
+    """Patterns are matched from their result backwards, so their misses lie a little way downstream."""
+    reached = frontier = {node}
+    for _ in range(_SEARCH_DEPTH):
+        frontier = {
+            user for near in frontier for user in near.users if module_of(user).startswith(module_of(node))
+        } - reached
+        reached = reached | frontier
+    misses = [miss for near in sorted(reached) for miss in near.meta.get("misses", ()) if miss.rule not in _NOT_MIXING]
+    return max(
+        misses, key=lambda miss: (miss.declined, miss.ops, miss.rule == attention.softmax_attention.name), default=None
+    )
+
+
+_NOT_MIXING = {rule.name for rule in BUILT_IN if rule.rewrite.__module__ in (rope.__name__, experts.__name__)}
+"""These rules explain nothing that would otherwise be refused, so their misses teach nothing."""

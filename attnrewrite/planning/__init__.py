@@ -1,0 +1,1 @@
+"""Turns a plan, and the files that it names, into passes for one model."""

@@ -1,0 +1,148 @@
+"""What was found in a model and what the plan did to it, layer by layer."""
+
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Any
+
+from attnrewrite.backends.base import Backend
+from attnrewrite.identity import model_name
+from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import dtype_of, operand
+from attnrewrite.ir.specs import FULL
+from attnrewrite.passes.fp8 import CLIPPED
+from attnrewrite.planning.layers import Layer
+from attnrewrite.planning.planner import Planned
+from attnrewrite.runtime.layout import Layout
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    index: int
+    module: str
+    rule: str
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    mask: str
+    sinks: int
+    spans: list[int | str]
+    """For each query head, its window or "full"."""
+    encoding: str
+    """How the layer itself sees positions."""
+    positions: str
+    """cache or absolute"""
+    cache_dtype: str
+    backend: str
+
+
+class Report:
+    def __init__(self, planned: Planned, backend: Backend) -> None:
+        program = planned.program
+        self.model, self.plan, self.backend = model_name(planned.model), planned.plan, backend.name
+        self.positions = "cache" if planned.window and planned.window.cache_positions else "absolute"
+        self.max_tokens = program.limit.tokens if program.limit.tokens < FULL else None
+        """The longest context for which the model is defined, whatever the cache could hold."""
+        self.notes = planned.notes + (
+            [f"At most {self.max_tokens:,} tokens: {program.limit.reason}."] if self.max_tokens else []
+        )
+        self.passes = list(planned.stages)[1:]
+        self.layers = [self._layer(planned, layer, backend) for layer in planned.layers]
+        self._found, self._clipped = planned.layers, program.attributes.get(CLIPPED)
+        self._layout = Layout(program.stores, planned.plan.buckets, program.limit, program.device)
+
+    def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
+        spec, window = layer.spec, planned.window
+        nodes = [node for node in planned.program.attentions() if ops.spec_of(node).layer == spec.layer]
+        spans = window.spans[spec.layer] if window else spec.head_spans
+        sinks = window.sinks if window and min(spans) < FULL else 0
+        dtypes = dict.fromkeys(str(dtype_of(operand(nodes[0], index))).removeprefix("torch.") for index in (1, 2))
+        lowered = ops.spec_of(nodes[0])
+        features = [*dict.fromkeys(map(backend.describe, nodes))]
+        features += ["FP8 matmuls"] if lowered.fp8_scores or lowered.fp8_values else []
+        encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.slopes else ""]
+        return LayerReport(
+            index=spec.layer,
+            module=layer.module,
+            rule=layer.rule,
+            heads=spec.heads,
+            kv_heads=sum(ops.spec_of(node).kv_heads for node in nodes),
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            mask=_mask(layer, spans, sinks),
+            sinks=sinks,
+            spans=["full" if span == FULL else span for span in spans],
+            encoding=", ".join(filter(None, encodings)) or "none",
+            positions=self.positions,
+            cache_dtype="/".join(dtypes),
+            backend=f"{backend.name} ({', '.join(features)})" if any(features) else backend.name,
+        )
+
+    @property
+    def clipped(self) -> int:
+        """How many values have saturated under static FP8 scales so far. Reading it waits for the device."""
+        return 0 if self._clipped is None else int(self._clipped)
+
+    def to_dict(self, length: int = 4096, batch: int = 1) -> dict[str, Any]:
+        """For JSON, with the cache's size at `length` tokens beside that of the model's own cache."""
+        layers = []
+        for layer, found in zip(self.layers, self._found, strict=True):
+            stores = [store for store in self._layout.stores if store.layer == layer.index]
+            slots = [self._layout.slots(store, length) for store in stores]
+            own_slots = min(length, found.spec.reach) if stores else 0
+            sizes = {
+                "slots": max(slots, default=0),
+                "cache_bytes": batch
+                * sum(store.slot_bytes * count for store, count in zip(stores, slots, strict=True)),
+                "original_cache_bytes": batch
+                * own_slots
+                * found.kv_heads
+                * (layer.key_size + layer.value_size)
+                * found.dtype.itemsize,
+            }
+            layers.append(asdict(layer) | sizes)
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.model,
+            "plan": self.plan.to_dict(),
+            "backend": self.backend,
+            "passes": self.passes,
+            "positions": self.positions,
+            "max_tokens": self.max_tokens,
+            "length": length,
+            "batch": batch,
+            **{key: sum(layer[key] for layer in layers) for key in ("cache_bytes", "original_cache_bytes")},
+            "clipped": self.clipped,
+            "notes": self.notes,
+            "layers": layers,
+        }
+
+    def __repr__(self) -> str:
+        def summary(layer: LayerReport) -> str:
+            heads = f"{layer.heads}/{layer.kv_heads} heads of {layer.key_size}"
+            return f"{layer.rule}; {heads}; {layer.mask}; {layer.encoding}; {layer.cache_dtype}; {layer.backend}"
+
+        lines = [f"{self.model}: passes {', '.join(self.passes)}; {self.positions} positions"]
+        for text, equal in groupby(self.layers, summary):
+            lines.append(f"layer {index_ranges([layer.index for layer in equal])}: {text}")
+        return "\n".join(lines + self.notes + ([f"{self.clipped:,} values were clipped."] if self.clipped else []))
+
+
+def index_ranges(indices: list[int]) -> str:
+    """`0-2,5` for [0, 1, 2, 5]."""
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _mask(layer: Layer, spans: tuple[int, ...], sinks: int) -> str:
+    spec, parts = layer.spec, []
+    if min(spans) < FULL:
+        widest = "full" if max(spans) == FULL else max(spans)
+        sizes = f"window {widest}" if min(spans) == max(spans) else f"spans {min(spans)} to {widest}"
+        parts.append(f"{sinks} sinks + {sizes}" if sinks else sizes)
+    parts += [f"own window {spec.native_window}"] if spec.native_window < FULL else []
+    parts += [f"own chunks {spec.native_chunk}"] if spec.native_chunk < FULL else []
+    extras = ([f"softcap {spec.softcap:g}"] if spec.softcap else []) + (["sink logits"] if layer.sink_logits else [])
+    return ", ".join((parts or ["causal"]) + extras)

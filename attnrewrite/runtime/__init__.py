@@ -1,0 +1,1 @@
+"""Runs a lowered graph: the cache, buckets, chunked prefill and padding."""

@@ -1,0 +1,158 @@
+"""Feeds a padded batch through the graph, a chunk at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Backend, Step, to_device
+from attnrewrite.errors import InputError
+from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
+from attnrewrite.ir.program import Program
+from attnrewrite.plan import Buckets
+from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.layout import Layout
+
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
+
+
+class Runner:
+    def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
+        self.backend, self.device = backend, program.device
+        self.execute = backend.lower(program, fuse)
+        self.layout = Layout(program.stores, buckets, program.limit, program.device)
+        self.chunk = buckets.chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
+        self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
+        tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
+        self.known_ids = min((shape_of(table)[0] for table in tables), default=None)
+        self.shapes: set[tuple[int, int, int]] = set()
+        """The batch size, class of width and bucket of every step so far."""
+
+    def new_cache(self, batch_size: int) -> Cache:
+        if type(batch_size) is not int or batch_size < 1:
+            raise InputError(f"batch_size is {batch_size!r}; use a whole number from 1")
+        return Cache(self.layout, batch_size)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor = 0) -> Tensor:
+        """Append tokens [batch, columns] to the cache, and return the logits of the last `keep` columns (0: all)."""
+        batch, columns = tokens.shape[:2]
+        self._check_cache(cache, batch)
+        wanted = _wanted_columns(keep, columns).expand(batch, -1)
+        real = _real_tokens(mask, batch, columns)
+        tokens = tokens.to(self.device)
+        if real is None:
+            counts, real_columns = [columns] * batch, columns
+        else:
+            # Real tokens move to the front of their row. A masked column borrows the logits of a real neighbour.
+            counts, real_columns = real.sum(1).tolist(), int(real.all(0).flip(0).cumprod(0).sum())
+            wanted = (real.cumsum(1) - 1).clamp(min=0).gather(1, wanted)
+            order = to_device(real.argsort(dim=1, descending=True, stable=True), self.device)
+            tokens = tokens.masked_fill(
+                to_device(~real, self.device).view(batch, columns, *[1] * (tokens.dim() - 2)), 0
+            )
+            tokens = tokens[torch.arange(batch, device=self.device)[:, None], order]
+        self._check_ids(tokens)
+
+        stores = cache._prepare(counts, self.chunk)
+        logits = self._run(tokens, cache.lengths, counts, wanted, [tensor for store in stores for tensor in store])
+        cache._commit(stores, counts, columns, real_columns)
+        return logits
+
+    def _run(
+        self, tokens: Tensor, starts: Sequence[int], counts: Sequence[int], wanted: Tensor, stores: list[Tensor]
+    ) -> Tensor:
+        longest, shape = max(counts), (*wanted.shape, self.vocabulary)
+        if 0 < longest <= self.chunk and wanted.numel():
+            return self.step(tokens[:, :longest], starts, counts, wanted, stores).view(shape)
+        logits = torch.zeros(shape, dtype=self.logits_dtype, device=self.device)
+        for first in range(0, longest, self.chunk):
+            stop = min(first + self.chunk, longest)
+            done = [min(count, first) for count in counts]
+            inside = (wanted >= first) & (wanted < stop)
+            # Every row keeps equally many, the wanted ones first, so that the step has a regular shape.
+            most = max(int(inside.sum(1).max()), 1)
+            picks = inside.argsort(dim=1, descending=True, stable=True)[:, :most]
+            local = (
+                (wanted.gather(1, picks) - first).clamp(0, stop - first - 1)
+                if wanted.numel()
+                else wanted.new_zeros(len(counts), 1)
+            )
+            kept = self.step(
+                tokens[:, first:stop],
+                [start + count for start, count in zip(starts, done, strict=True)],
+                [min(count, stop) - before for count, before in zip(counts, done, strict=True)],
+                local,
+                stores,
+            ).view(len(counts), most, -1)
+            rows, places = inside.gather(1, picks).nonzero(as_tuple=True)
+            logits[rows, picks[rows, places]] = kept[rows, places]
+        return logits
+
+    def step(
+        self, tokens: Tensor, starts: Sequence[int], counts: Sequence[int], wanted: Tensor, stores: list[Tensor]
+    ) -> Tensor:
+        batch, width = len(starts), self.backend.padded_width(tokens.shape[1], self.chunk)
+        if width > tokens.shape[1]:
+            tokens = torch.cat([tokens, tokens.new_zeros(batch, width - tokens.shape[1], *tokens.shape[2:])], 1)
+        ends = [start + count for start, count in zip(starts, counts, strict=True)]
+        # Padding repeats its row's last position, which is sure to be inside any table.
+        positions = [
+            min(start + column, max(end - 1, 0))
+            for start, end in zip(starts, ends, strict=True)
+            for column in range(width)
+        ]
+        keep = (wanted + torch.arange(0, batch * width, width)[:, None]).flatten()
+        step = Step(starts, counts, width, self.bucket(max(ends)), self.device)
+        self.shapes.add((batch, self.backend.width_class(width), step.bucket))
+        packed = tokens.reshape(1, batch * width, *tokens.shape[2:])
+        return self.execute(packed, to_device(positions, self.device), to_device(keep, self.device), step, *stores)
+
+    def bucket(self, length: int) -> int:
+        """Once every ring is full, the bucket stops growing."""
+        return min(self.layout.buckets.round_up(length), self.layout.largest_ring)
+
+    def _check_cache(self, cache: Cache, batch: int) -> None:
+        if not isinstance(cache, Cache) or cache._layout is not self.layout:
+            raise InputError("this cache does not come from this compiled model. Make one with its new_cache().")
+        if cache.batch_size != batch:
+            raise InputError(
+                f"the cache has {cache.batch_size} rows and the input {batch}. Use new_cache(batch_size={batch})."
+            )
+
+    def _check_ids(self, tokens: Tensor) -> None:
+        # On an accelerator the check would make every decode step wait for the one before.
+        if self.known_ids and (self.device.type == "cpu" or tokens.shape[1] > 1) and not tokens.is_floating_point():
+            lowest, highest = map(int, tokens.aminmax())
+            if lowest < 0 or highest >= self.known_ids:
+                raise InputError(
+                    f"token id {lowest if lowest < 0 else highest} is outside the model's {self.known_ids} ids. "
+                    "Is the tokenizer the model's own?"
+                )
+
+
+def _wanted_columns(keep: int | Tensor, columns: int) -> Tensor:
+    if isinstance(keep, Tensor) and keep.dim() == 1 and not keep.is_floating_point():
+        try:
+            return torch.arange(columns)[keep.cpu()]
+        except IndexError:
+            raise InputError(f"logits_to_keep names a column outside the input's {columns}") from None
+    if not isinstance(keep, int) or keep < 0:
+        raise InputError(f"logits_to_keep is {keep!r}; give a count of last columns (0 for all) or a tensor of columns")
+    return torch.arange(max(columns - keep, 0) if keep else 0, columns)
+
+
+def _real_tokens(mask: Tensor | None, batch: int, columns: int) -> Tensor | None:
+    """The mask's last columns on the host, or None if they hide nothing."""
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or len(mask) != batch or mask.shape[1] < columns:
+        found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise InputError(f"attention_mask is {found}; it must be [{batch}, {columns} or more], with 1 for real tokens")
+    own = mask[:, -columns:].cpu()
+    real = own == 1
+    if real.all():
+        return None
+    if not (real | (own == 0)).all():
+        raise InputError("attention_mask must hold only 1 for real tokens and 0 for padding")
+    return real

@@ -1,0 +1,1 @@
+"""Tools built on the compiler: verification, calibration, search, chat and benchmarks."""

@@ -1,0 +1,23 @@
+"""Backends, which lower a planned graph to something that runs fast."""
+
+import torch as _torch
+
+from attnrewrite.backends.base import Backend
+from attnrewrite.errors import BackendUnavailable
+
+_BY_DEVICE = {"cuda": "triton", "hpu": "hpu"}
+
+
+def load_backend(name: str, device: _torch.device) -> Backend:
+    if name == "auto":
+        name = _BY_DEVICE.get(device.type, "torch")
+    if name == "torch":
+        from attnrewrite.backends.torch import TorchBackend
+
+        return TorchBackend()
+    if name == "triton":
+        from attnrewrite.backends.triton import TritonBackend
+        from attnrewrite.backends.triton.target import find_target
+
+        return TritonBackend(find_target(device))
+    raise BackendUnavailable(f'this release has no {name} backend. Use backend = "torch" or "triton".')

@@ -1,0 +1,82 @@
+"""Swaps a backend's functions in for our ops, and makes the graph cheap to run from Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx import Node, map_arg
+
+from attnrewrite.backends.base import Executable, Step
+from attnrewrite.ir import ops, reference
+from attnrewrite.ir.nodes import Varies
+from attnrewrite.ir.program import Program
+
+_PLAIN = {
+    ops.rope: reference.rope,
+    ops.angles: reference.angles,
+    ops.expand_heads: reference.expand_heads,
+    ops.absmax_scale: reference.absmax_scale,
+    ops.quantize: reference.quantize,
+}
+"""Ops whose definition is already as good as eager torch gets. Calling it directly skips the dispatcher."""
+
+
+class Lowering:
+    """A copy of a planned program whose inputs `start` and `count` give way to one `step`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program.copy()
+        graph = self.program.graph
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            self.step = graph.placeholder("step")
+        self.step.meta["varies"] = Varies.WITH_TOKENS
+
+    def call(self, node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Make `node` a call of `function`, which then runs from Python even in a fused graph."""
+        node.target, node.args, node.kwargs = _named(function), args, kwargs
+        node.meta["eager"] = True
+
+    def finish(self, fuse: bool) -> Executable:
+        program, graph = self.program, fx.Graph()
+        tokens, *others = program.graph.find_nodes(op="placeholder")
+        first = [tokens, program.input("positions"), program.input("keep"), self.step]
+        stores = [node for node in others if node not in first and node.target not in ("start", "count")]
+        copies = {node: graph.node_copy(node) for node in first + stores}
+        needed = _needed(program.graph)
+        for index, name in enumerate(("start", "count")):
+            if (extent := program.input(name)) in needed:
+                copies[extent] = graph.call_function(_extent, (copies[self.step], index))
+                copies[extent].meta["eager"] = True
+        attributes = {}
+        for node in program.graph.nodes:
+            if node.op == "placeholder" or node not in needed:
+                continue
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.op in ("get_attr", "call_module"):
+                # Flat names: looking a weight up through six nested modules costs as much as a small op.
+                attributes[copy.name], copy.target = program.attributes[node.target], copy.name
+            copy.target = _PLAIN.get(copy.target, copy.target)
+        module = fx.GraphModule(attributes, graph, "Lowered")
+        module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
+        return module.forward
+
+
+def _extent(step: Step, index: int) -> Tensor:
+    return step.extents[index]
+
+
+def _needed(graph: fx.Graph) -> set[Node]:
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        writes = node.meta.get("val", True) is None
+        if node in needed or writes or node.op == "output":
+            needed.add(node)
+            map_arg((node.args, node.kwargs), needed.add)
+    return needed
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """fx needs a name for whatever it calls, and callable objects have none."""
+    if not hasattr(function, "__name__"):
+        function.__name__ = type(function).__name__.lower()
+    return function

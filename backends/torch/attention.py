@@ -1,0 +1,166 @@
+"""Attention tile by tile, merged through each tile's log-sum-exp. Slots that no query sees are never read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.torch.tiles import Cover, Tile, plan_tiles
+from attnrewrite.ir.reference import through_fp8, weights_through_fp8
+from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+
+_HIDDEN = -1e30
+"""Finite, so that a query with no key in some tile gives that tile no weight instead of NaN."""
+_LONGEST_COPIED_TILE = 1024
+_QUERY_BLOCK = 512
+_BANDED_QUERY_BLOCK = 256
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+class Append:
+    def __init__(self, spec: StoreSpec) -> None:
+        self.spec = spec
+
+    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], step: Step) -> None:
+        batch, _, capacity, _ = stores[0].shape
+        for rows, first, count in step.runs:
+            for token, slot, run in self.spec.runs(first, first + count, capacity):
+                for store, chunk in zip(stores, chunks, strict=True):
+                    chunk = _unpacked(chunk, batch)
+                    if batch > 1:
+                        store, chunk = store[rows], chunk[rows]
+                    store.narrow(2, slot, run).copy_(
+                        chunk if run == step.width else chunk.narrow(2, token - first, run)
+                    )
+
+
+def _unpacked(packed: Tensor, batch: int) -> Tensor:
+    """[1, heads, batch * width, size] as [batch, heads, width, size]."""
+    return packed if batch == 1 else packed[0].unflatten(1, (batch, -1)).transpose(0, 1)
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.geometry = replace(spec, layer=0, scale=1.0, head_ids=()).dumps()
+        """Equal for layers whose tiles and masks are equal."""
+        self.fused = device.type == "cpu" and spec.key_size == spec.value_size and not (spec.softcap or spec.fp8_values)
+        self.small_masks = not spec.slopes and len(set(spec.head_spans)) == 1
+        self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        step: Step,
+        sink_query: Tensor | None = None,
+        sink_logits: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
+        clipped: Tensor | None = None,
+    ) -> Tensor:
+        spec, batch, dtype = self.spec, len(k), q.dtype
+        queries = [q] if sink_query is None else [q, sink_query]
+        if spec.fp8_scores:
+            queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
+        queries = [_unpacked(x, batch) for x in queries]
+        stores = [k, v, *(x if x is None else x.expand(*k.shape[:3], 1) for x in (k_scale, v_scale))]
+        if batch == 1 and step.width == step.counts[0] <= self.block:
+            return self._block(queries, stores, step.starts[0], step, sink_logits).to(dtype)
+
+        out = q.new_zeros(batch, step.width, spec.heads, spec.value_size)
+        for rows, first, count in step.runs:
+            own = [x if x is None else x[rows] for x in stores]
+            for offset in range(0, count, self.block):
+                columns = slice(offset, min(offset + self.block, count))
+                block = [x[rows, :, columns] for x in queries]
+                out[rows, columns] = self._block(block, own, first + offset, step, sink_logits).transpose(1, 2)
+        return out.flatten(0, 1).transpose(0, 1)[None]
+
+    def _block(
+        self, queries: list[Tensor], stores: Sequence[Tensor | None], first: int, step: Step, sink_logits: Tensor | None
+    ) -> Tensor:
+        """Queries [rows, heads, count, size] that start at token `first`."""
+        k, _, *scales = stores
+        assert k is not None
+        stop, capacity = first + queries[0].shape[2], k.shape[2]
+        copies = not (self.fused and self.small_masks) or scales[0] is not None or scales[1] is not None
+        key = (self.geometry, first, stop, capacity, copies, len(queries))
+        if key not in step.memo:
+            longest = _LONGEST_COPIED_TILE if copies else FULL
+            step.memo[key] = plan_tiles(self.spec, first, stop, capacity, longest, len(queries) > 1)
+
+        out, total = None, None
+        for tile in step.memo[key]:
+            parts = [x if x is None else x.narrow(2, tile.slot, tile.count) for x in stores]
+            part, weight = self._tile(queries[tile.sink], tile, self._bias(first, stop, tile, step), *parts)
+            if out is None or total is None:
+                out, total = part, weight
+            else:
+                out = torch.lerp(out.float(), part.float(), torch.sigmoid(weight - total).unsqueeze(-1))
+                total = torch.logaddexp(total, weight)
+        assert out is not None and total is not None
+        return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
+
+    def _bias(self, first: int, stop: int, tile: Tile, step: Step) -> Tensor | None:
+        """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""
+        if not self.spec.slopes and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.fused)):
+            return None
+        key = (self.geometry, first, stop, tile)
+        if key in step.memo:
+            return step.memo[key]  # type: ignore[no-any-return]
+        queries = torch.arange(first, stop, device=step.device)
+        keys = torch.arange(tile.token, tile.token + tile.count, device=step.device)
+        bias = self.spec.bias(queries, keys) if self.spec.slopes else 0.0
+        masked = torch.where(self.spec.visible(queries, keys), bias, _HIDDEN)[None]
+        if self.small_masks or stop - first == 1:
+            step.memo[key] = masked
+        return masked
+
+    def _tile(
+        self,
+        q: Tensor,
+        tile: Tile,
+        bias: Tensor | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        k_scale: Tensor | None,
+        v_scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The output [rows, heads, queries, size] and the log-sum-exp [rows, heads, queries] over one tile."""
+        assert k is not None and v is not None
+        spec = self.spec
+        rows, heads, count, _ = q.shape
+        # With a group's heads stacked as extra queries, each KV head is read once.
+        stacked = (rows, spec.kv_heads, spec.group * count, -1)
+        if self.fused:
+            k, v = _widened(k, k_scale, q.dtype), _widened(v, v_scale, q.dtype)
+            if bias is not None or tile.cover is Cover.CAUSAL:
+                return _flash(q, k, v, 0.0, bias is None, attn_mask=bias, scale=spec.scale)  # type: ignore[no-any-return]
+            out, total = _flash(q.reshape(stacked), k, v, scale=spec.scale)
+            return out.reshape(rows, heads, count, -1), total.reshape(rows, heads, count)
+
+        scores = (q.float().reshape(stacked) * spec.scale) @ _widened(k, k_scale, torch.float32).mT
+        if spec.softcap:
+            scores = scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
+        if bias is not None:
+            scores.view(rows, heads, count, -1).add_(bias)
+        peak = scores.amax(-1, keepdim=True)
+        weights = scores.sub_(peak).exp_()
+        mass = weights.sum(-1, keepdim=True)
+        if spec.fp8_values and v_scale is not None:
+            out = weights_through_fp8(weights * v_scale.mT, peak) @ _widened(v, None, torch.float32)
+        else:
+            out = weights @ _widened(v, v_scale, torch.float32)
+        return (out / mass).view(rows, heads, count, -1), (peak + mass.log()).view(rows, heads, count)
+
+
+def _widened(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is not None:
+        x = x.float() * scale
+    return x if x.dtype == dtype else x.to(dtype)

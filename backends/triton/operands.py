@@ -1,0 +1,82 @@
+"""Reads from the graph what each kernel takes, pulling RoPE and quantization into the kernel where it can."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from attnrewrite.backends.triton.launch import Append, Attention, Side
+from attnrewrite.backends.triton.target import Target
+from attnrewrite.errors import BackendUnavailable
+from attnrewrite.ir import ops
+from attnrewrite.ir.editor import Editor
+from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.reference import FP8
+from attnrewrite.ir.specs import StoreSpec
+
+LARGEST_HEAD = 256
+
+
+def attention_call(program: Program, node: Node, target: Target) -> tuple[Attention, dict[str, Node]]:
+    spec, dtype = ops.spec_of(node), dtype_of(node)
+    if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
+        raise BackendUnavailable(
+            f'the Triton kernels take heads of up to {LARGEST_HEAD} channels. Use backend = "torch".'
+        )
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise BackendUnavailable(f'the Triton kernels do not take {dtype}. Use backend = "torch".')
+    if (spec.fp8_scores or spec.fp8_values) and not (target.native_fp8 or target.interpreted):
+        raise BackendUnavailable(
+            f"fp8.attention needs FP8 matmuls, which came with sm_89, and this card is sm_{target.capability}. "
+            "fp8.kv alone works here."
+        )
+    extras: Any = node.kwargs
+    editor = Editor(program, node)
+    pairing, pointers = _unrotated(editor, operand(node), "Q")
+    if "sink_query" in extras:
+        pointers |= _unrotated(editor, extras["sink_query"], "SinkQ")[1]
+    pointers |= {"K": operand(node, 1), "V": operand(node, 2)}
+    names = {
+        "k_scale": "KScale",
+        "v_scale": "VScale",
+        "q_scale": "QScale",
+        "sink_logits": "SinkLogits",
+        "clipped": "Clipped",
+    }
+    pointers |= {pointer: extras[name] for name, pointer in names.items() if name in extras}
+    keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
+    return Attention(spec, keys, values, pairing, [*pointers], dtype, target, program.device), pointers
+
+
+def append_call(program: Program, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
+    args: Any = node.args
+    stores, chunks, _, _, spec = args
+    pointers, sides = {}, []
+    for name, store, chunk in zip("KV", stores, chunks, strict=False):
+        narrow = operand(chunk) if chunk.target is aten.to.dtype and dtype_of(operand(chunk)) == FP8 else chunk
+        if narrow.target is ops.quantize:
+            chunk, scale, *clipped = narrow.args
+            pointers[f"{name}Scale"] = stores[chunks.index(scale)] if scale in chunks else scale
+            pointers |= dict(zip(["Clipped"], clipped, strict=False))
+        pairing, sources = _unrotated(Editor(program, node), chunk, name)
+        pointers |= sources | {f"{name}Store": store}
+        sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
+    heads = shape_of(stores[0])[1]
+    return Append(StoreSpec.loads(spec), heads, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
+
+
+def _side(store: Node, scale: Node | None) -> Side:
+    scales = None if scale is None else "dynamic" if scale.op == "placeholder" else "static"
+    return Side(shape_of(store)[-1], dtype_of(store) == FP8, scales)
+
+
+def _unrotated(editor: Editor, node: Node, name: str) -> tuple[str | None, dict[str, Node]]:
+    """The pairing and the inputs of the rope that made `node`, if one did; else the node itself."""
+    order: Any = node.args[1] if node.target is aten.permute.default else None
+    rope = operand(node) if order and order[-1] == len(order) - 1 else node
+    if rope.target is not ops.rope or shape_of(operand(rope)) != shape_of(rope) or shape_of(operand(rope, 1))[-1] == 1:
+        return None, {name: node}
+    x = operand(rope) if rope is node else editor.permute(operand(rope), order)
+    return str(rope.args[3]), {name: x, f"{name}Cos": operand(rope, 1), f"{name}Sin": operand(rope, 2)}

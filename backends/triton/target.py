@@ -1,0 +1,94 @@
+"""What the kernels run on, and the tile sizes that suit it."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+from packaging.version import Version
+
+from attnrewrite.errors import BackendUnavailable
+
+MOST_SPLITS = 64
+_SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
+_LEAST_SHARED_BYTES = 101_376
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 3
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int | None
+    """90 for sm_90. None is Triton's interpreter."""
+    processors: int = 1
+
+    @property
+    def interpreted(self) -> bool:
+        return self.capability is None
+
+    @property
+    def native_fp8(self) -> bool:
+        """The interpreter has the type, but rounds to it wrongly."""
+        return (self.capability or 0) >= 89
+
+    def dot_dtype(self, dtype: torch.dtype) -> str:
+        """The interpreter does bfloat16 arithmetic on the raw bits."""
+        widen = self.interpreted and dtype == torch.bfloat16
+        return "tl.float32" if widen else str(dtype).replace("torch", "tl")
+
+    def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The interpreter truncates to bfloat16, so there torch does the last rounding."""
+        return torch.float32 if self.interpreted and dtype == torch.bfloat16 else dtype
+
+    def tiles(self, decode: bool, size: int, dtype: torch.dtype, heavy: bool) -> Tiles:
+        """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers."""
+        if self.capability is None:
+            return Tiles(16 if decode else 128, 128)  # The interpreter pays by the step, hardly by the element.
+        line = size * dtype.itemsize
+        roomy = _SHARED_BYTES.get(self.capability, _LEAST_SHARED_BYTES) > _LEAST_SHARED_BYTES
+        if dtype == torch.float32:
+            return Tiles(16 if decode or size > 64 else 32, 32, 4 if size <= 64 else 8, 2 if size <= 128 else 1)
+        if decode:
+            return Tiles(16, 64 if line <= 256 else 32, 4 if line <= 256 else 8, 3 if roomy else 2)
+        if line > 256:
+            return Tiles(64, 32, 8, 3 if roomy else 2)
+        return Tiles(128, 32 if heavy and line == 256 else 64, 8, 3 if roomy or line < 256 else 2)
+
+    def splits(self, programs: int, keys: int, tiles: Tiles) -> int:
+        """Enough splits of the keys for two programs on each multiprocessor, with a few tiles each."""
+        return max(1, min(2 * self.processors // programs, keys // (2 * tiles.keys), MOST_SPLITS))
+
+
+def find_target(device: torch.device) -> Target:
+    try:
+        import triton
+    except ImportError:
+        raise BackendUnavailable(
+            'the triton backend needs Triton: pip install triton, or use backend = "torch"'
+        ) from None
+    if triton.knobs.runtime.interpret:
+        if isinstance(triton.language.sum, triton.JITFunction):
+            raise BackendUnavailable(
+                "TRITON_INTERPRET=1 was set after Triton was imported. Set it before Python starts."
+            )
+        if Version(triton.__version__) < Version("3.7") and Version(version("numpy")) >= Version("2.4"):
+            raise BackendUnavailable(
+                "the interpreter of Triton 3.6 fails with numpy 2.4. Upgrade Triton, or use numpy<2.4."
+            )
+        return Target(None)
+    if device.type != "cuda" or torch.version.hip:
+        raise BackendUnavailable(
+            f"the triton backend needs an NVIDIA GPU, and the model is on {device}. "
+            'Use backend = "torch", or set TRITON_INTERPRET=1 to run the kernels slowly on the CPU.'
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise BackendUnavailable(
+            f'Triton needs compute capability 8.0, and this card has {major}.{minor}. Use backend = "torch".'
+        )
+    return Target(10 * major + minor, torch.cuda.get_device_properties(device).multi_processor_count)

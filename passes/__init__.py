@@ -1,0 +1,1 @@
+"""Passes: values that each make one visible change to the attention graph."""

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+# Must precede the first import of Triton, which transformers may trigger.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("QUANT_CONFIG", None)
+
+import transformers
+from hypothesis import HealthCheck, settings
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Llama with a byte-level tokenizer and a chat template, saved as users' models are."""
+    from tests.helpers import save_with_tokenizer
+    from tests.tiny_models import tiny_model
+
+    return save_with_tokenizer(tiny_model("llama", vocab_size=259), tmp_path_factory.mktemp("llama"))

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.contract import BackendContract
+from tests.helpers import DEVICE
+
+pytestmark = pytest.mark.gpu
+
+
+class TestTorch(BackendContract):
+    backend, device = "torch", DEVICE
+
+
+class TestTriton(BackendContract):
+    backend, device = "triton", DEVICE
