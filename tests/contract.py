@@ -61,7 +61,7 @@ class BackendContract:
         assert_close(in_chunks(self.compile(model), ids, [20, 1]), own_logits(model, ids))
 
     def test_alibi_that_the_model_rounds_to_bfloat16(self):
-        model = self.model("falcon", alibi=True, num_attention_heads=16, head_dim=4)
+        model = self.model("falcon", alibi=True, num_attention_heads=16)
         ids = random_ids(1, 300)
         assert_close(in_chunks(self.compile(model), ids, [298, 1]), own_logits(model, ids))
 
