@@ -1,0 +1,164 @@
+"""Runs an export as its manifest says, beside the compiled model and the original."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnrewrite.capture.twin import make_twin, plain_logits
+from attnrewrite.errors import Error
+from attnrewrite.ir.specs import FULL
+from attnrewrite.model import CompiledModel
+from attnrewrite.planning.planner import Planned
+from attnrewrite.tools.exporting.formats import Run
+from attnrewrite.tools.exporting.manifest import Interface
+
+_PROMPT, _DECODES, _WIDEST, _KEPT = 13, 6, 256, 16
+_FLOAT32_ERROR, _FLOAT16_ERROR, _COARSE_ERROR, _FP8_KL = 1e-3, 0.02, 0.15, 2e-3
+
+
+class ExportMismatch(Error):
+    """An export does not load, does not run, or does not compute what the model does."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stage: str
+    against: str
+    measure: str
+    value: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.value <= self.allowed
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.measure} {self.value:.1e} against the {self.against} (allowed {self.allowed:g})"
+
+
+class _Session:
+    """A cache for the exported graph, kept as docs/export.md tells users to keep it."""
+
+    def __init__(self, run: Run, interface: Interface, batch: int) -> None:
+        self.run, self.interface, self.lengths = run, interface, torch.zeros(batch, dtype=torch.int64)
+        self.ports = {port.name: port for port in interface.inputs}
+        self.cache: dict[str, Tensor] = {}
+
+    def __call__(self, ids: Tensor, counts: Tensor, columns: Tensor) -> Tensor:
+        inputs = {"input_ids": ids, "input_lengths": counts, "past_lengths": self.lengths, "logit_columns": columns}
+        self.lengths = self.lengths + counts
+        for entry in self.interface.cache:
+            port, slots = self.ports[entry.input], self.interface.slots(entry, int(self.lengths.max()))
+            shape = len(ids), int(port.shape[1]), slots, int(port.shape[3])
+            inputs[entry.input] = torch.zeros(shape, dtype=getattr(torch, port.dtype))
+            if (past := self.cache.get(entry.input)) is not None:
+                inputs[entry.input][:, :, : past.shape[2]] = past
+        try:
+            outputs = self.run(inputs)
+            self.cache = {entry.input: outputs[entry.output] for entry in self.interface.cache}
+            logits = outputs["logits"]
+        except Exception as error:  # Each runtime has errors of its own.
+            raise ExportMismatch(f"the export does not run on {list(ids.shape)} tokens: {summary(error)}") from error
+        if logits.shape != (*columns.shape, self.interface.outputs[0].shape[-1]):
+            raise ExportMismatch(f"the export's logits have the shape {list(logits.shape)}, unlike its manifest's")
+        return logits
+
+
+def summary(error: BaseException) -> str:
+    """The first cause, in one line. Exporters wrap it in pages of advice."""
+    return summary(error.__cause__) if error.__cause__ else " ".join(str(error).split())[:300] or repr(error)
+
+
+@torch.no_grad()
+def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Comparison]:
+    """Raises ExportMismatch unless every comparison holds."""
+    planned, calls = fast._planned, list(_calls(interface))
+    vocabulary = fast._runner.known_ids or fast._runner.vocabulary
+    # Low ids are often special, such as the padding from which RoBERTa counts its positions.
+    ids = torch.randint(
+        min(3, vocabulary - 1), vocabulary, (3, calls[-1][2]), generator=torch.Generator().manual_seed(0)
+    )
+
+    pairs: dict[tuple[str, str], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    exact = min(_exact_length(planned), ids.shape[1])
+    original = plain_logits(make_twin(planned.model, []), ids[:1, :exact].to(fast.device))[0] if exact else ids[:0]
+    session, cache = _Session(run, interface, 1), fast.new_cache()
+    for stage, first, stop in calls:
+        chunk, columns = ids[:1, first:stop], torch.arange(stop - first)[-_KEPT:]
+        got = session(chunk, torch.tensor([stop - first]), columns[None])[0]
+        pairs[stage, "compiled model"].append((got, fast(chunk, cache=cache, logits_to_keep=_KEPT).logits[0]))
+        # Counted from the end, since some models return their last token's logits alone.
+        rows = first + columns - (exact - len(original))
+        if (known := (rows >= 0) & (rows < len(original))).any():
+            pairs[stage, "original model"].append((got[known], original[rows[known]]))
+    pairs["padded batch", "compiled model"] = list(_padded_batch(run, interface, fast, ids))
+
+    comparisons = []
+    for (stage, against), found in pairs.items():
+        got, expected = (torch.cat(side).cpu().double() for side in zip(*found, strict=True))
+        comparisons += [Comparison(stage, against, *measured) for measured in _measures(got, expected, fast)]
+    if failed := [comparison for comparison in comparisons if not comparison.ok]:
+        raise ExportMismatch("\n  ".join(["the export's logits are wrong.", *map(str, failed)]))
+    return comparisons
+
+
+def _calls(interface: Interface) -> Iterator[tuple[str, int, int]]:
+    """(stage, first token, stop) for one row, which crosses each edge token by token and then goes on in a chunk."""
+    longest, length = interface.max_length or FULL, 0
+    edges = {interface.buckets[0]: "bucket change"} if len(interface.buckets) > 1 else {}
+    for capacity in {entry.capacity for entry in interface.cache if entry.capacity < longest}:
+        is_both = capacity == interface.buckets[0] < interface.buckets[-1]
+        edges[capacity] = "bucket change, past the window" if is_both else "past the window"
+
+    def advance(stage: str, goal: int, width: int) -> Iterator[tuple[str, int, int]]:
+        nonlocal length
+        while length < min(goal, longest):
+            yield stage, length, (length := min(length + width, goal, longest))
+
+    yield from advance("prefill", min(_PROMPT, max(interface.buckets[0] // 2, 1)), _WIDEST)
+    yield from advance("decode", length + _DECODES, 1)
+    for edge, stage in sorted(edges.items()):
+        yield from advance("prefill", edge - 2, _WIDEST)
+        yield from advance(stage, length + _DECODES, 1)
+        yield from advance(stage, length + _PROMPT, _WIDEST)
+
+
+def _padded_batch(run: Run, interface: Interface, fast: CompiledModel, ids: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Rows of different lengths, one of which starts late."""
+    session, cache = _Session(run, interface, len(ids)), fast.new_cache(len(ids))
+    first, second = ids[:, :_PROMPT].tensor_split([min(_PROMPT, ids.shape[1]) // 2 + 1], 1)
+    for chunk, shares in ((first, (1, 0.5, 0)), (second, (0.5, 1, 1))):
+        if width := chunk.shape[1]:
+            counts, columns = (torch.tensor(shares) * width).long(), torch.arange(width).repeat(len(ids), 1)
+            real = columns < counts[:, None]
+            expected = fast(chunk, attention_mask=real.long(), cache=cache).logits.cpu()
+            yield session(chunk.contiguous(), counts, columns)[real], expected[real]
+
+
+def _exact_length(planned: Planned) -> int:
+    """For how many tokens the plan changes nothing."""
+    if planned.horizon or "fp8" in planned.stages:
+        return 0
+    return planned.window.sinks + min(map(min, planned.window.spans)) if planned.window else FULL
+
+
+def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tuple[str, float, float]]:
+    # Some models rule tokens out with a huge negative logit, which would drown every other difference.
+    live = expected > expected.amax(-1, keepdim=True) - 1e4
+    got = torch.where(live | (got != expected), got, 0)
+    expected = torch.where(live, expected, 0)
+    # Against the spread and not the size: a model may add the same large number to every logit.
+    errors = (got - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-6)
+    has_fp8 = "fp8" in fast._planned.stages
+    if fast.dtype.itemsize >= 4 and not has_fp8:
+        yield "largest error", float(errors.max()), _FLOAT32_ERROR
+        return
+    # Rounding can tip a router or an FP8 value either way, which changes single tokens a lot.
+    is_coarse = has_fp8 or fast.dtype == torch.bfloat16
+    yield "median error", float(errors.median()), _COARSE_ERROR if is_coarse else _FLOAT16_ERROR
+    if fast.dtype.itemsize >= 4:
+        got, expected = got.log_softmax(-1), expected.log_softmax(-1)
+        yield "mean KL", float((expected.exp() * (expected - got)).sum(-1).mean()), _FP8_KL

@@ -1,0 +1,136 @@
+"""The two file formats: what each can hold, and how it is written and loaded."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from attnrewrite.errors import BackendUnavailable, InputError, PlanError, UnsupportedModel
+from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import dtype_of
+from attnrewrite.ir.program import Program
+from attnrewrite.tools.exporting.manifest import Interface
+
+Run = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+_OPSETS = range(18, 24)
+_MOST_INLINE_BYTES = 2_000_000_000
+"""A protobuf ends at 2 GiB, and the nodes need room too."""
+
+
+@dataclass(frozen=True)
+class Pt2:
+    opset: None = None
+
+    files: ClassVar = ("model.pt2",)
+
+    def refuse_what_it_cannot_hold(self, program: Program) -> None:
+        """It holds every standard op and dtype of torch."""
+
+    def write(self, exported: ExportedProgram, interface: Interface, folder: Path) -> None:
+        exported.example_inputs = None  # They would be pickled.
+        for node in exported.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It names folders on this machine.
+        torch.export.save(exported, folder / self.files[0])
+
+    def load(self, folder: Path) -> Run:
+        with _quietly():
+            return torch.export.load(folder / self.files[0]).module()
+
+
+@dataclass(frozen=True)
+class Onnx:
+    opset: int
+
+    files: ClassVar = ("model.onnx", "model.onnx.data")
+
+    def __post_init__(self) -> None:
+        if type(self.opset) is not int or self.opset not in _OPSETS:
+            raise InputError(f"the opset is {self.opset!r}; use one from {_OPSETS[0]} to {_OPSETS[-1]}")
+        if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+            raise BackendUnavailable(f"ONNX export needs {', '.join(missing)}: pip install 'attnrewrite[onnx]'")
+
+    def refuse_what_it_cannot_hold(self, program: Program) -> None:
+        if program.calls(ops.quantize):
+            raise PlanError(
+                "an ONNX export cannot hold FP8, which numpy has no type for. Use the pt2 format, or remove [fp8]."
+            )
+        if any(dtype_of(node) == torch.bfloat16 for node in program.attentions()):
+            raise UnsupportedModel(
+                "an ONNX export cannot hold bfloat16, which numpy has no type for. "
+                "Use the pt2 format, or load the model in float32 or float16."
+            )
+
+    def write(self, exported: ExportedProgram, interface: Interface, folder: Path) -> None:
+        import onnx_ir
+        from onnx_ir.passes import common
+
+        with _quietly():
+            converted = torch.onnx.export(
+                exported,
+                input_names=[port.name for port in interface.inputs],
+                output_names=[port.name for port in interface.outputs],
+                opset_version=self.opset,
+                optimize=False,  # It would copy weights in order to transpose them. Runtimes optimise as they load.
+                verbose=False,
+            )
+        assert converted is not None
+        model, graph = converted.model, converted.model.graph
+        if (written := model.opset_imports[""]) != self.opset:
+            raise InputError(f"this torch cannot write opset {self.opset} for this model. Use opset {written}.")
+        for value, port in zip([*graph.inputs, *graph.outputs], interface.inputs + interface.outputs, strict=True):
+            value.shape = onnx_ir.Shape(port.shape)
+        for tidy in (common.RemoveUnusedNodesPass, common.RemoveUnusedOpsetsPass, common.ClearMetadataAndDocStringPass):
+            tidy()(model)
+        weights: list[Any] = [value.const_value for value in graph.initializers.values()]
+        is_large = sum(weight.nbytes for weight in weights) > _MOST_INLINE_BYTES
+        onnx_ir.save(model, folder / self.files[0], external_data=self.files[1] if is_large else None)
+
+    def load(self, folder: Path) -> Run:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Failures arrive as exceptions.
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(folder / self.files[0], options, providers=["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+
+        def run(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            outputs = session.run(names, {name: tensor.numpy() for name, tensor in inputs.items()})
+            return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+
+        return run
+
+
+Format = Onnx | Pt2
+
+
+def format_named(name: str, opset: int | None) -> Format:
+    if name == "onnx":
+        return Onnx(_OPSETS[0] if opset is None else opset)
+    if name != "pt2":
+        raise InputError(f"the format is {name!r}; choose onnx or pt2")
+    if opset is not None:
+        raise InputError("an opset belongs to the onnx format; leave it out for pt2")
+    return Pt2()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch's exporters talk of packages and deprecations that do not concern the user."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

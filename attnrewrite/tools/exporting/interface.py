@@ -1,0 +1,58 @@
+"""Works out an export's inputs, outputs and buckets from the planned graph."""
+
+from collections import Counter
+
+import torch
+
+from attnrewrite.hf.internals import trained_length
+from attnrewrite.ir.nodes import dtype_of, shape_of
+from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.planning.planner import Planned
+from attnrewrite.tools.exporting.manifest import CacheEntry, Interface, Port
+
+_PARTS = {"k": "key", "v": "value", "k_scale": "key_scale", "v_scale": "value_scale"}
+_UNSTATED_LENGTH = 4096
+"""For a model that has no window and does not say how long its training sequences were."""
+
+
+def interface_of(planned: Planned) -> Interface:
+    program = planned.program
+    most = _most_slots(planned)
+    endless = all(store.spec.sinks + store.spec.reach <= most for store in program.stores)
+    max_length = program.limit.tokens if endless else most
+
+    inputs = [
+        Port("input_ids", ["batch", "tokens"], "int64"),
+        Port("input_lengths", ["batch"], "int64"),
+        Port("past_lengths", ["batch"], "int64"),
+        Port("logit_columns", ["batch", "columns"], "int64"),
+    ]
+    outputs = [Port("logits", ["batch", "columns", shape_of(program.logits)[-1]], _name(dtype_of(program.logits)))]
+    cache = []
+    in_layer, seen = Counter(store.layer for store in program.stores), Counter[int]()
+    for store in program.stores:
+        label = f"{store.layer}.{seen[store.layer]}" if in_layer[store.layer] > 1 else str(store.layer)
+        seen[store.layer] += 1
+        capacity = min(ring_slots(store.spec.sinks, store.spec.reach), most)
+        for part, size, dtype in store.parts:
+            entry = CacheEntry(f"past_key_values.{label}.{_PARTS[part]}", f"present.{label}.{_PARTS[part]}", capacity)
+            shape: list[int | str] = ["batch", store.heads, f"slots_{capacity}", size]
+            inputs.append(Port(entry.input, shape, _name(dtype)))
+            outputs.append(Port(entry.output, shape, _name(dtype)))
+            cache.append(entry)
+
+    buckets, largest = [0], max(entry.capacity for entry in cache)
+    while buckets[-1] < largest:
+        buckets.append(min(planned.plan.buckets.round_up(buckets[-1] + 1), largest))
+    return Interface(inputs, outputs, cache, buckets[1:], max_length if max_length < FULL else None)
+
+
+def _most_slots(planned: Planned) -> int:
+    """A file cannot grow as the runtime's cache does, so every export has a largest bucket."""
+    rings = [ring_slots(store.spec.sinks, store.spec.reach) for store in planned.program.stores]
+    usual = max(rings) if max(rings) < FULL else trained_length(planned.model) or _UNSTATED_LENGTH
+    return min(planned.plan.buckets.most_slots or usual, planned.program.limit.tokens)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

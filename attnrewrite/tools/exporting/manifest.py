@@ -1,0 +1,86 @@
+"""manifest.json: all that a program needs in order to run an export."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from attnrewrite.errors import InputError
+from attnrewrite.files import read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_KIND = "attnrewrite-export"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A string in `shape` names an axis whose size the caller chooses."""
+
+    name: str
+    shape: list[int | str]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """An input that takes what an output gave in the call before."""
+
+    input: str
+    output: str
+    capacity: int
+    """Its slots are the smaller of this and the bucket."""
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: list[Port]
+    outputs: list[Port]
+    cache: list[CacheEntry]
+    buckets: list[int]
+    max_length: int | None
+    """The most tokens in a row, or None for a stream without an end."""
+
+    def slots(self, entry: CacheEntry, length: int) -> int:
+        """The slots that a cache tensor needs for a call after which the longest row has `length` tokens."""
+        return min(next((bucket for bucket in self.buckets if bucket >= length), entry.capacity), entry.capacity)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    opset: int | None
+    model: str
+    plan: dict[str, Any]
+    eos_token_ids: list[int]
+    interface: Interface
+    files: dict[str, str]
+    """The SHA-256 of every other file of the export."""
+
+    def save(self, folder: Path) -> None:
+        content = asdict(self)
+        interface = content.pop("interface")
+        content = {"kind": _KIND, "version": FORMAT_VERSION, **content, **interface}
+        (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        content = read_json(path, "the export's manifest")
+        if content.pop("kind", None) != _KIND:
+            raise InputError(f"{path} was not written by attnrewrite export. Name another folder.")
+        if (version := content.pop("version", None)) != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+                "Use the release that wrote it, or export to another folder."
+            )
+        try:
+            inputs, outputs = ([Port(**port) for port in content.pop(key)] for key in ("inputs", "outputs"))
+            cache = [CacheEntry(**entry) for entry in content.pop("cache")]
+            interface = Interface(inputs, outputs, cache, content.pop("buckets"), content.pop("max_length"))
+            manifest = cls(interface=interface, **content)
+            if not (isinstance(manifest.files, dict) and isinstance(manifest.plan, dict)):
+                raise TypeError("files and plan must be objects")
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error!r}). Export again, to another folder.") from None
+        return manifest
