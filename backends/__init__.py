@@ -20,4 +20,9 @@ def load_backend(name: str, device: _torch.device) -> Backend:
         from attnrewrite.backends.triton.target import find_target
 
         return TritonBackend(find_target(device))
-    raise BackendUnavailable(f'this release has no {name} backend. Use backend = "torch" or "triton".')
+    if name == "hpu":
+        from attnrewrite.backends.hpu import HpuBackend
+        from attnrewrite.backends.hpu.bridge import load_bridge
+
+        return HpuBackend(load_bridge(device))
+    raise BackendUnavailable(f'there is no {name} backend. Use backend = "torch", "triton" or "hpu".')

@@ -13,6 +13,10 @@ from attnrewrite.passes.base import Pass
 
 CLIPPED = "clipped_0"
 """The attribute that counts values saturated under static scales."""
+TENSOR_SCALE = "tensor_scale"
+"""In the `meta` of a static scale that all heads share: its value."""
+PROBABILITY_SCALE = "probability_scale"
+"""In an attention's `meta`: the static scale of its probabilities, for kernels that cannot choose one for each query."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class LayerFp8:
     q_scales: tuple[float, ...] = ()
     k_scales: tuple[float, ...] = ()
     v_scales: tuple[float, ...] = ()
+    probability_scales: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Quantize(Pass):
             chosen = tuple(scales[head] for head in heads)
             if chosen not in constants:
                 constants[chosen] = editor.constant("scales", torch.tensor(chosen).view(1, -1, 1, 1))
+                if len(set(chosen)) == 1:
+                    constants[chosen].meta[TENSOR_SCALE] = chosen[0]
             return constants[chosen]
 
         for node in program.attentions():
@@ -64,4 +71,6 @@ class Quantize(Pass):
             if layer.matmul_qk and layer.q_scales:
                 node.update_kwarg("q_scale", static(editor, layer.q_scales, heads))
                 node.update_kwarg("clipped", clipped)
+            if layer.matmul_av and layer.probability_scales:
+                node.meta[PROBABILITY_SCALE] = max(layer.probability_scales[head] for head in heads)
             ops.update_spec(node, fp8_scores=layer.matmul_qk, fp8_values=layer.matmul_av)

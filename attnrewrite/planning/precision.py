@@ -71,8 +71,8 @@ def _layer(
     flags = ops["k_cache"], ops["v_cache"], ops["matmul_qk"], ops["matmul_av"]
     if measured is None:
         return LayerFp8(*flags)
-    q, k, v = (
+    by_query_head = (
         tuple(scale for scale in scales(largest) for _ in range(len(measured.q) // len(largest)))
-        for largest in (measured.q, measured.k, measured.v)
+        for largest in (measured.q, measured.k, measured.v, measured.probabilities)
     )
-    return LayerFp8(*flags, q, k, v)
+    return LayerFp8(*flags, *by_query_head)

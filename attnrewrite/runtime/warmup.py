@@ -1,6 +1,9 @@
 """Runs every shape once ahead of time."""
 
+from collections.abc import Iterator
+
 import torch
+from torch import Tensor
 
 from attnrewrite.ir.specs import FULL
 from attnrewrite.runtime.runner import Runner
@@ -12,24 +15,46 @@ _DECODE_STEPS = 3
 
 @torch.no_grad()
 def warm_up(runner: Runner, batch: int, length: int | None) -> None:
-    layout, backend = runner.layout, runner.backend
-    if length is None:
-        unbounded = _USUAL_LENGTH if layout.largest_ring == FULL else layout.largest_ring + runner.chunk
-        length = min(layout.buckets.most_slots or unbounded, layout.limit.tokens)
-    layout.check_fits(length)
-    widths = {
-        backend.width_class(backend.padded_width(width, runner.chunk)): width for width in range(runner.chunk, 0, -1)
-    }
-
+    backend, chunk = runner.backend, runner.chunk
+    length = _default_length(runner) if length is None else length
+    runner.layout.check_fits(length)
+    by_class = {backend.width_class(backend.padded_width(width, chunk)): width for width in range(chunk, 0, -1)}
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
-    cache, end, bucket = runner.new_cache(batch), 0, 0
-    while end < length and bucket < layout.largest_ring:
-        bucket = runner.bucket(end + 1)
-        end = min(bucket, length)
-        stores = [tensor for store in cache._prepare([end] * batch, 1) for tensor in store]
-        for width in sorted(width for width in widths.values() if width <= end):
-            tokens = torch.zeros(batch, width, dtype=torch.long, device=runner.device)
-            for kept in {1, width} if width > 1 else [1] * _DECODE_STEPS:
-                runner.step(
-                    tokens, [end - width] * batch, [width] * batch, torch.arange(kept).expand(batch, -1), stores
-                )
+    cache, ends, done = runner.new_cache(batch), list(_bucket_ends(runner, length)), set()
+
+    def run(end: int, width: int, stores: list[Tensor]) -> None:
+        shape = (end, width, *(store.shape for store in stores))
+        if width > end or shape in done:
+            return
+        done.add(shape)
+        tokens = torch.zeros(batch, width, dtype=torch.long, device=runner.device)
+        for kept in (1, width) if width > 1 else [1] * _DECODE_STEPS:
+            runner.step(tokens, [end - width] * batch, [width] * batch, torch.arange(kept).expand(batch, -1), stores)
+
+    def stores_for(end: int, at_once: int) -> list[Tensor]:
+        return [tensor for store in cache._prepare([end] * batch, at_once) for tensor in store]
+
+    for index, end in enumerate(ends):
+        run(end, 1, stores_for(end, 1))
+        stores = stores_for(end, chunk)
+        for width in sorted(by_class.values()):
+            run(end, width, stores)
+        if getattr(backend, "compiles_store_shapes", False):
+            # A long prompt's first chunks fall in earlier buckets, with stores already sized for its end.
+            for earlier in ends[:index]:
+                run(earlier, chunk, stores)
+
+
+def _default_length(runner: Runner) -> int:
+    layout = runner.layout
+    most = layout.buckets.most_slots
+    endless = all(store.spec.sinks + store.spec.reach <= (most or FULL - 1) for store in layout.stores)
+    return min(layout.largest_ring + runner.chunk if endless else most or _USUAL_LENGTH, layout.limit.tokens)
+
+
+def _bucket_ends(runner: Runner, length: int) -> Iterator[int]:
+    """The longest row of each bucket. The last bucket takes all that remains, since its rings go round."""
+    end, last = 0, runner.bucket(length)
+    while (end := runner.bucket(end + 1)) < last:
+        yield end
+    yield length

@@ -1,0 +1,37 @@
+"""The backend for Intel Gaudi. It has been checked against a stand-in for Habana's API, and not run on a card."""
+
+from torch.fx import Node
+
+from attnrewrite.backends.base import Backend, Executable
+from attnrewrite.backends.hpu.bridge import Bridge
+from attnrewrite.backends.hpu.eager import Compiled
+from attnrewrite.backends.hpu.lazy import Replayed
+from attnrewrite.backends.hpu.lowering import lower_ops, why_unfused
+from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
+from attnrewrite.ir import ops
+from attnrewrite.ir.program import Program
+
+
+class HpuBackend(Backend):
+    name = "hpu"
+    compiles_store_shapes = True
+
+    def __init__(self, bridge: Bridge) -> None:
+        self.bridge, self.fp8_max = bridge, bridge.fp8_max
+
+    def lower(self, program: Program, fuse: bool) -> Executable:
+        # Gaudi's compiler fuses the whole step in either mode, so `fuse` has nothing to add.
+        graph = lower_ops(program, self.bridge).finish(fuse=False)
+        mode = Replayed(graph, self.bridge) if self.bridge.lazy else Compiled(graph)
+        return StaticShapes(mode, [store.spec for store in program.stores for _ in store.parts])
+
+    def describe(self, attention: Node) -> str:
+        if reasons := why_unfused(attention):
+            return f"matmul and softmax for {' and '.join(reasons)}"
+        return "fp8_fused_sdpa" if ops.spec_of(attention).fp8_scores else "FusedSDPA"
+
+    def padded_width(self, width: int, chunk: int) -> int:
+        return padded_width(width, chunk)
+
+    def width_class(self, width: int) -> int:
+        return width

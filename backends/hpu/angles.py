@@ -1,0 +1,20 @@
+"""Rope angles that stay precise at any position, with no float64 on the device."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_BASE, _DIGITS = 1024, 3
+"""Enough for every position below FULL."""
+
+
+def angle_tables(frequencies: Tensor) -> Tensor:
+    """The angle of each value of each digit of a position, reduced on the host, as float32 [digits, base, size]."""
+    positions = torch.arange(_BASE) * _BASE ** torch.arange(_DIGITS)[:, None]
+    return (torch.remainder(positions[..., None] * frequencies.cpu().double() + math.pi, math.tau) - math.pi).float()
+
+
+def angles(positions: Tensor, tables: Tensor) -> Tensor:
+    parts = [tables[digit].index_select(0, positions // _BASE**digit % _BASE) for digit in range(_DIGITS)]
+    return torch.stack(parts).sum(0)

@@ -1,0 +1,58 @@
+"""Everything that we use of Habana's PyTorch bridge. It is imported only when the backend is asked for."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from attnrewrite.errors import BackendUnavailable
+from attnrewrite.ir.reference import FP8
+
+_FP8_MAX = {"GAUDI2": 240.0, "GAUDI3": 448.0}
+
+
+@dataclass(frozen=True)
+class Bridge:
+    fp8_max: float
+    lazy: bool
+    fused_sdpa: Any
+    fp8_fused_sdpa: Any
+    mark_step: Any
+    wrap_in_hpu_graph: Any
+    """None in eager mode."""
+
+
+def load_bridge(device: torch.device) -> Bridge:
+    try:
+        core, hpu, kernels, internal = (
+            import_module(f"habana_frameworks.torch.{name}")
+            for name in ("core", "hpu", "hpex.kernels", "utils.internal")
+        )
+    except (ImportError, OSError, AssertionError) as error:  # The bridge asserts the version of torch.
+        raise BackendUnavailable(
+            f"the hpu backend cannot import habana_frameworks ({error}). Install the Intel Gaudi software with its "
+            f'PyTorch bridge, habana-torch-plugin, built for torch {torch.__version__}; or use backend = "torch".'
+        ) from None
+    if not hpu.is_available():
+        raise BackendUnavailable('the hpu backend finds no Gaudi card. Check the driver, or use backend = "torch".')
+    if (chip := hpu.get_device_name()) not in _FP8_MAX:
+        raise BackendUnavailable(
+            f'the hpu backend needs a Gaudi2 or Gaudi3, and this is {chip}. Use backend = "torch".'
+        )
+    if device.type != "hpu" and not _has_operators(device):
+        raise BackendUnavailable(
+            f"Habana's operators do not run on {device}, where the model is. "
+            'Move it with model.to("hpu"), or use backend = "torch".'
+        )
+    lazy = bool(internal.is_lazy())  # The default differs between releases of the bridge.
+    wrap = hpu.wrap_in_hpu_graph if lazy else None
+    return Bridge(_FP8_MAX[chip], lazy, kernels.FusedSDPA, kernels.fp8_fused_sdpa, core.mark_step, wrap)
+
+
+def _has_operators(device: torch.device) -> bool:
+    try:
+        torch.ops.hpu.cast_from_fp8(torch.zeros(1, dtype=FP8, device=device), None, torch.float32)
+    except RuntimeError:
+        return False
+    return True

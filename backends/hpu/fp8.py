@@ -1,0 +1,48 @@
+"""FP8 through Habana's operators, each of which multiplies by the scale it is given."""
+
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.hpu.slots import Frame
+from attnrewrite.ir.reference import FP8, SMALLEST_SCALE
+
+Scale = Tensor | float | None
+"""Real value = FP8 value * scale. Only a number goes into the operator, where an aligned one costs nothing."""
+
+
+def absmax_scale(x: Tensor, largest: float) -> Tensor:
+    return (x.abs().amax(-1, keepdim=True).float() / largest).clamp(min=SMALLEST_SCALE)
+
+
+def quantize(x: Tensor, scale: Scale = None) -> Tensor:
+    if isinstance(scale, Tensor):
+        x, scale = x.float() / scale, None
+    narrow: Tensor = torch.ops.hpu.cast_to_fp8_v2(x, None if scale is None else 1 / scale, False, False, FP8)[0]
+    return narrow
+
+
+def quantize_counting(x: Tensor, scale: Tensor | float, clipped: Tensor, largest: float, frame: Frame) -> Tensor:
+    """For packed `x` under a static scale. `clipped` gains the values of real tokens that saturate."""
+    clipped.add_(((x.float().abs() > largest * scale) & frame.real.reshape(-1, 1)).sum())
+    return quantize(x, scale)
+
+
+def widen(x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    """The real values that `x` stands for."""
+    if x.dtype == FP8 and not isinstance(scale, Tensor):
+        wide: Tensor = torch.ops.hpu.cast_from_fp8(x, scale, dtype)
+        return wide
+    if scale is None:
+        return x
+    return ((widen(x, None, torch.float32) if x.dtype == FP8 else x.float()) * scale).to(dtype)
+
+
+def narrow(x: Tensor) -> Tensor:
+    """A store that the plan keeps wide holds FP8 values all the same, if its matmul takes FP8."""
+    return x if x.dtype == FP8 else quantize(x)
+
+
+def matmul(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+    """Of FP8 operands, unscaled, in float32."""
+    product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, b, transpose_b, None, torch.float32)
+    return product

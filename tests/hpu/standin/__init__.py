@@ -1,0 +1,65 @@
+"""A strict stand-in for Habana's PyTorch bridge 1.19, which computes on the CPU.
+
+It refuses what the bridge refuses, and also what the bridge lets through unchecked or Intel leaves untested.
+"""
+
+import os
+import sys
+from contextlib import contextmanager
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from unittest import mock
+
+from tests.hpu.standin import graphs, operators
+from tests.hpu.standin.card import Card, cards
+
+
+@contextmanager
+def installed(chip="GAUDI2", lazy_by_default=True):
+    """As importing the bridge does, this reads PT_HPU_LAZY_MODE once. No `chip` means no card."""
+    card = Card(chip, lazy=os.environ.get("PT_HPU_LAZY_MODE", "1" if lazy_by_default else "0") != "0")
+
+    def mark_step(device_str="", sync=False):
+        card.calls["mark_step"] += 1
+
+    def metric_global(name):
+        assert name == "graph_compilation"
+        return SimpleNamespace(stats=lambda: [("TotalNumber", card.compilations)])
+
+    graph_api = {"wrap_in_hpu_graph": partial(graphs.wrap_in_hpu_graph, card)} if card.lazy else {}
+    contents = {
+        "": {},
+        ".torch": {},
+        ".torch.core": {"mark_step": mark_step},
+        ".torch.hpu": {"is_available": lambda: bool(chip), "get_device_name": lambda: chip, **graph_api},
+        ".torch.hpu.metrics": {"metric_global": metric_global},
+        ".torch.hpex": {},
+        ".torch.hpex.kernels": {"FusedSDPA": operators.FusedSDPA, "fp8_fused_sdpa": operators.fp8_fused_sdpa},
+        ".torch.utils": {},
+        ".torch.utils.internal": {"is_lazy": lambda: card.lazy},
+    }
+    modules = {}
+    for suffix, names in contents.items():
+        name = f"habana_frameworks{suffix}"
+        module = modules[name] = ModuleType(name)
+        module.__dict__.update(names, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
+        if suffix:
+            parent, _, child = name.rpartition(".")
+            setattr(modules[parent], child, module)
+    before = {name: sys.modules[name] for name in modules if name in sys.modules}
+    sys.modules.update(modules)
+    cards.append(card)
+    try:
+        yield card
+    finally:
+        cards.pop()
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(before)
+
+
+@contextmanager
+def running(chip, mode):
+    with mock.patch.dict(os.environ, PT_HPU_LAZY_MODE=str(int(mode == "lazy"))), installed(chip) as card:
+        yield card
