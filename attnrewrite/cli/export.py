@@ -1,5 +1,8 @@
 """`attnrewrite export`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +12,6 @@ from typer import Exit, Option
 from attnrewrite.cli.console import note, stderr, stdout, table
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError
-from attnrewrite.plan import Plan
 
 if TYPE_CHECKING:
     from attnrewrite.tools.exporting.checking import Comparison
@@ -38,39 +40,43 @@ def export(
             raise InputError("--check-only reads the format, opset and length from the manifest; leave them out")
         check_existing(source, out)
         return
-    plan, rules, name = source.load_plan(), source.load_rules(), str(format or Format.onnx)
+    plan = source.load_plan()
 
-    from attnrewrite.tools import exporting
     from attnrewrite.tools.exporting.formats import format_named
+    from attnrewrite.tools.exporting.steps import plan_to_export, write_folder
 
-    format_named(name, opset)  # Fail before the weights are read.
-    tokenizer, model = _tokenizer(source), source.load_model()
-    try:
-        with stderr.status("Exporting and checking"):
-            comparisons = exporting.export(
-                model, plan, out, format=name, opset=opset, max_length=max_length, tokenizer=tokenizer, rules=rules
-            )
-    except exporting.ExportMismatch as error:
-        note(f"check failed: {error}\nNothing was written to {out}.", style="red")
-        raise Exit(FAILED_CHECK) from None
+    target, plan = format_named(format or Format.onnx, opset), plan_to_export(plan, max_length)
+    tokenizer, fast = _tokenizer(source), source.compile(plan)
+    with _checking("Exporting and checking", f"Nothing was written to {out}."):
+        comparisons = write_folder(fast, target, out, tokenizer)
     _show(comparisons, f"Exported to {out}.")
 
 
 def check_existing(source: Source, folder: Path) -> None:
     """Print how the export in `folder` compares with the model, or exit with 1 if it is wrong."""
-    plan, rules = source.load_plan(), source.load_rules()
+    plan = source.load_plan()
 
-    from attnrewrite.tools.exporting import ExportMismatch, check_export, read_checkable
+    from attnrewrite.tools.exporting.steps import check_folder, plan_to_check
 
-    read_checkable(folder.expanduser(), source.trust_remote_code)  # Fail before the weights are read.
-    model, given = source.load_model(), plan if source.plan or plan != Plan() else None
+    given = plan if source.plan or plan.fp8 else None
+    plan = plan_to_check(given, folder, source.trust_remote_code)
+    fast = source.compile(replace(plan, backend=source.backend) if source.backend else plan)
+    with _checking("Checking", f"Do not use the export in {folder} with this model."):
+        comparisons = check_folder(fast, folder)
+    _show(comparisons, f"The export in {folder} matches.")
+
+
+@contextmanager
+def _checking(status: str, on_failure: str) -> Iterator[None]:
+    from attnrewrite.tools.exporting import ExportMismatch
+
     try:
-        with stderr.status("Checking"):
-            comparisons = check_export(model, given, folder, trust_code=source.trust_remote_code, rules=rules)
+        with stderr.status(status):
+            yield
     except ExportMismatch as error:
         note(f"check failed: {error}", style="red")
+        note(on_failure, style="red")
         raise Exit(FAILED_CHECK) from None
-    _show(comparisons, f"The export in {folder} matches.")
 
 
 def _tokenizer(source: Source) -> Any:

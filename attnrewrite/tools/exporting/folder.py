@@ -11,10 +11,6 @@ from attnrewrite.errors import InputError
 from attnrewrite.tools.exporting.manifest import MANIFEST, Manifest
 
 
-def digests(folder: Path) -> dict[str, str]:
-    return {name: _digest(folder / name) for name in _files(folder)}
-
-
 class Destination:
     """Only an earlier export in the same format is replaced, and only those files of it that nobody has changed."""
 
@@ -37,7 +33,7 @@ class Destination:
         except OSError as cause:
             raise InputError(f"cannot write the export to {self.folder}: {cause.strerror or cause}") from None
 
-    def make_way(self, staged: Path, coming: Iterable[str] = ()) -> list[str]:
+    def replaceable(self, staged: Path, coming: Iterable[str] = ()) -> list[str]:
         """The earlier export's files. Raises if any other file is in the way of those staged and those to come."""
         earlier = self._earlier()
         for name in (*_files(staged), *coming):
@@ -51,9 +47,12 @@ class Destination:
                 )
         return earlier
 
-    def is_shared(self, name: str, earlier: list[str]) -> bool:
-        """Whether the user has this file already, as with a tokenizer beside its model. It stays theirs."""
-        return name not in earlier and (self.folder / name).exists()
+    def digests(self, staged: Path) -> dict[str, str]:
+        return {name: _digest(staged / name) for name in self._arriving(staged, self._earlier())}
+
+    def _arriving(self, staged: Path, earlier: list[str]) -> list[str]:
+        """A file that the user already has, such as a tokenizer beside its model, stays theirs."""
+        return [name for name in _files(staged) if name in earlier or not (self.folder / name).exists()]
 
     def _earlier(self) -> list[str]:
         if not (self.folder / MANIFEST).exists():
@@ -66,9 +65,9 @@ class Destination:
         return [MANIFEST, *(name for name in listed if _digest(self.folder / name) == manifest.files[name])]
 
     def _swap(self, new: Path, old: Path) -> None:
-        earlier = self.make_way(new)
+        earlier = self.replaceable(new)
         # The manifest leaves first and arrives last, so that it never describes a mixture.
-        arriving = sorted((name for name in _files(new) if not self.is_shared(name, earlier)), key=MANIFEST.__eq__)
+        arriving = sorted(self._arriving(new, earlier), key=MANIFEST.__eq__)
         moves = [(self.folder / name, old / name) for name in earlier]
         moves += [(new / name, self.folder / name) for name in arriving]
         with ExitStack() as undo:

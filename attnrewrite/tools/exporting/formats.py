@@ -30,6 +30,7 @@ _MOST_INLINE_BYTES = 2_000_000_000
 class Pt2:
     opset: None = None
 
+    name: ClassVar = "pt2"
     files: ClassVar = ("model.pt2",)
 
     def refuse_what_it_cannot_hold(self, program: Program) -> None:
@@ -50,6 +51,7 @@ class Pt2:
 class Onnx:
     opset: int
 
+    name: ClassVar = "onnx"
     files: ClassVar = ("model.onnx", "model.onnx.data")
 
     def __post_init__(self) -> None:

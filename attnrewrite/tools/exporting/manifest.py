@@ -55,7 +55,7 @@ class Manifest:
     eos_token_ids: list[int]
     interface: Interface
     files: dict[str, str]
-    """The SHA-256 of every other file of the export."""
+    """The SHA-256 of every other file that the export put in its folder."""
 
     def save(self, folder: Path) -> None:
         content = asdict(self)

@@ -115,7 +115,7 @@ class Step:
         keys = torch.cat([ring.tokens(self.start, slots), self.start + torch.arange(self.width)], 1)[:, None, None]
         queries = self.positions[..., None]
         seen = layer.visible(queries, keys) & (keys >= 0)
-        return keys < layer.sinks, ~seen, layer.bias(queries, keys) if layer.slopes else None
+        return keys < layer.sinks, ~seen, _alibi(layer, queries, keys) if layer.slopes else None
 
     def _grouped_matmul(self, x: Tensor, shared: Tensor) -> Tensor:
         """[batch, heads, width, a] times [batch, kv_heads, a, b], without repeating the KV heads."""
@@ -138,6 +138,15 @@ class Step:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+
+def _alibi(layer: AttentionSpec, queries: Tensor, keys: Tensor) -> Tensor:
+    if layer.rounded_slopes_gain is None:
+        return layer.bias(queries, keys)
+    # onnxruntime casts to bfloat16 but cannot multiply in it. The float32 product is exact, so it rounds the same.
+    _, key_at = layer.positions_in_use(queries[:, None], keys)
+    slopes, key_at = (x.float().bfloat16().float() for x in (torch.tensor(layer.slopes)[:, None, None], key_at))
+    return (slopes * key_at).bfloat16().float() * layer.rounded_slopes_gain
 
 
 def angles(positions: Tensor, frequencies: Tensor) -> Tensor:

@@ -1,0 +1,89 @@
+"""The steps before and after `compile`, which the Python functions and the command share."""
+
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
+from attnrewrite.hf.loading import Checkpoint
+from attnrewrite.model import CompiledModel
+from attnrewrite.plan import Plan
+from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch, compare, summary
+from attnrewrite.tools.exporting.folder import Destination
+from attnrewrite.tools.exporting.formats import Format, format_named
+from attnrewrite.tools.exporting.interface import interface_of
+from attnrewrite.tools.exporting.manifest import Interface, Manifest
+from attnrewrite.tools.exporting.portable import refuse_the_unportable, trace
+
+
+def plan_to_export(plan: Plan, max_length: int | None) -> Plan:
+    if plan.parallel.tensor > 1:
+        raise PlanError("an export runs in one process, so it cannot hold parallel.tensor. Remove it from the plan.")
+    return plan if max_length is None else replace(plan, buckets=replace(plan.buckets, max_length=max_length))
+
+
+def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
+    """`plan` or else the manifest's, for an export that may be loaded."""
+    manifest = Manifest.load(folder.expanduser())
+    format_named(manifest.format, manifest.opset)
+    if manifest.format == "pt2" and not trust_code:
+        raise InputError(
+            f"loading a pt2 file can run code that came with it. If you trust {folder}, "
+            "pass --trust-remote-code (in Python, trust_code=True)."
+        )
+    recorded = Plan.load(manifest.plan)
+    return plan_to_export(plan or recorded, recorded.buckets.max_length)
+
+
+def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
+    program, interface = fast._planned.program, interface_of(fast._planned)
+    refuse_the_unportable(program)
+    target.refuse_what_it_cannot_hold(program)
+    if (wanted := fast.plan.buckets.max_length or 0) > program.limit.tokens:
+        raise PlanError(
+            f"a max length of {wanted:,} is too long: {program.limit.reason}. Use {program.limit.tokens:,} or less."
+        )
+
+    destination = Destination(folder.expanduser(), target.name)
+    with destination.staging() as staged:
+        _save_tokenizer(tokenizer, staged)
+        destination.replaceable(staged, target.files)  # Fail before the slow part.
+        try:
+            target.write(trace(program, interface), interface, staged)
+        except (Error, OSError):
+            raise
+        except Exception as error:  # torch's exporters have no common class of error.
+            advice = " The pt2 format holds more ops." if target.name == "onnx" else ""
+            raise UnsupportedModel(f"cannot write this graph as {target.name}: {summary(error)}{advice}") from error
+        plan, files = fast.plan.to_dict(), destination.digests(staged)
+        Manifest(target.name, target.opset, fast.report.model, plan, _eos_ids(fast), interface, files).save(staged)
+        return check_folder(fast, staged)
+
+
+def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
+    refuse_the_unportable(fast._planned.program)
+    manifest, expected = Manifest.load(folder.expanduser()), interface_of(fast._planned)
+    names = (field.name for field in fields(Interface))
+    if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
+        raise ExportMismatch(f"the export is not of this model, dtype and plan: they differ in {', '.join(unlike)}")
+    target = format_named(manifest.format, manifest.opset)
+    try:
+        run = target.load(folder.expanduser())
+    except Exception as error:  # Each runtime has errors of its own.
+        raise ExportMismatch(f"{target.files[0]} does not load: {summary(error)}") from error
+    return compare(run, expected, fast)
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = Checkpoint(str(tokenizer)).tokenizer()
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(folder)
+    elif tokenizer is not None:
+        raise InputError(f"tokenizer is a {type(tokenizer).__name__}; give one from transformers, a folder or a name")
+
+
+def _eos_ids(fast: CompiledModel) -> list[int]:
+    ids = getattr(fast.generation_config, "eos_token_id", None)
+    return [ids] if isinstance(ids, int) else list(ids or ())
