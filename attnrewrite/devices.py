@@ -2,7 +2,6 @@
 
 import os
 from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 
@@ -11,11 +10,11 @@ from attnrewrite.errors import InputError
 
 def choose_device(name: str | None) -> torch.device:
     """The named device, or the best present. Under torchrun, each rank takes its own card."""
-    wants_gaudi = name is None or name.lower().startswith("hpu")
-    has_gaudi = (
-        wants_gaudi and find_spec("habana_frameworks") and import_module("habana_frameworks.torch.hpu").is_available()
-    )
-    name = (name or ("cuda" if torch.cuda.is_available() else "hpu" if has_gaudi else "cpu")).lower()
+    if not name:
+        name = "cuda" if torch.cuda.is_available() else "cpu" if _why_no_gaudi() else "hpu"
+    name = name.lower()
+    if name.startswith("hpu") and (cause := _why_no_gaudi()):
+        raise InputError(f"the device {name} is not available here ({cause}). Try --device cpu.")
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
@@ -26,3 +25,12 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "meta":
         raise InputError("the meta device computes nothing. Try --device cpu.")
     return device
+
+
+def _why_no_gaudi() -> str | None:
+    """The import also makes the device known to torch."""
+    try:
+        hpu = import_module("habana_frameworks.torch.hpu")
+    except (ImportError, OSError, AssertionError) as error:  # The bridge asserts the version of torch.
+        return f"{error}; install the Intel Gaudi software with habana-torch-plugin"
+    return None if hpu.is_available() else "no Gaudi card was found"

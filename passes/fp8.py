@@ -16,7 +16,7 @@ CLIPPED = "clipped_0"
 TENSOR_SCALE = "tensor_scale"
 """In the `meta` of a static scale that all heads share: its value."""
 PROBABILITY_SCALE = "probability_scale"
-"""In an attention's `meta`: the static scale of its probabilities, for kernels that cannot choose one for each query."""
+"""In an attention's `meta`: its probabilities' static scale, for kernels that cannot choose one for each query."""
 
 
 @dataclass(frozen=True)

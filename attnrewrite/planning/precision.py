@@ -39,7 +39,8 @@ def from_quant_config(
         if getattr(fp8, key) not in (None, in_config):
             raise PlanError(
                 f"fp8.{key} = {str(not in_config).lower()} conflicts with {config.path}, which "
-                f"{'quantizes' if in_config else 'leaves out'} {kind} modules. Remove the key, or change the file's lists."
+                f"{'quantizes' if in_config else 'leaves out'} {kind} modules. "
+                "Remove the key, or change the file's lists."
             )
     measures = config.rounding not in ("unit", "single", "dynamic")
     if fp8.scales and (config.rounding != "dynamic" if fp8.scales == "dynamic" else not measures):
@@ -56,7 +57,8 @@ def from_quant_config(
     else:
         raise PlanError(
             f"{config.path} says QUANTIZE, but nothing has been measured: {config.stats} does not exist. "
-            "Run first with a MEASURE file, as in `attnrewrite calibrate MODEL --text FILE --quant-config measure.json`."
+            "Run first with a MEASURE file, "
+            "as in `attnrewrite calibrate MODEL --text FILE --quant-config measure.json`."
         )
 
     def one_for_the_tensor(largest: list[float]) -> list[float]:

@@ -1,11 +1,14 @@
 """The backend for Intel Gaudi. It has been checked against a stand-in for Habana's API, and not run on a card."""
 
+from threading import Lock
+from typing import Any
+
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.eager import Compiled
-from attnrewrite.backends.hpu.lazy import Replayed
+from attnrewrite.backends.hpu.lazy import Home, Replayed
 from attnrewrite.backends.hpu.lowering import lower_ops, why_unfused
 from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
 from attnrewrite.ir import ops
@@ -18,12 +21,15 @@ class HpuBackend(Backend):
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge, self.fp8_max = bridge, bridge.fp8_max
+        # A model's graphs for ids and for embeddings work on the same caches.
+        self.homes: dict[Any, Home] = {}
+        self.lock = Lock()
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         # Gaudi's compiler fuses the whole step in either mode, so `fuse` has nothing to add.
         graph = lower_ops(program, self.bridge).finish(fuse=False)
-        mode = Replayed(graph, self.bridge) if self.bridge.lazy else Compiled(graph)
-        return StaticShapes(mode, [store.spec for store in program.stores for _ in store.parts])
+        mode = Replayed(graph, self.bridge, self.homes) if self.bridge.lazy else Compiled(graph)
+        return StaticShapes(mode, [store.spec for store in program.stores for _ in store.parts], self.lock)
 
     def describe(self, attention: Node) -> str:
         if reasons := why_unfused(attention):

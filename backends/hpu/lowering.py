@@ -97,5 +97,6 @@ def _refuse_unsupported(program: Program) -> None:
         is_float64 = is_tensor(node) and dtype_of(node) in (torch.float64, torch.complex128)
         if is_float64 and (users := [user for user in node.users if user.target is not ops.angles]):
             raise BackendUnavailable(
-                f'the hpu backend uses no float64, and {describe(users[0])} does. Use backend = "torch" on another device.'
+                f"the hpu backend uses no float64, and {describe(users[0])} does. "
+                'Use backend = "torch" on another device.'
             )

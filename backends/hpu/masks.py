@@ -15,6 +15,7 @@ _HIDDEN = -1e9
 class Mask:
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         self.spec, self.store = spec, StoreSpec(spec.sinks, spec.reach)
+        self.last_position = spec.last_position
         self.geometry = replace(spec, layer=0, scale=1.0, head_ids=()).dumps()
         """Equal for layers that can share a mask."""
         # Made here, since a captured graph must not copy from the host.
@@ -37,7 +38,9 @@ class Mask:
         spec = self.spec
         queries, keys = frame.tokens[:, None, :, None], held_tokens(self.store, frame.last, slots)[:, None, None]
         seen = (keys <= queries) & ((queries - keys < self.spans) | (keys < spec.sinks))
-        query_at, key_at = spec.positions_in_use(queries, keys) if spec.cache_positions else (queries, keys)
+        # As `spec.positions_in_use`, whose cached property Dynamo cannot trace under Python 3.11.
+        query_at = queries.clamp(max=self.last_position)
+        key_at = torch.where(keys < spec.sinks, keys, keys - (queries - query_at)) if spec.cache_positions else keys
         if spec.native_window < FULL:
             seen = seen & (query_at - key_at < spec.native_window)
         if spec.native_chunk < FULL:

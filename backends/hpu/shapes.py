@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -32,10 +33,11 @@ class StaticShapes:
     run: Mode
     specs: Sequence[StoreSpec]
     """One for each tensor of each store."""
+    lock: Lock
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
         # One setting of autograd, whatever the caller's, so that it is no reason to compile again.
-        with torch.inference_mode(False), torch.no_grad():
+        with self.lock, torch.inference_mode(False), torch.no_grad():
             batch, kept = len(step.starts), len(keep)
             padding = 0 if kept == batch else max(batch * step.width - kept, 0)
             keep = torch.cat([keep, keep.new_zeros(padding)]) if padding else keep
@@ -55,7 +57,7 @@ class StaticShapes:
 
 
 def _regular(spec: StoreSpec, store: Tensor, step: Step) -> Tensor:
-    """The runtime widens a ring to suit each call's length. The graph gets a copy whose size the width alone decides."""
+    """The runtime widens a ring to suit each call. The graph gets a copy whose size the width alone decides."""
     if step.width > 1 and may_wrap(spec, step.bucket):
         slots = ring_slots(spec.sinks, spec.reach - 1 + step.width)
     else:

@@ -1,4 +1,7 @@
-"""What the tests run on: the stand-in, or a real card under ATTNREWRITE_HPU=card."""
+"""What the tests run on: the stand-in, or a real card under ATTNREWRITE_HPU=card.
+
+Under ATTNREWRITE_HPU=dynamo, every eager test on the stand-in goes through Dynamo, which takes minutes longer.
+"""
 
 import os
 from contextlib import contextmanager
@@ -6,26 +9,28 @@ from importlib import import_module
 
 import pytest
 
+CHIPS = {"GAUDI2": 240, "GAUDI3": 448}
+MODES = ("lazy", "eager")
 ON_CARD = os.environ.get("ATTNREWRITE_HPU") == "card"
 DEVICE = "hpu" if ON_CARD else "cpu"
 needs_standin = pytest.mark.skipif(ON_CARD, reason="looks inside the stand-in")
 
 
 @contextmanager
-def gaudi(chip, mode):
-    """Yields the stand-in's Card, or None on a real one."""
+def gaudi(chip, mode, dynamo=False):
+    """Yields the stand-in's Card, or None on a real one. No `chip` means either."""
     if not ON_CARD:
         from tests.hpu.standin import running
 
-        with running(chip, mode) as card:
+        with running(chip or "GAUDI2", mode, dynamo or os.environ.get("ATTNREWRITE_HPU") == "dynamo") as card:
             yield card
         return
     hpu = import_module("habana_frameworks.torch.hpu")
     assert hpu.is_available(), "ATTNREWRITE_HPU=card, and there is no card"
     lazy = import_module("habana_frameworks.torch.utils.internal").is_lazy()
-    assert hpu.get_device_name() in ("GAUDI2", "GAUDI3")
-    if (hpu.get_device_name(), lazy) != (chip, mode == "lazy"):
-        pytest.skip(f"needs {chip} in {mode} mode")
+    assert hpu.get_device_name() in CHIPS
+    if chip not in (None, hpu.get_device_name()) or lazy != (mode == "lazy"):
+        pytest.skip(f"needs {chip or 'a card'} in {mode} mode")
     yield None
 
 

@@ -1,8 +1,17 @@
+from functools import cache
+
 import pytest
 import torch
 
 from tests.contract import BackendContract
 from tests.hpu.gaudi import DEVICE, gaudi
+from tests.tiny_models import tiny_model
+
+
+@cache
+def _model(test, family, **overrides):
+    """Each test has models of its own to change. Its four runs share them, and with them the capture."""
+    return tiny_model(family, **overrides)
 
 
 class HpuContract(BackendContract):
@@ -10,9 +19,13 @@ class HpuContract(BackendContract):
     half_dtypes = (torch.bfloat16,)  # float16 is refused.
 
     @pytest.fixture(autouse=True)
-    def _gaudi(self):
+    def _gaudi(self, request):
+        self.test = request.node.originalname
         with gaudi(self.chip, self.mode):
             yield
+
+    def model(self, family, **overrides):
+        return _model(self.test, family, **overrides).to(self.device)
 
 
 class TestGaudi2Lazy(HpuContract):

@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
+import torch
+
 from tests.hpu.standin import graphs, operators
 from tests.hpu.standin.card import Card, cards
 
@@ -60,6 +62,12 @@ def installed(chip="GAUDI2", lazy_by_default=True):
 
 
 @contextmanager
-def running(chip, mode):
-    with mock.patch.dict(os.environ, PT_HPU_LAZY_MODE=str(int(mode == "lazy"))), installed(chip) as card:
+def running(chip, mode, dynamo=False):
+    """Under `dynamo`, eager mode goes through the real `torch.compile`, and a graph break is an error."""
+    compile = partial(torch.compile, fullgraph=True) if dynamo else graphs.compile_without_dynamo
+    with (
+        mock.patch.dict(os.environ, PT_HPU_LAZY_MODE=str(int(mode == "lazy"))),
+        mock.patch.object(torch, "compile", compile),
+        installed(chip) as card,
+    ):
         yield card

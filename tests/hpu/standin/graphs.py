@@ -1,4 +1,4 @@
-"""HPU graphs and `hpu_backend`. A captured graph is a list of ops bound to the memory that they were recorded with."""
+"""HPU graphs and `hpu_backend`. A captured graph is a list of ops, bound to the memory it was recorded with."""
 
 from typing import NamedTuple
 
@@ -41,9 +41,10 @@ class _NoHostTraffic(TorchFunctionMode):
 
 
 class _Recording(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, inputs=()):
         super().__init__()
-        self.ops, self.recipe, self.results, self.numbers = [], [], [], {}
+        self.ops, self.recipe, self.results = [], [], list(inputs)
+        self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -67,6 +68,17 @@ class _Recording(TorchDispatchMode):
         return _Result(self.numbers[id(value)]) if id(value) in self.numbers else value.data
 
 
+def _run(ops, inputs, outputs):
+    results = list(inputs)
+
+    def value(bound):
+        return results[bound.number] if isinstance(bound, _Result) else bound
+
+    for op, args, kwargs in ops:
+        results += _tensors(op(*_mapped(value, args), **{name: value(x) for name, x in kwargs.items()}))
+    return [value(output) for output in outputs]
+
+
 def _traced(card, function, args, kwargs):
     with _NoHostTraffic(), _Recording() as recording:
         output = function(*args, **kwargs)
@@ -80,20 +92,13 @@ class _Graph:
     def __init__(self, card, function, args, kwargs):
         recording, self.output = _traced(card, function, args, kwargs)
         self.ops, self.inputs = recording.ops, _tensors(tree_leaves((args, kwargs)))
-        self.outputs = [(tensor, recording.bound(tensor)) for tensor in _tensors(self.output)]
+        self.outputs = [recording.bound(tensor) for tensor in _tensors(self.output)]
 
     def replay(self, args, kwargs):
         for captured, given in zip(self.inputs, _tensors(tree_leaves((args, kwargs))), strict=True):
             captured.copy_(given)
-        results = []
-
-        def value(bound):
-            return results[bound.number] if isinstance(bound, _Result) else bound
-
-        for op, bound, named in self.ops:
-            results += _tensors(op(*_mapped(value, bound), **{name: value(x) for name, x in named.items()}))
-        for tensor, bound in self.outputs:
-            tensor.copy_(value(bound))
+        for captured, computed in zip(_tensors(self.output), _run(self.ops, [], self.outputs), strict=True):
+            captured.copy_(computed)
         return self.output
 
 
@@ -119,6 +124,25 @@ def wrap_in_hpu_graph(card, module, asynchronous=False, disable_tensor_cache=Fal
 
     module.forward, module.clear_cache = forward, captured.clear
     return module
+
+
+def compile_without_dynamo(function, *, backend, dynamic):
+    """Stands for `torch.compile` where Dynamo's seconds for each shape would add up. `function` returns one tensor."""
+    card, compiled = cards[-1], {}
+    require(backend == "hpu_backend" and dynamic is False, "expected static shapes under hpu_backend")
+    require(not card.lazy, "hpu_backend is for eager mode only")
+
+    def run(*args):
+        key, inputs = _key(args, {}), _tensors(tree_leaves(args))
+        if key in compiled:
+            return _run(compiled[key][0], inputs, compiled[key][1])[0]
+        with _NoHostTraffic(), _Recording(inputs) as recording:
+            output = function(*args)
+        compiled[key] = recording.ops, [recording.bound(output)]
+        card.compilations += 1
+        return output
+
+    return run
 
 
 @register_backend

@@ -1,0 +1,32 @@
+import pytest
+
+from attnrewrite.planning import planner
+from tests.hpu.gaudi import CHIPS, MODES, gaudi
+
+_captured = {}
+
+
+@pytest.fixture(autouse=True)
+def _capture_each_model_once(monkeypatch):
+    """Capture takes most of a compile's time, and does not depend on the backend."""
+    recognize = planner.recognize
+
+    def remembered(request, rules):
+        key = (request.model, next(request.model.parameters()).dtype, request.horizon, request.embedded is None)
+        if key not in _captured:
+            _captured[key] = recognize(request, rules)
+        return _captured[key]
+
+    monkeypatch.setattr(planner, "recognize", remembered)
+
+
+@pytest.fixture(params=list(CHIPS))
+def chip(request):
+    return request.param
+
+
+@pytest.fixture(params=MODES)
+def card(request):
+    """Either mode, on whichever chip."""
+    with gaudi(None, request.param) as card:
+        yield card
