@@ -144,6 +144,7 @@ def test_onnx_has_standard_ops_and_each_weight_once(streaming):
     model, _, out, _ = streaming
     proto = onnx.load(out / "model.onnx")
     onnx.checker.check_model(proto, full_check=True)
+    assert "CastLike" not in {node.op_type for node in proto.graph.node}
     assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
     stored = sum(onnx.numpy_helper.to_array(weight).size for weight in proto.graph.initializer)
     assert 0 <= stored - model.num_parameters() < 100

@@ -17,6 +17,8 @@ from attnrewrite.tools.exporting.manifest import Interface
 
 _PROMPT, _DECODES, _WIDEST, _KEPT = 13, 6, 256, 16
 _FLOAT32_ERROR, _FLOAT16_ERROR, _COARSE_ERROR, _FP8_KL = 1e-3, 0.02, 0.15, 2e-3
+_RULED_OUT = 1000
+"""A logit this far below the largest has no probability."""
 
 
 class ExportMismatch(Error):
@@ -146,12 +148,14 @@ def _exact_length(planned: Planned) -> int:
 
 
 def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tuple[str, float, float]]:
+    """Each is a name, a value and its limit. NaN in the export's logits makes the value NaN, which fails."""
     # Some models rule tokens out with a huge negative logit, which would drown every other difference.
-    live = expected > expected.amax(-1, keepdim=True) - 1e4
-    got = torch.where(live | (got != expected), got, 0)
-    expected = torch.where(live, expected, 0)
+    floor = expected.amax(-1, keepdim=True) - _RULED_OUT
+    got, expected = got.maximum(floor), expected.maximum(floor)
     # Against the spread and not the size: a model may add the same large number to every logit.
-    errors = (got - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-6)
+    live = expected.masked_fill(expected == floor, torch.nan)
+    spread = (live - live.nanmean(-1, keepdim=True)).nan_to_num().norm(dim=-1)
+    errors = (got - expected).norm(dim=-1) / spread.clamp(min=1e-6)
     has_fp8 = "fp8" in fast._planned.stages
     if fast.dtype.itemsize >= 4 and not has_fp8:
         yield "largest error", float(errors.max()), _FLOAT32_ERROR

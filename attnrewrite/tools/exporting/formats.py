@@ -90,6 +90,12 @@ class Onnx:
             raise InputError(f"this torch cannot write opset {self.opset} for this model. Use opset {written}.")
         for value, port in zip([*graph.inputs, *graph.outputs], interface.inputs + interface.outputs, strict=True):
             value.shape = onnx_ir.Shape(port.shape)
+        for node in graph.all_nodes():
+            # onnxruntime 1.32 prints a warning for each of these that it cannot fold.
+            if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+                node.op_type = "Cast"
+                node.attributes.add(onnx_ir.AttrInt64("to", like.dtype))
+                node.resize_inputs(1)
         for tidy in (common.RemoveUnusedNodesPass, common.RemoveUnusedOpsetsPass, common.ClearMetadataAndDocStringPass):
             tidy()(model)
         weights: list[Any] = [value.const_value for value in graph.initializers.values()]
