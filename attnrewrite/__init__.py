@@ -9,6 +9,9 @@ from attnrewrite.errors import BackendUnavailable, ContextOverflow, Error, Input
 if TYPE_CHECKING:
     from attnrewrite.compiler import compile
     from attnrewrite.plan import Plan
+    from attnrewrite.tools.calibration import calibrate
+    from attnrewrite.tools.exporting import export
+    from attnrewrite.tools.verification import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,7 +22,10 @@ __all__ = [
     "Plan",
     "PlanError",
     "UnsupportedModel",
+    "calibrate",
     "compile",
+    "export",
+    "verify",
 ]
 
 # In a checkout, passes/ and backends/ lie beside this folder. An installed package has them inside.
@@ -27,7 +33,13 @@ if not (Path(__file__).parent / "passes").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 # torch takes seconds to import, which `attnrewrite --help` should not wait for.
-_LAZY = {"compile": "compiler", "Plan": "plan"}
+_LAZY = {
+    "Plan": "plan",
+    "calibrate": "tools.calibration",
+    "compile": "compiler",
+    "export": "tools.exporting",
+    "verify": "tools.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,22 @@
 """`attnrewrite.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import torch
 from torch import nn
 
+from attnrewrite import ranks
 from attnrewrite.backends import load_backend
+from attnrewrite.backends.base import Backend
 from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.model import CompiledModel
+from attnrewrite.parallel.loading import adopt_buffers, bind, load_shard
 from attnrewrite.patterns.recognize import all_rules
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan import Plan, PlanLike
-from attnrewrite.planning.planner import plan_model
+from attnrewrite.planning.planner import Planned, plan_fp8, plan_model
 from attnrewrite.selfcheck import check_against_model
 
 
@@ -23,13 +28,31 @@ def compile(model: nn.Module, plan: PlanLike = None, *, rules: Sequence[Rule] = 
         plan: A Plan, a dict, the path of a TOML or JSON file, a preset's name, or None for exactly what the model does.
         rules: Pattern rules to try before the built-in ones.
     """
-    plan = Plan.load(plan)
+    return CompiledModel(*prepare(model, Plan.load(plan), rules))
+
+
+def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule]) -> tuple[Planned, Backend]:
     check_is_runnable(model)
-    backend = load_backend(plan.backend, device_of(model))
-    planned = plan_model(model, plan, all_rules(rules), backend.fp8_max)
-    compiled = CompiledModel(planned, backend)
+    device = device_of(model)
+    backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
+    planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank)
     check_against_model(model, planned.found)
-    return compiled
+    return planned, backend
+
+
+def prepare_shard(
+    skeleton: nn.Module, load: Callable[[], nn.Module], device: torch.device, plan: Plan, rules: Sequence[Rule]
+) -> tuple[Planned, Backend]:
+    """Plan on a model without weights, then load only this rank's. With no whole model, there is no self-check."""
+    backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
+    planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
+    loaded = load_shard(planned, load)
+    if adopt_buffers(skeleton, loaded):
+        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
+    bind(planned, loaded, device)
+    if plan.fp8:  # Only now can a calibration file be matched with the weights.
+        plan_fp8(replace(planned, passes=[], notes=[]), backend.fp8_max)
+    return planned, backend
 
 
 def check_is_runnable(model: nn.Module) -> None:

@@ -38,11 +38,13 @@ def read_json(path: PathLike, what: str, error: type[Error] = InputError) -> dic
     return content
 
 
-def check_writable(path: PathLike) -> None:
+def check_writable(path: PathLike, unlike: Path | None = None) -> None:
     """For commands that work for minutes before they write."""
     target = Path(path).expanduser()
     if target.is_dir() or not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
         raise InputError(f"cannot write {path}: name a file in a folder that exists and is writable")
+    if unlike and target.exists() and target.samefile(unlike):
+        raise InputError(f"cannot write {path}: it is also the input")
 
 
 @contextmanager

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnrewrite import ranks
 from attnrewrite.backends.base import Backend
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
 from attnrewrite.hf.generation import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
-from attnrewrite.passes.observe import observed
-from attnrewrite.planning.calibration import Calibration
 from attnrewrite.planning.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
@@ -102,6 +101,8 @@ class CompiledModel(Generator):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """transformers' `generate`, with its arguments and its results."""
+        if self.plan.parallel.tensor > 1:
+            ranks.share_randomness(self.device)
         self._generating.active = True
         try:
             result = super().generate(*args, **kwargs)
@@ -130,7 +131,7 @@ class CompiledModel(Generator):
         planned, runner = self._planned, self._runner
         with torch.no_grad():
             embedded = self.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long, device=self.device))
-        program = plan_model(planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded).program
+        program = plan_model(planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank).program
         other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
         other.layout = runner.layout
         return other
@@ -142,10 +143,11 @@ class CompiledModel(Generator):
             raise InputError(f"labels must be token ids, or {_IGNORED_LABEL} for none")
 
     def _save_measurements(self) -> None:
-        planned = self._planned
-        if planned.stats:
-            planned.stats.parent.mkdir(parents=True, exist_ok=True)
-            Calibration.of(planned.model, planned.layers, observed(planned.program)).save(planned.stats)
+        if self._planned.stats:
+            self._planned.save_calibration(self._planned.program, self._planned.stats)
+
+    def _agreed(self, token: Tensor) -> Tensor:
+        return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token
 
 
 def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:

@@ -6,13 +6,15 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node, map_arg
 
-from attnrewrite.backends.base import Executable, Step
+from attnrewrite.backends.base import Backend, Executable, Step
+from attnrewrite.backends.fusion import fused
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import Varies
 from attnrewrite.ir.program import Program
 
 _PLAIN = {
     ops.rope: reference.rope,
+    ops.all_reduce: reference.all_reduce,
     ops.angles: reference.angles,
     ops.expand_heads: reference.expand_heads,
     ops.absmax_scale: reference.absmax_scale,
@@ -55,10 +57,21 @@ class Lowering:
             if node.op in ("get_attr", "call_module"):
                 # Flat names: looking a weight up through six nested modules costs as much as a small op.
                 attributes[copy.name], copy.target = program.attributes[node.target], copy.name
+            if node.target in (ops.all_reduce, ops.observe):
+                copy.meta["eager"] = True
             copy.target = _PLAIN.get(copy.target, copy.target)
-        module = fx.GraphModule(attributes, graph, "Lowered")
+        module = fx.GraphModule(attributes, fused(graph, program.device) if fuse else graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward
+
+
+class ReferenceBackend(Backend):
+    """Lowers nothing, so every op runs as it is defined."""
+
+    name = "reference"
+
+    def lower(self, program: Program, fuse: bool) -> Executable:
+        return Lowering(program).finish(fuse=False)
 
 
 def _extent(step: Step, index: int) -> Tensor:

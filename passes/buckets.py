@@ -17,7 +17,7 @@ from attnrewrite.passes.base import Pass
 @dataclass(frozen=True)
 class InsertCache(Pass):
     name = "buckets"
-    follows = ("gqa", "window", "fp8")
+    follows = ("gqa", "parallel", "window", "fp8")
     makes = (ops.append,)
 
     def apply(self, program: Program) -> None:

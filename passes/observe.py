@@ -1,22 +1,24 @@
 """Observers for calibration: each attention records the largest magnitudes that pass through it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from attnrewrite.passes.base import Pass
 from torch import Tensor
 
+from attnrewrite import ranks
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import operand
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass
 
 
 @dataclass(frozen=True)
 class Observe(Pass):
     name = "observe"
-    follows = ("buckets",)
+    follows = ("buckets", "rows")
     makes = (ops.observe,)
 
     def apply(self, program: Program) -> None:
@@ -29,10 +31,10 @@ class Observe(Pass):
             editor.emit(ops.observe, largest, chunks, keys, node.args[3], **node.kwargs)
 
 
-def observed(program: Program) -> list[Tensor]:
-    """For each layer, the largest q, k, v and probability so far, as [4, query heads]."""
-    by_layer: dict[int, dict[int, Tensor]] = {}
+def observed(program: Program, heads: Sequence[int]) -> list[Tensor]:
+    """For each layer, the largest q, k, v and probability on any rank so far, as [4, its number of `heads`]."""
+    tables = [torch.zeros(4, count, device=program.device) for count in heads]
     for node in program.calls(ops.observe):
-        spec, largest = ops.spec_of(node), program.attributes[str(operand(node).target)].cpu()
-        by_layer.setdefault(spec.layer, {}).update(zip(spec.head_ids or range(spec.heads), largest.T, strict=True))
-    return [torch.stack([heads[head] for head in sorted(heads)], 1) for heads in by_layer.values()]
+        spec = ops.spec_of(node)
+        tables[spec.layer][:, spec.model_heads] = program.attributes[str(operand(node).target)]
+    return [(ranks.largest(table) if program.calls(ops.all_reduce) else table).cpu() for table in tables]

@@ -26,12 +26,13 @@ class SlideWindow(Pass):
     cache_positions: bool = False
 
     name = "window"
-    follows = ("gqa",)
+    follows = ("gqa", "parallel")
     makes = (ops.angles,)
 
     def apply(self, program: Program) -> None:
         for node in program.attentions():
-            spans = self.spans[ops.spec_of(node).layer]
+            spec = ops.spec_of(node)
+            spans = tuple(self.spans[spec.layer][head] for head in spec.model_heads)
             if min(spans) < FULL:
                 ops.update_spec(node, spans=spans, sinks=self.sinks, cache_positions=self.cache_positions)
                 _split_by_memory(program, node)
@@ -100,7 +101,7 @@ def _split_by_memory(program: Program, node: Node) -> None:
         spans = tuple(spec.spans[head] for head in heads)
         slopes = tuple(spec.slopes[head] for head in heads) if spec.slopes else ()
         part = replace(
-            spec, heads=len(heads), kv_heads=len(kv_heads), head_ids=tuple(heads), slopes=slopes, spans=spans
+            spec, heads=len(heads), kv_heads=len(kv_heads), head_ids=tuple(spec.model_heads[head] for head in heads), slopes=slopes, spans=spans
         )
         if min(spans) == FULL:
             part = replace(part, spans=(), sinks=0)

@@ -6,11 +6,12 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import map_arg
 
 from attnrewrite.capture.branches import Branches, branch_limit, guard_limit, holds
 from attnrewrite.capture.canonical import canonicalize
@@ -20,8 +21,9 @@ from attnrewrite.capture.last_token import restore_all_logits
 from attnrewrite.capture.opaque import Stub, bind_calls
 from attnrewrite.capture.twin import device_of, make_twin, plain_logits
 from attnrewrite.errors import UnsupportedModel
+from attnrewrite.hf.internals import choose_traceable_code
 from attnrewrite.ir.nodes import Varies, aten, operand, varies
-from attnrewrite.ir.program import Program
+from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.simplify import simplify
 
 TRACED_LENGTH = 20
@@ -55,8 +57,27 @@ class _Logits(nn.Module):
 
 
 def capture(request: Request) -> Program:
-    """Trace until every branch on a tensor was taken as the model takes it."""
-    branches, length = Branches(), request.horizon or TRACED_LENGTH
+    program, limits = _trace(request, request.horizon or TRACED_LENGTH)
+    # A branch can turn without changing anything, as dynamic NTK's does one token before the one that counts.
+    if len(limits) > 1 and program.limit == min(limits):
+        with contextlib.suppress(Untraceable, Unexplained, UnsupportedModel):
+            beyond, _ = _trace(replace(request, horizon=program.limit.tokens + 1), program.limit.tokens + 1)
+            program.limit = beyond.limit if _same(program, beyond) else program.limit
+    return program
+
+
+def _same(a: Program, b: Program) -> bool:
+    def steps(program: Program) -> list[str]:
+        numbers = {node: number for number, node in enumerate(program.graph.nodes)}
+        return [repr((node.target, map_arg((node.args, node.kwargs), numbers.get))) for node in numbers]
+
+    pairs = ((a.attributes[name], b.attributes[name]) for name in a.attributes)
+    return steps(a) == steps(b) and all(x is y or not isinstance(x, Tensor) or torch.equal(x, y) for x, y in pairs)
+
+
+def _trace(request: Request, length: int) -> tuple[Program, set[Limit]]:
+    """Trace until every branch on a tensor was taken as the model takes it. Also gives the limits that those set."""
+    branches = Branches()
     flipped: set[str] = set()
     failure = None
     for _ in range(_MOST_GUESSES):
@@ -78,12 +99,12 @@ def capture(request: Request) -> Program:
             wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
             if not wrong:
                 fixed = request.horizon is not None
-                limits = (branch_limit(program, node, fixed) for node in assertions)
+                limits = {branch_limit(program, node, fixed) for node in assertions} - {Limit()}
                 program.limit = min([guard_limit(program, length_guards(exported), fixed), *limits])
                 for node in program.calls(aten._assert_async.msg):
                     program.graph.erase_node(node)
                 program.prune()
-                return program
+                return program, limits
         branches.flip(wrong[0])
         flipped.add(wrong[0])
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
@@ -92,6 +113,7 @@ def capture(request: Request) -> Program:
 def _export(request: Request, branches: Branches, length: int) -> ExportedProgram:
     model = request.model
     twin = make_twin(model, shared=[model.get_submodule(path) for path in request.stubs])
+    choose_traceable_code(twin)
     for path, stub in request.stubs.items():
         twin.set_submodule(path, stub)
     paths = {id(module): path for path, module in twin.named_modules()}

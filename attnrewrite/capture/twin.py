@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.hf.internals import choose_traceable_code
 
 
 def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module:
@@ -28,7 +27,6 @@ def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module
     for module in twin.modules():
         if module not in shared:
             module.training = False
-    choose_traceable_code(twin)
     return twin
 
 

@@ -1,5 +1,6 @@
 """The `attnrewrite` command."""
 
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -7,15 +8,24 @@ from typing import Annotated
 import typer
 
 from attnrewrite import __version__
-from attnrewrite.cli.console import note
+from attnrewrite.cli.bench import bench
+from attnrewrite.cli.calibrate import calibrate
+from attnrewrite.cli.chat import chat
+from attnrewrite.cli.console import note, stderr
+from attnrewrite.cli.export import export
 from attnrewrite.cli.generate import generate
+from attnrewrite.cli.inspect import inspect
 from attnrewrite.cli.options import with_source
+from attnrewrite.cli.search import search
+from attnrewrite.cli.verify import verify
 from attnrewrite.errors import Error
 
 BAD_INPUT = 2
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate,):
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for command in (generate, chat, inspect, verify, calibrate, search, bench, export):
     app.command()(with_source(command))
 
 
@@ -37,8 +47,12 @@ def _main(
 def main() -> None:
     # Commands print the report's notes, which hold every warning of ours.
     warnings.filterwarnings("ignore", module="attnrewrite")
+    # Under torchrun the first rank speaks for all, and the others only when they fail.
+    if int(os.environ.get("RANK", 0)):
+        sys.stdout, stderr.quiet = open(os.devnull, "w"), True  # noqa: SIM115
     try:
         app(prog_name="attnrewrite")
     except Error as error:
+        stderr.quiet = False
         note(f"error: {error}", style="red")
         sys.exit(BAD_INPUT)

@@ -19,9 +19,11 @@ from attnrewrite.plan import PRESETS, Fp8, Plan
 if TYPE_CHECKING:
     import torch
 
+    from attnrewrite.backends.base import Backend
     from attnrewrite.hf.loading import Checkpoint
     from attnrewrite.model import CompiledModel
     from attnrewrite.patterns import Rule
+    from attnrewrite.planning.planner import Planned
 
 
 class Dtype(StrEnum):
@@ -118,15 +120,28 @@ class Source:
     def load_model(self) -> "torch.nn.Module":
         return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
 
-    def compile(self, plan: Plan | None = None, model: "torch.nn.Module | None" = None) -> "CompiledModel":
-        plan, rules = plan or self.load_plan(), self.load_rules()
+    def prepare(self, plan: Plan, model: "torch.nn.Module | None" = None) -> tuple["Planned", "Backend"]:
+        from attnrewrite import ranks
         from attnrewrite.backends import load_backend
-        from attnrewrite.compiler import compile
+        from attnrewrite.compiler import prepare, prepare_shard
 
-        load_backend(plan.backend, self.torch_device())  # Fail before the weights are read.
-        model = self.load_model() if model is None else model
-        with stderr.status("Compiling"):
-            fast = compile(model, plan, rules=rules)
+        # These fail before the weights are read.
+        rules, device = self.load_rules(), self.torch_device()
+        load_backend(plan.backend, device)
+        ranks.check_world(plan.parallel.tensor)
+        if model is None and plan.parallel.tensor > 1 and not self.load_in_4bit:
+            skeleton = self.checkpoint().weightless_model(self.torch_dtype())
+            planned, backend = prepare_shard(skeleton, self.load_model, device, plan, rules)
+        else:
+            model = self.load_model() if model is None else model
+            with stderr.status("Compiling"):
+                planned, backend = prepare(model, plan, rules)
+        return planned, backend
+
+    def compile(self, plan: Plan | None = None, model: "torch.nn.Module | None" = None) -> "CompiledModel":
+        from attnrewrite.model import CompiledModel
+
+        fast = CompiledModel(*self.prepare(plan or self.load_plan(), model))
         for text in fast.report.notes:
             note(text)
         return fast

@@ -60,6 +60,10 @@ class Generator(PreTrainedModel, GenerationMixin):
     def new_cache(self, batch_size: int = 1) -> Cache:
         raise NotImplementedError
 
+    def _agreed(self, token: Tensor) -> Tensor:
+        """The token with which every rank goes on."""
+        raise NotImplementedError
+
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """transformers' `generate`, with its arguments and its results."""
         cache = given_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
@@ -154,7 +158,7 @@ class Generator(PreTrainedModel, GenerationMixin):
             while produced != max_new_tokens and not (ends.numel() and finished.all()):
                 history = history[:, -_STREAM_HISTORY:]
                 scores = processors(history, self(fresh, mask, cache=cache, logits_to_keep=1).logits[:, -1].float())
-                token = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+                token = self._agreed(torch.multinomial(scores.softmax(-1), 1)[:, 0]) if config.do_sample else scores.argmax(-1)
                 if ends.numel():
                     token = torch.where(finished, history[:, -1], token)  # A finished row repeats its end token.
                     finished = torch.isin(token, ends)

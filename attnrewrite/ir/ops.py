@@ -32,6 +32,7 @@ angles = _define(reference.angles)
 expand_heads = _define(reference.expand_heads)
 absmax_scale = _define(reference.absmax_scale)
 quantize = _define(reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), mutates=("clipped",))
+all_reduce = _define(reference.all_reduce, torch.empty_like)
 routed_linear = _define(reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]))
 
 

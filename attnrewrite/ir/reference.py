@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from attnrewrite import ranks
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 FP8 = torch.float8_e4m3fn
@@ -44,7 +45,7 @@ def attention(
         q = through_fp8(q, q_scale, clipped)
         sink_query = None if sink_query is None else through_fp8(sink_query, q_scale)
     keys, values = (x.float() if scale is None else x.float() * scale for x, scale in ((k, k_scale), (v, v_scale)))
-    for row, columns, slots, weights, total in _weights(q, keys, layer, start, count, sink_query, sink_logits):
+    for row, columns, slots, weights, total in probabilities(q, keys, layer, start, count, sink_query, sink_logits):
         if layer.fp8_values and v_scale is not None:
             # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
             scales = v_scale.expand(*v.shape[:3], 1)[row, :, slots].repeat_interleave(layer.group, 0).mT
@@ -53,7 +54,7 @@ def attention(
     return out
 
 
-def _weights(
+def probabilities(
     q: Tensor,
     k: Tensor,
     layer: AttentionSpec,
@@ -105,7 +106,7 @@ def observe(
         magnitudes = torch.where(real, chunk[0].abs().amax(-1).float(), 0).amax(-1)
         seen.clamp_(min=magnitudes.repeat_interleave(layer.heads // len(magnitudes)))
     if (largest[3] < 1).any():  # Without sink logits the very first token reaches 1, and nothing can pass that.
-        for *_, weights, _ in _weights(q, keys, layer, start, count, sink_query, sink_logits):
+        for *_, weights, _ in probabilities(q, keys, layer, start, count, sink_query, sink_logits):
             largest[3].clamp_(min=weights.amax((1, 2)))
 
 
@@ -166,6 +167,11 @@ def weights_through_fp8(weights: Tensor, offset: Tensor) -> Tensor:
     factor = torch.exp2(torch.remainder(offset / math.log(2), 1))
     weights = weights * factor
     return through_fp8(weights, absmax_scale(weights).log2().ceil().exp2()) / factor
+
+
+def all_reduce(x: Tensor) -> Tensor:
+    """The sum over all ranks."""
+    return ranks.summed(x)
 
 
 def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:

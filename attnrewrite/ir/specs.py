@@ -61,13 +61,17 @@ class AttentionSpec(Spec):
     """The plan's window for each query head."""
     cache_positions: bool = False
     head_ids: tuple[int, ...] = ()
-    """The model's query heads that this op computes, where a layer was split."""
+    """The model's query heads that this op computes, where a layer was split by memory or among ranks."""
     fp8_scores: bool = False
     fp8_values: bool = False
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def model_heads(self) -> tuple[int, ...]:
+        return self.head_ids or tuple(range(self.heads))
 
     @cached_property
     def head_spans(self) -> tuple[int, ...]:

@@ -37,7 +37,6 @@ def _repeated_tensors(node: Node) -> list[Node]:
         if any(varies(other) is Varies.WITH_TOKENS for other in node.all_input_nodes[1:]):
             break
         if op_name(node) in _REPEATS:
-            source = operand(node)
-            found.append(operand(source) if op_name(source) == "reshape" else source)
+            found.append(operand(node))
         node = operand(node)
     return found

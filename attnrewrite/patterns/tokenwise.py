@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.ir import ops
@@ -27,7 +28,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.program import Program
 
-_TRIAL_LENGTH = 7
+_TRIAL_LENGTHS = (7, 11, 13, 17, 19, 23)
 _ROUTING = ("sort", "argsort", "histc", "bincount", "index", "index_add", "index_put", "index_copy", "one_hot")
 _OURS = (ops.attention, ops.rope, ops.expand_heads)
 _ROW_OPERAND = {aten.linear.default: 0, aten.matmul.default: 0, aten.addmm.default: 1, aten.embedding.default: 1}
@@ -41,7 +42,7 @@ def check_tokenwise(program: Program) -> None:
     runs: dict[Node, Run] = {}
     tried: dict[str, Run | None] = {}
     for node in program.graph.nodes:
-        if varies(node) is not Varies.WITH_TOKENS if node.op != "output" else True:
+        if node.op == "output" or varies(node) is not Varies.WITH_TOKENS:
             continue
         shapes = [tuple(tensor.shape) for tensor in _tensors(value_of(node))]
         if any(len(token_axes(shape)) > 1 for shape in shapes):
@@ -99,9 +100,12 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     """Run the op on random inputs, whole and then one token at a time, and find the run for which both agree."""
     if not all(_has_one_token_axis(shape_of(used)) for used in node.all_input_nodes if _follows_tokens(used)):
         return None
-    evaluate = Evaluator(program, _TRIAL_LENGTH)
+    # A roll by a multiple of the length would go unseen.
+    numbers = [number for number in tree_leaves([*node.args, *node.kwargs.values()]) if isinstance(number, int) and number]
+    length = next((length for length in _TRIAL_LENGTHS if all(number % length for number in numbers)), 29)
+    evaluate = Evaluator(program, length)
     whole = {
-        used: evaluate(used) if _is_used_as_it_is(used) else random_like(value_of(used), _TRIAL_LENGTH, seed)
+        used: evaluate(used) if _is_used_as_it_is(used) else random_like(value_of(used), length, seed)
         for seed, used in enumerate(node.all_input_nodes)
         if is_tensor(used)
     }
@@ -115,10 +119,10 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
         )
 
     try:
-        together = call(whole, _TRIAL_LENGTH)
+        together = call(whole, length)
         alone = [
-            call({used: _token(x, shape_of(used), runs.get(used, 1), token) for used, x in whole.items()}, 1)
-            for token in range(_TRIAL_LENGTH)
+            call({used: _token(x, shape_of(used), runs.get(used, 1), token, length) for used, x in whole.items()}, 1)
+            for token in range(length)
         ]
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return None
@@ -126,7 +130,7 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     entries = math.gcd(*(shape[token_axes(shape)[0]] // TOKENS for shape in shapes))
     for run in (run for run in range(entries, 0, -1) if entries % run == 0):
         if all(
-            _same(_token(full, shape, run, token), single)
+            _same(_token(full, shape, run, token, length), single)
             for token, singles in enumerate(alone)
             for full, shape, single in zip(together, shapes, singles, strict=True)
         ):
@@ -138,11 +142,11 @@ def _follows_tokens(node: Node) -> bool:
     return is_tensor(node) and bool(token_axes(shape_of(node)))
 
 
-def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int) -> Tensor:
+def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int, length: int) -> Tensor:
     """The entries that belong to one token."""
     for axis in token_axes(shape):
         return (
-            tensor.unflatten(axis, (-1, _TRIAL_LENGTH, run))
+            tensor.unflatten(axis, (-1, length, run))
             .select(axis + 1, token)
             .flatten(axis, axis + 1)
             .contiguous()

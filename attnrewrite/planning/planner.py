@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
+from attnrewrite import ranks
 from attnrewrite.capture.trace import Request
 from attnrewrite.errors import PlanError, UnsupportedModel
+from attnrewrite.files import PathLike
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
@@ -17,7 +20,8 @@ from attnrewrite.passes.base import Pass, run_passes
 from attnrewrite.passes.buckets import InsertCache
 from attnrewrite.passes.fp8 import Quantize
 from attnrewrite.passes.gqa import ShareHeads
-from attnrewrite.passes.observe import Observe
+from attnrewrite.passes.observe import Observe, observed
+from attnrewrite.passes.parallel import Shard
 from attnrewrite.passes.rows import SelectRows
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.patterns.distance import why_positions_are_absolute
@@ -25,6 +29,7 @@ from attnrewrite.patterns.recognize import recognize
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan import Plan, Window
 from attnrewrite.planning import precision
+from attnrewrite.planning.calibration import Calibration
 from attnrewrite.planning.layers import Layer, find_layers
 from attnrewrite.planning.quant_config import read_quant_config
 from attnrewrite.planning.spans import resolve_spans
@@ -46,6 +51,7 @@ class Planned:
     notes: list[str] = field(default_factory=list)
     horizon: int | None = None
     """The total length at which the plan fixed the model's arithmetic, if it did."""
+    rank: int = 0
     stats: Path | None = None
     """Where a MEASURE run writes what it has seen."""
 
@@ -61,6 +67,15 @@ class Planned:
     def is_exact(self) -> bool:
         return self.horizon is None and not self.stages.keys() & {"window", "fp8"}
 
+    def save_calibration(self, observing: Program, path: PathLike) -> None:
+        """What the observers in `observing` have seen. Every rank calls this, and the first writes."""
+        largest = observed(observing, [layer.spec.heads for layer in self.layers])
+        calibration = Calibration.of(self.model, self.layers, largest)
+        if self.rank == 0:
+            calibration.save(path)
+        if self.plan.parallel.tensor > 1:
+            ranks.from_first(torch.zeros(1, device=observing.device))  # Nobody goes on before the file exists.
+
     def warn(self, message: str) -> None:
         self.notes.append(message)
         warnings.warn(message, stacklevel=5)
@@ -72,18 +87,20 @@ def apply_passes(program: Program, passes: Sequence[Pass]) -> Program:
 
 
 def plan_model(
-    model: nn.Module, plan: Plan, rules: Sequence[Rule], fp8_max: float = FP8_MAX, embedded: Tensor | None = None
+    model: nn.Module, plan: Plan, rules: Sequence[Rule], fp8_max: float = FP8_MAX, embedded: Tensor | None = None, rank: int = 0
 ) -> Planned:
-    if plan.parallel.tensor > 1:
-        raise PlanError("this release has no tensor parallelism; remove parallel.tensor")
     request = Request(model, embedded=embedded)
     program = recognize(request, rules)
     passes = [ShareHeads(expand=plan.gqa.mode == "expand"), InsertCache(), SelectRows()]
     planned = Planned(model, plan, rules, program, find_layers(program), passes, notes=list(program.notes))
+    if plan.parallel.tensor > 1:
+        planned.rank = rank
+        passes.append(Shard(plan.parallel.tensor, rank))
+        planned.notes.append(f"KV heads and cache sizes are those of one rank in {plan.parallel.tensor}.")
     if plan.window:
         _plan_window(planned, plan.window)
     if plan.fp8:
-        _plan_fp8(planned, fp8_max)
+        plan_fp8(planned, fp8_max)
 
     window = planned.window
     in_cache = window.sinks + window.spans[0][0] if window and window.cache_positions else FULL
@@ -142,7 +159,7 @@ def _plan_window(planned: Planned, window: Window) -> None:
         planned.warn(f"Sinks and window keep {kept:,} tokens, more than the model's trained length of {trained:,}.")
 
 
-def _plan_fp8(planned: Planned, fp8_max: float) -> None:
+def plan_fp8(planned: Planned, fp8_max: float) -> None:
     fp8, model, layers = planned.plan.fp8, planned.model, planned.layers
     assert fp8 is not None
     if fp8.quant_config is None:
@@ -158,7 +175,7 @@ def _plan_fp8(planned: Planned, fp8_max: float) -> None:
                 )
             if config.mode == "measure":
                 planned.passes.append(Observe())
-                planned.stats = config.stats
+                planned.stats = config.prepare_stats()
                 planned.notes.append(f"Measuring in full precision, into {config.stats}.")
             return
         chosen = precision.from_quant_config(config, fp8, model, layers, fp8_max)

@@ -67,6 +67,13 @@ class QuantConfig:
     def rounding(self) -> str:
         return _METHODS[self.method]
 
+    def prepare_stats(self) -> Path:
+        try:
+            self.stats.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise PlanError(f"{self.path}: cannot make the folder of dump_stats_path: {error.strerror}") from None
+        return self.stats
+
     def admits(self, module: str, op: str) -> bool:
         allowed = not (self.allowed.types or self.allowed.names) or self.allowed.holds(module, op)
         return allowed and not self.blocked.holds(module, op)

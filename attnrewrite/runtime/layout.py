@@ -33,9 +33,18 @@ class Layout:
     def largest_ring(self) -> int:
         return max(ring_slots(store.spec.sinks, store.spec.reach) for store in self.stores)
 
-    def check_fits(self, length: int) -> None:
+    @cached_property
+    def _most_in_cache(self) -> int:
+        """A cache whose every window fits never fills."""
         most = self.buckets.most_slots or FULL
-        if length > most and any(store.spec.sinks + store.spec.reach > most for store in self.stores):
+        return most if any(store.spec.sinks + store.spec.reach > most for store in self.stores) else FULL
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self._most_in_cache, self.limit.tokens)
+
+    def check_fits(self, length: int) -> None:
+        if length > (most := self._most_in_cache) and most < FULL:
             key = "max_length" if self.buckets.max_length else "lengths"
             raise ContextOverflow(
                 f"{length} tokens are needed and the cache holds {most}. Raise buckets.{key}, or add a window that fits."

@@ -18,6 +18,7 @@ from attnrewrite.files import PathLike, replacing
 from attnrewrite.identity import model_name, weights_digest
 from attnrewrite.passes.base import Pass
 from attnrewrite.passes.fp8 import Quantize
+from attnrewrite.passes.parallel import Shard
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.runtime.cache import Cache, State
 from attnrewrite.runtime.layout import Layout
@@ -39,7 +40,8 @@ class Owner:
         window = [[p.spans, p.sinks, p.cache_positions] for p in self.passes if isinstance(p, SlideWindow)]
         layers = (layer for p in self.passes if isinstance(p, Quantize) for layer in p.layers)
         fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
-        plan = hashlib.sha256(json.dumps([window, fp8, self.horizon]).encode()).hexdigest()
+        shard = [[p.ranks, p.rank] for p in self.passes if isinstance(p, Shard)]
+        plan = hashlib.sha256(json.dumps([window, fp8, self.horizon, shard]).encode()).hexdigest()
         return {"model": weights_digest(self.model), "plan": plan}
 
 
@@ -110,5 +112,5 @@ def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> None:
         )
     if header.get("plan") != owner.digests["plan"]:
         raise InputError(
-            f"the cache {path} was saved under another plan, with another window or FP8 settings. Use that plan."
+            f"the cache {path} was saved under another plan, with another window, FP8 setting or rank. Use that plan."
         )

@@ -1,0 +1,116 @@
+"""`attnrewrite bench`."""
+
+import time
+from dataclasses import asdict
+from enum import StrEnum
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from attnrewrite.cli.console import note, plain, print_json, progress, size, stdout, table
+from attnrewrite.cli.options import Json, Source
+from attnrewrite.errors import InputError
+from attnrewrite.files import check_writable, replacing
+
+if TYPE_CHECKING:
+    from attnrewrite.tools.bench import Row
+
+
+class Peers(StrEnum):
+    all = "all"
+    eager = "eager"
+    compiled = "compiled"
+    none = "none"
+
+
+def _numbers(option: str, text: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) for part in parts):
+        raise InputError(f"{option} is {text!r}; give whole numbers from 1, such as 128,1024")
+    return [int(part) for part in parts]
+
+
+def bench(
+    source: Source,
+    context: Annotated[str, Option(metavar="N,N", help="Prompt lengths.")] = "128,1024",
+    batch: Annotated[str, Option(metavar="N,N", help="Batch sizes.")] = "1",
+    steps: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
+    repeats: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 5,
+    peers: Annotated[
+        Peers, Option(metavar="NAME", help="Beside transformers: eager, compiled, all or none.")
+    ] = Peers.all,
+    random_weights: Annotated[bool, Option("--random-weights", help="Build the model from its config alone.")] = False,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Time a plan beside transformers."""
+    plan, contexts, batches = source.load_plan(), _numbers("--context", context), _numbers("--batch", batch)
+    if random_weights and source.load_in_4bit:
+        raise InputError("--load-in-4bit quantises a checkpoint as it loads, so it cannot go with --random-weights")
+    if plot:
+        check_writable(plot)
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not find_spec("matplotlib"):
+            raise InputError("--plot needs a name ending in .png, .svg or .pdf, and matplotlib: pip install matplotlib")
+
+    import torch
+
+    from attnrewrite.tools import bench as tool
+
+    model = (
+        source.checkpoint().random_model(source.torch_device(), source.torch_dtype())
+        if random_weights
+        else source.load_model()
+    )
+    began = time.perf_counter()
+    fast = source.compile(plan, model)
+    setup = time.perf_counter() - began
+    fast._runner.layout.check_fits(max(contexts) + steps + tool.SETTLING_STEPS)
+
+    entrants = tool.contenders(fast, model, {Peers.all: ["eager", "compiled"], Peers.none: []}.get(peers, [peers]))
+    rows, failures, generator = list["Row"](), list[str](), torch.Generator().manual_seed(0)
+    with progress() as update:
+        for shape in product(batches, contexts):
+            ids = torch.randint(fast._runner.known_ids or fast._runner.vocabulary, shape, generator=generator).to(
+                fast.device
+            )
+            found, failed = tool.bench(entrants, ids, steps, repeats, 0 if rows else setup, update)
+            rows, failures = rows + found, failures + failed
+
+    title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
+    if plot:
+        with replacing(plot) as scratch:
+            tool.plot(rows, scratch, title, plot.suffix[1:].lower())
+    if as_json:
+        about = {
+            "version": tool.FORMAT_VERSION,
+            "setting": title,
+            "plan": plan.to_dict(),
+            "backend": fast.report.backend,
+        }
+        print_json(about | {"failures": failures, "results": [asdict(row) for row in rows]})
+    else:
+        _print_table(title, rows)
+    for failure in failures:
+        note(failure, "yellow")
+
+
+def _print_table(title: str, rows: list["Row"]) -> None:
+    def speed(rate: float, ratio: float | None) -> str:
+        return f"{rate:,.{int(rate < 100)}f}" + (f" {ratio:.2f}x" if ratio else "")
+
+    shown = table("tokens", "", "prefill/s", "decode/s", "cache", "peak", "compile", numbers=5)
+    for row in rows:
+        shown.add_row(
+            f"{row.batch}x{row.context}",
+            row.contender,
+            speed(row.prefill_tokens_per_second, row.prefill_ratio),
+            speed(row.decode_tokens_per_second, row.decode_ratio),
+            size(row.cache_bytes),
+            "-" if row.peak_bytes is None else size(row.peak_bytes),
+            f"{row.compile_seconds:.0f} s",
+        )
+    stdout.print(plain(title), style="bold")
+    stdout.print(shown)

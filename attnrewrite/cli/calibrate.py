@@ -1,0 +1,53 @@
+"""`attnrewrite calibrate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from attnrewrite.cli.console import note, progress
+from attnrewrite.cli.options import Source
+from attnrewrite.errors import InputError, PlanError
+from attnrewrite.files import check_writable, read_text
+from attnrewrite.planning.quant_config import read_quant_config
+
+Text = Annotated[Path, Option(metavar="FILE", help="Text like that which the model will read.", show_default=False)]
+
+
+def read_corpus(path: Path) -> str:
+    if not (text := read_text(path, "the text")).strip():
+        raise InputError(f"the text {path} is empty. Give a few pages like those that the model will read.")
+    return text
+
+
+def calibrate(
+    source: Source,
+    text: Text,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The file to write. Default: where a MEASURE file says.")
+    ] = None,
+    length: Annotated[int, Option(min=1, help="Tokens in each sample.")] = 1024,
+    samples: Annotated[int, Option(min=1, help="The most samples to read.")] = 8,
+) -> None:
+    """Measure the ranges that static FP8 scales need."""
+    plan, content = source.load_plan(), read_corpus(text)
+    config = read_quant_config(plan.fp8.quant_config) if plan.fp8 and plan.fp8.quant_config else None
+    if config and config.mode != "measure":
+        raise PlanError(f"{config.path} has mode {config.mode.upper()}; calibrate takes a MEASURE file")
+    if config and not out:
+        out = config.prepare_stats()
+    if not out:
+        raise InputError("say where to write the scales: --out FILE")
+    check_writable(out, unlike=text)
+
+    from attnrewrite.tools.calibration import measure
+    from attnrewrite.tools.corpus import token_ids
+
+    tokenizer = source.load_tokenizer()
+    planned, backend = source.prepare(replace(plan, fp8=None))
+    ids = token_ids(content, planned.model, tokenizer, max(length * samples, 2))
+    with progress() as update:
+        measure(planned, backend, ids, length, out, update)
+    note("Use it with a QUANTIZE file." if config and out == config.stats else "Use it in a plan, as fp8.scales.")
+    print(out)

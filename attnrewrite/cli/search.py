@@ -1,0 +1,52 @@
+"""`attnrewrite search`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.text import Text as Styled
+from typer import Option
+
+from attnrewrite.cli.calibrate import Text, read_corpus
+from attnrewrite.cli.console import note, progress, stdout, table
+from attnrewrite.cli.options import Source
+from attnrewrite.errors import InputError, PlanError
+from attnrewrite.files import check_writable
+
+
+def search(
+    source: Source,
+    text: Text,
+    out: Annotated[Path, Option(metavar="FILE", help="The plan to write, as JSON.", show_default=False)],
+    length: Annotated[int, Option(min=128, help="The context length to plan for.")] = 1024,
+    budget: Annotated[float, Option(min=0, max=1, help="The share of the dense cache to spend.")] = 0.25,
+) -> None:
+    """Choose a span for each head under a cache budget."""
+    base, content = source.load_plan(), read_corpus(text)
+    if base.window:
+        raise PlanError("search chooses the window; give a plan without one")
+    if base.parallel.tensor > 1:
+        raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
+    if out.suffix.lower() != ".json":
+        raise InputError(f"--out is {out}; plans are written as JSON, so end the name in .json")
+    check_writable(out, unlike=text)
+
+    from attnrewrite.tools.search import SINKS, search
+
+    tokenizer, model = source.load_tokenizer(), source.load_model()
+    with progress() as update:
+        found = search(model, content, length, budget, base, tokenizer, source.load_rules(), update)
+    found.plan.save(out)
+
+    stdout.print(f"Spans by layer and KV head, beside {SINKS} sinks", style="bold")
+    for index, spans in enumerate(found.spans):
+        cells = (
+            (f"{'full' if span >= length else span:>6}", "bold yellow" if span > budget * length else "dim")
+            for span in spans
+        )
+        stdout.print(Styled.assemble(f"{index:>3}", *cells))
+    scores = table("on held-out text", "cache", "KL", "repeated passage", numbers=3)
+    for name, score in found.held_out.items():
+        scores.add_row(name, f"{score.cache_share:.3f}", f"{score.kl:.4f}", f"{score.recall:.0%}")
+    stdout.print()
+    stdout.print(scores)
+    note(f"Wrote {out}.")

@@ -1,0 +1,43 @@
+"""`attnrewrite verify`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from attnrewrite.cli.console import print_json, progress, stdout
+from attnrewrite.cli.options import Json, Source
+from attnrewrite.errors import InputError
+from attnrewrite.files import read_text
+
+
+def verify(
+    source: Source,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the cost on this text, not the built-in one.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(min=2, help="Tokens of it to use. Default: 1024, or twice the window.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check that the backend is right, and measure what the plan costs."""
+    plan, content = source.load_plan(), read_text(text, "the text") if text else None
+
+    from attnrewrite.tools.verification import verify_compiled
+
+    tokenizer = None
+    with suppress(*() if text or source.tokenizer else [InputError]):  # Without one, random tokens serve.
+        tokenizer = source.load_tokenizer()
+    fast = source.compile(plan, source.load_model())
+    with progress() as update:
+        result = verify_compiled(fast, content, tokenizer, length, update)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        for line in str(result).splitlines():
+            stdout.print(line, style=None if line.startswith(" ") else "bold")
+    if not result.ok:
+        raise typer.Exit(1)

@@ -1,0 +1,60 @@
+"""Gives a model that was planned without weights just one rank's share of them."""
+
+from collections.abc import Callable
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.nn.modules import module as registry
+
+from attnrewrite.passes.parallel import take
+from attnrewrite.planning.planner import Planned
+
+
+def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:
+    """Call `load`, cutting each weight down as it arrives, so that the whole model is never held."""
+    parts = {str(node.target): node.meta["part"] for node in planned.program.graph.nodes if "part" in node.meta}
+    places: dict[int, tuple[nn.Module, str]] = {}
+
+    def path_of(module: nn.Module, name: str) -> str:
+        return path_of(parent[0], f"{parent[1]}.{name}") if (parent := places.get(id(module))) else name
+
+    def remember(parent: nn.Module, name: str, child: nn.Module) -> None:
+        places[id(child)] = parent, name
+
+    def cut(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        if weight.is_meta or (part := parts.get(path_of(module, name))) is None:
+            return None
+        shard = take(weight, part)
+        vars(shard).update(vars(weight))  # transformers marks the weights that it has loaded.
+        return shard  # type: ignore[return-value]
+
+    with (
+        registry.register_module_module_registration_hook(remember),
+        registry.register_module_parameter_registration_hook(cut),
+    ):
+        return load()
+
+
+def adopt_buffers(skeleton: nn.Module, loaded: nn.Module) -> bool:
+    """Copy in the buffers that the checkpoint set. If there were any, what was proved from the old ones is void."""
+    changed = False
+    for own, stored in zip(skeleton.buffers(), loaded.buffers(), strict=True):
+        if not torch.equal(own.to(stored), stored):
+            own.data, changed = stored.cpu(), True
+    return changed
+
+
+def bind(planned: Planned, loaded: nn.Module, device: torch.device) -> None:
+    """Point the planned graph at the loaded weights and their device."""
+    program = planned.program
+    tensors = dict(chain(loaded.named_parameters(remove_duplicate=False), loaded.named_buffers(remove_duplicate=False)))
+    for node in program.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+        if node.op == "get_attr":
+            blank = program.attributes[node.target]
+            tensor = tensors[node.target] if blank.is_meta else blank.to(device)
+            # A weight that the loader set by another road arrives whole.
+            program.attributes[node.target] = tensor if tensor.shape == blank.shape else take(tensor, node.meta["part"])
+    program.device, planned.model = device, loaded

@@ -1,0 +1,97 @@
+"""The processes that share one model under `parallel.tensor`."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed
+
+from attnrewrite.errors import Error, PlanError
+
+_TRANSPORTS = {"cuda": "cpu:gloo,cuda:nccl", "hpu": "cpu:gloo,hpu:hccl"}
+_PATIENCE = timedelta(minutes=10)
+"""A rank that dies is noticed at once. This bounds the wait for one that is stuck."""
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def check_world(ranks: int) -> None:
+    if world_size() != ranks:
+        raise PlanError(
+            f"parallel.tensor is {ranks}, and the world size is {world_size()}. "
+            f"Start {ranks} processes, with `torchrun --nproc-per-node {ranks}`, or change the plan."
+        )
+
+
+def join(ranks: int, device: torch.device) -> int:
+    """This process's rank. Starts the process group, unless the caller already has."""
+    if ranks == 1:
+        return 0
+    check_world(ranks)
+    if not distributed.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with talking():
+            distributed.init_process_group(_TRANSPORTS.get(device.type, "gloo"), timeout=_PATIENCE)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return distributed.get_rank()
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0][-200:]
+        raise Error(
+            f"another rank has stopped or does not answer ({cause}). Look at its output, then start all again."
+        ) from None
+
+
+def summed(x: Tensor) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    with talking():
+        distributed.all_reduce(total)
+    return total
+
+
+def largest(x: Tensor) -> Tensor:
+    most = x.clone(memory_format=torch.contiguous_format)
+    with talking():
+        distributed.all_reduce(most, distributed.ReduceOp.MAX)
+    return most
+
+
+def from_first(x: Tensor) -> Tensor:
+    """Rank 0's value of a tensor that has the same shape everywhere."""
+    shared = x.clone(memory_format=torch.contiguous_format)
+    with talking():
+        distributed.broadcast(shared, 0)
+    return shared
+
+
+def lines_from_first(lines: Iterator[str]) -> Iterator[str]:
+    """Rank 0's lines on every rank. They travel in a group of their own, since a person may type for any time."""
+    group = distributed.new_group(backend="gloo", timeout=timedelta(days=365))
+    while True:
+        own = next(lines, "") if distributed.get_rank() == 0 else ""
+        points, length = torch.tensor([*map(ord, own)], dtype=torch.long), torch.tensor(len(own))
+        with talking():
+            distributed.broadcast(length, 0, group)
+            if not length:
+                return
+            distributed.broadcast(points.resize_(int(length)), 0, group)
+        yield "".join(map(chr, points.tolist()))
+
+
+def share_randomness(device: torch.device) -> None:
+    """All ranks get the same logits, so with rank 0's generators they sample the same tokens."""
+    torch.set_rng_state(from_first(torch.get_rng_state().to(device)).cpu())
+    if device.type != "cpu":
+        card = torch.get_device_module(device)
+        card.set_rng_state(from_first(card.get_rng_state(device).to(device)).cpu(), device)

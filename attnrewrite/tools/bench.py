@@ -1,0 +1,202 @@
+"""Times a compiled model beside transformers. The contenders take turns, since a machine's speed drifts."""
+
+import ctypes
+import gc
+import platform
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.hf.peers import Eager, StaticCompiled
+from attnrewrite.model import CompiledModel
+from attnrewrite.tools.corpus import Progress, no_progress
+
+FORMAT_VERSION = 1
+OURS, EAGER = "attnrewrite", Eager.name
+SETTLING_STEPS = 4
+"""Untimed, after the prompt: they cross into the next bucket, and let a CUDA graph be captured."""
+
+
+class Contender(Protocol):
+    name: str
+
+    def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
+        """The prompt's last logits, and a cache with `room` for more tokens."""
+
+    def step(self, token: Tensor, cache: Any) -> Tensor: ...
+
+    def cache_bytes(self, cache: Any) -> int: ...
+
+
+class Ours:
+    name = OURS
+
+    def __init__(self, fast: CompiledModel) -> None:
+        self.fast = fast
+
+    def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
+        cache = self.fast.new_cache(len(ids))
+        return self.step(ids, cache), cache
+
+    def step(self, token: Tensor, cache: Any) -> Tensor:
+        logits: Tensor = self.fast(token, cache=cache, logits_to_keep=1).logits
+        return logits
+
+    def cache_bytes(self, cache: Any) -> int:
+        return int(cache.nbytes)
+
+
+@dataclass(frozen=True)
+class Run:
+    prefill_seconds: float
+    decode_seconds: float
+    whole_seconds: float
+    cache_bytes: int
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """Medians over the repeats. A ratio is the median of each repeat's own ratio to transformers eager."""
+
+    contender: str
+    context: int
+    batch: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    prefill_ratio: float | None
+    decode_ratio: float | None
+    cache_bytes: int
+    peak_bytes: int | None
+    compile_seconds: float
+    """What the first run took beyond a usual one, plus `compile` itself in our first row."""
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(torch.get_device_module(device).get_device_name())
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+
+
+def contenders(fast: CompiledModel, model: nn.Module, peers: Sequence[str]) -> list[Contender]:
+    kinds = {"eager": Eager, "compiled": StaticCompiled}
+    return [Ours(fast), *(kinds[peer](model) for peer in peers)]
+
+
+@torch.no_grad()
+def bench(
+    entrants: Sequence[Contender],
+    ids: Tensor,
+    steps: int,
+    repeats: int,
+    setup_seconds: float = 0.0,
+    progress: Progress = no_progress,
+) -> tuple[list[Row], list[str]]:
+    """Rows for one prompt [batch, context], and a line for each peer that failed on it."""
+    batch, context = ids.shape
+    runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
+    failures, stage = [], f"{batch} x {context:,} tokens"
+    for repeat in range(repeats + 1):
+        progress(stage, repeat, repeats + 1)
+        for entrant in (entrant for entrant in entrants if entrant.name in runs):
+            try:
+                runs[entrant.name].append(_run(entrant, ids, steps))
+            except Exception as error:  # A peer may run out of memory, or not support this model.
+                if entrant.name == OURS:
+                    raise
+                failures.append(f"{entrant.name} failed at {stage}: {type(error).__name__}: {str(error)[:200]}")
+                del runs[entrant.name]
+    progress(stage, repeats + 1, repeats + 1)
+
+    def median(timed: list[Run], field: str) -> float:
+        return float(statistics.median(getattr(run, field) for run in timed))
+
+    def ratio(timed: list[Run], field: str) -> float | None:
+        pairs = list(zip(runs.get(EAGER, [])[1:], timed, strict=False))
+        return statistics.median(getattr(own, field) / getattr(run, field) for own, run in pairs) if pairs else None
+
+    rows = [
+        Row(
+            contender=name,
+            context=context,
+            batch=batch,
+            prefill_tokens_per_second=batch * context / median(timed, "prefill_seconds"),
+            decode_tokens_per_second=batch * steps / median(timed, "decode_seconds"),
+            prefill_ratio=ratio(timed, "prefill_seconds"),
+            decode_ratio=ratio(timed, "decode_seconds"),
+            cache_bytes=timed[-1].cache_bytes,
+            peak_bytes=timed[-1].peak_bytes,
+            compile_seconds=max(first.whole_seconds - median(timed, "whole_seconds"), 0) + setup_seconds * (name == OURS),
+        )
+        for name, (first, *timed) in runs.items()
+    ]
+    return rows, failures
+
+
+def _run(entrant: Contender, ids: Tensor, steps: int) -> Run:
+    def now() -> float:
+        if ids.device.type != "cpu":
+            torch.get_device_module(ids.device).synchronize()
+        return time.perf_counter()
+
+    with _peak_memory(ids.device) as peak:
+        began = now()
+        logits, cache = entrant.start(ids, SETTLING_STEPS + steps)
+        prefilled = settled = now()
+        for step in range(SETTLING_STEPS + steps):
+            settled = now() if step == SETTLING_STEPS else settled
+            logits = entrant.step(logits[:, -1:].argmax(-1), cache)
+        ended = now()
+        return Run(prefilled - began, ended - settled, ended - began, entrant.cache_bytes(cache), peak())
+
+
+@contextmanager
+def _peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
+    """Yields a function that gives the most memory in use since entry, beyond what was in use then."""
+    gc.collect()
+    if device.type != "cpu":
+        card = torch.get_device_module(device)
+        card.reset_peak_memory_stats()
+        before = card.memory_allocated()
+        yield lambda: int(card.max_memory_allocated() - before)
+    elif sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+
+        def resident(field: str) -> int:
+            return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+        library.malloc_trim(0)
+        try:
+            Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        except OSError:
+            yield lambda: None
+        else:
+            before = resident("VmRSS")
+            yield lambda: resident("VmHWM") - before
+    else:
+        yield lambda: None
+
+
+def plot(rows: Sequence[Row], path: Path, title: str, file_type: str) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {"prefill_tokens_per_second": "prefill, tokens/s", "decode_tokens_per_second": "decode, tokens/s", "cache_bytes": "cache, MiB"}
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for axes, (field, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for contender, batch in dict.fromkeys((row.contender, row.batch) for row in rows):
+            line = [row for row in rows if (row.contender, row.batch) == (contender, batch)]
+            values = [getattr(row, field) / (2**20 if field == "cache_bytes" else 1) for row in line]
+            axes.plot([row.context for row in line], values, marker="o", label=f"{contender}, batch {batch}")
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="context, tokens", title=label, ylim=(0, None))
+    figure.axes[-1].legend()
+    figure.savefig(path, format=file_type)

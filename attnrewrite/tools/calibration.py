@@ -1,0 +1,52 @@
+"""`attnrewrite.calibrate`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnrewrite.backends.base import Backend
+from attnrewrite.compiler import prepare
+from attnrewrite.errors import InputError
+from attnrewrite.files import PathLike, check_writable
+from attnrewrite.passes.observe import Observe
+from attnrewrite.patterns import Rule
+from attnrewrite.plan import Plan, PlanLike
+from attnrewrite.planning.planner import Planned, apply_passes
+from attnrewrite.runtime.runner import Runner
+from attnrewrite.tools.corpus import Progress, no_progress, token_ids
+
+
+def calibrate(
+    model: nn.Module,
+    text: str | Tensor,
+    out: PathLike,
+    *,
+    plan: PlanLike = None,
+    tokenizer: Any = None,
+    length: int = 1024,
+    samples: int = 8,
+    rules: Sequence[Rule] = (),
+    progress: Progress = no_progress,
+) -> None:
+    """Record the largest q, k, v and attention probability of each head, for `fp8.scales`.
+
+    The model reads up to `samples` pieces of `length` tokens, in full precision and under the rest of `plan`.
+    """
+    if min(length, samples) < 1:
+        raise InputError("length and samples must be 1 or more")
+    check_writable(out)
+    ids = token_ids(text, model, tokenizer, max(length * samples, 2))
+    measure(*prepare(model, replace(Plan.load(plan), fp8=None), rules), ids, length, out, progress)
+
+
+def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:
+    program = apply_passes(planned.program, [Observe()])
+    runner = Runner(program, backend, planned.plan.buckets)
+    pieces = ids.split(min(length, runner.layout.most_tokens))
+    for done, piece in enumerate(pieces):
+        progress("Calibrating", done, len(pieces))
+        runner(piece[None], None, runner.new_cache(1), keep=1)
+    progress("Calibrating", len(pieces), len(pieces))
+    planned.save_calibration(program, out)

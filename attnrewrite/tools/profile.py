@@ -1,0 +1,111 @@
+"""What each KV head would lose at each candidate span, measured on the model's own attention graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from attnrewrite.ir import ops, reference
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import AttentionSpec
+
+_QUERIES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Text whose last `passage` tokens repeat those that start at `source`."""
+
+    ids: Tensor
+    source: int
+    passage: int
+
+    @property
+    def repeat(self) -> int:
+        return len(self.ids) - self.passage
+
+
+@dataclass
+class Losses:
+    """Sums over probes, with a tensor [kv_heads, spans] for each layer."""
+
+    text: list[Tensor]
+    """The KL that ordinary text would gain, to second order."""
+    recall: list[Tensor]
+    """The attention that the repeated passage pays to its source, and that the span would cut off."""
+
+
+class Profiler(fx.Interpreter):
+    """Runs the graph with gradients. Recall needs a measure of its own: a model that copies is so sure of each token
+    that the gradient there says little about which heads it relies on."""
+
+    def __init__(self, program: Program, spans: Sequence[int], sinks: int) -> None:
+        super().__init__(program.module())
+        self.device, self.sinks = program.device, sinks
+        self.spans = torch.tensor(spans, device=self.device)
+        blanks = [torch.zeros(ops.spec_of(node).kv_heads, len(spans)) for node in program.attentions()]
+        self.losses = Losses(blanks, [blank.clone() for blank in blanks])
+        self.seen: list[tuple[AttentionSpec, Tensor, Tensor, Tensor, Tensor | None, Tensor]] = []
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().get_attr(target, args, kwargs).detach()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is ops.attention:
+            return self._attention(*args, **kwargs)
+        if getattr(target, "namespace", None) == "attnrewrite":  # Our ops have gradients only through their definitions.
+            target = getattr(reference, target.overloadpacket.__name__)
+        return super().call_function(target, args, kwargs)
+
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, spec: str, sink_logits: Tensor | None = None) -> Tensor:
+        blocks = [
+            checkpoint(reference.attention, block, k, v, spec, *extents, None, sink_logits, use_reentrant=False)
+            for block, extents in _blocks(q)
+        ]
+        out = torch.cat(blocks, 2).requires_grad_()
+        self.seen.append((AttentionSpec.loads(spec), q.detach(), k.detach(), v.detach(), sink_logits, out))
+        return out
+
+    def measure(self, probe: Probe, generator: torch.Generator) -> None:
+        ids, self.seen = probe.ids.to(self.device), []
+        with torch.enable_grad():
+            logits = self.run(ids[None], torch.arange(len(ids), device=self.device))[0, : probe.repeat].float()
+            # With labels drawn from the model itself, squared gradients estimate the curvature of the KL.
+            labels = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)[:, 0]
+            loss = torch.nn.functional.cross_entropy(logits, labels.to(self.device), reduction="sum")
+            gradients = torch.autograd.grad(loss, [seen[-1] for seen in self.seen], materialize_grads=True)
+        with torch.no_grad():
+            for (spec, q, k, v, sink_logits, _), gradient in zip(self.seen, gradients, strict=True):
+                values = v[0].float().repeat_interleave(spec.group, 0)
+                for block, extents in _blocks(q):
+                    _, _, keys, weights, _ = next(reference.probabilities(block, k, spec, *extents, None, sink_logits))
+                    queries = extents[0] + torch.arange(block.shape[2], device=self.device)
+                    pull = gradient[0, :, queries].float() @ values[:, keys].mT
+                    self._add(spec, probe, queries, keys, weights, pull)
+        self.seen = []
+
+    def _add(self, spec: AttentionSpec, probe: Probe, queries: Tensor, keys: Tensor, weights: Tensor, pull: Tensor) -> None:
+        """`pull` is the gradient of the loss for each weight."""
+        first_kept = torch.searchsorted(keys, queries[:, None] - self.spans + 1).expand(spec.heads, -1, -1)
+
+        def cut_off(amounts: Tensor) -> Tensor:
+            """Sums over the keys that each span hides, as [heads, queries, spans]."""
+            return torch.nn.functional.pad((amounts * (keys >= self.sinks)).cumsum(-1), (1, 0)).gather(2, first_kept)
+
+        whole, lost = (weights * pull).sum(-1, keepdim=True), cut_off(weights)
+        change = (whole * lost - cut_off(weights * pull)) / (1 - lost).clamp(min=1e-3)
+        by_kv_head = (spec.kv_heads, spec.group)
+        self.losses.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (2 * probe.repeat)
+        if queries[-1] >= probe.repeat:
+            at_source = (keys >= probe.source) & (keys < probe.source + probe.passage) & (queries[:, None] >= probe.repeat)
+            recall = cut_off(weights * at_source).sum(1) / probe.passage
+            self.losses.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
+
+
+def _blocks(q: Tensor) -> list[tuple[Tensor, tuple[Tensor, Tensor]]]:
+    """Queries in blocks, each with its start and count."""
+    blocks = zip(range(0, q.shape[2], _QUERIES_AT_ONCE), q.split(_QUERIES_AT_ONCE, 2), strict=True)
+    return [(block, (torch.tensor([first], device=q.device), torch.tensor([block.shape[2]]))) for first, block in blocks]

@@ -1,0 +1,187 @@
+"""Chooses a span for each KV head under a cache budget."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.backends import load_backend
+from attnrewrite.compiler import check_is_runnable
+from attnrewrite.errors import InputError
+from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.passes.gqa import ShareHeads
+from attnrewrite.passes.window import SlideWindow
+from attnrewrite.patterns import Rule
+from attnrewrite.patterns.distance import why_positions_are_absolute
+from attnrewrite.patterns.recognize import all_rules
+from attnrewrite.plan import Buckets, Plan, Window
+from attnrewrite.planning.planner import EXACT_PASSES, apply_passes, plan_model
+from attnrewrite.runtime.runner import Runner
+from attnrewrite.selfcheck import check_against_model
+from attnrewrite.tools.corpus import Progress, no_progress, token_ids
+from attnrewrite.tools.profile import Probe, Profiler
+from attnrewrite.tools.quality import divergences
+
+SINKS = 4
+_SLOT_STEP = 64
+_PROFILE_PROBES, _CHOICE_PROBES, _HELD_OUT_PROBES = 6, 2, 3
+_RECALL_WEIGHTS = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+_RECALL_KEPT = 0.97
+"""A plan that keeps this share of the dense model's recall is good enough there, and text decides."""
+
+Choice = tuple[tuple[int, ...], ...]
+"""A span for each layer and KV head."""
+
+
+@dataclass(frozen=True)
+class Score:
+    cache_share: float
+    kl: float
+    """From dense attention, on the plain part of the probes."""
+    recall: float
+    """The share of the repeated passage that was predicted."""
+
+
+@dataclass(frozen=True)
+class Search:
+    plan: Plan
+    spans: Choice
+    held_out: dict[str, Score]
+
+
+def search(
+    model: nn.Module,
+    text: str | Tensor,
+    length: int,
+    budget: float,
+    base: Plan = Plan(),  # noqa: B008
+    tokenizer: Any = None,
+    rules: Sequence[Rule] = (),
+    progress: Progress = no_progress,
+) -> Search:
+    """`budget` is the share of the dense cache at `length` tokens. The result is `base` with the window found."""
+    check_is_runnable(model)
+    if not 0 < budget < 1 or int(budget * ring_slots(0, length)) < _SLOT_STEP:
+        raise InputError(f"the budget must be below 1, and leave each head {_SLOT_STEP} slots: at least {_SLOT_STEP}/length")
+    ids = token_ids(text, model, tokenizer, 64 * length)
+    if len(ids) < 2 * length:
+        raise InputError(f"the text has {len(ids):,} tokens; a search at this length needs {2 * length:,}, as part is held out")
+    split = len(ids) - max(length, len(ids) // 4)
+    trial = _Trial(model, base, rules, length)
+    probes = _probes(ids[:split], length, _PROFILE_PROBES + _CHOICE_PROBES)
+
+    candidates = _candidates(length)
+    profiler = Profiler(apply_passes(trial.found, [ShareHeads()]), candidates, SINKS)
+    generator = torch.Generator().manual_seed(0)
+    for done, probe in enumerate(probes[:_PROFILE_PROBES], start=1):
+        progress("Profiling heads", done - 1, _PROFILE_PROBES)
+        profiler.measure(probe, generator)
+        progress("Profiling heads", done, _PROFILE_PROBES)
+    text_loss, recall_loss = (torch.cat(part) for part in (profiler.losses.text, profiler.losses.recall))
+    text_loss, recall_loss = (loss / loss[:, 0].sum().clamp(min=1e-30) for loss in (text_loss, recall_loss))
+
+    costs = torch.tensor([[trial.bytes(layer, span) for span in candidates] for layer in trial.layer_of_head])
+    allowance = budget * int(costs[:, -1].sum())
+    if costs[:, 0].sum() > allowance:
+        raise InputError(f"the model's own windows leave no plan under a budget of {costs[:, 0].sum() / costs[:, -1].sum():.2f}")
+    picks = (allocate(text_loss + weight * recall_loss, costs, allowance) for weight in _RECALL_WEIGHTS)
+    choices = list(dict.fromkeys(trial.by_layer([candidates[index] for index in pick]) for pick in picks))
+    dense, *scores = trial.score(choices, probes[_PROFILE_PROBES:], "Trying allocations", progress)
+    enough = min(_RECALL_KEPT * dense.recall, max(score.recall for score in scores))
+    _, best = min((score.kl, choice) for score, choice in zip(scores, choices, strict=True) if score.recall >= enough)
+
+    spans = range(_SLOT_STEP - SINKS, length, _SLOT_STEP)
+    uniform = max(span for span in spans if sum(trial.bytes(layer, span) for layer in trial.layer_of_head) <= allowance)
+    compared = [trial.by_layer([uniform] * len(costs)), best]
+    held_out = trial.score(compared, _probes(ids[split:], length, _HELD_OUT_PROBES), "Validating on held-out text", progress)
+    sizes = tuple(tuple("full" if span == FULL else span for span in layer) for layer in best)
+    plan = replace(base, window=Window(size=sizes, sinks=SINKS, positions="absolute"))
+    return Search(plan, best, dict(zip(("dense", f"{SINKS} sinks + {uniform}", "searched"), held_out, strict=True)))
+
+
+def _candidates(length: int) -> list[int]:
+    """Spans that fill their slots exactly, about half as long again each time, and then full attention."""
+    steps = sorted({size << power for power in range(24) for size in (2, 3)} | {1, 5})
+    return [*(step * _SLOT_STEP - SINKS for step in steps if step * _SLOT_STEP < length), FULL]
+
+
+def _probes(ids: Tensor, length: int, count: int) -> list[Probe]:
+    """Pieces from all over the text, in no order, that end by repeating a passage from near their start."""
+    starts = torch.linspace(0, len(ids) - length, count).long()[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
+    passage, probes = min(128, length // 8), []
+    for index, start in enumerate(starts.tolist()):
+        piece, source = ids[start : start + length].clone(), SINKS + (index * 7 % count) * passage // count
+        piece[0], piece[-passage:] = ids[0], piece[source : source + passage].clone()  # The first may be BOS.
+        probes.append(Probe(piece, source, passage))
+    return probes
+
+
+def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
+    """A candidate for each head: from the cheapest, take the upgrade that saves the most loss a byte, while one fits."""
+    loss, cost = losses.tolist(), costs.tolist()
+    picks, left = [0] * len(loss), allowance - sum(row[0] for row in cost)
+
+    def best_upgrade(head: int) -> list[tuple[float, int, int]]:
+        now = picks[head]
+        extra = {to: cost[head][to] - cost[head][now] for to in range(now + 1, len(cost[head]))}
+        options = [((loss[head][to] - loss[head][now]) / max(more, 1e-9), to, head) for to, more in extra.items() if more <= left]
+        return sorted(options)[:1]
+
+    queue = sorted(option for head in range(len(picks)) for option in best_upgrade(head))
+    while queue:
+        _, to, head = heapq.heappop(queue)
+        if (more := cost[head][to] - cost[head][picks[head]]) <= left:
+            picks[head], left = to, left - more
+        for option in best_upgrade(head):
+            heapq.heappush(queue, option)
+    return picks
+
+
+class _Trial:
+    """Runs the model under a choice of spans, through the passes and the backend that `compile` would use."""
+
+    def __init__(self, model: nn.Module, base: Plan, rules: Sequence[Rule], length: int) -> None:
+        planned = plan_model(model, Plan(), all_rules(rules))
+        check_against_model(model, planned.found)
+        self.found, self.layers, self.length = planned.found, planned.layers, length
+        self.backend = load_backend(base.backend, self.found.device)
+        self.layer_of_head = [index for index, layer in enumerate(self.layers) for _ in range(layer.kv_heads)]
+        self.dense = self._runner(None)
+        self.dense.layout.check_fits(length)
+
+    def bytes(self, index: int, span: int) -> int:
+        spec = self.layers[index].spec
+        slots = min(ring_slots(SINKS if span < FULL else 0, min(span, spec.reach)), ring_slots(0, self.length))
+        return slots * (spec.key_size + spec.value_size)
+
+    def by_layer(self, spans: list[int]) -> Choice:
+        remaining = iter(spans)
+        return tuple(tuple(next(remaining) for _ in range(layer.kv_heads)) for layer in self.layers)
+
+    def _runner(self, choice: Choice | None) -> Runner:
+        passes = list(EXACT_PASSES)
+        if choice:
+            groups = [layer.spec.heads // layer.kv_heads for layer in self.layers]
+            spans = tuple(tuple(span for span in heads for _ in range(group)) for heads, group in zip(choice, groups, strict=True))
+            uniform = len({span for heads in spans for span in heads}) == 1
+            passes.append(SlideWindow(spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found)))
+        return Runner(apply_passes(self.found, passes), self.backend, Buckets(size=_SLOT_STEP))
+
+    def score(self, choices: Sequence[Choice], probes: Sequence[Probe], stage: str, progress: Progress) -> list[Score]:
+        """The score of dense attention, then that of each choice."""
+        scores, expected = [], list[Tensor]()
+        for choice in (None, *choices):
+            progress(stage, len(scores), len(choices) + 1)
+            runner, kl, recall = self._runner(choice) if choice else self.dense, 0.0, 0.0
+            for index, probe in enumerate(probes):
+                logits = runner(probe.ids[None], None, runner.new_cache(1))[0].cpu()
+                expected += [] if choice else [logits]
+                kl += float(divergences(expected[index][: probe.repeat], logits[: probe.repeat]).mean())
+                recall += float((logits[probe.repeat : -1].argmax(-1) == probe.ids[probe.repeat + 1 :]).float().mean())
+            share = runner.layout.nbytes(self.length, 1) / self.dense.layout.nbytes(self.length, 1)
+            scores.append(Score(share, kl / len(probes), recall / len(probes)))
+        progress(stage, len(scores), len(scores))
+        return scores

@@ -1,0 +1,58 @@
+"""Checks each attention of a backend by itself: its outputs against the reference on its own inputs, with no cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.ir import ops, reference
+from attnrewrite.ir.nodes import Varies, varies
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import AttentionSpec
+
+_QUERIES_AT_ONCE = 256
+
+
+class Tap(nn.Module):
+    """Keeps what one attention took and gave for the first row of the batch."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.pieces: list[dict[str, Tensor]] = []
+        self.fixed: dict[str, Tensor] = {}
+
+    def forward(self, count: Tensor, by_token: dict[str, Tensor], fixed: dict[str, Tensor]) -> None:
+        self.pieces.append({name: x[:, :, : int(count[0])].to("cpu", copy=True) for name, x in by_token.items()})
+        self.fixed = {name: x.cpu() for name, x in fixed.items()}
+
+    def errors(self) -> Tensor:
+        """For each token, the error of the output as a share of its size."""
+        seen = {name: torch.cat([piece[name].float() for piece in self.pieces], 2) for name in self.pieces[0]}
+        got, expected = seen.pop("out"), []
+        for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
+            block = {name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen}
+            extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
+            expected.append(reference.attention(**self.fixed | seen | block | extents, spec=self.spec.dumps()))
+        wanted = torch.cat(expected, 2)
+        sizes = wanted.norm(dim=(0, 1, 3))
+        errors: Tensor = (got - wanted).norm(dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
+        return errors.nan_to_num(torch.inf, torch.inf)
+
+
+def with_taps(program: Program) -> tuple[Program, list[Tap]]:
+    program, taps = program.copy(), list[Tap]()
+    appends: list[Any] = [node.args for node in program.calls(ops.append)]
+    written = {store: chunk for stores, chunks, *_ in appends for store, chunk in zip(stores, chunks, strict=True)}
+    for node in program.attentions():
+        given: dict[str, Any] = dict(zip("qkv", node.args, strict=False)) | dict(node.kwargs) | {"out": node}
+        given = {name: written.get(value, value) for name, value in given.items() if name not in ("start", "count", "clipped")}
+        by_token = {name: value for name, value in given.items() if varies(value) is Varies.WITH_TOKENS}
+        fixed = {name: value for name, value in given.items() if name not in by_token}
+        name = f"tap_{len(taps)}"
+        taps.append(Tap(ops.spec_of(node)))
+        program.attributes[name] = taps[-1]
+        with program.graph.inserting_after(node):
+            call = program.graph.create_node("call_module", name, (node.kwargs["count"], by_token, fixed))
+        call.meta.update(val=None, varies=Varies.WITH_TOKENS)
+    return program, taps

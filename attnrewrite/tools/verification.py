@@ -1,0 +1,190 @@
+"""`attnrewrite.verify`: is the lowering right, and what does the plan cost?"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.backends.lowering import ReferenceBackend
+from attnrewrite.compiler import compile
+from attnrewrite.hf.loading import tokenizer_on_disk
+from attnrewrite.ir import ops
+from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.model import CompiledModel
+from attnrewrite.patterns import Rule
+from attnrewrite.plan import PlanLike
+from attnrewrite.runtime.runner import Runner
+from attnrewrite.selfcheck import original_logits
+from attnrewrite.tools.corpus import Progress, built_in_text, no_progress, token_ids
+from attnrewrite.tools.quality import Quality, compare, divergences
+from attnrewrite.tools.taps import with_taps
+
+FORMAT_VERSION = 1
+_LONGEST_RUN = 8192 + 256
+_AROUND_AN_EDGE = 2
+_LAYER_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_KL_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# One value that rounds the other way moves by a sixteenth or more.
+_FP8_LAYER_TOLERANCE, _FP8_KL_TOLERANCE = 0.1, 2e-3
+
+
+@dataclass(frozen=True)
+class LoweringCheck:
+    """The backend against the plain definition of the same planned graph."""
+
+    ok: bool
+    backend: str
+    tokens: int
+    covered: list[str]
+    kl: float
+    kl_tolerance: float
+    layer_error: float
+    layer_tolerance: float
+    first_layer: int | None
+    """The first layer whose attention is wrong, and where."""
+    first_token: int | None
+
+
+@dataclass(frozen=True)
+class Cost(Quality):
+    """The compiled model against the original. It can fail only where the plan should change nothing."""
+
+    ok: bool
+    exact_plan: bool
+    tokens: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    lowering: LoweringCheck
+    cost: Cost
+
+    @property
+    def ok(self) -> bool:
+        return self.lowering.ok and self.cost.ok
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}
+
+    def __str__(self) -> str:
+        check, cost = self.lowering, self.cost
+        lines = [
+            f"Is the lowering right? {'Yes' if check.ok else 'NO'}.",
+            f"  {check.backend} against the reference, over {check.tokens:,} tokens",
+            f"  through {', '.join(check.covered)}",
+            f"  worst layer error {check.layer_error:.1e} (allowed {check.layer_tolerance:.1e})",
+            f"  KL of the logits  {check.kl:.1e} (allowed {check.kl_tolerance:.1e})",
+        ]
+        if check.first_layer is not None:
+            lines.append(f"  layer {check.first_layer} is the first to diverge, at token {check.first_token}")
+        elif not check.ok:
+            lines.append("  every attention is right by itself, so the fault lies between them")
+        verdict = "" if not cost.exact_plan else " Nothing." if cost.ok else " It should cost nothing, but DIFFERS."
+        return "\n".join(
+            [
+                *lines,
+                f"What does the plan cost?{verdict}",
+                f"  against the original, on {cost.tokens:,} tokens of {cost.text}",
+                f"  KL                {cost.kl:.4f}",
+                f"  same first choice {cost.agreement:.1%}",
+                f"  perplexity        {cost.perplexity:.2f} (original {cost.original_perplexity:.2f})",
+            ]
+        )
+
+
+def verify(
+    model: nn.Module,
+    plan: PlanLike = None,
+    *,
+    text: str | Tensor | None = None,
+    tokenizer: Any = None,
+    length: int | None = None,
+    rules: Sequence[Rule] = (),
+    progress: Progress = no_progress,
+) -> Verification:
+    """Compile `model` and check the result. The cost is taken on `length` tokens of `text`: by default 1,024 tokens,
+    or twice the window, of a built-in text. With no tokenizer to be found, it is taken on random tokens.
+    """
+    return verify_compiled(compile(model, plan, rules=rules), text, tokenizer, length, progress)
+
+
+@torch.no_grad()
+def verify_compiled(fast: CompiledModel, text: str | Tensor | None, tokenizer: Any, length: int | None, progress: Progress) -> Verification:
+    planned, runner = fast._planned, fast._runner
+    specs = [ops.spec_of(node) for node in planned.program.attentions()]
+    windows = {spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL}
+    wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.window else 0), _LONGEST_RUN)
+    wanted = min(wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.horizon is None else FULL)
+    tokenizer = tokenizer or tokenizer_on_disk(planned.model)
+    if text is None and tokenizer is None:
+        ids, source = _random_ids(runner, wanted), "random ids"
+    else:
+        ids = token_ids(built_in_text() if text is None else text, planned.model, tokenizer, max(wanted, 2))
+        source = "the built-in text" if text is None else "the given text"
+
+    lowering = _check_lowering(fast, windows, progress)
+    progress("Comparing with the original", 0, 1)
+    got = runner(ids[None], None, runner.new_cache(1))[0]
+    expected = original_logits(planned.model, ids[None].to(fast.device))[0]
+    if len(expected) < len(ids):  # The model gives logits for its last token only.
+        ids = ids[:64]
+        got = got[: len(ids)]
+        expected = torch.cat([original_logits(planned.model, ids[None, : end + 1].to(fast.device))[0] for end in range(len(ids))])
+    quality = compare(expected, got, ids)
+    progress("Comparing with the original", 1, 1)
+    ok = quality.kl <= (_KL_TOLERANCE[fast.dtype] if planned.is_exact else torch.inf)
+    return Verification(lowering, Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source))
+
+
+def _random_ids(runner: Runner, length: int) -> Tensor:
+    known = runner.known_ids or runner.vocabulary
+    return torch.randint(min(3, known - 1), known, (length,), generator=torch.Generator().manual_seed(0))
+
+
+def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
+    """Where to cut the input so that single steps cross each edge, and what that covers."""
+    most = min(runner.layout.most_tokens, _LONGEST_RUN) - _AROUND_AN_EDGE
+    edges = {"a bucket edge": runner.layout.buckets.round_up(8)}
+    if windows:
+        widest = max((window for window in windows if window <= most), default=FULL)
+        edges |= {"past the window": widest, "a wrap of the cache": ring_slots(0, widest)}
+    edges = {name: edge for name, edge in edges.items() if edge <= most}
+    cuts = {edge + step for edge in (5, *edges.values()) for step in range(-1, _AROUND_AN_EDGE + 1)}
+    cuts.add(max(cuts) + 17)
+    return sorted(cut for cut in cuts if 0 < cut <= most + _AROUND_AN_EDGE), ["prefill", "decode", *edges]
+
+
+def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) -> LoweringCheck:
+    planned, runner = fast._planned, fast._runner
+    cuts, covered = _schedule(runner, windows)
+    ids = _random_ids(runner, 2 * cuts[-1]).view(2, -1)
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    tapped, taps = with_taps(planned.program)
+    runners = [Runner(planned.program, ReferenceBackend(), planned.plan.buckets), runner, Runner(tapped, runner.backend, planned.plan.buckets)]
+
+    logits = []
+    for current in runners:
+        cache, pieces = current.new_cache(2), []
+        for first, stop in zip([0, *cuts], cuts, strict=False):
+            progress("Checking the lowering", len(logits) * len(cuts) + len(pieces), len(runners) * len(cuts))
+            pieces.append(current(ids[:, first:stop], mask[:, first:stop], cache, keep=1)[:, 0].cpu())
+        logits.append(torch.cat(pieces))
+    kl = float(divergences(logits[0], logits[1]).nan_to_num(torch.inf, torch.inf).mean())
+    progress("Checking the lowering", len(runners) * len(cuts), len(runners) * len(cuts))
+
+    fp8 = "fp8" in planned.stages
+    allowed = _LAYER_TOLERANCE[fast.dtype] + fp8 * _FP8_LAYER_TOLERANCE
+    allowed_kl = _KL_TOLERANCE[fast.dtype] + fp8 * _FP8_KL_TOLERANCE
+    errors = [(tap.spec.layer, tap.errors()) for tap in taps]
+    wrong = ((layer, int((error > allowed).nonzero()[0])) for layer, error in errors if error.max() > allowed)
+    layer, token = next(wrong, (None, None))
+    worst = max(float(error.max()) for _, error in errors)
+    ok = layer is None and kl <= allowed_kl
+    return LoweringCheck(ok, fast.report.backend, cuts[-1], covered, kl, allowed_kl, worst, allowed, layer, token)

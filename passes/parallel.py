@@ -1,0 +1,155 @@
+"""Tensor parallelism as in Megatron-LM (Shoeybi et al., arXiv 1909.08053), found from the graph's structure.
+
+A block ends in a projection. Each rank takes some of that projection's input channels and computes only what feeds
+them, which is some heads of an attention or some columns of an MLP, and one all-reduce adds up the results.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from attnrewrite.passes.base import Pass
+from torch import Tensor, nn
+from torch.fx import Node
+
+from attnrewrite.errors import PlanError
+from attnrewrite.ir import ops
+from attnrewrite.ir.editor import Editor
+from attnrewrite.ir.nodes import (
+    Varies,
+    aten,
+    describe,
+    dtype_of,
+    is_cast,
+    is_pointwise,
+    op_name,
+    operand,
+    shape_of,
+    value_of,
+    varies,
+)
+from attnrewrite.ir.program import Program
+from attnrewrite.parallel.demand import PROJECTIONS, Part, Region, find_region
+
+
+@dataclass(frozen=True)
+class Shard(Pass):
+    ranks: int
+    rank: int
+
+    name = "parallel"
+    follows = ("gqa",)
+    makes = (ops.all_reduce,)
+
+    def apply(self, program: Program) -> None:
+        for spec in map(ops.spec_of, program.attentions()):
+            if spec.heads % self.ranks or (spec.kv_heads % self.ranks and self.ranks % spec.kv_heads):
+                fitting = [n for n in range(1, spec.heads + 1) if not spec.heads % n and not (spec.kv_heads % n and n % spec.kv_heads)]
+                raise PlanError(
+                    f"layer {spec.layer} has {spec.heads} query and {spec.kv_heads} KV heads, which do not divide "
+                    f"among {self.ranks} ranks. Set parallel.tensor to one of {fitting}."
+                )
+        sharded: set[Node] = set()
+        partial = [node for node in list(program.graph.nodes) if _is_projection(node) and self._shard_block(program, node, sharded)]
+        for node in program.attentions():
+            if node not in sharded:
+                raise PlanError(
+                    f"{describe(node)} cannot be split by heads: its output does not reach a plain projection head "
+                    "by head. Norms across heads and quantised weights prevent that. Remove parallel.tensor."
+                )
+        _sum_partials(program, set(partial))
+
+    def _shard_block(self, program: Program, closing: Node, sharded: set[Node]) -> bool:
+        at_input, at_weight, at_bias, outputs = PROJECTIONS[closing.target]
+        source, weight = operand(closing, at_input), operand(closing, at_weight)
+        channels = shape_of(source)[-1]
+        own = Part(-1, tuple(range(channels * self.rank // self.ranks, channels * (self.rank + 1) // self.ranks)))
+        if channels < self.ranks or not _is_block(region := find_region(closing, source, own, sharded)):
+            return False
+        columns = find_region(closing, weight, own.along(-3 - outputs), sharded)
+        region.needs[closing] |= columns.needs.pop(closing)
+        region.parts |= columns.parts
+        region.needs |= columns.needs
+        _rewrite(program, region)
+        sharded.update(region.needs)
+        # The bias must be added once.
+        if self.rank and at_bias is not None and at_bias < len(closing.args) and closing.args[at_bias] is not None:
+            bias = operand(closing, at_bias)
+            closing.update_arg(at_bias, Editor(program, closing).constant("no_bias", torch.zeros(shape_of(bias), dtype=dtype_of(bias))))
+        return True
+
+
+def _is_projection(node: Node) -> bool:
+    if node.target not in PROJECTIONS:
+        return False
+    source, weight = (operand(node, index) for index in PROJECTIONS[node.target][:2])
+    return varies(source) is Varies.WITH_TOKENS and varies(weight) <= Varies.WITH_WEIGHTS and len(shape_of(weight)) > 1
+
+
+def _is_block(region: Region) -> bool:
+    """An attention, or projections and an activation between them that nothing else reads."""
+    if any(node.target is ops.attention for node in region.parts):
+        return True
+    activates = any(is_pointwise(node) and not is_cast(node) and varies(node) is Varies.WITH_TOKENS for node in region.parts)
+    return activates and any(map(_is_projection, region.parts)) and all(varies(node) is not Varies.WITH_TOKENS for node in region.cut)
+
+
+def take(tensor: Tensor, part: Part) -> Tensor:
+    """A copy, so that the whole can be freed."""
+    taken = tensor.detach().index_select(part.axis, torch.tensor(part.kept, device=tensor.device))
+    return nn.Parameter(taken, requires_grad=False) if isinstance(tensor, nn.Parameter) else taken
+
+
+def _rewrite(program: Program, region: Region) -> None:
+    for node in sorted(region.needs):
+        editor, part = Editor(program, node), region.parts.get(node)
+        for used, needed in region.needs[node].items():
+            if needed:
+                node.replace_input_with(used, _narrowed(editor, used, region.parts.get(used), needed))
+        if part is None:
+            continue
+        shape = [*shape_of(node)]
+        shape[part.axis] = len(part.kept)
+        node.meta["val"] = value_of(node).new_empty(shape)
+        if node.op == "get_attr":
+            program.attributes[str(node.target)] = take(program.attributes[str(node.target)], part)
+            node.meta["part"] = part
+        elif op_name(node) == "reshape":
+            node.update_arg(1, editor.reshape_sizes(shape))
+        elif op_name(node) == "expand":
+            node.update_arg(1, editor.sizes(shape))
+        elif op_name(node) == "slice" and shape_of(operand(node)) == tuple(shape):
+            node.target, node.args = aten.alias.default, node.args[:1]
+        elif node.target is ops.expand_heads:
+            node.update_arg(1, shape[1] // shape_of(operand(node))[1])
+        elif node.target is ops.attention:
+            slopes = tuple(ops.spec_of(node).slopes[head] for head in part.kept) if ops.spec_of(node).slopes else ()
+            ops.update_spec(node, heads=shape[1], kv_heads=shape_of(operand(node, 1))[1], head_ids=part.kept, slopes=slopes)
+
+
+def _narrowed(editor: Editor, node: Node, held: Part | None, needed: Part) -> Node:
+    """`needed`, out of a node that holds `held`, or else everything."""
+    places = {index: place for place, index in enumerate(held.kept if held else range(shape_of(node)[needed.axis]))}
+    chosen = [places[index] for index in needed.kept]
+    step = chosen[1] - chosen[0] if len(chosen) > 1 else 1
+    if chosen == list(range(chosen[0], chosen[-1] + 1, step)):
+        return editor.emit(aten.slice.Tensor, node, needed.axis, chosen[0], chosen[-1] + 1, step)
+    return editor.emit(aten.index_select.default, node, needed.axis, editor.constant("channels", torch.tensor(chosen)))
+
+
+def _sum_partials(program: Program, partial: set[Node]) -> None:
+    """Each sum waits as long as linear ops allow: experts are mixed first, and parallel blocks share one all-reduce."""
+    for node in list(program.graph.nodes):
+        taken = [used for used in node.all_input_nodes if used in partial]
+        if taken and _commutes_with_the_sum(node, taken):
+            partial.add(node)
+            continue
+        for used in taken:
+            Editor(program, used).replace(Editor(program, node).emit(ops.all_reduce, used))
+
+
+def _commutes_with_the_sum(node: Node, taken: list[Node]) -> bool:
+    if node.op != "call_function" or any(len(used.users) > 1 for used in taken):
+        return False
+    terms = sum(argument in taken for argument in node.args if isinstance(argument, Node))
+    linear = terms == {"reshape": 1, "permute": 1, "sum": 1, "mul": 1, "add": 2}.get(op_name(node))
+    return linear and value_of(node).numel() <= value_of(taken[0]).numel()

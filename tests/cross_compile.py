@@ -1,0 +1,128 @@
+"""Launches the kernels under a stub driver, which compiles them for a card that need not be here and runs nothing.
+
+`python -m tests.cross_compile 80 90` checks every variant on those targets; `--sizes` adds every head size and dtype.
+It needs a process of its own, since Triton's interpreter is all or nothing.
+"""
+
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.triton import TritonBackend
+from attnrewrite.backends.triton.launch import RoutedLinear
+from attnrewrite.backends.triton.target import Target
+from attnrewrite.passes.fp8 import LayerFp8
+from tests.single_layer import make_spec, random_qkv, single_layer
+
+SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
+PREFILL_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+STREAMING = {"sinks": 4, "span": 1020, "cache_positions": True}
+STATIC = dict.fromkeys(("q_scales", "k_scales", "v_scales"), (0.1,) * 8)
+VARIANTS = {
+    "dense": (make_spec(8, 2, 128), {"rope": "half"}),
+    "streaming fp8": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8()}),
+    "spans, softcap, 256": (make_spec(4, 2, 256, sinks=64, spans=(64, 900, 128, 128), softcap=50.0, native_window=4096), {}),
+    "alibi, sink logits, float16": (
+        make_spec(8, 8, 80, slopes=(0.5,) * 8, native_chunk=512, **STREAMING),
+        {"dtype": torch.float16, "sink_logits": torch.zeros(8), "fp8": LayerFp8()},
+    ),
+    "float32": (make_spec(9, 3, 64, slopes=(0.5,) * 9, rounded_slopes_gain=0.1), {"dtype": torch.float32, "rope": "interleaved"}),
+    "static fp8": (make_spec(8, 1, 192, 128), {"fp8": LayerFp8(**STATIC)}),
+    "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
+    "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
+}
+SIZES = {
+    f"{size} {dtype} {fp8 and 'fp8'}": (make_spec(8, 2, size, **STREAMING), {"dtype": dtype, "rope": "half", "fp8": fp8})
+    for size, dtype, fp8 in itertools.product((8, 64, 128, 256), (torch.float32, torch.bfloat16), (None, LayerFp8()))
+}
+
+
+class StubDriver:
+    def __init__(self, capability):
+        self.capability = capability
+        properties = {"max_shared_mem": SHARED_BYTES[capability]}
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: (1, 1, 0, 0, 1024), unload_module=lambda _: None, get_device_properties=lambda _: properties
+        )
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps its compiled kernels by device.
+
+    def get_current_stream(self, _):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: None
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", listing)}
+
+
+def record_launches():
+    launched, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda self, *args, **kwargs: launched.append(run(self, *args, **kwargs))
+    return launched
+
+
+def launch(spec, options, target, launched):
+    """The kernels of a prefill and of a decode step. Other lengths must find them already compiled."""
+    options = {"dtype": torch.bfloat16} | options
+    runner, by_phase = single_layer(spec, TritonBackend(target), **options), {}
+    cache = runner.new_cache(1)
+    for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 97), ("prefill", 256), ("decode", 1)):
+        launched.clear()
+        runner(random_qkv(spec, 1, length, options["dtype"]), None, cache)
+        assert by_phase.setdefault(phase, list(launched)) == launched, f"{phase} of {length} tokens compiled again"
+    return [(phase, kernel) for phase, kernels in by_phase.items() for kernel in kernels]
+
+
+def faults(kernel, phase, capability, is_half):
+    used = resources(kernel)
+    yield from [f"spills {used['STACK']} bytes"] if used["STACK"] else []
+    if kernel.name == "attention":
+        if phase == "prefill" and is_half and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
+            yield f"lacks {PREFILL_INSTRUCTION[capability]}"
+        # An offset scaled by the cache's capacity can pass 2^31.
+        if re.search(r"arith\.muli [^\n]*%capacity\b[^\n]*: i32", kernel.asm["ttir"]):
+            yield "multiplies the capacity in 32 bits"
+
+
+def main():
+    launched, failed = record_launches(), False
+    words = [word for word in sys.argv[1:] if not word.isdigit() and word != "--sizes"]
+    variants = VARIANTS | SIZES if "--sizes" in sys.argv else VARIANTS
+    for capability in (int(word) for word in sys.argv[1:] if word.isdigit()):
+        triton.runtime.driver.set_active(StubDriver(capability))
+        target = Target(capability, processors=108)
+        for name, (spec, options) in variants.items():
+            if ("matmuls" in name and not target.native_fp8) or (words and name not in words):
+                continue
+            for phase, kernel in launch(spec, options, target, launched):
+                found = list(faults(kernel, phase, capability, options.get("dtype") != torch.float32))
+                failed |= bool(found)
+                usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
+                print(f"sm_{capability} {name}: {phase} {kernel.name}: {usage}", *(f"FAULT {fault}" for fault in found), flush=True)
+        weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"))
+        RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)
+        failed |= bool(list(faults(launched[-1], "decode", capability, True)))
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

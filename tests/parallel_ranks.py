@@ -1,0 +1,77 @@
+"""What each rank runs for test_parallel.py: python -m tests.parallel_ranks SCENARIO FOLDER."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import attnrewrite
+from attnrewrite import ranks
+from attnrewrite.cli.options import Source
+from attnrewrite.ir import ops
+from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids
+from tests.tiny_models import tiny_model
+
+TWO = {"parallel": {"tensor": 2}}
+WINDOW = {"window": {"size": 9, "sinks": 2}}
+SPANS = {"window": {"size": [[8, 16, 70, "full"], ["full", "full", 3, 9]], "sinks": 2}}
+
+
+def pair(model, plan):
+    return attnrewrite.compile(model, plan), attnrewrite.compile(model, plan | TWO)
+
+
+def numbers(folder):
+    ids = random_ids(2, 90)
+    for family, plans in {"llama": [WINDOW, SPANS], "mixtral": [WINDOW, SPANS], "gpt2": [WINDOW, SPANS]}.items():
+        for plan in plans:
+            alone, shared = pair(tiny_model(family), plan)
+            assert_close(in_chunks(shared, ids, [70, 1, 1]), alone(ids).logits, 2e-4)
+            assert len(shared._planned.program.calls(ops.all_reduce)) == 4
+    # One KV head and parallel blocks, fused projections with ALiBi, sink logits and biased experts, a norm over all heads.
+    for family, sums in {"falcon": 2, "bloom": 4, "gpt_oss": 4, "olmo2": 4}.items():
+        shared = attnrewrite.compile(model := tiny_model(family), TWO)
+        assert_close(in_chunks(shared, ids, [70, 1]), own_logits(model, ids), 2e-4)
+        assert len(shared._planned.program.calls(ops.all_reduce)) == sums, family
+
+    model = tiny_model("llama")
+    attnrewrite.calibrate(model, ids, folder / "shared.json", plan=TWO)
+    attnrewrite.calibrate(model, ids, own := folder / f"{os.environ['RANK']}.json")
+    tables = ([sum(layer.values(), []) for layer in json.loads(path.read_text())["layers"]] for path in (own, folder / "shared.json"))
+    assert_close(*map(torch.tensor, tables))
+    for plan in (SPANS | {"fp8": {"scales": folder / "shared.json"}}, {"fp8": {}, "gqa": {"mode": "expand"}, "backend": "triton"}):
+        alone, shared = pair(model, plan)
+        assert mean_kl(alone(ids).logits, in_chunks(shared, ids, [70, 1])) < 2e-3
+
+    alone, shared = pair(model, {})
+    assert shared(ids).past_key_values.nbytes == alone(ids).past_key_values.nbytes / 2
+    torch.manual_seed(int(os.environ["RANK"]))
+    streamed = torch.stack(list(shared.stream(ids, max_new_tokens=9, do_sample=True)))
+    for sampled in (streamed, shared.generate(ids, max_new_tokens=9, do_sample=True)):
+        assert torch.equal(sampled, ranks.from_first(sampled))
+
+
+def loading_then_death(folder):
+    for family in ("mixtral", "gpt2"):
+        model, ids = tiny_model(family), random_ids(1, 30)
+        fast = Source(str(folder / family), device="cpu").compile(attnrewrite.Plan.load(TWO))
+        assert_close(fast(ids).logits, own_logits(model, ids), 2e-4)
+        held, whole = (
+            sum(weight.untyped_storage().nbytes() for name, weight in x.named_parameters() if ".layers." in name or ".h." in name)
+            for x in (fast._planned.model, model)
+        )
+        assert held <= 0.55 * whole and {*map(id, fast.parameters())} <= {*map(id, fast._planned.model.parameters())}
+
+    if os.environ["RANK"] == "1":
+        os._exit(0)
+    try:
+        fast(random_ids(1, 5))
+    except attnrewrite.Error as error:
+        print(error)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        globals()[sys.argv[1]](Path(sys.argv[2]))

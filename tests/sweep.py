@@ -1,0 +1,143 @@
+"""Checks families against their originals. `python -m tests.sweep` does them all and writes docs/families.md."""
+
+import sys
+import tomllib
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+
+import torch
+import transformers
+
+import attnrewrite
+from tests.helpers import ROOT, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids
+from tests.tiny_models import SIZES, tiny_config, tiny_model
+
+FAMILIES = tomllib.loads((ROOT / "tests" / "families.toml").read_text())
+TOLERANCE = 2e-3
+FP8_CHUNKING_KL, FP8_COST_KL = 2e-3, 0.5
+SINKS, SIZE = 2, 7
+
+
+@dataclass
+class Outcome:
+    family: str
+    status: str
+    detail: str = ""
+    error: float = 0.0
+    positions: str = ""
+    window: str = ""
+
+
+def one_layer(family):
+    """The family's tiny model with only its first layer, or None if it cannot be built so."""
+    config = tiny_config(family).to_dict()
+    depth = next(keys for keys in SIZES if "n_layer" in keys)
+    overrides = {key: 1 for key in depth if key in config}
+    overrides |= {key: value[:1] for key, value in config.items() if key.endswith(("layer_types", "_layers")) and isinstance(value, list)}
+    if "attention_types" in config:
+        overrides = {"num_layers": 1, "attention_types": [[["global"], 1]]}
+    try:
+        return tiny_model(family, **overrides)
+    except Exception:
+        return None
+
+
+def check_window(family, model, ids):
+    """Where one layer can be built, against the original on the kept tokens. Else only until a token is forgotten."""
+    model = one_layer(family) or model
+    fast = attnrewrite.compile(model, {"window": {"size": SIZE, "sinks": SINKS}})
+    logits, row = in_chunks(fast, ids[:1], [5, 1, 70, 1])[0], ids[0]
+    if len(fast.report.layers) == 1 and fast.report.positions == "cache":
+        steps = (8, 9, 10, 76, 79)
+        return "kept tokens", max((logits[t] - kept_tokens_logits(model, row, t, SINKS, SIZE)).abs().max() for t in steps)
+    error = (logits[: SINKS + SIZE] - own_logits(model, ids[:1, : SINKS + SIZE])[0]).abs().max()
+    if len(fast.report.layers) > 1:
+        return "until full", error
+    # With absolute positions, the last token must ignore what it has forgotten and heed what it has kept.
+    forgotten, kept = row.clone(), row.clone()
+    forgotten[SINKS:-SIZE], kept[-SIZE] = 3, 3 + (row[-SIZE] == 3)
+    changes = [(fast(x[None]).logits[0, -1] - logits[-1]).abs().max() for x in (forgotten, kept)]
+    return "forgetting", max(error, changes[0], 0 if changes[1] > 0 else torch.inf)
+
+
+@torch.no_grad()
+def check_family(family):
+    transformers.logging.set_verbosity_error()
+    model, ids = tiny_model(family), random_ids(2, 80)
+    try:
+        fast = attnrewrite.compile(model, {"buckets": {"size": 16, "chunk": 24}})
+    except attnrewrite.UnsupportedModel as refusal:
+        return Outcome(family, "refused", str(refusal).split(". ")[0])
+    mask = torch.ones_like(ids)
+    mask[1, :5] = 0
+    logits, expected = in_chunks(fast, ids, [37, 1, 1, 30, 1], mask), own_logits(model, ids[:1])
+    error = max((logits[0] - expected[0]).abs().max(), (logits[1, 5:] - own_logits(model, ids[1:, 5:])[0]).abs().max())
+
+    with warnings.catch_warnings(action="ignore"):
+        oracle, window_error = check_window(family, model, ids)
+        narrow = attnrewrite.compile(model, {"window": {"size": 78, "sinks": SINKS}, "fp8": {"kv": True}})
+    whole = in_chunks(narrow, ids[:1], [80])
+    fp8_right = mean_kl(whole, in_chunks(narrow, ids[:1], [37, 1])) < FP8_CHUNKING_KL and 0 < mean_kl(expected, whole) < FP8_COST_KL
+    layers = fast.report.layers
+    found = dict.fromkeys(part for layer in layers for part in f"{layer.encoding}, {layer.mask}".split(", "))
+    detail = ", ".join(part for part in found if part not in ("none", "causal"))
+    status = "right" if max(error, window_error) < TOLERANCE and fp8_right else "WRONG"
+    return Outcome(family, status, detail, float(max(error, window_error)), narrow.report.positions, oracle)
+
+
+def _check_in_worker(family):
+    torch.set_num_threads(1)
+    try:
+        outcome = check_family(family)
+    except Exception as error:
+        outcome = Outcome(family, "CRASHED", repr(error)[:300])
+    print(outcome, file=sys.stderr, flush=True)
+    return outcome
+
+
+def write_table(outcomes):
+    right = [outcome for outcome in outcomes if outcome.status == "right"]
+    count = sum(outcome.family in FAMILIES["attention"] for outcome in right)
+    lines = [
+        "# Families",
+        "",
+        f"{count} of the {len(FAMILIES['attention'])} transformers families in which only attention mixes tokens compile and match",
+        f"the original. The list also holds {len(FAMILIES['other'])} that are recurrent, convolutional, not causal or masked by their data.",
+        f"`make families` wrote this page, on a CPU with torch {torch.__version__} and transformers {transformers.__version__}.",
+        "",
+        f"Each family is a random two-layer float32 model, and must match within {TOLERANCE:g}: in a padded batch, through chunked",
+        "prefill, decoding and bucket changes. It then runs with sinks and an FP8 cache, where chunking must change",
+        f"the logits by a KL under {FP8_CHUNKING_KL:g}. The last column says how its window was checked:",
+        "",
+        "- **kept tokens**: a one-layer model equals the original run on the kept tokens alone.",
+        "- **forgetting**: with absolute positions, a one-layer model ignores the tokens it has dropped and heeds the rest.",
+        "- **until full**: the family cannot be built with one attention, so it equals the original until the window fills.",
+        "",
+        "| family | found | largest error | positions under a window | window check |",
+        "|---|---|---|---|---|",
+        *(f"| {o.family} | {o.detail} | {o.error:.0e} | {o.positions} | {o.window} |" for o in right),
+        "",
+        "## Refused",
+        "",
+        "| family | reason |",
+        "|---|---|",
+        *(f"| {o.family} | {o.detail} |" for o in outcomes if o.status == "refused"),
+    ]
+    (ROOT / "docs" / "families.md").write_text("\n".join(lines) + "\n")
+    return count
+
+
+def main():
+    chosen = sys.argv[1:]
+    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as pool:
+        outcomes = list(pool.map(_check_in_worker, chosen or FAMILIES["attention"] + FAMILIES["other"]))
+    if failed := [outcome.family for outcome in outcomes if outcome.status not in ("right", "refused")]:
+        sys.exit(f"wrong or crashed: {', '.join(failed)}")
+    if not chosen and (count := write_table(outcomes)) < FAMILIES["target"]:
+        sys.exit(f"only {count} families are right, and the target is {FAMILIES['target']}")
+
+
+if __name__ == "__main__":
+    main()

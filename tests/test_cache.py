@@ -1,0 +1,230 @@
+"""Buckets, rings, rollback and saved caches."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache as memoized
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import attnrewrite
+from attnrewrite import ContextOverflow, InputError
+from tests.helpers import ROOT, assert_close, dense_logits, in_chunks, kept_tokens_logits, own_logits, random_ids, shared_model
+from tests.plain_gpt import PlainGPT
+from tests.tiny_models import tiny_model
+
+RING = {"window": {"size": 60, "sinks": 4}, "buckets": {"chunk": 50}}
+"""It fills its 64 slots exactly, so every new token overwrites one."""
+
+
+@memoized
+def ring_model():
+    return attnrewrite.compile(shared_model("llama"), RING)
+
+
+def test_a_million_tokens_later_it_still_equals_the_model_on_the_kept_tokens():
+    model = tiny_model("llama", num_hidden_layers=1)
+    fast, ids = attnrewrite.compile(model, {"window": {"size": 28, "sinks": 4}, "buckets": {"chunk": 4096}}), random_ids(1, 1_000_000)
+    cache = fast.new_cache()
+    fast(ids[:, :100], cache=cache)
+    early = cache.nbytes
+    fast(ids[:, 100:-1], cache=cache, logits_to_keep=1)
+    last = fast(ids[:, -1:], cache=cache).logits[0, 0]
+    assert_close(last, own_logits(model, torch.cat([ids[:, :4], ids[:, -28:]], 1))[0, -1], 2e-4)
+    assert cache.nbytes == early == 64 * 2 * 2 * 16 * 4
+
+
+@pytest.mark.parametrize("prompt", [2, 32, 100])
+def test_every_step_of_a_stream_equals_the_model_on_the_kept_tokens(prompt):
+    model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 500)
+    logits = in_chunks(attnrewrite.compile(model, {"window": {"size": 28, "sinks": 4}}), ids, [prompt] + [1] * 500)
+    assert_close(logits[0], torch.stack([kept_tokens_logits(model, ids[0], step, 4, 28) for step in range(500)]))
+
+
+def test_generate_outlives_the_trained_length_in_constant_memory():
+    fast = attnrewrite.compile(tiny_model("llama", max_position_embeddings=128), {"window": {"size": 28, "sinks": 4}})
+    ids, cache, sizes = random_ids(1, 8), fast.new_cache(), []
+
+    def watch(_, scores):
+        sizes.append(cache.nbytes)
+        return scores
+
+    out = fast.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=2000, eos_token_id=None, logits_processor=[watch])
+    assert out.shape == (1, 2008) and sizes[100] == sizes[-1]
+    assert torch.equal(torch.stack(list(islice(fast.stream(ids), 200)), 1), out[:, 8:208])
+
+
+def test_a_native_window_at_the_step_where_it_fills():
+    model, ids = tiny_model("mistral", sliding_window=8), random_ids(1, 37)
+    fast, expected = attnrewrite.compile(model), own_logits(model, ids)
+    for prompt in (6, 7, 8, 9, 17):
+        assert_close(in_chunks(fast, ids, [prompt] + [1] * 20), expected)
+
+
+def test_global_layers_do_not_forget_with_the_local_ones():
+    model, ids = tiny_model("gemma3_text", sliding_window=8), random_ids(1, 150)
+    fast = attnrewrite.compile(model)
+    assert_close(in_chunks(fast, ids, [64, 1, 1]), own_logits(model, ids))
+    assert [layer["slots"] for layer in fast.report.to_dict(length=256)["layers"]] == [64, 256]
+
+
+def test_each_kv_head_stores_only_its_longest_span():
+    fast = attnrewrite.compile(shared_model("llama"), {"window": {"size": [[8, 60, 61, 5], [9, 9, 9, "full"]], "sinks": 4}})
+    cache = fast.new_cache()
+    fast(random_ids(1, 500), cache=cache)
+    assert cache.nbytes == (64 + 128 + 64 + 512) * 2 * 16 * 4 == fast.report.to_dict(length=500)["cache_bytes"]
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 70), st.integers(0, 70), st.lists(st.sampled_from([1, 1, 2, 31, 64, 150]), min_size=1, max_size=8))
+def test_any_ring_and_chunking_equals_a_dense_mask(size, sinks, chunks):
+    model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 300)
+    plan = {"window": {"size": size, "sinks": sinks, "positions": "absolute"}, "buckets": {"size": 24, "chunk": 100}}
+    assert_close(in_chunks(attnrewrite.compile(model, plan), ids, chunks), dense_logits(model, ids, [[size] * 4], sinks))
+
+
+def test_one_bucket_is_allocated_once_and_reused():
+    fast, ids = attnrewrite.compile(shared_model("llama"), {"buckets": {"lengths": [256], "max_length": 256}}), random_ids(1, 32)
+    fast.generate(ids, max_new_tokens=16)
+    shapes, spare = fast.compiled_shapes, fast._runner.layout.spares[0][0][0]
+    fast.generate(ids, min_new_tokens=128, max_new_tokens=128)
+    assert fast.compiled_shapes == shapes and fast._runner.layout.spares[0][0][0] is spare
+    assert fast.report.to_dict(length=32)["layers"][0]["slots"] == 256
+
+
+@pytest.mark.parametrize("plan", [{"buckets": {"size": 16, "max_length": 96}}, RING])
+def test_no_new_shape_after_warm_up(plan):
+    fast = attnrewrite.compile(shared_model("llama"), plan)
+    shapes = fast.warmup(batch_size=2)
+    for length in (1, 15, 17, 60):
+        fast.generate(random_ids(2, length), min_new_tokens=30, max_new_tokens=30)
+    assert fast.compiled_shapes == shapes > 0
+
+
+def test_every_step_across_buckets_equals_the_model():
+    model, ids = tiny_model("llama", num_key_value_heads=1), random_ids(2, 117)
+    fast, expected = attnrewrite.compile(model, {"buckets": {"lengths": [16, 32, 64, 128]}}), own_logits(model, ids)
+    for prompt in (15, 16, 17):
+        assert_close(in_chunks(fast, ids, [prompt] + [1] * 100), expected)
+
+
+def test_a_full_cache_is_an_error_that_loses_nothing():
+    model, ids = shared_model("llama"), random_ids(1, 65)
+    fast = attnrewrite.compile(model, {"buckets": {"lengths": [64]}})
+    with pytest.raises(ContextOverflow, match="65 tokens are needed and the cache holds 64"):
+        fast(ids)
+    cache = fast.new_cache()
+    fast(ids[:, :8], cache=cache)
+    with pytest.raises(ContextOverflow, match="holds 64"):
+        fast.generate(ids[:, :60], cache=cache, min_new_tokens=10, max_new_tokens=10)
+    assert cache.lengths == (8,)
+    assert_close(fast(ids[:, 8:16], cache=cache).logits, own_logits(model, ids[:, :16])[:, 8:])
+
+
+@pytest.mark.parametrize(("held", "added", "steps"), [(100, 1, 0), (100, 130, 2), (10, 130, 2), (63, 2, 0)])
+def test_an_interrupted_call_leaves_a_ring_as_it_was(held, added, steps, monkeypatch):
+    fast, ids = ring_model(), random_ids(1, 240)
+    cache, execute, calls = fast.new_cache(), fast._runner.execute, iter(range(9))
+    fast(ids[:, :held], cache=cache)
+
+    def interrupted(*arguments):
+        logits = execute(*arguments)
+        if next(calls) == steps:
+            raise KeyboardInterrupt
+        return logits
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fast._runner, "execute", interrupted)
+        fast(random_ids(1, added, seed=1), cache=cache)
+    assert_close(fast(ids[:, held:], cache=cache).logits, fast(ids).logits[:, held:])
+
+
+def test_fork_reset_and_crop():
+    fast, ids = ring_model(), random_ids(1, 200)
+    expected, cache = fast(ids).logits, fast.new_cache()
+    fast(ids[:, :50], cache=cache)
+    cache.crop(-10)
+    fast(ids[:, 40:150], cache=cache)
+    for other in (cache.fork(), copy.deepcopy(cache)):
+        fast(random_ids(1, 70, seed=1), cache=other)
+    with pytest.raises(InputError, match="forgotten"):
+        cache.crop(-1)
+    assert_close(fast(ids[:, 150:], cache=cache).logits, expected[:, 150:])
+    cache.reset()
+    assert_close(fast(ids, cache=cache).logits, expected)
+
+
+def test_a_cache_works_on_both_sides_of_inference_mode():
+    fast, ids = ring_model(), random_ids(1, 20)
+    with torch.inference_mode():
+        cache = fast.new_cache()
+        fast(ids[:, :10], cache=cache)
+    assert_close(fast(ids[:, 10:], cache=cache).logits, fast(ids).logits[:, 10:])
+
+
+def test_two_threads_with_separate_caches():
+    fast, inputs = ring_model(), [random_ids(1, 150, seed) for seed in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda ids: in_chunks(fast, ids, [20] + [1] * 80), inputs))
+    for ids, logits in zip(inputs, results, strict=True):
+        assert_close(logits, fast(ids).logits)
+
+
+@pytest.mark.parametrize("held", [0, 30, 150])
+def test_a_saved_cache_continues_under_other_buckets(tmp_path, held):
+    plan = {"window": {"size": [60, [8, "full"]], "sinks": 4}, "fp8": {"kv": True}}
+    fast, ids = attnrewrite.compile(shared_model("llama"), plan), random_ids(2, 170)
+    cache = fast.new_cache(2)
+    if held:
+        fast(ids[:, :held], attention_mask=torch.arange(held) >= torch.tensor([[0], [9]]), cache=cache)
+    cache.save(tmp_path / "cache")
+    other = attnrewrite.compile(tiny_model("llama"), plan | {"buckets": {"max_length": 300}})
+    loaded = other.load_cache(tmp_path / "cache")
+    assert_close(other(ids[:, held:], cache=loaded).logits, fast(ids[:, held:], cache=cache).logits)
+    assert loaded.get_seq_length() == 170
+
+
+def test_a_cache_that_does_not_belong_is_refused(tmp_path):
+    fast, path = ring_model(), tmp_path / "cache"
+    cache = fast.new_cache()
+    fast(random_ids(1, 30), cache=cache)
+    cache.save(path)
+    strangers = {
+        "another model": attnrewrite.compile(tiny_model("llama", seed=1), RING),
+        "another window": attnrewrite.compile(shared_model("llama"), {"window": {"size": 59, "sinks": 4}}),
+        "another gqa": attnrewrite.compile(shared_model("llama"), RING | {"gqa": {"mode": "expand"}}),
+    }
+    for message, other in strangers.items():
+        with pytest.raises(InputError, match=message):
+            other.load_cache(path)
+    with pytest.raises(InputError, match="does not come from this compiled model"):
+        other(random_ids(1, 1), cache=cache)
+    whole = path.read_bytes()
+    for damaged, message in ((whole[:-100], "cut off"), (whole[:-100] + bytes([whole[-100] ^ 1]) + whole[-99:], "checksum")):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=message):
+            fast.load_cache(path)
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def full_disk(tensors, path, header):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "cache").write_bytes(b"old")
+    monkeypatch.setattr("attnrewrite.runtime.storage.save_file", full_disk)
+    with pytest.raises(InputError, match="No space"):
+        ring_model().new_cache().save(path)
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("cache", b"old")]
+
+
+def test_a_cache_of_format_1_still_opens():
+    model, ids = PlainGPT(), torch.arange(3, 93)[None]
+    for index, weight in enumerate(model.parameters()):  # Weights that no change to a random generator can alter.
+        weight.copy_((torch.arange(weight.numel()) * (37 + 2 * index) % 101 - 50).view_as(weight) / 256)
+    fast = attnrewrite.compile(model, {"window": {"size": 12, "sinks": 4}})
+    cache = fast.load_cache(ROOT / "tests" / "data" / "cache_v1.safetensors")
+    assert_close(fast(ids[:, 80:], cache=cache).logits, fast(ids).logits[:, 80:])

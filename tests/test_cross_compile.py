@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize("arguments", [["80"], ["90"], ["89", "100", "streaming fp8"]], ids=" ".join)
+def test_kernels_compile_for_cards_without_spills(arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.cross_compile", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "decode combine" in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,41 @@
+import runpy
+import sys
+
+import pytest
+
+import attnrewrite
+from tests.helpers import ROOT
+
+
+@pytest.fixture
+def run_example(monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(ROOT / "examples" / name))
+
+    return run
+
+
+def test_quickstart(run_example, model_folder, capsys):
+    run_example("quickstart.py", model_folder)
+    assert "4 sinks + window 252" in (printed := capsys.readouterr().out) and "capital of France" in printed
+
+
+def test_new_family_is_refused_then_accepted_through_a_short_rule(run_example, capsys):
+    run_example("new_family.py")
+    refusal, acceptance = capsys.readouterr().out.split("\n\n")
+    assert "nearest rule was softmax_attention" in refusal and "found aten.div in 1" in refusal
+    assert acceptance.startswith("Accepted")
+    assert len((ROOT / "examples" / "custom_rule.py").read_text().splitlines()) <= 20
+
+
+def test_lm_eval_scores_the_same_under_the_empty_plan(run_example, model_folder):
+    pytest.importorskip("lm_eval")
+    names = run_example("lm_eval_local.py", model_folder)
+    assert names["compiled"] == pytest.approx(names["original"], rel=1e-3)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
+def test_example_plans_load(path):
+    assert attnrewrite.Plan.load(path) != attnrewrite.Plan()

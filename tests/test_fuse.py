@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import attnrewrite
+from attnrewrite.backends.torch import linear
+from tests.helpers import DEVICE, assert_close, in_chunks, own_logits, random_ids
+from tests.tiny_models import tiny_model
+
+
+@pytest.mark.gpu
+def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
+    model, ids = tiny_model("mixtral", num_hidden_layers=3).to(DEVICE), random_ids(2, 150)
+    fast = attnrewrite.compile(model, {"fuse": True, "buckets": {"size": 16, "max_length": 160}})
+    fast.warmup(batch_size=1)
+    fast.warmup(batch_size=2)
+    generated = torch._inductor.metrics.generated_kernel_count
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (ids, ids[:1]):
+            assert_close(in_chunks(fast, rows, [70, 1, 1, 1, 1, 9, 60, 1]), own_logits(model, rows))
+        with torch.inference_mode():
+            assert torch.equal(fast.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9), model.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9))
+    assert torch._inductor.metrics.generated_kernel_count == generated
+
+
+@pytest.mark.parametrize("route", [linear._in_slabs, linear._through_onednn])
+def test_every_route_for_a_linear_is_right(route, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    generator = torch.Generator().manual_seed(0)
+    for outputs in (24, 25):
+        x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((1, 1, 40), (outputs, 40), (outputs,)))
+        for matrix in (weight, weight.T.contiguous().T):
+            assert_close(route(x, matrix, bias), x.double() @ weight.double().T + bias)

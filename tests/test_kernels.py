@@ -1,0 +1,169 @@
+"""Each backend's attention against a dense float64 formula."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import attnrewrite
+from attnrewrite.backends import load_backend
+from attnrewrite.backends.lowering import ReferenceBackend
+from attnrewrite.backends.triton import TritonBackend
+from attnrewrite.backends.triton.target import Target, find_target
+from attnrewrite.ir.specs import FULL
+from attnrewrite.passes.fp8 import LayerFp8
+from tests.helpers import DEVICE, assert_close, shared_model
+from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
+
+pytestmark = pytest.mark.gpu
+on_each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
+needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA card")
+
+
+def layer(name, spec, **options):
+    backend = load_backend(name, DEVICE)
+    if name == "triton" and backend.target.interpreted:
+        backend = TritonBackend(Target(None, processors=8))  # As if on a card, so that decoding splits its keys.
+    return single_layer(spec, backend, device=DEVICE, **options)
+
+
+@on_each_backend
+@pytest.mark.parametrize(("heads", "kv_heads"), [(12, 2), (9, 3), (14, 2), (8, 1), (71, 1)])
+def test_any_group_size(name, heads, kv_heads):
+    spec = make_spec(heads, kv_heads)
+    qkv = random_qkv(spec, 1, 130 if heads < 71 else 20)
+    assert_close(feed(layer(name, spec), qkv, [112, 17, 1] if heads < 71 else [1] * 20), dense(spec, qkv))
+
+
+def test_heads_that_do_not_divide_are_rejected():
+    with pytest.raises(AssertionError, match="do not fit"):
+        layer("triton", make_spec(3, 2))
+
+
+@on_each_backend
+@pytest.mark.parametrize("size", [8, 40, 80, 96, 256])
+def test_any_head_size(name, size):
+    spec = make_spec(size=size)
+    qkv = random_qkv(spec, 1, 38)
+    assert_close(feed(layer(name, spec), qkv, [33] + [1] * 5), dense(spec, qkv))
+
+
+@on_each_backend
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)])
+def test_long_decode_with_split_keys(name, dtype, tolerance):
+    spec = make_spec(2, 1, 64, sinks=3, spans=(700, FULL))
+    qkv, sink_logits = random_qkv(spec, 1, 900, dtype), torch.tensor([0.5, 4.0])
+    got = feed(layer(name, spec, dtype=dtype, sink_logits=sink_logits), qkv, [890, 1, 1, 8])
+    expected = dense(spec, qkv, sink_logits)
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance
+
+
+specs = st.builds(
+    make_spec,
+    value_size=st.sampled_from([16, 24]),
+    sinks=st.sampled_from([0, 3, 140]),
+    spans=st.tuples(*[st.sampled_from([1, 7, 130, FULL])] * 4),
+    softcap=st.sampled_from([None, 1.5]),
+    native_window=st.sampled_from([FULL, FULL, 150]),
+    slopes=st.sampled_from([(), (0.5, 0.1, 0.01, 0.0)]),
+) | st.builds(make_spec, native_chunk=st.sampled_from([5, 200]), sinks=st.sampled_from([0, 3]), span=st.sampled_from([9, 170]))
+
+
+@pytest.mark.parametrize("name", ["reference", "torch", "triton"])
+def test_any_spec_and_chunking(name):
+    @settings(max_examples=60 if name != "triton" else 10)
+    @given(specs, st.lists(st.sampled_from([1, 1, 3, 40, 200]), min_size=2, max_size=4))
+    def check(spec, sizes):
+        qkv = random_qkv(spec, 1, sum(sizes))
+        runner = single_layer(spec, ReferenceBackend()) if name == "reference" else layer(name, spec)
+        assert_close(feed(runner, qkv, sizes), dense(spec, qkv))
+
+    check()
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the kernel is for CPUs")
+@pytest.mark.parametrize(
+    ("spec", "options", "tolerance"),
+    [
+        (make_spec(6, 3, 20, 12, sinks=3, spans=(5, 70, 1, 9, 33, 33), softcap=1.5, slopes=(0.1,) * 6), {"sink_logits": torch.ones(6)}, 1e-5),
+        (make_spec(3, 1, 64, sinks=4, span=60, cache_positions=True, native_window=62), {"fp8": LayerFp8(), "rope": "half"}, 1e-5),
+        (make_spec(), {"dtype": torch.bfloat16, "fp8": LayerFp8(v_cache=False, k_scales=(0.01, 0.01, 0.02, 0.02))}, 2e-2),
+    ],
+)
+def test_the_native_decode_kernel(spec, options, tolerance, monkeypatch):
+    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, device: graph)  # Just the kernel.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    qkv, outputs = random_qkv(spec, 3, 200, options.get("dtype", torch.float32)), []
+    mask = torch.rand(3, 200, generator=torch.Generator().manual_seed(0)) < torch.tensor([[1], [0.7], [0]])
+    for runner in (layer("torch", spec, fuse=True, **options), single_layer(spec, ReferenceBackend(), **options)):
+        cache = runner.new_cache(3)
+        outputs.append(torch.cat([runner(qkv[:, [t]], mask[:, [t]], cache) for t in range(200)], 1))
+    assert_close(*outputs, tolerance)
+
+
+@on_each_backend
+@pytest.mark.parametrize("fp8", [None, LayerFp8()])
+def test_unused_and_expired_slots_are_never_read(name, fp8):
+    spec, outputs = make_spec(native_window=20), []
+    qkv = random_qkv(spec, 1, 80)
+    for fill in (0.0, torch.nan):
+        runner = layer(name, spec, fp8=fp8, lengths=(128,))
+        cache = runner.new_cache(1)
+        feed(runner, qkv[:, :70], [70], cache)
+        for tensor in cache._state.stores[0]:
+            tensor[:, :, 70 - 64 : 70 - 19] = fill
+        outputs.append(feed(runner, qkv[:, 70:], [1, 9], cache))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_rounds_as_torch_does(dtype):
+    spec = make_spec(1, 1, 256)
+    values = torch.cat([torch.linspace(-600, 600, 2400), torch.logspace(-12, 9, 2000, base=2), torch.arange(-360, 360) / 1024])
+    qkv = values.view(1, 20, 256).repeat(1, 1, 3).to(dtype)
+    runner = layer("triton", spec, dtype=dtype, fp8=LayerFp8(v_cache=False, k_scales=(1.0,)))
+    feed(runner, qkv, [20], cache := runner.new_cache(1))
+    keys, kept = (tensor[0, 0, :20].float().flatten().cpu() for tensor in cache._state.stores[0])
+    assert torch.equal(keys, values.to(dtype).float().clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    assert torch.equal(kept, values.to(dtype).float())
+
+
+@needs_cuda
+def test_a_cache_of_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 7 * 2**30:
+        pytest.skip("needs 7 GiB of free memory")
+    spec = make_spec(8, 8, 128)
+    qkv, runner = random_qkv(spec, 17, 40, torch.bfloat16), layer("triton", spec, dtype=torch.bfloat16, fp8=LayerFp8(), max_length=131072)
+    assert_close(feed(runner, qkv, [38, 1, 1])[-1:], feed(runner, qkv[-1:], [38, 1, 1]), 1e-2)
+
+
+@needs_cuda
+def test_replayed_steps_do_not_wait_for_the_host():
+    spec = make_spec(sinks=4, span=20)
+    qkv, runner = random_qkv(spec, 2, 90).to(DEVICE), layer("triton", spec)
+    cache, outputs = runner.new_cache(2), []
+    try:
+        for step in range(90):
+            torch.cuda.set_sync_debug_mode("error" if step > 5 else "default")
+            outputs.append(runner(qkv[:, step : step + 1], None, cache))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(runner.execute.captured) == 1
+    assert_close(torch.cat(outputs, 1), dense(spec, qkv.cpu()))
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6)])
+def test_cards_without_fp8(capability, monkeypatch):
+    monkeypatch.setattr("triton.knobs.runtime.interpret", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"multi_processor_count": 80}))
+    with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs an NVIDIA GPU.*TRITON_INTERPRET=1"):
+        attnrewrite.compile(shared_model("llama"), {"backend": "triton"})
+    monkeypatch.setattr("attnrewrite.backends.triton.target.find_target", lambda _: find_target(torch.device("cuda")))
+    if capability < (8, 0):
+        with pytest.raises(attnrewrite.BackendUnavailable, match='7.5. Use backend = "torch"'):
+            attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}})
+        return
+    assert "FP8 decoded by bit shifts" in attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}}).report.layers[0].backend
+    with pytest.raises(attnrewrite.BackendUnavailable, match=r"sm_89.*fp8.kv alone works"):
+        attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {"attention": True}})
