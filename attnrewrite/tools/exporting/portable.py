@@ -53,7 +53,7 @@ def trace(program: Program, interface: Interface) -> ExportedProgram:
         example[port.name] = torch.zeros(shape, dtype=getattr(torch, port.dtype))
         dynamic[port.name] = {index: Dim.DYNAMIC for index, size in enumerate(port.shape) if size in sizes}
     # Otherwise torch assumes that no axis has size 1, as batch and tokens have in most calls.
-    with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):
+    with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         return torch.export.export(_Portable(program, interface), (example,), dynamic_shapes=(dynamic,), strict=False)
 
 
