@@ -130,3 +130,19 @@ def test_float16_and_float64_are_refused():
             attnrewrite.compile(model, {"backend": "hpu"})
         with pytest.raises(attnrewrite.BackendUnavailable, match=r"dtype=torch\.bfloat16"):
             attnrewrite.compile(model.half(), {"backend": "hpu"})
+
+
+class ByData(nn.Module):
+    def forward(self, x):
+        out = x.clone()
+        for row in (x[..., 1] > 0).nonzero().tolist():
+            out[tuple(row)] *= 2
+        return out
+
+
+def test_a_module_that_runs_its_own_python_is_refused():
+    with gaudi(None, "lazy"):
+        model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
+        model.model.layers[0].mlp = ByData()
+        with pytest.raises(attnrewrite.BackendUnavailable, match=r"mlp.* runs as the model's own Python"):
+            attnrewrite.compile(model, {"backend": "hpu"})

@@ -52,6 +52,9 @@ def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
             caches[1] = caches[1].fork()
     assert_close(torch.cat([torch.cat(row, 1) for row in logits]), own_logits(llama, ids))
     assert torch.equal(given, ids)
+    if card:
+        assert card.compilations == 1
+        assert card.captures == card.lazy
 
 
 def test_steps_from_ids_and_from_embeddings_share_caches(llama):
