@@ -11,6 +11,7 @@ from attnrewrite.backends.hpu.eager import Compiled
 from attnrewrite.backends.hpu.lazy import Home, Replayed
 from attnrewrite.backends.hpu.lowering import lower_ops, why_unfused
 from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
+from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 
@@ -26,6 +27,11 @@ class HpuBackend(Backend):
         self.lock = Lock()
 
     def lower(self, program: Program, fuse: bool) -> Executable:
+        if self.bridge.lazy and program.calls(ops.all_reduce) and not self.bridge.captures_collectives:
+            raise BackendUnavailable(
+                "parallel.tensor puts collectives in HPU graphs. "
+                "Set PT_HPU_ENABLE_LAZY_COLLECTIVES=true before Python starts, or PT_HPU_LAZY_MODE=0."
+            )
         # Gaudi's compiler fuses the whole step in either mode, so `fuse` has nothing to add.
         graph = lower_ops(program, self.bridge).finish(fuse=False)
         mode = Replayed(graph, self.bridge, self.homes) if self.bridge.lazy else Compiled(graph)

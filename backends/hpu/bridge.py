@@ -1,5 +1,6 @@
 """Everything that we use of Habana's PyTorch bridge. It is imported only when the backend is asked for."""
 
+import os
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -21,6 +22,10 @@ class Bridge:
     mark_step: Any
     wrap_in_hpu_graph: Any
     """None in eager mode."""
+
+    @property
+    def captures_collectives(self) -> bool:
+        return os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("true", "1")
 
 
 def load_bridge(device: torch.device) -> Bridge:

@@ -1,5 +1,6 @@
 """Which lowering a layer gets, and what is refused."""
 
+import json
 import math
 import sys
 
@@ -12,7 +13,8 @@ from attnrewrite.backends import load_backend
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
 from attnrewrite.devices import choose_device
-from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, shared_model
+from attnrewrite.ir import ops
+from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
 from tests.tiny_models import tiny_model
 
@@ -146,3 +148,22 @@ def test_a_module_that_runs_its_own_python_is_refused():
         model.model.layers[0].mlp = ByData()
         with pytest.raises(attnrewrite.BackendUnavailable, match=r"mlp.* runs as the model's own Python"):
             attnrewrite.compile(model, {"backend": "hpu"})
+
+
+def test_inspect_shows_the_lowering(model_folder):
+    with gaudi(None, "lazy"):
+        outcome = run_cli("inspect", model_folder, "--backend", "hpu", "--device", DEVICE, "--json")
+    assert [layer["backend"] for layer in json.loads(outcome.out)["layers"]] == ["hpu (FusedSDPA)"] * 2
+
+
+def test_collectives_in_hpu_graphs_need_habanas_switch(monkeypatch):
+    monkeypatch.delenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", raising=False)
+    with gaudi(None, "lazy"):
+        program = attnrewrite.compile(shared_model("llama").to(DEVICE), {"backend": "hpu"})._planned.program.copy()
+        with program.graph.inserting_after(program.logits):
+            program.graph.call_function(ops.all_reduce, (program.logits,))
+        backend = load_backend("hpu", program.device)
+        with pytest.raises(attnrewrite.BackendUnavailable, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
+            backend.lower(program, fuse=False)
+        monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+        assert callable(backend.lower(program, fuse=False))
