@@ -90,6 +90,7 @@ class Onnx:
             raise InputError(f"this torch cannot write opset {self.opset} for this model. Use opset {written}.")
         for value, port in zip([*graph.inputs, *graph.outputs], interface.inputs + interface.outputs, strict=True):
             value.shape = onnx_ir.Shape(port.shape)
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)  # For the dtypes.
         for node in graph.all_nodes():
             # onnxruntime 1.32 prints a warning for each of these that it cannot fold.
             if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
