@@ -31,7 +31,7 @@ class CompiledModel(Generator):
         super().__init__(planned.model, shape_of(planned.program.logits)[-1])
         self._planned = planned
         self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
-        self._runner.layout.owner = Owner(planned.model, planned.passes, planned.horizon)
+        self._runner.layout.owner = Owner(planned.model, planned.passes, planned.horizon, backend.fp8_max)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -131,7 +131,9 @@ class CompiledModel(Generator):
         planned, runner = self._planned, self._runner
         with torch.no_grad():
             embedded = self.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long, device=self.device))
-        program = plan_model(planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank).program
+        program = plan_model(
+            planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
+        ).program
         other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
         other.layout = runner.layout
         return other
@@ -166,7 +168,7 @@ def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:
 def _refuse_the_rest(others: dict[str, Any], tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
     """Arguments that would change the model's result are accepted only where they say what we do anyway."""
     for name, value in others.items():
-        if value is None or value is False:
+        if value is None or value is False or name == "tokenizer":  # generate passes on the one for stop strings.
             continue
         if name == "position_ids" and cache.batch_size == len(tokens):
             real = (

@@ -57,6 +57,8 @@ class Backend:
     name: str
     fp8_max = FP8_MAX
     """The largest FP8 value on this hardware, from which static scales are worked out."""
+    compiles_store_shapes = False
+    """Whether a store of another size means another compilation."""
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         """Raises BackendUnavailable for anything in the program that it cannot honour."""

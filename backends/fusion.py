@@ -99,8 +99,10 @@ def _extract(members: list[Node]) -> tuple[fx.GraphModule, list[Node], list[Node
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
-        copies[node] = graph.call_function(node.target,  # type: ignore[arg-type]
- *fx.map_arg((node.args, node.kwargs), copies.__getitem__))
+        copies[node] = graph.call_function(
+            node.target,  # type: ignore[arg-type]
+            *fx.map_arg((node.args, node.kwargs), copies.__getitem__),
+        )
     graph.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule({}, graph), inputs, outputs
 

@@ -43,13 +43,21 @@ class Shard(Pass):
     def apply(self, program: Program) -> None:
         for spec in map(ops.spec_of, program.attentions()):
             if spec.heads % self.ranks or (spec.kv_heads % self.ranks and self.ranks % spec.kv_heads):
-                fitting = [n for n in range(1, spec.heads + 1) if not spec.heads % n and not (spec.kv_heads % n and n % spec.kv_heads)]
+                fitting = [
+                    n
+                    for n in range(1, spec.heads + 1)
+                    if not spec.heads % n and not (spec.kv_heads % n and n % spec.kv_heads)
+                ]
                 raise PlanError(
                     f"layer {spec.layer} has {spec.heads} query and {spec.kv_heads} KV heads, which do not divide "
                     f"among {self.ranks} ranks. Set parallel.tensor to one of {fitting}."
                 )
         sharded: set[Node] = set()
-        partial = [node for node in list(program.graph.nodes) if _is_projection(node) and self._shard_block(program, node, sharded)]
+        partial = [
+            node
+            for node in list(program.graph.nodes)
+            if _is_projection(node) and self._shard_block(program, node, sharded)
+        ]
         for node in program.attentions():
             if node not in sharded:
                 raise PlanError(
@@ -74,7 +82,9 @@ class Shard(Pass):
         # The bias must be added once.
         if self.rank and at_bias is not None and at_bias < len(closing.args) and closing.args[at_bias] is not None:
             bias = operand(closing, at_bias)
-            closing.update_arg(at_bias, Editor(program, closing).constant("no_bias", torch.zeros(shape_of(bias), dtype=dtype_of(bias))))
+            closing.update_arg(
+                at_bias, Editor(program, closing).constant("no_bias", torch.zeros(shape_of(bias), dtype=dtype_of(bias)))
+            )
         return True
 
 
@@ -89,8 +99,14 @@ def _is_block(region: Region) -> bool:
     """An attention, or projections and an activation between them that nothing else reads."""
     if any(node.target is ops.attention for node in region.parts):
         return True
-    activates = any(is_pointwise(node) and not is_cast(node) and varies(node) is Varies.WITH_TOKENS for node in region.parts)
-    return activates and any(map(_is_projection, region.parts)) and all(varies(node) is not Varies.WITH_TOKENS for node in region.cut)
+    activates = any(
+        is_pointwise(node) and not is_cast(node) and varies(node) is Varies.WITH_TOKENS for node in region.parts
+    )
+    return (
+        activates
+        and any(map(_is_projection, region.parts))
+        and all(varies(node) is not Varies.WITH_TOKENS for node in region.cut)
+    )
 
 
 def take(tensor: Tensor, part: Part) -> Tensor:
@@ -123,7 +139,9 @@ def _rewrite(program: Program, region: Region) -> None:
             node.update_arg(1, shape[1] // shape_of(operand(node))[1])
         elif node.target is ops.attention:
             slopes = tuple(ops.spec_of(node).slopes[head] for head in part.kept) if ops.spec_of(node).slopes else ()
-            ops.update_spec(node, heads=shape[1], kv_heads=shape_of(operand(node, 1))[1], head_ids=part.kept, slopes=slopes)
+            ops.update_spec(
+                node, heads=shape[1], kv_heads=shape_of(operand(node, 1))[1], head_ids=part.kept, slopes=slopes
+            )
 
 
 def _narrowed(editor: Editor, node: Node, held: Part | None, needed: Part) -> Node:

@@ -101,7 +101,12 @@ def _split_by_memory(program: Program, node: Node) -> None:
         spans = tuple(spec.spans[head] for head in heads)
         slopes = tuple(spec.slopes[head] for head in heads) if spec.slopes else ()
         part = replace(
-            spec, heads=len(heads), kv_heads=len(kv_heads), head_ids=tuple(spec.model_heads[head] for head in heads), slopes=slopes, spans=spans
+            spec,
+            heads=len(heads),
+            kv_heads=len(kv_heads),
+            head_ids=tuple(spec.model_heads[head] for head in heads),
+            slopes=slopes,
+            spans=spans,
         )
         if min(spans) == FULL:
             part = replace(part, spans=(), sinks=0)

@@ -29,18 +29,27 @@ STATIC = dict.fromkeys(("q_scales", "k_scales", "v_scales"), (0.1,) * 8)
 VARIANTS = {
     "dense": (make_spec(8, 2, 128), {"rope": "half"}),
     "streaming fp8": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8()}),
-    "spans, softcap, 256": (make_spec(4, 2, 256, sinks=64, spans=(64, 900, 128, 128), softcap=50.0, native_window=4096), {}),
+    "spans, softcap, 256": (
+        make_spec(4, 2, 256, sinks=64, spans=(64, 900, 128, 128), softcap=50.0, native_window=4096),
+        {},
+    ),
     "alibi, sink logits, float16": (
         make_spec(8, 8, 80, slopes=(0.5,) * 8, native_chunk=512, **STREAMING),
         {"dtype": torch.float16, "sink_logits": torch.zeros(8), "fp8": LayerFp8()},
     ),
-    "float32": (make_spec(9, 3, 64, slopes=(0.5,) * 9, rounded_slopes_gain=0.1), {"dtype": torch.float32, "rope": "interleaved"}),
+    "float32": (
+        make_spec(9, 3, 64, slopes=(0.5,) * 9, rounded_slopes_gain=0.1),
+        {"dtype": torch.float32, "rope": "interleaved"},
+    ),
     "static fp8": (make_spec(8, 1, 192, 128), {"fp8": LayerFp8(**STATIC)}),
     "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
     "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
 }
 SIZES = {
-    f"{size} {dtype} {fp8 and 'fp8'}": (make_spec(8, 2, size, **STREAMING), {"dtype": dtype, "rope": "half", "fp8": fp8})
+    f"{size} {dtype} {fp8 and 'fp8'}": (
+        make_spec(8, 2, size, **STREAMING),
+        {"dtype": dtype, "rope": "half", "fp8": fp8},
+    )
     for size, dtype, fp8 in itertools.product((8, 64, 128, 256), (torch.float32, torch.bfloat16), (None, LayerFp8()))
 }
 
@@ -50,7 +59,9 @@ class StubDriver:
         self.capability = capability
         properties = {"max_shared_mem": SHARED_BYTES[capability]}
         self.utils = SimpleNamespace(
-            load_binary=lambda *_: (1, 1, 0, 0, 1024), unload_module=lambda _: None, get_device_properties=lambda _: properties
+            load_binary=lambda *_: (1, 1, 0, 0, 1024),
+            unload_module=lambda _: None,
+            get_device_properties=lambda _: properties,
         )
 
     def get_current_device(self):
@@ -117,7 +128,11 @@ def main():
                 found = list(faults(kernel, phase, capability, options.get("dtype") != torch.float32))
                 failed |= bool(found)
                 usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
-                print(f"sm_{capability} {name}: {phase} {kernel.name}: {usage}", *(f"FAULT {fault}" for fault in found), flush=True)
+                print(
+                    f"sm_{capability} {name}: {phase} {kernel.name}: {usage}",
+                    *(f"FAULT {fault}" for fault in found),
+                    flush=True,
+                )
         weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"))
         RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)
         failed |= bool(list(faults(launched[-1], "decode", capability, True)))

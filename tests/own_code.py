@@ -87,10 +87,14 @@ class GroupedPack(nn.Module):
     def forward(self, x, positions):
         batch, length, _ = x.shape
         packed = self.pack(x).view(batch, length, GROUPS, -1, SIZE)
-        q, k, v = (t.transpose(1, 2) for t in (packed[..., :-2, :].flatten(2, 3), packed[..., -2, :], packed[..., -1, :]))
+        q, k, v = (
+            t.transpose(1, 2) for t in (packed[..., :-2, :].flatten(2, 3), packed[..., -2, :], packed[..., -1, :])
+        )
         cos, sin = (table[positions].unsqueeze(1) for table in self.tables(length))
         q, k = (t * cos + turn(t) * sin for t in (q, k))
-        k, v = (t[:, :, None].expand(-1, -1, HEADS // GROUPS, -1, -1).reshape(batch, HEADS, length, SIZE) for t in (k, v))
+        k, v = (
+            t[:, :, None].expand(-1, -1, HEADS // GROUPS, -1, -1).reshape(batch, HEADS, length, SIZE) for t in (k, v)
+        )
         scores = torch.matmul(q, k.transpose(2, 3)) / math.sqrt(SIZE) + causal_bias(length)
         return merged(F.softmax(scores, -1, dtype=torch.float32).to(q.dtype) @ v)
 
@@ -182,7 +186,9 @@ class NormalizedHead(nn.Module):
         return F.linear(x, self.weight)
 
 
-SPELLINGS = {kind.__name__: kind for kind in (PackedRope, BufferedAlibi, GroupedPack, LateTables, SequenceFirst, Einsums)}
+SPELLINGS = {
+    kind.__name__: kind for kind in (PackedRope, BufferedAlibi, GroupedPack, LateTables, SequenceFirst, Einsums)
+}
 
 
 class OwnConfig(PretrainedConfig):

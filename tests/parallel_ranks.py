@@ -39,9 +39,15 @@ def numbers(folder):
     model = tiny_model("llama")
     attnrewrite.calibrate(model, ids, folder / "shared.json", plan=TWO)
     attnrewrite.calibrate(model, ids, own := folder / f"{os.environ['RANK']}.json")
-    tables = ([sum(layer.values(), []) for layer in json.loads(path.read_text())["layers"]] for path in (own, folder / "shared.json"))
+    tables = (
+        [sum(layer.values(), []) for layer in json.loads(path.read_text())["layers"]]
+        for path in (own, folder / "shared.json")
+    )
     assert_close(*map(torch.tensor, tables))
-    for plan in (SPANS | {"fp8": {"scales": folder / "shared.json"}}, {"fp8": {}, "gqa": {"mode": "expand"}, "backend": "triton"}):
+    for plan in (
+        SPANS | {"fp8": {"scales": folder / "shared.json"}},
+        {"fp8": {}, "gqa": {"mode": "expand"}, "backend": "triton"},
+    ):
         alone, shared = pair(model, plan)
         assert mean_kl(alone(ids).logits, in_chunks(shared, ids, [70, 1])) < 2e-3
 
@@ -59,7 +65,11 @@ def loading_then_death(folder):
         fast = Source(str(folder / family), device="cpu").compile(attnrewrite.Plan.load(TWO))
         assert_close(fast(ids).logits, own_logits(model, ids), 2e-4)
         held, whole = (
-            sum(weight.untyped_storage().nbytes() for name, weight in x.named_parameters() if ".layers." in name or ".h." in name)
+            sum(
+                weight.untyped_storage().nbytes()
+                for name, weight in x.named_parameters()
+                if ".layers." in name or ".h." in name
+            )
             for x in (fast._planned.model, model)
         )
         assert held <= 0.55 * whole and {*map(id, fast.parameters())} <= {*map(id, fast._planned.model.parameters())}

@@ -23,10 +23,14 @@ def widths(spec):
     return [spec.heads * spec.key_size, spec.kv_heads * spec.key_size, spec.kv_heads * spec.value_size]
 
 
-def single_layer(spec, backend, dtype=torch.float32, device="cpu", fp8=None, sink_logits=None, rope=None, fuse=False, **buckets):
+def single_layer(
+    spec, backend, dtype=torch.float32, device="cpu", fp8=None, sink_logits=None, rope=None, fuse=False, **buckets
+):
     graph = fx.Graph()
     tokens = graph.placeholder("inputs_embeds")
-    tokens.meta.update(val=torch.empty(1, TOKENS, sum(widths(spec)), dtype=dtype, device="meta"), varies=Varies.WITH_TOKENS)
+    tokens.meta.update(
+        val=torch.empty(1, TOKENS, sum(widths(spec)), dtype=dtype, device="meta"), varies=Varies.WITH_TOKENS
+    )
     program = Program(graph, {}, torch.device(device), 20)
     edit = Editor(program, output := graph.output(tokens))
     edit.emit_known(TOKENS, aten.sym_size.int, tokens, 1)

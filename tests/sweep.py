@@ -35,7 +35,11 @@ def one_layer(family):
     config = tiny_config(family).to_dict()
     depth = next(keys for keys in SIZES if "n_layer" in keys)
     overrides = {key: 1 for key in depth if key in config}
-    overrides |= {key: value[:1] for key, value in config.items() if key.endswith(("layer_types", "_layers")) and isinstance(value, list)}
+    overrides |= {
+        key: value[:1]
+        for key, value in config.items()
+        if key.endswith(("layer_types", "_layers")) and isinstance(value, list)
+    }
     if "attention_types" in config:
         overrides = {"num_layers": 1, "attention_types": [[["global"], 1]]}
     try:
@@ -51,7 +55,9 @@ def check_window(family, model, ids):
     logits, row = in_chunks(fast, ids[:1], [5, 1, 70, 1])[0], ids[0]
     if len(fast.report.layers) == 1 and fast.report.positions == "cache":
         steps = (8, 9, 10, 76, 79)
-        return "kept tokens", max((logits[t] - kept_tokens_logits(model, row, t, SINKS, SIZE)).abs().max() for t in steps)
+        return "kept tokens", max(
+            (logits[t] - kept_tokens_logits(model, row, t, SINKS, SIZE)).abs().max() for t in steps
+        )
     error = (logits[: SINKS + SIZE] - own_logits(model, ids[:1, : SINKS + SIZE])[0]).abs().max()
     if len(fast.report.layers) > 1:
         return "until full", error
@@ -79,7 +85,10 @@ def check_family(family):
         oracle, window_error = check_window(family, model, ids)
         narrow = attnrewrite.compile(model, {"window": {"size": 78, "sinks": SINKS}, "fp8": {"kv": True}})
     whole = in_chunks(narrow, ids[:1], [80])
-    fp8_right = mean_kl(whole, in_chunks(narrow, ids[:1], [37, 1])) < FP8_CHUNKING_KL and 0 < mean_kl(expected, whole) < FP8_COST_KL
+    fp8_right = (
+        mean_kl(whole, in_chunks(narrow, ids[:1], [37, 1])) < FP8_CHUNKING_KL
+        and 0 < mean_kl(expected, whole) < FP8_COST_KL
+    )
     layers = fast.report.layers
     found = dict.fromkeys(part for layer in layers for part in f"{layer.encoding}, {layer.mask}".split(", "))
     detail = ", ".join(part for part in found if part not in ("none", "causal"))

@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite import ContextOverflow, InputError
-from tests.helpers import ROOT, assert_close, dense_logits, in_chunks, kept_tokens_logits, own_logits, random_ids, shared_model
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    dense_logits,
+    in_chunks,
+    kept_tokens_logits,
+    own_logits,
+    random_ids,
+    shared_model,
+)
 from tests.plain_gpt import PlainGPT
 from tests.tiny_models import tiny_model
 
@@ -27,7 +36,10 @@ def ring_model():
 
 def test_a_million_tokens_later_it_still_equals_the_model_on_the_kept_tokens():
     model = tiny_model("llama", num_hidden_layers=1)
-    fast, ids = attnrewrite.compile(model, {"window": {"size": 28, "sinks": 4}, "buckets": {"chunk": 4096}}), random_ids(1, 1_000_000)
+    fast, ids = (
+        attnrewrite.compile(model, {"window": {"size": 28, "sinks": 4}, "buckets": {"chunk": 4096}}),
+        random_ids(1, 1_000_000),
+    )
     cache = fast.new_cache()
     fast(ids[:, :100], cache=cache)
     early = cache.nbytes
@@ -52,7 +64,14 @@ def test_generate_outlives_the_trained_length_in_constant_memory():
         sizes.append(cache.nbytes)
         return scores
 
-    out = fast.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=2000, eos_token_id=None, logits_processor=[watch])
+    out = fast.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        cache=cache,
+        max_new_tokens=2000,
+        eos_token_id=None,
+        logits_processor=[watch],
+    )
     assert out.shape == (1, 2008) and sizes[100] == sizes[-1]
     assert torch.equal(torch.stack(list(islice(fast.stream(ids), 200)), 1), out[:, 8:208])
 
@@ -72,22 +91,31 @@ def test_global_layers_do_not_forget_with_the_local_ones():
 
 
 def test_each_kv_head_stores_only_its_longest_span():
-    fast = attnrewrite.compile(shared_model("llama"), {"window": {"size": [[8, 60, 61, 5], [9, 9, 9, "full"]], "sinks": 4}})
+    fast = attnrewrite.compile(
+        shared_model("llama"), {"window": {"size": [[8, 60, 61, 5], [9, 9, 9, "full"]], "sinks": 4}}
+    )
     cache = fast.new_cache()
     fast(random_ids(1, 500), cache=cache)
     assert cache.nbytes == (64 + 128 + 64 + 512) * 2 * 16 * 4 == fast.report.to_dict(length=500)["cache_bytes"]
 
 
 @settings(max_examples=15)
-@given(st.integers(1, 70), st.integers(0, 70), st.lists(st.sampled_from([1, 1, 2, 31, 64, 150]), min_size=1, max_size=8))
+@given(
+    st.integers(1, 70), st.integers(0, 70), st.lists(st.sampled_from([1, 1, 2, 31, 64, 150]), min_size=1, max_size=8)
+)
 def test_any_ring_and_chunking_equals_a_dense_mask(size, sinks, chunks):
     model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 300)
     plan = {"window": {"size": size, "sinks": sinks, "positions": "absolute"}, "buckets": {"size": 24, "chunk": 100}}
-    assert_close(in_chunks(attnrewrite.compile(model, plan), ids, chunks), dense_logits(model, ids, [[size] * 4], sinks))
+    assert_close(
+        in_chunks(attnrewrite.compile(model, plan), ids, chunks), dense_logits(model, ids, [[size] * 4], sinks)
+    )
 
 
 def test_one_bucket_is_allocated_once_and_reused():
-    fast, ids = attnrewrite.compile(shared_model("llama"), {"buckets": {"lengths": [256], "max_length": 256}}), random_ids(1, 32)
+    fast, ids = (
+        attnrewrite.compile(shared_model("llama"), {"buckets": {"lengths": [256], "max_length": 256}}),
+        random_ids(1, 32),
+    )
     fast.generate(ids, max_new_tokens=16)
     shapes, spare = fast.compiled_shapes, fast._runner.layout.spares[0][0][0]
     fast.generate(ids, min_new_tokens=128, max_new_tokens=128)
@@ -203,7 +231,10 @@ def test_a_cache_that_does_not_belong_is_refused(tmp_path):
     with pytest.raises(InputError, match="does not come from this compiled model"):
         other(random_ids(1, 1), cache=cache)
     whole = path.read_bytes()
-    for damaged, message in ((whole[:-100], "cut off"), (whole[:-100] + bytes([whole[-100] ^ 1]) + whole[-99:], "checksum")):
+    for damaged, message in (
+        (whole[:-100], "cut off"),
+        (whole[:-100] + bytes([whole[-100] ^ 1]) + whole[-99:], "checksum"),
+    ):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=message):
             fast.load_cache(path)

@@ -31,7 +31,9 @@ class Scripted:
                 raise KeyboardInterrupt
             return scores.index_fill(1, torch.tensor([token]), 1e9)
 
-        monkeypatch.setattr(self.fast._runner, "step", lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest))
+        monkeypatch.setattr(
+            self.fast._runner, "step", lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest)
+        )
         self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12, logits_processor=[force])
 
     def reply(self, user):
@@ -45,7 +47,11 @@ class Scripted:
 def test_turns_share_one_cache_and_no_token_is_fed_twice(monkeypatch):
     talk = Scripted(monkeypatch, "héllo<end>" * 12, system="Be brief.")
     assert [talk.reply(f"turn {turn}") for turn in range(12)] == ["héllo"] * 12
-    turns = [{"role": role, "content": text} for turn in range(12) for role, text in (("user", f"turn {turn}"), ("assistant", "héllo"))]
+    turns = [
+        {"role": role, "content": text}
+        for turn in range(12)
+        for role, text in (("user", f"turn {turn}"), ("assistant", "héllo"))
+    ]
     whole = talk.tokenizer.apply_chat_template([{"role": "system", "content": "Be brief."}, *turns], tokenize=False)
     assert talk.text + "<end>\n" == whole
     ids = torch.tensor([[*talk.fed, 2]])
@@ -59,7 +65,9 @@ def test_a_cut_or_interrupted_reply_stays_in_the_conversation(monkeypatch):
         talk.reply("b")
     assert talk.reply("c") == "ok"
     turn = "<start>user\n{}<end>\n<start>assistant\n{}"
-    assert talk.text == "<end>\n".join(turn.format(*said) for said in (("a", "twelve chars"), ("b", "sto"), ("c", "ok")))
+    assert talk.text == "<end>\n".join(
+        turn.format(*said) for said in (("a", "twelve chars"), ("b", "sto"), ("c", "ok"))
+    )
 
 
 @pytest.mark.parametrize(("template", "opening"), [(NO_SYSTEM_ROLE, "[U] Rules.\n\n"), (FOLDS_SYSTEM, "[U] {Rules.} ")])
@@ -82,9 +90,14 @@ def test_characters_stream_whole():
 
 
 def test_piped_turns_and_the_default_window(model_folder):
-    outcome = run_cli("chat", model_folder, "--max-new-tokens", 5, "--system", "Be brief.", stdin="\ufeffHi\r\n\r\nAgain\r\n")
+    outcome = run_cli(
+        "chat", model_folder, "--max-new-tokens", 5, "--system", "Be brief.", stdin="\ufeffHi\r\n\r\nAgain\r\n"
+    )
     assert outcome.code == 0 and "keeping 25 sinks and a window of 1020" in outcome.err
-    assert outcome.out == run_cli("chat", model_folder, "--max-new-tokens", 5, "--system", "Be brief.", stdin="Hi\nAgain").out
+    assert (
+        outcome.out
+        == run_cli("chat", model_folder, "--max-new-tokens", 5, "--system", "Be brief.", stdin="Hi\nAgain").out
+    )
     assert outcome.out.count("\n") >= 2
 
 

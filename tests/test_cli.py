@@ -20,13 +20,17 @@ def test_help_does_not_import_torch():
     assert all(name in done.stdout for name in "generate chat inspect verify calibrate search bench export".split())
 
 
-@pytest.mark.parametrize(("flags", "prompt"), [([], "<start>user\n[b]Hi<end>\n<start>assistant\n"), (["--raw"], "[b]Hi")])
+@pytest.mark.parametrize(
+    ("flags", "prompt"), [([], "<start>user\n[b]Hi<end>\n<start>assistant\n"), (["--raw"], "[b]Hi")]
+)
 def test_generate_prints_what_the_model_says(model_folder, tmp_path, flags, prompt):
     tokenizer = byte_tokenizer()
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     expected = shared_model("llama", vocab_size=259).generate(ids, max_new_tokens=8)[0, ids.shape[1] :]
     (path := tmp_path / "prompt.txt").write_text("\ufeff[b]Hi")
-    outcome = run_cli("generate", model_folder, "--prompt-file", path, "--max-new-tokens", 8, "--backend", "triton", *flags)
+    outcome = run_cli(
+        "generate", model_folder, "--prompt-file", path, "--max-new-tokens", 8, "--backend", "triton", *flags
+    )
     assert (outcome.code, outcome.out) == (0, tokenizer.decode(expected, skip_special_tokens=True) + "\n")
 
 
@@ -55,12 +59,21 @@ def test_a_folder_that_lacks_something(tmp_path):
 
 
 def test_inspect_needs_only_a_config(tmp_path):
-    sizes = {"hidden_size": 8192, "head_dim": 128, "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 28672}
+    sizes = {
+        "hidden_size": 8192,
+        "head_dim": 128,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "intermediate_size": 28672,
+    }
     tiny_config("llama", num_hidden_layers=3, vocab_size=128256, **sizes).save_pretrained(tmp_path)
     arguments = ["inspect", tmp_path, "--plan", ALL_PASSES, "--length", 8192, "--batch", 2, "--dtype", "bfloat16"]
     content = json.loads(run_cli(*arguments, "--json").out)
     assert [(layer["heads"], layer["kv_heads"], layer["slots"]) for layer in content["layers"]] == [(64, 8, 256)] * 3
-    assert content["cache_bytes"] == 3 * 2 * 8 * 256 * 2 * (128 + 4) and content["original_cache_bytes"] == 3 * 2 * 8 * 8192 * 2 * 128 * 2
+    assert (
+        content["cache_bytes"] == 3 * 2 * 8 * 256 * 2 * (128 + 4)
+        and content["original_cache_bytes"] == 3 * 2 * 8 * 8192 * 2 * 128 * 2
+    )
     shown = run_cli(*arguments).out
     assert "0-2" in shown and "64/8 of 128" in shown and max(map(len, shown.splitlines())) <= 80
 
@@ -74,7 +87,9 @@ def test_inspect_views(model_folder, tmp_path):
     assert "- expand_heads" in changes["gqa"] and "sink_query" in changes["window"]
     assert "+ quantize" in changes["fp8"] and "+ append" in changes["buckets"]
     compile("\n".join(content["kernel"]), "kernel", "exec")
-    assert {"attention", "append", "rope"} <= {element.text for element in ElementTree.parse(tmp_path / "graph.svg").iter()}
+    assert {"attention", "append", "rope"} <= {
+        element.text for element in ElementTree.parse(tmp_path / "graph.svg").iter()
+    }
 
 
 def test_search_writes_a_plan_within_its_budget(model_folder, tmp_path):
@@ -82,7 +97,9 @@ def test_search_writes_a_plan_within_its_budget(model_folder, tmp_path):
     arguments = ["search", model_folder, "--text", text, "--out", tmp_path / "plan.json", "--budget", 0.5]
     outcome = run_cli(*arguments, "--length", 256)
     assert outcome.code == 0 and "4 sinks + 124" in outcome.out
-    sizes = attnrewrite.compile(shared_model("llama", vocab_size=259), tmp_path / "plan.json").report.to_dict(length=256)
+    sizes = attnrewrite.compile(shared_model("llama", vocab_size=259), tmp_path / "plan.json").report.to_dict(
+        length=256
+    )
     assert 0.4 < sizes["cache_bytes"] / sizes["original_cache_bytes"] <= 0.5
     assert "part is held out" in run_cli(*arguments, "--length", 2048).err
 
@@ -95,8 +112,23 @@ def test_allocation_spends_bytes_where_they_save_most():
 
 def test_bench_from_a_config_alone(tmp_path):
     tiny_config("llama").save_pretrained(tmp_path)
-    flags = ["--random-weights", "--context", "16,300", "--steps", 2, "--repeats", 1, "--peers", "eager", "--plot", tmp_path / "plot.png"]
+    flags = [
+        "--random-weights",
+        "--context",
+        "16,300",
+        "--steps",
+        2,
+        "--repeats",
+        1,
+        "--peers",
+        "eager",
+        "--plot",
+        tmp_path / "plot.png",
+    ]
     rows = json.loads(run_cli("bench", tmp_path, "--plan", ALL_PASSES, *flags, "--json").out)["results"]
     cached = {(row["contender"], row["context"]): row["cache_bytes"] for row in rows}
-    assert cached["attnrewrite", 300] == 256 * 2 * 2 * 2 * (16 + 4) and cached["transformers", 300] == 306 * 2 * 2 * 2 * 16 * 4
+    assert (
+        cached["attnrewrite", 300] == 256 * 2 * 2 * 2 * (16 + 4)
+        and cached["transformers", 300] == 306 * 2 * 2 * 2 * 16 * 4
+    )
     assert len(rows) == 4 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

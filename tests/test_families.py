@@ -22,7 +22,11 @@ def test_family_is_right(family):
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("mamba", r"backbone\.layers\.\d\.mixer"), ("doge", r"model\.layers\.0\.self_attn"), ("jetmoe", r"self_attention\.experts")],
+    [
+        ("mamba", r"backbone\.layers\.\d\.mixer"),
+        ("doge", r"model\.layers\.0\.self_attn"),
+        ("jetmoe", r"self_attention\.experts"),
+    ],
 )
 def test_refusal_names_the_module(family, reason):
     with pytest.raises(attnrewrite.UnsupportedModel, match=reason):
@@ -54,7 +58,9 @@ def test_experts_that_no_token_chose_are_not_computed(family):
 
 def test_layers_that_share_keys_and_values_share_a_store():
     kinds = ["sliding_attention", "full_attention"] * 2
-    model = tiny_model("gemma3n_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds, intermediate_size=96)
+    model = tiny_model(
+        "gemma3n_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds, intermediate_size=96
+    )
     fast, ids = attnrewrite.compile(model), random_ids(2, 90)
     assert_close(in_chunks(fast, ids, [70, 1, 1]), own_logits(model, ids))
     assert [layer["cache_bytes"] > 0 for layer in fast.report.to_dict()["layers"]] == [True, True, False, False]
@@ -69,7 +75,13 @@ def llama_with(rope, **overrides):
     [
         {"rope_type": "linear", "factor": 3.0},
         {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
-        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
     ],
     ids=lambda rope: rope["rope_type"],
 )

@@ -27,7 +27,9 @@ def scales(tmp_path_factory):
 def quant_config(tmp_path):
     def write(mode="QUANTIZE", **keys):
         path = tmp_path / f"{mode}.json"
-        path.write_text(json.dumps({"method": "HOOKS", "mode": mode, "dump_stats_path": str(tmp_path / "out" / "measure"), **keys}))
+        path.write_text(
+            json.dumps({"method": "HOOKS", "mode": mode, "dump_stats_path": str(tmp_path / "out" / "measure"), **keys})
+        )
         return path
 
     return write
@@ -35,7 +37,12 @@ def quant_config(tmp_path):
 
 def test_calibration_records_the_largest_magnitudes(scales):
     seen = []
-    dense_logits(shared_model("llama"), random_ids(1, 128, seed=5).view(2, 64), [[None] * 4] * 2, store=lambda x: seen.append(x) or x)
+    dense_logits(
+        shared_model("llama"),
+        random_ids(1, 128, seed=5).view(2, 64),
+        [[None] * 4] * 2,
+        store=lambda x: seen.append(x) or x,
+    )
     content = json.loads(scales.read_text())
     recorded = [layer[name] for layer in content["layers"] for name in "kv"]
     torch.testing.assert_close(torch.tensor(recorded), torch.stack([x.abs().amax((0, 2, 3)) for x in seen]))
@@ -45,7 +52,11 @@ def test_calibration_records_the_largest_magnitudes(scales):
 
 def test_probabilities_stay_below_one_under_sink_logits(tmp_path):
     attnrewrite.calibrate(shared_model("gpt_oss"), random_ids(1, 32), tmp_path / "scales.json")
-    assert all(0 < p < 1 for layer in json.loads((tmp_path / "scales.json").read_text())["layers"] for p in layer["probabilities"])
+    assert all(
+        0 < p < 1
+        for layer in json.loads((tmp_path / "scales.json").read_text())["layers"]
+        for p in layer["probabilities"]
+    )
 
 
 @pytest.mark.gpu
@@ -75,7 +86,9 @@ def test_values_past_their_range_saturate_and_are_counted(scales):
 
 def test_the_cache_takes_little_more_than_a_byte_a_value():
     model = tiny_model("llama", head_dim=64).bfloat16()
-    wide, narrow = (attnrewrite.compile(model, plan)(random_ids(1, 100)).past_key_values.nbytes for plan in ("exact", "fp8"))
+    wide, narrow = (
+        attnrewrite.compile(model, plan)(random_ids(1, 100)).past_key_values.nbytes for plan in ("exact", "fp8")
+    )
     assert narrow / wide == 68 / 128
 
 
@@ -90,7 +103,10 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_a_long_prompt_makes_no_square_mask_and_no_wide_copy_of_the_cache():
-    fast = attnrewrite.compile(tiny_model("mixtral", sliding_window=None), {"fp8": {}, "buckets": {"size": 128, "max_length": 6016, "chunk": 64}})
+    fast = attnrewrite.compile(
+        tiny_model("mixtral", sliding_window=None),
+        {"fp8": {}, "buckets": {"size": 128, "max_length": 6016, "chunk": 64}},
+    )
     cache = fast.new_cache()
     fast(random_ids(1, 5900), cache=cache, logits_to_keep=1)
     with LargestTensor() as prefill:
@@ -107,7 +123,11 @@ def test_scales_that_do_not_fit_are_refused(scales, tmp_path):
             attnrewrite.compile(other, {"fp8": {"scales": scales}})
     attnrewrite.compile(tiny_model("llama").bfloat16(), {"fp8": {"scales": scales}})
     text, path = scales.read_text(), tmp_path / "damaged.json"
-    damages = {text[:-40]: "damaged", text.replace('"k": [', '"k": [-'): "damaged", text.replace('"version": 1', '"version": 9'): "version 9"}
+    damages = {
+        text[:-40]: "damaged",
+        text.replace('"k": [', '"k": [-'): "damaged",
+        text.replace('"version": 1', '"version": 9'): "version 9",
+    }
     for damaged, message in damages.items():
         path.write_text(damaged)
         with pytest.raises(PlanError, match=message):
@@ -123,7 +143,10 @@ def test_measure_then_quantize(quant_config):
     measuring = attnrewrite.compile(model, {"fp8": {"quant_config": quant_config("MEASURE")}})
     assert torch.equal(measuring.generate(ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
 
-    with pytest.warns(UserWarning, match=r"concerns weights.*Linear.*lm_head \(concerns weights\); blocklist name typo \(matches nothing"):
+    with pytest.warns(
+        UserWarning,
+        match=r"concerns weights.*Linear.*lm_head \(concerns weights\); blocklist name typo \(matches nothing",
+    ):
         fast = attnrewrite.compile(model, plan)
     specs = [ops.spec_of(node) for node in fast._planned.program.attentions()]
     assert [(spec.fp8_scores, spec.fp8_values) for spec in specs] == [(True, False)] * 2
@@ -149,7 +172,9 @@ def test_scale_methods(quant_config, method, fp8_max, expected):
 
 def test_allow_lists(quant_config):
     config = read_quant_config(quant_config(whitelist={"types": ["KVCache"], "names": ["0.attn.matmul_qk"]}))
-    admitted = [(module, op) for module in ("0.attn", "1.attn") for op in ("k_cache", "matmul_qk") if config.admits(module, op)]
+    admitted = [
+        (module, op) for module in ("0.attn", "1.attn") for op in ("k_cache", "matmul_qk") if config.admits(module, op)
+    ]
     assert admitted == [("0.attn", "k_cache"), ("0.attn", "matmul_qk"), ("1.attn", "k_cache")]
     assert not replace(config, blocked=config.allowed).admits("0.attn", "k_cache")
 

@@ -18,7 +18,10 @@ def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
         for rows in (ids, ids[:1]):
             assert_close(in_chunks(fast, rows, [70, 1, 1, 1, 1, 9, 60, 1]), own_logits(model, rows))
         with torch.inference_mode():
-            assert torch.equal(fast.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9), model.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9))
+            assert torch.equal(
+                fast.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9),
+                model.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9),
+            )
     assert torch._inductor.metrics.generated_kernel_count == generated
 
 

@@ -27,7 +27,12 @@ def test_compile_leaves_the_model_untouched_and_shares_its_weights():
 
     def state():
         modules = [(name, type(module), sorted(vars(module))) for name, module in model.named_modules()]
-        return modules, copy.deepcopy(vars(model.config)), model.generation_config.to_dict(), own_logits(model, ids).tolist()
+        return (
+            modules,
+            copy.deepcopy(vars(model.config)),
+            model.generation_config.to_dict(),
+            own_logits(model, ids).tolist(),
+        )
 
     before, random_state = state(), torch.get_rng_state()
     fast = attnrewrite.compile(model, "fp8")
@@ -68,7 +73,11 @@ def test_drafts_give_the_greedy_tokens_even_on_a_full_ring(plan):
     draft.generation_config.assistant_confidence_threshold = 0
     ids, options = random_ids(1, 25).repeat(1, 2), {"max_new_tokens": 50, "eos_token_id": None}
     greedy = fast.generate(ids, return_dict_in_generate=True, **options)
-    for drafting in ({"prompt_lookup_num_tokens": 5}, {"assistant_model": draft}, {"assistant_model": attnrewrite.compile(draft, plan)}):
+    for drafting in (
+        {"prompt_lookup_num_tokens": 5},
+        {"assistant_model": draft},
+        {"assistant_model": attnrewrite.compile(draft, plan)},
+    ):
         drafted = fast.generate(ids, return_dict_in_generate=True, **options, **drafting)
         assert torch.equal(drafted.sequences, greedy.sequences)
         assert drafted[CACHE_KEY].nbytes == greedy[CACHE_KEY].nbytes
@@ -84,7 +93,9 @@ def test_stop_strings_streamers_and_scores():
         options = {"stop_strings": [stop], "tokenizer": tokenizer, "streamer": streamer, "output_scores": True}
         results.append(model.generate(ids, max_new_tokens=30, return_dict_in_generate=True, **options))
         texts.append("".join(streamer))
-    assert torch.equal(results[0].sequences, results[1].sequences) and texts[0] == texts[1] and len(results[1].scores) < 30
+    assert (
+        torch.equal(results[0].sequences, results[1].sequences) and texts[0] == texts[1] and len(results[1].scores) < 30
+    )
     assert_close(torch.stack(results[1].scores), torch.stack(results[0].scores))
 
 
@@ -93,7 +104,9 @@ def test_a_cache_carried_between_calls(name):
     (model, fast), ids = pair(), random_ids(1, 9)
     cache = fast.new_cache()
     longer = torch.cat([fast.generate(ids, max_new_tokens=5, **{name: cache}), random_ids(1, 4, seed=1)], 1)
-    assert torch.equal(fast.generate(longer, max_new_tokens=5, **{name: cache}), model.generate(longer, max_new_tokens=5))
+    assert torch.equal(
+        fast.generate(longer, max_new_tokens=5, **{name: cache}), model.generate(longer, max_new_tokens=5)
+    )
     assert cache.lengths == (22,)
     with pytest.raises(InputError, match="pass the whole sequence"):
         fast.generate(ids, max_new_tokens=5, **{name: cache})
@@ -102,7 +115,10 @@ def test_a_cache_carried_between_calls(name):
 @pytest.mark.parametrize("plan", [{}, {"window": {"size": 12, "sinks": 4}}])
 def test_left_padded_rows_equal_their_solo_runs(plan):
     fast, ids = attnrewrite.compile(shared_model("llama"), plan), random_ids(3, 33)
-    mask, options = (torch.arange(33) >= torch.tensor([[32], [28], [0]])).long(), {"max_new_tokens": 40, "eos_token_id": None}
+    mask, options = (
+        (torch.arange(33) >= torch.tensor([[32], [28], [0]])).long(),
+        {"max_new_tokens": 40, "eos_token_id": None},
+    )
     together = fast.generate(ids * mask, attention_mask=mask, **options)
     for row, real in enumerate(mask.bool()):
         assert torch.equal(together[row, 33:], fast.generate(ids[row, real][None], **options)[0, -40:])
@@ -115,7 +131,9 @@ def test_stream_samples_as_generate_does():
     torch.manual_seed(0)
     assert torch.equal(torch.stack(list(islice(fast.stream(ids, **options), 20)), 1), expected)
     greedy = [int(token) for token in fast.stream(ids[:1], max_new_tokens=9)]
-    assert [int(token) for token in fast.stream(ids[:1], eos_token_id=greedy[4])] == greedy[: greedy.index(greedy[4]) + 1]
+    assert [int(token) for token in fast.stream(ids[:1], eos_token_id=greedy[4])] == greedy[
+        : greedy.index(greedy[4]) + 1
+    ]
     with pytest.raises(InputError, match="stop_strings"):
         fast.stream(ids, stop_strings=["x"])
 
@@ -156,7 +174,9 @@ def test_logits_to_keep_counts_columns():
     mask[1, :11] = 0
     expected = torch.stack([own_logits(model, ids[:1])[0, 11:], own_logits(model, ids[1:, 11:])[0]])
     assert_close(fast(ids, attention_mask=mask, logits_to_keep=13).logits, expected[:, -13:])
-    assert_close(fast(ids, attention_mask=mask, logits_to_keep=torch.tensor([29, 11, 20])).logits, expected[:, [18, 0, 9]])
+    assert_close(
+        fast(ids, attention_mask=mask, logits_to_keep=torch.tensor([29, 11, 20])).logits, expected[:, [18, 0, 9]]
+    )
 
 
 def test_labels_give_the_loss():
@@ -176,7 +196,9 @@ def test_inputs_embeds(family):
 
 def test_pipeline():
     options = {"max_new_tokens": 8, "do_sample": False}
-    own, ours = (transformers.pipeline("text-generation", model=x, tokenizer=byte_tokenizer(), device="cpu") for x in pair())
+    own, ours = (
+        transformers.pipeline("text-generation", model=x, tokenizer=byte_tokenizer(), device="cpu") for x in pair()
+    )
     assert ours("Hello", **options) == own("Hello", **options)
 
 
@@ -189,7 +211,10 @@ def test_a_compiled_model_cannot_be_converted_behind_the_original():
 
 def test_torch_compile_backend():
     model, plan = shared_model("mistral"), {"window": {"size": 5, "sinks": 2}}
-    fast, through_dynamo = attnrewrite.compile(model, plan), torch.compile(model, backend="attnrewrite", options={"plan": plan})
+    fast, through_dynamo = (
+        attnrewrite.compile(model, plan),
+        torch.compile(model, backend="attnrewrite", options={"plan": plan}),
+    )
     for shape, kept in (((1, 4), 0), ((2, 30), 2), ((3, 41), 3)):
         ids, mask = random_ids(*shape), torch.ones(shape, dtype=torch.long)
         mask[-1, 0] = 0
@@ -199,4 +224,7 @@ def test_torch_compile_backend():
     with pytest.raises(InputError, match="use_cache=False"):
         through_dynamo(ids)
     plain = PlainGPT()
-    assert_close(torch.compile(plain, backend="attnrewrite", options={"plan": plan})(ids), attnrewrite.compile(plain, plan)(ids).logits)
+    assert_close(
+        torch.compile(plain, backend="attnrewrite", options={"plan": plan})(ids),
+        attnrewrite.compile(plain, plan)(ids).logits,
+    )

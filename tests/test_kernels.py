@@ -66,7 +66,9 @@ specs = st.builds(
     softcap=st.sampled_from([None, 1.5]),
     native_window=st.sampled_from([FULL, FULL, 150]),
     slopes=st.sampled_from([(), (0.5, 0.1, 0.01, 0.0)]),
-) | st.builds(make_spec, native_chunk=st.sampled_from([5, 200]), sinks=st.sampled_from([0, 3]), span=st.sampled_from([9, 170]))
+) | st.builds(
+    make_spec, native_chunk=st.sampled_from([5, 200]), sinks=st.sampled_from([0, 3]), span=st.sampled_from([9, 170])
+)
 
 
 @pytest.mark.parametrize("name", ["reference", "torch", "triton"])
@@ -85,9 +87,21 @@ def test_any_spec_and_chunking(name):
 @pytest.mark.parametrize(
     ("spec", "options", "tolerance"),
     [
-        (make_spec(6, 3, 20, 12, sinks=3, spans=(5, 70, 1, 9, 33, 33), softcap=1.5, slopes=(0.1,) * 6), {"sink_logits": torch.ones(6)}, 1e-5),
-        (make_spec(3, 1, 64, sinks=4, span=60, cache_positions=True, native_window=62), {"fp8": LayerFp8(), "rope": "half"}, 1e-5),
-        (make_spec(), {"dtype": torch.bfloat16, "fp8": LayerFp8(v_cache=False, k_scales=(0.01, 0.01, 0.02, 0.02))}, 2e-2),
+        (
+            make_spec(6, 3, 20, 12, sinks=3, spans=(5, 70, 1, 9, 33, 33), softcap=1.5, slopes=(0.1,) * 6),
+            {"sink_logits": torch.ones(6)},
+            1e-5,
+        ),
+        (
+            make_spec(3, 1, 64, sinks=4, span=60, cache_positions=True, native_window=62),
+            {"fp8": LayerFp8(), "rope": "half"},
+            1e-5,
+        ),
+        (
+            make_spec(),
+            {"dtype": torch.bfloat16, "fp8": LayerFp8(v_cache=False, k_scales=(0.01, 0.01, 0.02, 0.02))},
+            2e-2,
+        ),
     ],
 )
 def test_the_native_decode_kernel(spec, options, tolerance, monkeypatch):
@@ -119,7 +133,9 @@ def test_unused_and_expired_slots_are_never_read(name, fp8):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_kernel_rounds_as_torch_does(dtype):
     spec = make_spec(1, 1, 256)
-    values = torch.cat([torch.linspace(-600, 600, 2400), torch.logspace(-12, 9, 2000, base=2), torch.arange(-360, 360) / 1024])
+    values = torch.cat(
+        [torch.linspace(-600, 600, 2400), torch.logspace(-12, 9, 2000, base=2), torch.arange(-360, 360) / 1024]
+    )
     qkv = values.view(1, 20, 256).repeat(1, 1, 3).to(dtype)
     runner = layer("triton", spec, dtype=dtype, fp8=LayerFp8(v_cache=False, k_scales=(1.0,)))
     feed(runner, qkv, [20], cache := runner.new_cache(1))
@@ -133,7 +149,10 @@ def test_a_cache_of_more_than_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 7 * 2**30:
         pytest.skip("needs 7 GiB of free memory")
     spec = make_spec(8, 8, 128)
-    qkv, runner = random_qkv(spec, 17, 40, torch.bfloat16), layer("triton", spec, dtype=torch.bfloat16, fp8=LayerFp8(), max_length=131072)
+    qkv, runner = (
+        random_qkv(spec, 17, 40, torch.bfloat16),
+        layer("triton", spec, dtype=torch.bfloat16, fp8=LayerFp8(), max_length=131072),
+    )
     assert_close(feed(runner, qkv, [38, 1, 1])[-1:], feed(runner, qkv[-1:], [38, 1, 1]), 1e-2)
 
 
@@ -164,6 +183,9 @@ def test_cards_without_fp8(capability, monkeypatch):
         with pytest.raises(attnrewrite.BackendUnavailable, match='7.5. Use backend = "torch"'):
             attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}})
         return
-    assert "FP8 decoded by bit shifts" in attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}}).report.layers[0].backend
+    assert (
+        "FP8 decoded by bit shifts"
+        in attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}}).report.layers[0].backend
+    )
     with pytest.raises(attnrewrite.BackendUnavailable, match=r"sm_89.*fp8.kv alone works"):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {"attention": True}})

@@ -52,7 +52,9 @@ def test_a_table_that_grows_on_demand_follows_max_length():
     model, ids = own_model("PackedRope"), random_ids(1, 130)
     with pytest.raises(attnrewrite.ContextOverflow, match=r"130 tokens .* allows 96.*max_length"):
         attnrewrite.compile(model)(ids)
-    assert_close(in_chunks(attnrewrite.compile(model, {"buckets": {"max_length": 200}}), ids, [9]), own_logits(model, ids))
+    assert_close(
+        in_chunks(attnrewrite.compile(model, {"buckets": {"max_length": 200}}), ids, [9]), own_logits(model, ids)
+    )
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
@@ -70,7 +72,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     ids = byte_tokenizer()("Hello", return_tensors="pt").input_ids
     for _ in range(6):
         ids = torch.cat([ids, own_logits(model, ids)[:, -1:].argmax(-1)], 1)
-    assert run_cli(*command, "--trust-remote-code").out == byte_tokenizer().decode(ids[0, 5:], skip_special_tokens=True) + "\n"
+    assert (
+        run_cli(*command, "--trust-remote-code").out
+        == byte_tokenizer().decode(ids[0, 5:], skip_special_tokens=True) + "\n"
+    )
 
 
 @pytest.mark.parametrize("last_only", [False, True])
@@ -102,7 +107,13 @@ def test_nf4_linears_stay_opaque(model_folder):
 
 
 def test_an_offloaded_model_is_refused(model_folder, tmp_path):
-    places = {"model.embed_tokens": "cpu", "model.layers": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "cpu"}
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.layers": "disk",
+        "model.norm": "cpu",
+        "model.rotary_emb": "cpu",
+        "lm_head": "cpu",
+    }
     model = AutoModelForCausalLM.from_pretrained(model_folder, device_map=places, offload_folder=tmp_path)
     with pytest.raises(attnrewrite.UnsupportedModel, match=r"offloaded.*single device"):
         attnrewrite.compile(model)

@@ -15,8 +15,15 @@ from tests.tiny_models import tiny_config, tiny_model
 def torchrun(*arguments, ranks=2, stdin=""):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d"]
     command = [*launcher, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", *arguments]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    done = subprocess.run([*map(str, command)], cwd=ROOT, env=environment, input=stdin, capture_output=True, text=True, timeout=900)
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+    }
+    done = subprocess.run(
+        [*map(str, command)], cwd=ROOT, env=environment, input=stdin, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -36,7 +43,9 @@ def test_the_command_line_prints_once(model_folder, tmp_path):
     attnrewrite.Plan(parallel={"tensor": 2}).save(plan := tmp_path / "plan.json")
     arguments, turns = ["chat", model_folder, "--max-new-tokens", 6], "Hi\nAgain\n"
     alone = run_cli(*arguments, "--plan", "exact", stdin=turns).out
-    assert torchrun("attnrewrite", *arguments, "--plan", plan, stdin=turns) == alone.replace("\r\n", "\n").replace("\r", "\n")
+    assert torchrun("attnrewrite", *arguments, "--plan", plan, stdin=turns) == alone.replace("\r\n", "\n").replace(
+        "\r", "\n"
+    )
 
 
 def test_a_world_unlike_the_plan(model_folder, monkeypatch):
@@ -47,7 +56,11 @@ def test_a_world_unlike_the_plan(model_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "message"), [("llama", 3, "do not divide among 3 ranks. Set parallel.tensor to one of [1, 2, 4]"), ("bitnet", 2, "cannot be split by heads")]
+    ("family", "ranks", "message"),
+    [
+        ("llama", 3, "do not divide among 3 ranks. Set parallel.tensor to one of [1, 2, 4]"),
+        ("bitnet", 2, "cannot be split by heads"),
+    ],
 )
 def test_what_cannot_be_split_is_refused(tmp_path, family, ranks, message):
     tiny_config(family).save_pretrained(tmp_path)
@@ -57,4 +70,7 @@ def test_what_cannot_be_split_is_refused(tmp_path, family, ranks, message):
 
 def test_kv_heads_are_replicated_among_more_ranks(model_folder, tmp_path):
     attnrewrite.Plan(parallel={"tensor": 4}).save(plan := tmp_path / "plan.json")
-    assert [layer["kv_heads"] for layer in json.loads(run_cli("inspect", model_folder, "--plan", plan, "--json").out)["layers"]] == [1, 1]
+    assert [
+        layer["kv_heads"]
+        for layer in json.loads(run_cli("inspect", model_folder, "--plan", plan, "--json").out)["layers"]
+    ] == [1, 1]

@@ -17,7 +17,9 @@ TOML = 'backend = "torch"\n\n[window]\nsize = ["full", [8, 16]]\nsinks = 4\n\n[f
 def test_every_form_gives_the_same_plan(tmp_path):
     plan = Plan.load(KEYS)
     (tmp_path / "plan.toml").write_text(TOML)
-    (tmp_path / "WINDOWS.TOML").write_bytes(b"\xef\xbb\xbf" + TOML.replace("\n", "\r\n").replace("full", "Full").encode())
+    (tmp_path / "WINDOWS.TOML").write_bytes(
+        b"\xef\xbb\xbf" + TOML.replace("\n", "\r\n").replace("full", "Full").encode()
+    )
     plan.save(tmp_path / "plan.json")
     assert all(Plan.load(path) == plan for path in tmp_path.iterdir())
     assert json.loads((tmp_path / "plan.json").read_text()) == {"version": 1, **KEYS}
@@ -52,7 +54,11 @@ def test_a_malformed_plan_names_its_fault(plan, message):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.toml", b"[window", "not valid TOML"), ("a.json", b'{"fuse": true, "fuse": false}', "twice"), ("a.toml", TOML.encode("utf-16"), "UTF-8")],
+    [
+        ("a.toml", b"[window", "not valid TOML"),
+        ("a.json", b'{"fuse": true, "fuse": false}', "twice"),
+        ("a.toml", TOML.encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_a_damaged_plan_file(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -88,14 +94,27 @@ def test_each_pass_is_visible_and_leaves_a_graph_that_runs():
     stages = attnrewrite.compile(model, plan)._planned.stages
     watched = (ops.expand_heads, ops.quantize, ops.append)
     counts = {name: [len(program.calls(op)) for op in watched] for name, program in stages.items()}
-    assert counts == {"rules": [4, 0, 0], "gqa": [0, 0, 0], "window": [0, 0, 0], "fp8": [0, 4, 0], "buckets": [0, 4, 2], "rows": [0, 4, 2]}
+    assert counts == {
+        "rules": [4, 0, 0],
+        "gqa": [0, 0, 0],
+        "window": [0, 0, 0],
+        "fp8": [0, 4, 0],
+        "buckets": [0, 4, 2],
+        "rows": [0, 4, 2],
+    }
     for name, span in (("rules", None), ("gqa", None), ("window", 9)):
         assert_close(stages[name].module()(ids, torch.arange(40)), dense_logits(model, ids, [[span] * 4] * 2, sinks=2))
 
 
 @pytest.mark.parametrize(
     ("alpha", "beta", "length", "span"),
-    [(0, 0.625, 2049, 1280), (-1024, 1.0, 1124, 128), (2048, 0.5, 1124, 1152), (0, 0.125, 2024, 256), (1024, 0.0, 8192, 1024)],
+    [
+        (0, 0.625, 2049, 1280),
+        (-1024, 1.0, 1124, 128),
+        (2048, 0.5, 1124, 1152),
+        (0, 0.125, 2024, 256),
+        (1024, 0.0, 8192, 1024),
+    ],
 )
 def test_moa_spans(alpha, beta, length, span):
     assert moa_span(alpha, beta, length) == span
@@ -112,7 +131,9 @@ def test_a_moa_file_beside_the_plan(tmp_path):
         attnrewrite.compile(model, {"window": {"file": tmp_path / "moa.json"}})
 
 
-@pytest.mark.parametrize(("sparsity", "spans"), [(0.5, [[None, 9], [9, None]]), (0, [[None, None]] * 2), (1, [[9, 9]] * 2)])
+@pytest.mark.parametrize(
+    ("sparsity", "spans"), [(0.5, [[None, 9], [9, None]]), (0, [[None, None]] * 2), (1, [[9, 9]] * 2)]
+)
 def test_a_duo_attention_folder(tmp_path, sparsity, spans):
     (tmp_path / "config.json").write_text('{"sink_size": 3, "recent_size": 8}')
     (tmp_path / "full_attention_heads.tsv").write_bytes(b"9.0e-01\t-1e-3\r\n0.4\t1.2\r\n\r\n")

@@ -52,12 +52,24 @@ class RunningMean(nn.Module):
 
 
 REFUSED = {
-    "softmax over queries": ({"softmax": lambda s: s.softmax(-2)}, r"attention.*softmax_attention.*expected -1, found -2"),
+    "softmax over queries": (
+        {"softmax": lambda s: s.softmax(-2)},
+        r"attention.*softmax_attention.*expected -1, found -2",
+    ),
     "no mask": ({"hidden": lambda n: future(n) & False}, "query 0 sees key 1"),
     "one key ahead": ({"hidden": lambda n: distance(n) < -1}, "sees key"),
-    "mask changes late": ({"hidden": lambda n: future(n) | (late(n, 1000) & (distance(n) == 5))}, "query 1,001 does not see key 996"),
-    "mask changes very late": ({"hidden": lambda n: future(n) | (late(n, 300_000) & (distance(n) == 5))}, "query 300,001"),
-    "threshold made by arithmetic": ({"hidden": lambda n: future(n) | ((torch.arange(n)[:, None] // 100 > 50) & (distance(n) == 5))}, "does not see"),
+    "mask changes late": (
+        {"hidden": lambda n: future(n) | (late(n, 1000) & (distance(n) == 5))},
+        "query 1,001 does not see key 996",
+    ),
+    "mask changes very late": (
+        {"hidden": lambda n: future(n) | (late(n, 300_000) & (distance(n) == 5))},
+        "query 300,001",
+    ),
+    "threshold made by arithmetic": (
+        {"hidden": lambda n: future(n) | ((torch.arange(n)[:, None] // 100 > 50) & (distance(n) == 5))},
+        "does not see",
+    ),
     "one odd stored entry": ({"hidden": OddEntry()}, "query 1,234 does not see key 77"),
     "dilated": ({"hidden": lambda n: future(n) | (distance(n) % 2 == 1)}, "not causal with a window"),
     "mask follows the length": ({"hidden": lambda n: future(n) | (distance(n) > n // 2)}, "not causal with a window"),
@@ -75,7 +87,10 @@ REFUSED = {
     "reshape across tokens": ({"before": lambda x: x.reshape(len(x), 32, -1).mT}, r"aten.reshape in attention"),
     "divided by the length": ({"before": lambda x: x / x.shape[1]}, "depends on their number"),
     "positions from the end": ({"before": lambda x: x + torch.arange(x.shape[1]).flip(0)[:, None]}, "position alone"),
-    "positions scaled by the length": ({"before": lambda x: x + torch.arange(x.shape[1])[:, None] / x.shape[1]}, "position alone"),
+    "positions scaled by the length": (
+        {"before": lambda x: x + torch.arange(x.shape[1])[:, None] / x.shape[1]},
+        "position alone",
+    ),
     "branch on a short length": ({"before": lambda x: x if x.shape[1] > 8 else -x}, "as the length grows"),
     "branch on the tokens": ({"before": lambda x: x if x.sum() > -1e9 else -x}, "attention"),
     "noise": ({"before": lambda x: x + torch.rand_like(x)}, "rand_like"),
@@ -103,7 +118,10 @@ ACCEPTED = {
     "window of 1,000": ({"hidden": lambda n: future(n) | (distance(n) >= 1000)}, "own window 1000"),
     "window of 1": ({"hidden": lambda n: distance(n) != 0}, "own window 1"),
     "transposed mask": ({"hidden": lambda n: torch.ones(n, n, dtype=torch.bool).tril(-1).T}, "causal"),
-    "chunks of 300": ({"hidden": lambda n: future(n) | (torch.arange(n)[:, None] // 300 != torch.arange(n) // 300)}, "own chunks 300"),
+    "chunks of 300": (
+        {"hidden": lambda n: future(n) | (torch.arange(n)[:, None] // 300 != torch.arange(n) // 300)},
+        "own chunks 300",
+    ),
     "linear bias": ({"scores": lambda s: s - 0.01 * distance(s.shape[-1])}, "causal"),
     "softcap": ({"scores": lambda s: 2 * (s / 2).tanh()}, "causal, softcap 2"),
     "peak subtracted": ({"softmax": lambda s: (s - s.amax(-1, keepdim=True)).softmax(-1)}, "causal"),

@@ -23,20 +23,28 @@ WINDOW = {"window": {"size": 100, "sinks": 4, "positions": "absolute"}}
 def test_a_right_lowering_passes(family, dtype, plan):
     result = attnrewrite.verify(tiny_model(family).to(dtype), plan, length=48)
     assert result.ok, result
-    assert "a bucket edge" in result.lowering.covered and ("past the window" in result.lowering.covered) == (family != "gpt2")
+    assert "a bucket edge" in result.lowering.covered and ("past the window" in result.lowering.covered) == (
+        family != "gpt2"
+    )
 
 
 def test_the_cost_is_measured_against_the_original():
     model, ids = shared_model("llama"), random_ids(1, 200)
     result = attnrewrite.verify(model, WINDOW, text=ids)
     assert result.ok and not result.cost.exact_plan
-    assert result.cost.kl == pytest.approx(mean_kl(own_logits(model, ids), dense_logits(model, ids, [[100] * 4] * 2, 4)), rel=1e-3)
+    assert result.cost.kl == pytest.approx(
+        mean_kl(own_logits(model, ids), dense_logits(model, ids, [[100] * 4] * 2, 4)), rel=1e-3
+    )
     assert result.cost.original_perplexity == pytest.approx(float(model(ids, labels=ids).loss.exp()), rel=1e-4)
 
 
 def plant_in_spec(monkeypatch, change):
     build = Attention.__init__
-    monkeypatch.setattr(Attention, "__init__", lambda self, spec, device: build(self, change(spec) if spec.layer == 1 and spec.spans else spec, device))
+    monkeypatch.setattr(
+        Attention,
+        "__init__",
+        lambda self, spec, device: build(self, change(spec) if spec.layer == 1 and spec.spans else spec, device),
+    )
 
 
 def window_off_by_one(monkeypatch):
@@ -51,18 +59,25 @@ def swapped_kv_heads(monkeypatch):
     attend = Attention.__call__
 
     def swapped(self, q, k, v, step, **extras):
-        return attend(self, q, *(x.flip(1) if self.spec.layer == 1 and self.spec.spans else x for x in (k, v)), step, **extras)
+        return attend(
+            self, q, *(x.flip(1) if self.spec.layer == 1 and self.spec.spans else x for x in (k, v)), step, **extras
+        )
 
     monkeypatch.setattr(Attention, "__call__", swapped)
 
 
 def stale_slot(monkeypatch):
     append = Append.__call__
-    monkeypatch.setattr(Append, "__call__", lambda self, stores, chunks, step: step.starts[0] == 128 or append(self, stores, chunks, step))
+    monkeypatch.setattr(
+        Append,
+        "__call__",
+        lambda self, stores, chunks, step: step.starts[0] == 128 or append(self, stores, chunks, step),
+    )
 
 
 @pytest.mark.parametrize(
-    ("plant", "layer", "token"), [(window_off_by_one, 1, 103), (wrong_scale, 1, 1), (swapped_kv_heads, 1, 0), (stale_slot, 0, 128)]
+    ("plant", "layer", "token"),
+    [(window_off_by_one, 1, 103), (wrong_scale, 1, 1), (swapped_kv_heads, 1, 0), (stale_slot, 0, 128)],
 )
 def test_a_planted_fault_names_its_first_layer(monkeypatch, plant, layer, token):
     plant(monkeypatch)

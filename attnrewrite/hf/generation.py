@@ -158,7 +158,11 @@ class Generator(PreTrainedModel, GenerationMixin):
             while produced != max_new_tokens and not (ends.numel() and finished.all()):
                 history = history[:, -_STREAM_HISTORY:]
                 scores = processors(history, self(fresh, mask, cache=cache, logits_to_keep=1).logits[:, -1].float())
-                token = self._agreed(torch.multinomial(scores.softmax(-1), 1)[:, 0]) if config.do_sample else scores.argmax(-1)
+                token = (
+                    self._agreed(torch.multinomial(scores.softmax(-1), 1)[:, 0])
+                    if config.do_sample
+                    else scores.argmax(-1)
+                )
                 if ends.numel():
                     token = torch.where(finished, history[:, -1], token)  # A finished row repeats its end token.
                     finished = torch.isin(token, ends)

@@ -35,7 +35,9 @@ class Editor:
     def constant(self, name: str, tensor: Tensor) -> Node:
         attributes, graph = self.program.attributes, self.program.graph
         path = next(path for index in range(len(attributes) + 1) if (path := f"{name}_{index}") not in attributes)
-        attributes[path] = tensor.to(self.program.device)
+        # Gaudi has no float64, and its backend reads such a constant on the host.
+        stays = tensor.dtype == torch.float64 and self.program.device.type == "hpu"
+        attributes[path] = tensor if stays else tensor.to(self.program.device)
         with graph.inserting_before(self.anchor):
             node = graph.create_node("get_attr", path)
         node.meta.update(val=torch.empty_like(tensor, device="meta"), varies=Varies.NEVER)

@@ -15,8 +15,11 @@ from attnrewrite.ir.specs import AttentionSpec
 def _define(
     function: Callable[..., Any], shape: Callable[..., Any] | None = None, mutates: tuple[str, ...] = ()
 ) -> Any:
-    op = torch.library.custom_op(f"attnrewrite::{function.__name__}", function, mutates_args=mutates)
-    op.register_fake(shape or function)
+    # Not custom_op, which in torch 2.11 fails on a call that leaves out an optional argument that it may mutate.
+    name = f"attnrewrite::{function.__name__}"
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutates))
+    torch.library.impl(name, "default", function)
+    torch.library.register_fake(name, shape or function)
     return getattr(torch.ops.attnrewrite, function.__name__).default
 
 

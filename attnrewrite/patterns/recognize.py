@@ -115,7 +115,12 @@ def _nearest_miss(node: Node) -> Miss | None:
             user for near in frontier for user in near.users if module_of(user).startswith(module_of(node))
         } - reached
         reached = reached | frontier
-    misses = [miss for near in sorted(reached, reverse=True) for miss in near.meta.get("misses", ()) if miss.rule not in _NOT_MIXING]
+    misses = [
+        miss
+        for near in sorted(reached, reverse=True)
+        for miss in near.meta.get("misses", ())
+        if miss.rule not in _NOT_MIXING
+    ]
     return max(
         misses, key=lambda miss: (miss.declined, miss.ops, miss.rule == attention.softmax_attention.name), default=None
     )

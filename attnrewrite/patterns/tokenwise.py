@@ -101,7 +101,9 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     if not all(_has_one_token_axis(shape_of(used)) for used in node.all_input_nodes if _follows_tokens(used)):
         return None
     # A roll by a multiple of the length would go unseen.
-    numbers = [number for number in tree_leaves([*node.args, *node.kwargs.values()]) if isinstance(number, int) and number]
+    numbers = [
+        number for number in tree_leaves([*node.args, *node.kwargs.values()]) if isinstance(number, int) and number
+    ]
     length = next((length for length in _TRIAL_LENGTHS if all(number % length for number in numbers)), 29)
     evaluate = Evaluator(program, length)
     whole = {
@@ -145,12 +147,7 @@ def _follows_tokens(node: Node) -> bool:
 def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int, length: int) -> Tensor:
     """The entries that belong to one token."""
     for axis in token_axes(shape):
-        return (
-            tensor.unflatten(axis, (-1, length, run))
-            .select(axis + 1, token)
-            .flatten(axis, axis + 1)
-            .contiguous()
-        )
+        return tensor.unflatten(axis, (-1, length, run)).select(axis + 1, token).flatten(axis, axis + 1).contiguous()
     return tensor
 
 

@@ -87,7 +87,12 @@ def apply_passes(program: Program, passes: Sequence[Pass]) -> Program:
 
 
 def plan_model(
-    model: nn.Module, plan: Plan, rules: Sequence[Rule], fp8_max: float = FP8_MAX, embedded: Tensor | None = None, rank: int = 0
+    model: nn.Module,
+    plan: Plan,
+    rules: Sequence[Rule],
+    fp8_max: float = FP8_MAX,
+    embedded: Tensor | None = None,
+    rank: int = 0,
 ) -> Planned:
     request = Request(model, embedded=embedded)
     program = recognize(request, rules)

@@ -33,6 +33,7 @@ class Owner:
     model: nn.Module
     passes: Sequence[Pass]
     horizon: int | None
+    fp8_max: float
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -40,6 +41,7 @@ class Owner:
         window = [[p.spans, p.sinks, p.cache_positions] for p in self.passes if isinstance(p, SlideWindow)]
         layers = (layer for p in self.passes if isinstance(p, Quantize) for layer in p.layers)
         fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
+        fp8 += [[self.fp8_max]] if fp8 else []
         shard = [[p.ranks, p.rank] for p in self.passes if isinstance(p, Shard)]
         plan = hashlib.sha256(json.dumps([window, fp8, self.horizon, shard]).encode()).hexdigest()
         return {"model": weights_digest(self.model), "plan": plan}

@@ -39,7 +39,7 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
         stores = stores_for(end, chunk)
         for width in sorted(by_class.values()):
             run(end, width, stores)
-        if getattr(backend, "compiles_store_shapes", False):
+        if backend.compiles_store_shapes:
             # A long prompt's first chunks fall in earlier buckets, with stores already sized for its end.
             for earlier in ends[:index]:
                 run(earlier, chunk, stores)

@@ -135,7 +135,8 @@ def bench(
             decode_ratio=ratio(timed, "decode_seconds"),
             cache_bytes=timed[-1].cache_bytes,
             peak_bytes=timed[-1].peak_bytes,
-            compile_seconds=max(first.whole_seconds - median(timed, "whole_seconds"), 0) + setup_seconds * (name == OURS),
+            compile_seconds=max(first.whole_seconds - median(timed, "whole_seconds"), 0)
+            + setup_seconds * (name == OURS),
         )
         for name, (first, *timed) in runs.items()
     ]
@@ -148,7 +149,7 @@ def _run(entrant: Contender, ids: Tensor, steps: int) -> Run:
             torch.get_device_module(ids.device).synchronize()
         return time.perf_counter()
 
-    with _peak_memory(ids.device) as peak:
+    with peak_memory(ids.device) as peak:
         began = now()
         logits, cache = entrant.start(ids, SETTLING_STEPS + steps)
         prefilled = settled = now()
@@ -160,7 +161,7 @@ def _run(entrant: Contender, ids: Tensor, steps: int) -> Run:
 
 
 @contextmanager
-def _peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
+def peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
     """Yields a function that gives the most memory in use since entry, beyond what was in use then."""
     gc.collect()
     if device.type != "cpu":
@@ -188,7 +189,11 @@ def _peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
 def plot(rows: Sequence[Row], path: Path, title: str, file_type: str) -> None:
     from matplotlib.figure import Figure
 
-    panels = {"prefill_tokens_per_second": "prefill, tokens/s", "decode_tokens_per_second": "decode, tokens/s", "cache_bytes": "cache, MiB"}
+    panels = {
+        "prefill_tokens_per_second": "prefill, tokens/s",
+        "decode_tokens_per_second": "decode, tokens/s",
+        "cache_bytes": "cache, MiB",
+    }
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, (field, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):

@@ -63,7 +63,11 @@ class Chat:
         special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
         own = fast.generation_config.eos_token_id
         closing = encode(self.tokenizer, template.end_of_turn, special=False)[:1]
-        self.ends = {*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id, *special.intersection(closing)}
+        self.ends = {
+            *(own if isinstance(own, list) else [own]),
+            self.tokenizer.eos_token_id,
+            *special.intersection(closing),
+        }
         self.stop_text = "" if special.intersection(closing) else template.end_of_turn
 
     def reply(self, user: str) -> Iterator[str]:
@@ -75,7 +79,9 @@ class Chat:
         self.known, self.offset, self.already_said = fresh, fed, ""
 
         decoder, held = Decoder(self.tokenizer), ""
-        for step in self.fast.stream(torch.tensor([fresh]), cache=self.cache, max_new_tokens=self.max_new_tokens, **self.sampling):
+        for step in self.fast.stream(
+            torch.tensor([fresh]), cache=self.cache, max_new_tokens=self.max_new_tokens, **self.sampling
+        ):
             if (token := int(step)) in self.ends:
                 break  # The next turn brings the template's own closing token.
             self.known.append(token)

@@ -44,9 +44,13 @@ class _Call:
         self.fast: CompiledModel | None = None
 
         uses_cache = given.pop("use_cache", None)
-        uses_cache = getattr(getattr(self.model, "config", None), "use_cache", False) if uses_cache is None else uses_cache
+        uses_cache = (
+            getattr(getattr(self.model, "config", None), "use_cache", False) if uses_cache is None else uses_cache
+        )
         if uses_cache or any(given.get(name) is not None for name in ("cache", "past_key_values")):
-            raise InputError(f'under torch.compile(backend="attnrewrite"), pass use_cache=False and no cache. {_USE_COMPILE}')
+            raise InputError(
+                f'under torch.compile(backend="attnrewrite"), pass use_cache=False and no cache. {_USE_COMPILE}'
+            )
         if getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False):
             raise UnsupportedModel(f"Dynamo breaks this model's forward into several graphs. {_USE_COMPILE}")
         results: Any = graph.graph.output_node().args[0]
@@ -58,7 +62,9 @@ class _Call:
         self.fixed, self.places = given, {}
         for place, (node, example) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)):
             for name, value in given.items():
-                if (value is example and isinstance(value, Tensor)) or (isinstance(example, torch.SymInt) and node.name.endswith(f"_{name}_")):
+                if (value is example and isinstance(value, Tensor)) or (
+                    isinstance(example, torch.SymInt) and node.name.endswith(f"_{name}_")
+                ):
                     self.places[name] = place
         if missing := [name for name, value in given.items() if isinstance(value, Tensor) and name not in self.places]:
             raise UnsupportedModel(f"the model ignores {missing[0]}; leave it out of the call")
@@ -75,16 +81,16 @@ class _Call:
 def _traced_call() -> tuple[nn.Module, dict[str, Any]]:
     """The module whose call Dynamo is compiling, and that call's arguments by name."""
     frame = InstructionTranslator.current_tx()
-    names, code = frame.f_locals, frame.f_code
-    owners = (getattr(value, "__self__", value) for value in names.values())
+    names, declared = frame.f_locals, inspect.getargs(frame.f_code)
+    # The frame is forward itself, or a wrapper that has the module among its arguments or in its closure.
+    positional = [*(names[name] for name in declared.args), *names.get(declared.varargs or "", ())]
+    owners = (getattr(value, "__self__", value) for value in (*positional, *names.values()))
     model = next((owner for owner in owners if isinstance(owner, nn.Module)), None)
     if model is None:
-        raise UnsupportedModel("the attnrewrite backend compiles a whole model: torch.compile(model, ...), not a function")
-    declared = inspect.getargs(code)
-    parameters = [name for name, p in inspect.signature(model.forward).parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    given = {name: names[name] for name in declared.args if names[name] is not model}
-    given |= dict(zip(parameters[len(given) :], names.get(declared.varargs or "", ()), strict=False))
+        raise UnsupportedModel("the attnrewrite backend compiles a whole model, as in torch.compile(model, ...)")
+    parameters = list(inspect.signature(model.forward).parameters)
+    given = dict(zip(parameters, (value for value in positional if value is not model), strict=False))
     given |= names.get(declared.varkw or "", {})
-    if parameters and parameters[0] in given:
+    if parameters[0] in given:
         given["input_ids"] = given.pop(parameters[0])
     return model, {name: value for name, value in given.items() if value is not None}

@@ -56,7 +56,9 @@ class Profiler(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is ops.attention:
             return self._attention(*args, **kwargs)
-        if getattr(target, "namespace", None) == "attnrewrite":  # Our ops have gradients only through their definitions.
+        if (
+            getattr(target, "namespace", None) == "attnrewrite"
+        ):  # Our ops have gradients only through their definitions.
             target = getattr(reference, target.overloadpacket.__name__)
         return super().call_function(target, args, kwargs)
 
@@ -87,7 +89,9 @@ class Profiler(fx.Interpreter):
                     self._add(spec, probe, queries, keys, weights, pull)
         self.seen = []
 
-    def _add(self, spec: AttentionSpec, probe: Probe, queries: Tensor, keys: Tensor, weights: Tensor, pull: Tensor) -> None:
+    def _add(
+        self, spec: AttentionSpec, probe: Probe, queries: Tensor, keys: Tensor, weights: Tensor, pull: Tensor
+    ) -> None:
         """`pull` is the gradient of the loss for each weight."""
         first_kept = torch.searchsorted(keys, queries[:, None] - self.spans + 1).expand(spec.heads, -1, -1)
 
@@ -98,9 +102,13 @@ class Profiler(fx.Interpreter):
         whole, lost = (weights * pull).sum(-1, keepdim=True), cut_off(weights)
         change = (whole * lost - cut_off(weights * pull)) / (1 - lost).clamp(min=1e-3)
         by_kv_head = (spec.kv_heads, spec.group)
-        self.losses.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (2 * probe.repeat)
+        self.losses.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (
+            2 * probe.repeat
+        )
         if queries[-1] >= probe.repeat:
-            at_source = (keys >= probe.source) & (keys < probe.source + probe.passage) & (queries[:, None] >= probe.repeat)
+            at_source = (
+                (keys >= probe.source) & (keys < probe.source + probe.passage) & (queries[:, None] >= probe.repeat)
+            )
             recall = cut_off(weights * at_source).sum(1) / probe.passage
             self.losses.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
 
@@ -108,4 +116,6 @@ class Profiler(fx.Interpreter):
 def _blocks(q: Tensor) -> list[tuple[Tensor, tuple[Tensor, Tensor]]]:
     """Queries in blocks, each with its start and count."""
     blocks = zip(range(0, q.shape[2], _QUERIES_AT_ONCE), q.split(_QUERIES_AT_ONCE, 2), strict=True)
-    return [(block, (torch.tensor([first], device=q.device), torch.tensor([block.shape[2]]))) for first, block in blocks]
+    return [
+        (block, (torch.tensor([first], device=q.device), torch.tensor([block.shape[2]]))) for first, block in blocks
+    ]

@@ -32,4 +32,6 @@ def perplexity(logits: Tensor, ids: Tensor) -> float:
 def compare(original: Tensor, planned: Tensor, ids: Tensor) -> Quality:
     """Logits [tokens, vocabulary] for the tokens `ids`."""
     agreement = float((original.argmax(-1) == planned.argmax(-1)).float().mean())
-    return Quality(float(divergences(original, planned).mean()), agreement, perplexity(planned, ids), perplexity(original, ids))
+    return Quality(
+        float(divergences(original, planned).mean()), agreement, perplexity(planned, ids), perplexity(original, ids)
+    )

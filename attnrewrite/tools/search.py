@@ -65,10 +65,14 @@ def search(
     """`budget` is the share of the dense cache at `length` tokens. The result is `base` with the window found."""
     check_is_runnable(model)
     if not 0 < budget < 1 or int(budget * ring_slots(0, length)) < _SLOT_STEP:
-        raise InputError(f"the budget must be below 1, and leave each head {_SLOT_STEP} slots: at least {_SLOT_STEP}/length")
+        raise InputError(
+            f"the budget must be below 1, and leave each head {_SLOT_STEP} slots: at least {_SLOT_STEP}/length"
+        )
     ids = token_ids(text, model, tokenizer, 64 * length)
     if len(ids) < 2 * length:
-        raise InputError(f"the text has {len(ids):,} tokens; a search at this length needs {2 * length:,}, as part is held out")
+        raise InputError(
+            f"the text has {len(ids):,} tokens; a search at this length needs {2 * length:,}, as part is held out"
+        )
     split = len(ids) - max(length, len(ids) // 4)
     trial = _Trial(model, base, rules, length)
     probes = _probes(ids[:split], length, _PROFILE_PROBES + _CHOICE_PROBES)
@@ -86,7 +90,9 @@ def search(
     costs = torch.tensor([[trial.bytes(layer, span) for span in candidates] for layer in trial.layer_of_head])
     allowance = budget * int(costs[:, -1].sum())
     if costs[:, 0].sum() > allowance:
-        raise InputError(f"the model's own windows leave no plan under a budget of {costs[:, 0].sum() / costs[:, -1].sum():.2f}")
+        raise InputError(
+            f"the model's own windows leave no plan under a budget of {costs[:, 0].sum() / costs[:, -1].sum():.2f}"
+        )
     picks = (allocate(text_loss + weight * recall_loss, costs, allowance) for weight in _RECALL_WEIGHTS)
     choices = list(dict.fromkeys(trial.by_layer([candidates[index] for index in pick]) for pick in picks))
     dense, *scores = trial.score(choices, probes[_PROFILE_PROBES:], "Trying allocations", progress)
@@ -96,7 +102,9 @@ def search(
     spans = range(_SLOT_STEP - SINKS, length, _SLOT_STEP)
     uniform = max(span for span in spans if sum(trial.bytes(layer, span) for layer in trial.layer_of_head) <= allowance)
     compared = [trial.by_layer([uniform] * len(costs)), best]
-    held_out = trial.score(compared, _probes(ids[split:], length, _HELD_OUT_PROBES), "Validating on held-out text", progress)
+    held_out = trial.score(
+        compared, _probes(ids[split:], length, _HELD_OUT_PROBES), "Validating on held-out text", progress
+    )
     sizes = tuple(tuple("full" if span == FULL else span for span in layer) for layer in best)
     plan = replace(base, window=Window(size=sizes, sinks=SINKS, positions="absolute"))
     return Search(plan, best, dict(zip(("dense", f"{SINKS} sinks + {uniform}", "searched"), held_out, strict=True)))
@@ -110,7 +118,9 @@ def _candidates(length: int) -> list[int]:
 
 def _probes(ids: Tensor, length: int, count: int) -> list[Probe]:
     """Pieces from all over the text, in no order, that end by repeating a passage from near their start."""
-    starts = torch.linspace(0, len(ids) - length, count).long()[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
+    starts = torch.linspace(0, len(ids) - length, count).long()[
+        torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    ]
     passage, probes = min(128, length // 8), []
     for index, start in enumerate(starts.tolist()):
         piece, source = ids[start : start + length].clone(), SINKS + (index * 7 % count) * passage // count
@@ -127,7 +137,11 @@ def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
     def best_upgrade(head: int) -> list[tuple[float, int, int]]:
         now = picks[head]
         extra = {to: cost[head][to] - cost[head][now] for to in range(now + 1, len(cost[head]))}
-        options = [((loss[head][to] - loss[head][now]) / max(more, 1e-9), to, head) for to, more in extra.items() if more <= left]
+        options = [
+            ((loss[head][to] - loss[head][now]) / max(more, 1e-9), to, head)
+            for to, more in extra.items()
+            if more <= left
+        ]
         return sorted(options)[:1]
 
     queue = sorted(option for head in range(len(picks)) for option in best_upgrade(head))
@@ -165,9 +179,13 @@ class _Trial:
         passes = list(EXACT_PASSES)
         if choice:
             groups = [layer.spec.heads // layer.kv_heads for layer in self.layers]
-            spans = tuple(tuple(span for span in heads for _ in range(group)) for heads, group in zip(choice, groups, strict=True))
+            spans = tuple(
+                tuple(span for span in heads for _ in range(group)) for heads, group in zip(choice, groups, strict=True)
+            )
             uniform = len({span for heads in spans for span in heads}) == 1
-            passes.append(SlideWindow(spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found)))
+            passes.append(
+                SlideWindow(spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found))
+            )
         return Runner(apply_passes(self.found, passes), self.backend, Buckets(size=_SLOT_STEP))
 
     def score(self, choices: Sequence[Choice], probes: Sequence[Probe], stage: str, progress: Progress) -> list[Score]:

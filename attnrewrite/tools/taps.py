@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import Varies, varies
@@ -31,12 +32,14 @@ class Tap(nn.Module):
         seen = {name: torch.cat([piece[name].float() for piece in self.pieces], 2) for name in self.pieces[0]}
         got, expected = seen.pop("out"), []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
-            block = {name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen}
+            block = {
+                name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen
+            }
             extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
             expected.append(reference.attention(**self.fixed | seen | block | extents, spec=self.spec.dumps()))
         wanted = torch.cat(expected, 2)
-        sizes = wanted.norm(dim=(0, 1, 3))
-        errors: Tensor = (got - wanted).norm(dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
+        sizes = vector_norm(wanted, dim=(0, 1, 3))
+        errors: Tensor = vector_norm(got - wanted, dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
         return errors.nan_to_num(torch.inf, torch.inf)
 
 
@@ -46,7 +49,11 @@ def with_taps(program: Program) -> tuple[Program, list[Tap]]:
     written = {store: chunk for stores, chunks, *_ in appends for store, chunk in zip(stores, chunks, strict=True)}
     for node in program.attentions():
         given: dict[str, Any] = dict(zip("qkv", node.args, strict=False)) | dict(node.kwargs) | {"out": node}
-        given = {name: written.get(value, value) for name, value in given.items() if name not in ("start", "count", "clipped")}
+        given = {
+            name: written.get(value, value)
+            for name, value in given.items()
+            if name not in ("start", "count", "clipped")
+        }
         by_token = {name: value for name, value in given.items() if varies(value) is Varies.WITH_TOKENS}
         fixed = {name: value for name, value in given.items() if name not in by_token}
         name = f"tap_{len(taps)}"

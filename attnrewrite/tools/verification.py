@@ -115,10 +115,14 @@ def verify(
 
 
 @torch.no_grad()
-def verify_compiled(fast: CompiledModel, text: str | Tensor | None, tokenizer: Any, length: int | None, progress: Progress) -> Verification:
+def verify_compiled(
+    fast: CompiledModel, text: str | Tensor | None, tokenizer: Any, length: int | None, progress: Progress
+) -> Verification:
     planned, runner = fast._planned, fast._runner
     specs = [ops.spec_of(node) for node in planned.program.attentions()]
-    windows = {spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL}
+    windows = {
+        spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL
+    }
     wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.window else 0), _LONGEST_RUN)
     wanted = min(wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.horizon is None else FULL)
     tokenizer = tokenizer or tokenizer_on_disk(planned.model)
@@ -135,11 +139,15 @@ def verify_compiled(fast: CompiledModel, text: str | Tensor | None, tokenizer: A
     if len(expected) < len(ids):  # The model gives logits for its last token only.
         ids = ids[:64]
         got = got[: len(ids)]
-        expected = torch.cat([original_logits(planned.model, ids[None, : end + 1].to(fast.device))[0] for end in range(len(ids))])
+        expected = torch.cat(
+            [original_logits(planned.model, ids[None, : end + 1].to(fast.device))[0] for end in range(len(ids))]
+        )
     quality = compare(expected, got, ids)
     progress("Comparing with the original", 1, 1)
     ok = quality.kl <= (_KL_TOLERANCE[fast.dtype] if planned.is_exact else torch.inf)
-    return Verification(lowering, Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source))
+    return Verification(
+        lowering, Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source)
+    )
 
 
 def _random_ids(runner: Runner, length: int) -> Tensor:
@@ -167,7 +175,11 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     tapped, taps = with_taps(planned.program)
-    runners = [Runner(planned.program, ReferenceBackend(), planned.plan.buckets), runner, Runner(tapped, runner.backend, planned.plan.buckets)]
+    runners = [
+        Runner(planned.program, ReferenceBackend(), planned.plan.buckets),
+        runner,
+        Runner(tapped, runner.backend, planned.plan.buckets),
+    ]
 
     logits = []
     for current in runners:

@@ -52,7 +52,9 @@ def _timed(routes: Sequence[Route], weights: Sequence[Tensor], rows: int, budget
     key = (weights[0].dtype, rows, torch.get_num_threads())
     if key not in _fastest:
         sample = [weights[0]]
-        sample += [weight for index, weight in enumerate(weights[1:], 2) if sum(w.nbytes for w in weights[:index]) <= budget]
+        sample += [
+            weight for index, weight in enumerate(weights[1:], 2) if sum(w.nbytes for w in weights[:index]) <= budget
+        ]
         inputs = [weight.new_ones(1, rows, weight.shape[1]) for weight in sample]
 
         def seconds(route: Route) -> float:

@@ -14,7 +14,12 @@ from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
-_POINTERS = ["const Value*"] * 2 + ["const KeyStore*", "const ValueStore*"] + ["const float*"] * 4 + ["const int64_t*", "float*"]
+_POINTERS = (
+    ["const Value*"] * 2
+    + ["const KeyStore*", "const ValueStore*"]
+    + ["const float*"] * 4
+    + ["const int64_t*", "float*"]
+)
 _UNUSED = torch.zeros(1)
 
 
@@ -26,7 +31,9 @@ def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
 def _build(definitions: str) -> Callable[..., None]:
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / 'decode.cpp').read_text()}"
+    source = (
+        f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / 'decode.cpp').read_text()}"
+    )
     kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding([*_POINTERS, *["int64_t"] * 7], source)
     return kernel
 
@@ -46,10 +53,26 @@ class NativeAttention(Attention):
             bounds = step.memo[self.geometry] = self._bounds(step)
         spec, (batch, kv_heads, capacity, _) = self.spec, k.shape
         k_scale, v_scale = extras.get("k_scale", _UNUSED), extras.get("v_scale", _UNUSED)
-        out = torch.empty_strided((1, spec.heads, batch, spec.value_size), (0, spec.value_size, spec.heads * spec.value_size, 1), dtype=torch.float32)
+        out = torch.empty_strided(
+            (1, spec.heads, batch, spec.value_size),
+            (0, spec.value_size, spec.heads * spec.value_size, 1),
+            dtype=torch.float32,
+        )
         self.kernel(
-            *(q := q.contiguous(), extras["sink_query"].contiguous() if "sink_query" in extras else q, k, v, k_scale, v_scale),
-            *(self.slopes, extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED, bounds, out),
+            *(
+                q := q.contiguous(),
+                extras["sink_query"].contiguous() if "sink_query" in extras else q,
+                k,
+                v,
+                k_scale,
+                v_scale,
+            ),
+            *(
+                self.slopes,
+                extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED,
+                bounds,
+                out,
+            ),
             *(batch, kv_heads, capacity, spec.sinks, int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)),
             torch.get_num_threads(),
         )
@@ -59,7 +82,9 @@ class NativeAttention(Attention):
         spec, rows = self.spec, []
         for token, count in zip(step.starts, step.counts, strict=True):
             by_span = {span: spec.first_visible(token, span) for span in set(spec.head_spans)}
-            rows.append([((token + 1) * count, *by_span[span], min(token, spec.last_position)) for span in spec.head_spans])
+            rows.append(
+                [((token + 1) * count, *by_span[span], min(token, spec.last_position)) for span in spec.head_spans]
+            )
         return torch.tensor(rows)
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:

@@ -29,7 +29,9 @@ class TritonBackend(Backend):
                 lowering.call(node, RoutedLinear(self.target), *node.args, lowering.step)
         execute = lowering.finish(fuse)
         # Opaque modules, observers and collectives may wait for the host, which a captured graph cannot do.
-        waits = program.graph.find_nodes(op="call_module") or program.calls(ops.observe) or program.calls(ops.all_reduce)
+        waits = (
+            program.graph.find_nodes(op="call_module") or program.calls(ops.observe) or program.calls(ops.all_reduce)
+        )
         on_card = program.device.type == "cuda" and not self.target.interpreted
         return Replay(execute, program.device) if on_card and not waits else execute
 

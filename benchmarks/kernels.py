@@ -1,0 +1,184 @@
+"""The attention kernels beside SDPA (flash, cuDNN) and compiled flex_attention. Results are checked before they are timed.
+
+With `--tiny` and TRITON_INTERPRET=1 it runs on a CPU, which tries this file's own code and measures nothing of use.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.triton.launch import Attention, Side
+from attnrewrite.backends.triton.target import find_target
+from attnrewrite.ir import reference
+from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.tools.bench import describe_device
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_CARD = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16
+Call = Callable[[], Tensor]
+
+
+def seconds(call: Call) -> float:
+    if ON_CARD:
+        from triton.testing import do_bench
+
+        return do_bench(call, warmup=25, rep=200, return_mode="median") / 1e3  # It empties the L2 cache between runs.
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, fp8: bool = False) -> Call:
+    """The last queries of each row, over keys that the stores already hold."""
+    (batch, _, width, _), length = q.shape, k.shape[2]
+    tensors = {"Q": q.transpose(0, 1).flatten(1, 2)[None], "K": k, "V": v}
+    for name in "KV" if fp8 else "":
+        tensors[f"{name}Scale"] = reference.absmax_scale(tensors[name])
+        tensors[name] = reference.quantize(tensors[name], tensors[f"{name}Scale"])
+    side = Side(spec.key_size, fp8, "dynamic" if fp8 else None)
+    kernel = Attention(spec, side, side, None, [*tensors], DTYPE, find_target(DEVICE), DEVICE)
+    step = Step([length - width] * batch, [width] * batch, width, length, DEVICE)
+    return lambda: kernel(step, **tensors)[0].unflatten(1, (batch, width)).transpose(0, 1)
+
+
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    def call() -> Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+    return call
+
+
+def flex(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    spans, sinks, length = (
+        torch.tensor(spec.head_spans, device=DEVICE),
+        torch.tensor(spec.sinks, device=DEVICE),
+        k.shape[2],
+    )
+
+    def causal(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return key <= query
+
+    def windowed(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & ((key < sinks) | (query - key < spans[head]))
+
+    build, attend = (torch.compile(f, dynamic=False) if ON_CARD else f for f in (create_block_mask, flex_attention))
+    mask = build(
+        windowed if spec.spans else causal,
+        None,
+        spec.heads if len(set(spec.spans)) > 1 else None,
+        length,
+        length,
+        DEVICE,
+    )
+    return lambda: attend(q, k, v, block_mask=mask, enable_gqa=True)
+
+
+def race(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, makers: dict[str, Callable[[], Call]]
+) -> dict[str, float]:
+    """Median seconds of each contender whose last queries equal the reference's."""
+    last = q[-1:, :, -16:]
+    extents = torch.tensor([k.shape[2] - last.shape[2]]), torch.tensor([last.shape[2]])
+    expected, calls = reference.attention(last, k[-1:], v[-1:], spec.dumps(), *extents).float(), {}
+    for name, make in makers.items():
+        try:
+            calls[name] = make()
+            error = (calls[name]()[-1:, :, -16:] - expected).norm() / expected.norm()
+        except RuntimeError as failure:
+            if name.startswith("ours"):
+                raise
+            calls.pop(name, None)
+            print(f"  ({name} does not run: {str(failure).splitlines()[0][:80]})")
+            continue
+        assert error < (0.1 if "fp8" in name else 0.02), f"{name} is off by {error:.3f}"
+    rounds = [{name: seconds(call) for name, call in calls.items()} for _ in range(3 if ON_CARD else 1)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+
+def inputs(spec: AttentionSpec, batch: int, width: int, length: int) -> list[Tensor]:
+    shapes = [(spec.heads, width), (spec.kv_heads, length), (spec.kv_heads, length)]
+    return [torch.randn(batch, *shape, spec.key_size, dtype=DTYPE, device=DEVICE) for shape in shapes]
+
+
+def sdpa_peers(*qkv: Tensor) -> dict[str, Callable[[], Call]]:
+    return {
+        "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION, *qkv),
+        "cuDNN": lambda: sdpa(SDPBackend.CUDNN_ATTENTION, *qkv),
+    }
+
+
+def prefill(dense: AttentionSpec, length: int, window: int) -> None:
+    by_kv_head = [FULL, window // 4, window, window // 2] * dense.kv_heads
+    masks = {
+        "causal": dense,
+        "sinks + window": replace(dense, sinks=4, spans=(window - 4,) * dense.heads),
+        "per-head spans": replace(
+            dense, sinks=4, spans=tuple(by_kv_head[head // dense.group] for head in range(dense.heads))
+        ),
+    }
+    qkv = inputs(dense, 1, length, length)
+    for title, spec in masks.items():
+        makers = {"ours": lambda spec=spec: ours(spec, *qkv), "flex": lambda spec=spec: flex(spec, *qkv)}
+        times = race(spec, *qkv, makers | (sdpa_peers(*qkv) if spec is dense else {}))
+        print(
+            f"prefill {length:>7,} {title:<15}",
+            *(f"{name} {took * 1e3:.2f} ms " for name, took in times.items()),
+            flush=True,
+        )
+
+
+def decode(spec: AttentionSpec, batch: int, length: int, bandwidth: float) -> None:
+    qkv = inputs(spec, batch, 1, length)
+    times = race(
+        spec,
+        *qkv,
+        {"ours": lambda: ours(spec, *qkv), "ours fp8": lambda: ours(spec, *qkv, fp8=True)} | sdpa_peers(*qkv),
+    )
+    summary = f"{2 * qkv[1].nbytes / times['ours'] / bandwidth:.0%} of copy bandwidth, fp8 {times['ours'] / times['ours fp8']:.2f}x"
+    print(
+        f"decode  {length:>7,} batch {batch:<9}",
+        *(f"{name} {took * 1e6:.0f} us " for name, took in times.items()),
+        summary,
+        flush=True,
+    )
+
+
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written, a second."""
+    source = torch.zeros(2**30 if ON_CARD else 2**22, dtype=torch.uint8, device=DEVICE)
+    target = source.clone()
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source))
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    tiny = parser.parse_args().tiny
+    spec = AttentionSpec(0, 4, 2, 16, 16, 0.25) if tiny else AttentionSpec(0, 32, 8, 128, 128, 128**-0.5)
+    lengths, window = ([128], 32) if tiny else ([8192, 32768, 131072], 4096)
+    torch._dynamo.config.recompile_limit = 32
+    bandwidth = copy_bandwidth()
+    print(
+        f"{describe_device(DEVICE)}, bfloat16, {spec.heads}/{spec.kv_heads} heads of {spec.key_size}; copies {bandwidth / 1e9:,.0f} GB/s"
+    )
+    for length in lengths:
+        prefill(spec, length, window)
+    for length in lengths:
+        decode(spec, 1, length, bandwidth)
+        decode(spec, 2 if tiny else 8, length, bandwidth)
+
+
+if __name__ == "__main__":
+    main()
