@@ -47,7 +47,7 @@ class CompiledModel(Generator):
 
     @property
     def compiled_shapes(self) -> int:
-        """How many shapes (batch size, decode or prefill, bucket) have run, and so been compiled where that is needed."""
+        """How many shapes (batch size, decode or prefill, bucket) have run, and so been compiled if need be."""
         return len(self._runner.shapes)
 
     def new_cache(self, batch_size: int = 1) -> Cache:
@@ -157,9 +157,7 @@ def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:
         raise InputError("pass either input_ids or inputs_embeds")
     tokens, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
     if not isinstance(tokens, Tensor) or tokens.dim() != rank or tokens.is_floating_point() != (rank == 3):
-        raise InputError(
-            "input_ids must be a tensor of integers [batch, tokens], and inputs_embeds one of floats [batch, tokens, size]"
-        )
+        raise InputError("input_ids must be integers [batch, tokens], and inputs_embeds floats [batch, tokens, size]")
     if not tokens.numel():
         raise InputError("the input is empty. Give at least one token, such as the tokenizer's BOS.")
     return tokens if rank == 3 else tokens.long()

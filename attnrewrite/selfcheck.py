@@ -39,7 +39,7 @@ def check_against_model(model: nn.Module, found: Program) -> None:
     error, allowed = (errors.median(), 0.15) if rough else (errors.max(), 2e-3)
     if not error <= allowed:
         raise UnsupportedModel(
-            f"the captured graph's logits differ from the model's by {float(error):.2g} of their size on a short input. "
+            f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input. "
             "The model keeps state between calls, draws random numbers or behaves differently when traced, "
             "or an added rule is wrong."
         )

@@ -146,7 +146,7 @@ class Stretch:
                 return rewrites.get(target, target)(*args, **kwargs)
 
         with torch.inference_mode(False), torch.no_grad():
-            examples = [x.clone() if x.is_inference() else x.detach() for x in inputs]
+            examples: list[Any] = [x.clone() if x.is_inference() else x.detach() for x in inputs]
             traced = make_fx(lambda *values: Rewriter(self.module).run(*values), tracing_mode="fake")(*examples)
             compiled: Any = torch._inductor.compile(traced, examples, _ONE_ROW_OPTIONS)
         return compiled  # type: ignore[no-any-return]

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx import Node, map_arg
 
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.fusion import fused
 from attnrewrite.ir import ops, reference
-from attnrewrite.ir.nodes import Varies
+from attnrewrite.ir.nodes import Varies, aten
 from attnrewrite.ir.program import Program
 
-_PLAIN = {
+_PLAIN: dict[Any, Any] = {
     ops.rope: reference.rope,
     ops.all_reduce: reference.all_reduce,
     ops.angles: reference.angles,
@@ -21,6 +22,18 @@ _PLAIN = {
     ops.quantize: reference.quantize,
 }
 """Ops whose definition is already as good as eager torch gets. Calling it directly skips the dispatcher."""
+
+
+_BOUND: dict[Any, Any] = {
+    aten.reshape.default: torch.reshape,
+    aten.permute.default: torch.permute,
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+    aten.mean.dim: torch.mean,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.rsqrt.default: torch.rsqrt,
+}
+"""The commonest ops, through bindings that cost half as much to call."""
 
 
 class Lowering:
@@ -59,7 +72,7 @@ class Lowering:
                 attributes[copy.name], copy.target = program.attributes[node.target], copy.name
             if node.target in (ops.all_reduce, ops.observe):
                 copy.meta["eager"] = True
-            copy.target = _PLAIN.get(copy.target, copy.target)
+            copy.target = _PLAIN.get(copy.target) or _BOUND.get(copy.target, copy.target)
         module = fx.GraphModule(attributes, fused(graph, program.device) if fuse else graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward

@@ -1,4 +1,4 @@
-"""The attention kernels beside SDPA (flash, cuDNN) and compiled flex_attention. Results are checked before they are timed.
+"""The attention kernels beside SDPA (flash, cuDNN) and compiled flex_attention. Results are checked, then timed.
 
 With `--tiny` and TRITON_INTERPRET=1 it runs on a CPU, which tries this file's own code and measures nothing of use.
 """
@@ -145,7 +145,8 @@ def decode(spec: AttentionSpec, batch: int, length: int, bandwidth: float) -> No
         *qkv,
         {"ours": lambda: ours(spec, *qkv), "ours fp8": lambda: ours(spec, *qkv, fp8=True)} | sdpa_peers(*qkv),
     )
-    summary = f"{2 * qkv[1].nbytes / times['ours'] / bandwidth:.0%} of copy bandwidth, fp8 {times['ours'] / times['ours fp8']:.2f}x"
+    summary = f"{2 * qkv[1].nbytes / times['ours'] / bandwidth:.0%} of copy bandwidth, "
+    summary += f"fp8 {times['ours'] / times['ours fp8']:.2f}x"
     print(
         f"decode  {length:>7,} batch {batch:<9}",
         *(f"{name} {took * 1e6:.0f} us " for name, took in times.items()),
@@ -170,9 +171,8 @@ def main() -> None:
     lengths, window = ([128], 32) if tiny else ([8192, 32768, 131072], 4096)
     torch._dynamo.config.recompile_limit = 32
     bandwidth = copy_bandwidth()
-    print(
-        f"{describe_device(DEVICE)}, bfloat16, {spec.heads}/{spec.kv_heads} heads of {spec.key_size}; copies {bandwidth / 1e9:,.0f} GB/s"
-    )
+    print(f"{describe_device(DEVICE)}, which copies {bandwidth / 1e9:,.0f} GB/s")
+    print(f"bfloat16, {spec.heads} query and {spec.kv_heads} KV heads of {spec.key_size}")
     for length in lengths:
         prefill(spec, length, window)
     for length in lengths:

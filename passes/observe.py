@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from attnrewrite.passes.base import Pass
 from torch import Tensor
 
 from attnrewrite import ranks
@@ -13,6 +12,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import operand
 from attnrewrite.ir.program import Program
+from attnrewrite.passes.base import Pass
 
 
 @dataclass(frozen=True)

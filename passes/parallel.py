@@ -7,7 +7,6 @@ them, which is some heads of an attention or some columns of an MLP, and one all
 from dataclasses import dataclass
 
 import torch
-from attnrewrite.passes.base import Pass
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -29,6 +28,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.program import Program
 from attnrewrite.parallel.demand import PROJECTIONS, Part, Region, find_region
+from attnrewrite.passes.base import Pass
 
 
 @dataclass(frozen=True)

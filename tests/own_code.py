@@ -33,7 +33,7 @@ def merged(heads):
 
 
 class PackedRope(nn.Module):
-    """Baichuan2-7B: one fused projection, tables in plain attributes that grow on demand, SDPA with an additive mask."""
+    """Baichuan2-7B: one fused projection, growing tables in plain attributes, SDPA with an additive mask."""
 
     def __init__(self):
         super().__init__()

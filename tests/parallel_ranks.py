@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -30,7 +31,7 @@ def numbers(folder):
             alone, shared = pair(tiny_model(family), plan)
             assert_close(in_chunks(shared, ids, [70, 1, 1]), alone(ids).logits, 2e-4)
             assert len(shared._planned.program.calls(ops.all_reduce)) == 4
-    # One KV head and parallel blocks, fused projections with ALiBi, sink logits and biased experts, a norm over all heads.
+    # One KV head and parallel blocks, fused ALiBi heads, sink logits and biased experts, a norm over all heads.
     for family, sums in {"falcon": 2, "bloom": 4, "gpt_oss": 4, "olmo2": 4}.items():
         shared = attnrewrite.compile(model := tiny_model(family), TWO)
         assert_close(in_chunks(shared, ids, [70, 1]), own_logits(model, ids), 2e-4)
@@ -40,7 +41,7 @@ def numbers(folder):
     attnrewrite.calibrate(model, ids, folder / "shared.json", plan=TWO)
     attnrewrite.calibrate(model, ids, own := folder / f"{os.environ['RANK']}.json")
     tables = (
-        [sum(layer.values(), []) for layer in json.loads(path.read_text())["layers"]]
+        [[*chain(*layer.values())] for layer in json.loads(path.read_text())["layers"]]
         for path in (own, folder / "shared.json")
     )
     assert_close(*map(torch.tensor, tables))

@@ -106,35 +106,46 @@ def _check_in_worker(family):
     return outcome
 
 
+PAGE = """\
+# Families
+
+{count} of the {attention} transformers families in which only attention mixes tokens compile and match the original.
+Another {other} are recurrent, convolutional, not causal or masked by their data, and must be right or refused.
+`make families` wrote this page, on a CPU with torch {torch} and transformers {transformers}.
+
+Each family is a random two-layer float32 model, and must match within 2e-3: in a padded batch, through chunked
+prefill, decoding and bucket changes. It then runs with sinks and an FP8 cache, where chunking must change the
+logits by a KL under 2e-3. The last column says how its window was checked:
+
+- **kept tokens**: a one-layer model equals the original run on the kept tokens alone.
+- **forgetting**: with absolute positions, a one-layer model ignores the tokens that it dropped and heeds the rest.
+- **until full**: the family has no form with one attention, so it equals the original until the window fills.
+
+| family | found | largest error | positions under a window | window check |
+|---|---|---|---|---|
+{right}
+
+## Refused
+
+| family | reason |
+|---|---|
+{refused}
+"""
+
+
 def write_table(outcomes):
     right = [outcome for outcome in outcomes if outcome.status == "right"]
     count = sum(outcome.family in FAMILIES["attention"] for outcome in right)
-    lines = [
-        "# Families",
-        "",
-        f"{count} of the {len(FAMILIES['attention'])} transformers families in which only attention mixes tokens compile and match",
-        f"the original. The list also holds {len(FAMILIES['other'])} that are recurrent, convolutional, not causal or masked by their data.",
-        f"`make families` wrote this page, on a CPU with torch {torch.__version__} and transformers {transformers.__version__}.",
-        "",
-        f"Each family is a random two-layer float32 model, and must match within {TOLERANCE:g}: in a padded batch, through chunked",
-        "prefill, decoding and bucket changes. It then runs with sinks and an FP8 cache, where chunking must change",
-        f"the logits by a KL under {FP8_CHUNKING_KL:g}. The last column says how its window was checked:",
-        "",
-        "- **kept tokens**: a one-layer model equals the original run on the kept tokens alone.",
-        "- **forgetting**: with absolute positions, a one-layer model ignores the tokens it has dropped and heeds the rest.",
-        "- **until full**: the family cannot be built with one attention, so it equals the original until the window fills.",
-        "",
-        "| family | found | largest error | positions under a window | window check |",
-        "|---|---|---|---|---|",
-        *(f"| {o.family} | {o.detail} | {o.error:.0e} | {o.positions} | {o.window} |" for o in right),
-        "",
-        "## Refused",
-        "",
-        "| family | reason |",
-        "|---|---|",
-        *(f"| {o.family} | {o.detail} |" for o in outcomes if o.status == "refused"),
-    ]
-    (ROOT / "docs" / "families.md").write_text("\n".join(lines) + "\n")
+    page = PAGE.format(
+        count=count,
+        attention=len(FAMILIES["attention"]),
+        other=len(FAMILIES["other"]),
+        torch=torch.__version__,
+        transformers=transformers.__version__,
+        right="\n".join(f"| {o.family} | {o.detail} | {o.error:.0e} | {o.positions} | {o.window} |" for o in right),
+        refused="\n".join(f"| {o.family} | {o.detail} |" for o in outcomes if o.status == "refused"),
+    )
+    (ROOT / "docs" / "families.md").write_text(page)
     return count
 
 

@@ -15,9 +15,13 @@ ALL_PASSES = ROOT / "examples" / "all_passes.toml"
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from attnrewrite.cli.app import app; app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    code = "import sys; from attnrewrite.cli.app import app; app(['--help'], standalone_mode=False)"
+    code += "; sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert all(name in done.stdout for name in "generate chat inspect verify calibrate search bench export".split())
+    assert all(
+        name in done.stdout
+        for name in ["generate", "chat", "inspect", "verify", "calibrate", "search", "bench", "export"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_cards_without_fp8(capability, monkeypatch):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton"})
     monkeypatch.setattr("attnrewrite.backends.triton.target.find_target", lambda _: find_target(torch.device("cuda")))
     if capability < (8, 0):
-        with pytest.raises(attnrewrite.BackendUnavailable, match='7.5. Use backend = "torch"'):
+        with pytest.raises(attnrewrite.BackendUnavailable, match=r'7\.5\. Use backend = "torch"'):
             attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}})
         return
     assert (

@@ -49,7 +49,7 @@ def test_the_command_line_prints_once(model_folder, tmp_path):
 
 
 def test_a_world_unlike_the_plan(model_folder, monkeypatch):
-    with pytest.raises(attnrewrite.PlanError, match="world size is 1.*--nproc-per-node 2"):
+    with pytest.raises(attnrewrite.PlanError, match=r"world size is 1.*--nproc-per-node 2"):
         attnrewrite.compile(shared_model("llama"), {"parallel": {"tensor": 2}})
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "world size is 2" in run_cli("generate", model_folder, "--prompt", "Hi").err

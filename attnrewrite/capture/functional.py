@@ -19,6 +19,10 @@ def _mutates(node: Node) -> bool:
     return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 
 
+def _share_memory(a: Node, b: Node) -> bool:
+    return "storage" in a.meta and "storage" in b.meta and a.meta["storage"] == b.meta["storage"]
+
+
 class _Rewriter:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -32,9 +36,8 @@ class _Rewriter:
             editor = Editor(self.program, node)
             first = node.args[0] if node.args else None
             node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda used: self._read(used, editor))  # noqa: B023
-            if isinstance(first, Node) and "storage" in node.meta and "storage" in first.meta:
-                if node.meta["storage"] == first.meta["storage"]:
-                    self.viewed[node] = first
+            if isinstance(first, Node) and _share_memory(node, first):
+                self.viewed[node] = first
             if _mutates(node):
                 value = self._pure(node, editor)
                 self._write(self.viewed[node], value, editor)

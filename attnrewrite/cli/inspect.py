@@ -97,13 +97,14 @@ def _print_table(content: dict[str, Any]) -> None:
     alike: dict[tuple[str, ...], list[int]] = {}
     for layer in content["layers"]:
         sizes = "/".join(map(str, dict.fromkeys((layer["key_size"], layer["value_size"]))))
-        row = (
+        dtype = layer["cache_dtype"].replace("float8_e4m3fn", "fp8")
+        row: tuple[str, ...] = (
             layer["rule"].removesuffix("_attention"),
             f"{layer['heads']}/{layer['kv_heads']} of {sizes}",
             layer["mask"],
             f"{layer['encoding']}, {layer['positions']}".removeprefix("none, "),
             layer["backend"],
-            f"{size(layer['cache_bytes'])}\n{layer['cache_dtype'].replace('float8_e4m3fn', 'fp8')}\n{layer['slots']} slots",
+            f"{size(layer['cache_bytes'])}\n{dtype}\n{layer['slots']} slots",
         )
         alike.setdefault(row, []).append(layer["index"])
     rows = table("layers", "rule", "heads", "mask", "positions", "backend", "cache each", numbers=1)
@@ -114,7 +115,8 @@ def _print_table(content: dict[str, Any]) -> None:
     stdout.print(rows)
     ours, own = content["cache_bytes"], content["original_cache_bytes"]
     stdout.print(
-        f"\ncache for {content['batch']} x {content['length']:,} tokens: {size(ours)}, {ours / own:.3f} of the original's {size(own)}"
+        f"\ncache for {content['batch']} x {content['length']:,} tokens: "
+        f"{size(ours)}, {ours / own:.3f} of the original's {size(own)}"
     )
     for text in content["notes"]:
         stdout.print(plain(text), style="dim")

@@ -23,8 +23,10 @@ _OURS_TO_DECIDE = {
     "prefill_chunk_size": "set buckets.chunk in the plan",
 }
 _NEEDS_INTERNALS = ("output_attentions", "output_hidden_states", "dola_layers", "assistant_early_exit")
-_NOT_IN_A_STREAM = ("max_length", "min_length", "min_new_tokens", "stop_strings", "max_time", "forced_eos_token_id")
-_NOT_IN_A_STREAM += ("guidance_scale", "exponential_decay_length_penalty", "return_dict_in_generate", "token_healing")
+_NOT_IN_A_STREAM = {
+    *("max_length", "min_length", "min_new_tokens", "max_time", "stop_strings", "forced_eos_token_id"),
+    *("guidance_scale", "exponential_decay_length_penalty", "return_dict_in_generate", "token_healing"),
+}
 
 
 def output(logits: Tensor, cache: Cache | None, loss: Tensor | None) -> Any:
@@ -42,6 +44,7 @@ def given_cache(cache: Any, past_key_values: Any) -> Cache | None:
 
 class Generator(PreTrainedModel, GenerationMixin):
     _supports_sdpa = True
+    generation_config: Any
 
     def __init__(self, model: nn.Module, vocabulary: int) -> None:
         # A copy, since PreTrainedModel writes to its config.
@@ -52,7 +55,7 @@ class Generator(PreTrainedModel, GenerationMixin):
             config.vocab_size = vocabulary
         super().__init__(config)
         if isinstance(getattr(model, "generation_config", None), GenerationConfig):
-            self.generation_config = copy.deepcopy(model.generation_config)  # type: ignore[assignment]
+            self.generation_config = copy.deepcopy(model.generation_config)
         # These described the original's cache.
         self.generation_config.cache_implementation, self.generation_config.use_cache = None, True
         self.training = False

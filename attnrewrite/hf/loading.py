@@ -62,7 +62,7 @@ class Checkpoint:
     def weightless_model(self, dtype: torch.dtype | None) -> nn.Module:
         """Parameters on the meta device. Buffers stay real, since they hold frequencies and masks."""
 
-        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
             return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):

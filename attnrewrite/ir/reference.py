@@ -63,7 +63,7 @@ def probabilities(
     sink_query: Tensor | None,
     sink_logits: Tensor | None,
 ) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
-    """For each row: its packed columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
+    """For each row: its columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
     width = q.shape[2] // len(k)
     starts, counts = ([0], [width]) if start is None or count is None else (start.tolist(), count.tolist())
     for row, (first, real) in enumerate(zip(starts, counts, strict=True)):
@@ -127,7 +127,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
 def swap_pairs(x: Tensor, pairing: str) -> Tensor:
     if pairing == "half":
         return x.roll(x.shape[-1] // 2, -1)
-    return x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return torch.unflatten(x, -1, (-1, 2)).flip(-1).flatten(-2)
 
 
 def angles(positions: Tensor, frequencies: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _is_identity(node: Node) -> bool:
     if node.target is aten.permute.default:
         return node.args[1] == list(range(len(shape_of(node))))
     if node.target in (aten.to.dtype, aten.mul.Tensor) and isinstance(node.args[0], Node):
-        keeps_values = node.target is aten.to.dtype or node.args[1] == 1
+        keeps_values = node.target is aten.to.dtype or bool(node.args[1] == 1)
         return keeps_values and dtype_of(node) == dtype_of(operand(node))
     return node.target in (aten.alias.default, aten.clone.default)
 

@@ -27,7 +27,7 @@ class Spec:
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        spec = _parse(cls, text)
+        spec = _parse(cls, text)  # type: ignore[arg-type]
         assert isinstance(spec, cls)
         return spec
 

@@ -57,13 +57,13 @@ def demands(node: Node, part: Part) -> Demands | None:
     if node.target is ops.attention and part.axis == -3:
         shared = _groups(part, ops.spec_of(node).group)
         per_head = {x: part.along(-1) for x in node.kwargs.values() if isinstance(x, Node)}
-        return shared and {operand(node): part, operand(node, 1): shared, operand(node, 2): shared, **per_head}
+        return {operand(node): part, operand(node, 1): shared, operand(node, 2): shared, **per_head} if shared else None
     if node.target is ops.expand_heads and part.axis == -3:
         shared = _groups(part, int(str(node.args[1])))
-        return shared and {inputs[0]: shared}
+        return {inputs[0]: shared} if shared else None
     if name == "reshape":
         before = _before_reshape(node, part)
-        return before and {inputs[0]: before}
+        return {inputs[0]: before} if before else None
     if name == "permute":
         order: Any = node.args[1]
         return {inputs[0]: part.along(order[part.axis] - rank)}

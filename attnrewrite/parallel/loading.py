@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,12 +23,12 @@ def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:
     def remember(parent: nn.Module, name: str, child: nn.Module) -> None:
         places[id(child)] = parent, name
 
-    def cut(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def cut(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or (part := parts.get(path_of(module, name))) is None:
             return None
         shard = take(weight, part)
         vars(shard).update(vars(weight))  # transformers marks the weights that it has loaded.
-        return shard  # type: ignore[return-value]
+        return shard
 
     with (
         registry.register_module_module_registration_hook(remember),

@@ -100,7 +100,7 @@ def _spelled_out(match: Match) -> Node:
     if math.prod(outer) != math.prod(product[:-2]):
         raise Mismatch("several heads share one matrix of scores")
     q, k = (_heads(match, x, product[:-2]) for x in (match["q"], match.transpose(match["keys"])))
-    sinks = match["sinks"] if "sinks" in match else None
+    sinks = match.captures.get("sinks")
     if sinks is not None:
         per_head = shape_of(match["scores"])[:-2] + ((1, 1) if "sink_column" in match else (1,))
         if math.prod(shape_of(sinks)) != math.prod(outer) or per_head[-len(shape_of(sinks)) :] != shape_of(sinks):

@@ -142,9 +142,9 @@ class Call(Pattern):
         if not isinstance(value, Node) or op_name(value) != self.name:
             progress.fail(state, self.name, value)
             return
-        given = arguments(value) if hasattr(value.target, "_schema") else dict(enumerate(value.args))
-        if "dim" in given and is_tensor(operand_0 := _first_node(value)):
-            rank = len(shape_of(operand_0)) + (self.name == "stack")
+        given: dict[Any, Any] = arguments(value) if hasattr(value.target, "_schema") else dict(enumerate(value.args))
+        if "dim" in given and is_tensor(first := value.all_input_nodes[0]):
+            rank = len(shape_of(first)) + (self.name == "stack")
             given["dim"] = _from_the_end(given["dim"], rank)
         unmentioned = {
             key: neutral for key, neutral in _NEUTRAL_OPTIONS.items() if key in list(given)[len(self.args) :]
@@ -159,10 +159,6 @@ class Call(Pattern):
             if args is not self.args:  # Captures bind in the order in which the pattern was written.
                 pairs[:2] = pairs[1::-1]
             yield from _match_all(pairs + options, replace(state, ops=state.ops + 1), progress)
-
-
-def _first_node(node: Node) -> Node:
-    return node.all_input_nodes[0]
 
 
 def _from_the_end(axis: Any, rank: int) -> Any:

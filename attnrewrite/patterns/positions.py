@@ -200,7 +200,7 @@ def _fold_constants(program: Program) -> None:
     program.classify()
     evaluate = Evaluator(program, 1)
     for node in list(program.graph.nodes):
-        if node.op == "call_function" and varies(node) is Varies.NEVER and is_tensor(node):
-            if any(user.op == "output" or varies(user) is not Varies.NEVER for user in node.users):
-                editor = Editor(program, node)
-                editor.replace(editor.constant("folded", evaluate(node)))
+        is_constant = node.op == "call_function" and varies(node) is Varies.NEVER and is_tensor(node)
+        if is_constant and any(user.op == "output" or varies(user) is not Varies.NEVER for user in node.users):
+            editor = Editor(program, node)
+            editor.replace(editor.constant("folded", evaluate(node)))

@@ -1,4 +1,4 @@
-"""Checks that, attention apart, every op treats each token by itself. Only then is a cache of keys and values enough."""
+"""Checks that, attention apart, every op treats each token by itself. Only then is a KV cache enough."""
 
 import math
 from collections.abc import Sequence
@@ -147,7 +147,12 @@ def _follows_tokens(node: Node) -> bool:
 def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int, length: int) -> Tensor:
     """The entries that belong to one token."""
     for axis in token_axes(shape):
-        return tensor.unflatten(axis, (-1, length, run)).select(axis + 1, token).flatten(axis, axis + 1).contiguous()
+        return (
+            torch.unflatten(tensor, axis, (-1, length, run))
+            .select(axis + 1, token)
+            .flatten(axis, axis + 1)
+            .contiguous()
+        )
     return tensor
 
 

@@ -147,7 +147,8 @@ def _plan_window(planned: Planned, window: Window) -> None:
         reason = "the heads have different sizes" if len(sizes) > 1 else why_positions_are_absolute(planned.found) or ""
     if reason and window.positions == "cache":
         raise PlanError(
-            f'window.positions = "cache" needs one size, and scores that depend on distance alone. Here they are absolute: {reason}.'
+            'window.positions = "cache" needs one size, and scores that depend on distance alone. '
+            f"Here they are absolute: {reason}."
         )
     if reason:
         planned.notes.append(f"Positions are absolute: {reason}.")

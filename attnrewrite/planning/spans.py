@@ -30,7 +30,7 @@ def resolve_spans(window: Window, layers: Sequence[Layer]) -> tuple[Spans, int]:
         is_duo = path.is_dir() or path.name == _DUO_GATES
         sizes, sinks = _duo(path if path.is_dir() else path.parent, window) if is_duo else _moa(path, window)
         source = str(path)
-    by_layer = sizes if isinstance(sizes, list | tuple) else [sizes] * len(layers)
+    by_layer: Any = sizes if isinstance(sizes, list | tuple) else [sizes] * len(layers)
     if len(by_layer) != len(layers):
         raise PlanError(f"{source} has {len(by_layer)} layers and the model {len(layers)}; give one entry a layer")
     spans = []

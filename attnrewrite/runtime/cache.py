@@ -128,8 +128,8 @@ class Cache:
             raise InputError(
                 f"cannot crop {removed} tokens: the window has forgotten what they replaced. Fork the cache first."
             )
-        counts = {"columns": state.columns - removed, "real_columns": state.real_columns - removed}
-        self._state = replace(state, lengths=lengths, mark=state.mark and lengths, **counts)
+        columns, real_columns = state.columns - removed, state.real_columns - removed
+        self._state = State(state.stores, lengths, columns, real_columns, state.mark and lengths)
 
     # For the runtime.
 

@@ -47,7 +47,8 @@ class Layout:
         if length > (most := self._most_in_cache) and most < FULL:
             key = "max_length" if self.buckets.max_length else "lengths"
             raise ContextOverflow(
-                f"{length} tokens are needed and the cache holds {most}. Raise buckets.{key}, or add a window that fits."
+                f"{length} tokens are needed and the cache holds {most}. "
+                f"Raise buckets.{key}, or add a window that fits."
             )
         if length > self.limit.tokens:
             advice = "Set buckets.max_length to the length you need" if self.limit.movable else "Use fewer tokens"

@@ -1,7 +1,7 @@
 """A conversation on one cache, in which no token is fed twice."""
 
-import os.path
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Template:
     def system_tokens(self) -> int:
         """How many tokens open every conversation, whatever the user says first."""
         openings = [encode(self.tokenizer, self.opening(user), special=False) for user in ("A", "z")]
-        return len(os.path.commonprefix(openings))  # type: ignore[arg-type]
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(*openings, strict=False))))
 
 
 class Chat:

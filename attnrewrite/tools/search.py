@@ -130,7 +130,7 @@ def _probes(ids: Tensor, length: int, count: int) -> list[Probe]:
 
 
 def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
-    """A candidate for each head: from the cheapest, take the upgrade that saves the most loss a byte, while one fits."""
+    """A candidate for each head: from the cheapest, take the upgrade that saves most a byte, while one fits."""
     loss, cost = losses.tolist(), costs.tolist()
     picks, left = [0] * len(loss), allowance - sum(row[0] for row in cost)
 
@@ -190,7 +190,7 @@ class _Trial:
 
     def score(self, choices: Sequence[Choice], probes: Sequence[Probe], stage: str, progress: Progress) -> list[Score]:
         """The score of dense attention, then that of each choice."""
-        scores, expected = [], list[Tensor]()
+        scores, expected = list[Score](), list[Tensor]()
         for choice in (None, *choices):
             progress(stage, len(scores), len(choices) + 1)
             runner, kl, recall = self._runner(choice) if choice else self.dense, 0.0, 0.0

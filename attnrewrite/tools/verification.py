@@ -181,9 +181,9 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
         Runner(tapped, runner.backend, planned.plan.buckets),
     ]
 
-    logits = []
+    logits: list[Tensor] = []
     for current in runners:
-        cache, pieces = current.new_cache(2), []
+        cache, pieces = current.new_cache(2), list[Tensor]()
         for first, stop in zip([0, *cuts], cuts, strict=False):
             progress("Checking the lowering", len(logits) * len(cuts) + len(pieces), len(runners) * len(cuts))
             pieces.append(current(ids[:, first:stop], mask[:, first:stop], cache, keep=1)[:, 0].cpu())

@@ -97,7 +97,7 @@ class Attention:
 
         out, total = None, None
         for tile in step.memo[key]:
-            parts = [x if x is None else x.narrow(2, tile.slot, tile.count) for x in stores]
+            parts = [x if x is None else x.narrow(2, tile.slot, tile.keys) for x in stores]
             part, weight = self._tile(queries[tile.sink], tile, self._bias(first, stop, tile, step), *parts)
             if out is None or total is None:
                 out, total = part, weight
@@ -115,7 +115,7 @@ class Attention:
         if key in step.memo:
             return step.memo[key]  # type: ignore[no-any-return]
         queries = torch.arange(first, stop, device=step.device)
-        keys = torch.arange(tile.token, tile.token + tile.count, device=step.device)
+        keys = torch.arange(tile.token, tile.token + tile.keys, device=step.device)
         bias = self.spec.bias(queries, keys) if self.spec.slopes else 0.0
         masked = torch.where(self.spec.visible(queries, keys), bias, _HIDDEN)[None]
         if self.small_masks or stop - first == 1:

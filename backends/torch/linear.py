@@ -19,11 +19,12 @@ _fastest: dict[tuple[torch.dtype, int, int], Route] = {}
 
 def _in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """One slab of output rows a thread. BLAS often runs a single row on one thread."""
-    threads, (outputs, inputs) = torch.get_num_threads(), weight.shape
-    if outputs % threads or not weight.is_contiguous():
+    threads, (outputs, inputs), (row, column) = torch.get_num_threads(), weight.shape, weight.stride()
+    if outputs % threads:
         return linear(x, weight, bias)
-    product = torch.bmm(x.reshape(1, 1, inputs).expand(threads, 1, inputs), weight.view(threads, -1, inputs).mT)
-    product = product.view(*x.shape[:-1], outputs)
+    # One call for each view, since between two weights the interpreter runs from cold caches.
+    slabs = weight.as_strided((threads, inputs, outputs // threads), (outputs // threads * row, column, row))
+    product = torch.bmm(x.as_strided((threads, 1, inputs), (0, inputs, x.stride(-1))), slabs).view(*x.shape[:-1], -1)
     return product if bias is None else product + bias
 
 

@@ -17,7 +17,7 @@ class Cover(Enum):
 class Tile(NamedTuple):
     token: int
     slot: int
-    count: int
+    keys: int
     cover: Cover
     sink: bool = False
     """Scored with the sink query."""
@@ -44,22 +44,20 @@ def plan_tiles(spec: AttentionSpec, first: int, stop: int, capacity: int, longes
         whole = len(runs) == 1 and high - low <= longest
         tiles += [Tile(*run, Cover.MASKED if cover is Cover.CAUSAL and not whole else cover, sink) for run in runs]
     return [
-        tile._replace(token=tile.token + offset, slot=tile.slot + offset, count=min(longest, tile.count - offset))
+        tile._replace(token=tile.token + offset, slot=tile.slot + offset, keys=min(longest, tile.keys - offset))
         for tile in _joined(tiles, in_order=bool(spec.slopes))
-        for offset in range(0, tile.count, longest)
+        for offset in range(0, tile.keys, longest)
     ]
 
 
 def _joined(tiles: list[Tile], in_order: bool) -> list[Tile]:
-    """Joins open tiles that touch in memory. Without a bias the order of keys is of no account, so a ring is one tile."""
+    """Joins open tiles that touch in memory. Without a bias their order is free, so a ring is one tile."""
     joined: list[Tile] = []
     for tile in sorted(tiles, key=lambda tile: tile.slot):
         last = joined[-1] if joined else None
-        touches = (
-            last and last.slot + last.count == tile.slot and (last.token + last.count == tile.token or not in_order)
-        )
+        touches = last and last.slot + last.keys == tile.slot and (last.token + last.keys == tile.token or not in_order)
         if last and touches and last.cover is tile.cover is Cover.OPEN and last.sink == tile.sink:
-            joined[-1] = last._replace(count=last.count + tile.count)
+            joined[-1] = last._replace(keys=last.keys + tile.keys)
         else:
             joined.append(tile)
     return joined

@@ -1,4 +1,4 @@
-"""Launchers: each owns one generated kernel, and picks its grid. Lengths stay on the device, so they can be replayed."""
+"""Launchers: each owns one generated kernel and picks its grid. Lengths stay on the device, for replay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -110,11 +110,12 @@ class Attention:
             width=step.width,
             capacity=capacity,
             BLOCK_M=tiles.rows,
-            BLOCK_N=tiles.keys,
+            BLOCK_N=max(tiles.keys, 32) if spec.fp8_values else tiles.keys,  # The least for an FP8 product.
             PACK=pack,
             SPLIT=splits > 1,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=255,  # Left to itself, ptxas sometimes spills to stay under a rounder number.
         )
         if splits > 1:
             kernels.combine[(len(out) * spec.heads,)](parts, totals, out, splits, MOST_SPLITS)

@@ -53,7 +53,8 @@ def attention_call(program: Program, node: Node, target: Target) -> tuple[Attent
 def append_call(program: Program, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
     args: Any = node.args
     stores, chunks, _, _, spec = args
-    pointers, sides = {}, []
+    pointers: dict[str, Any] = {}
+    sides = []
     for name, store, chunk in zip("KV", stores, chunks, strict=False):
         narrow = operand(chunk) if chunk.target is aten.to.dtype and dtype_of(operand(chunk)) == FP8 else chunk
         if narrow.target is ops.quantize:

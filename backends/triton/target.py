@@ -49,15 +49,19 @@ class Target:
         """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers."""
         if self.capability is None:
             return Tiles(16 if decode else 128, 128)  # The interpreter pays by the step, hardly by the element.
-        line = size * dtype.itemsize
+        # Chosen so that nothing spills and shared memory fits, which `make kernel-check` checks; not tuned on a card.
         roomy = _SHARED_BYTES.get(self.capability, _LEAST_SHARED_BYTES) > _LEAST_SHARED_BYTES
+        stages = 3 if roomy or size < 128 else 2
         if dtype == torch.float32:
-            return Tiles(16 if decode or size > 64 else 32, 32, 4 if size <= 64 else 8, 2 if size <= 128 else 1)
+            return Tiles(16, 16, 8, 1) if size > 128 else Tiles(16 if decode or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
         if decode:
-            return Tiles(16, 64 if line <= 256 else 32, 4 if line <= 256 else 8, 3 if roomy else 2)
-        if line > 256:
-            return Tiles(64, 32, 8, 3 if roomy else 2)
-        return Tiles(128, 32 if heavy and line == 256 else 64, 8, 3 if roomy or line < 256 else 2)
+            return Tiles(16, 32, 8, stages) if size > 128 else Tiles(16, 64, 4, stages)
+        if size < 128:
+            return Tiles(128, 64, 8, stages)
+        # Before wgmma, both operands of a product pass through registers.
+        if self.capability in (90, 100, 103):
+            return Tiles(64, 32, 8, stages) if size > 128 else Tiles(128, 32 if heavy else 64, 8, stages)
+        return Tiles(32 if size > 128 else 64 if heavy else 128, 32, 8, stages)
 
     def splits(self, programs: int, keys: int, tiles: Tiles) -> int:
         """Enough splits of the keys for two programs on each multiprocessor, with a few tiles each."""
