@@ -15,7 +15,6 @@ from attnrewrite.ir.program import Program
 
 _PLAIN: dict[Any, Any] = {
     ops.rope: reference.rope,
-    ops.all_reduce: reference.all_reduce,
     ops.angles: reference.angles,
     ops.expand_heads: reference.expand_heads,
     ops.absmax_scale: reference.absmax_scale,

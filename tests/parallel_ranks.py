@@ -13,6 +13,7 @@ from attnrewrite import ranks
 from attnrewrite.cli.options import Source
 from attnrewrite.ir import ops
 from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids
+from tests.hpu.standin import running
 from tests.tiny_models import tiny_model
 
 TWO = {"parallel": {"tensor": 2}}
@@ -51,6 +52,12 @@ def numbers(folder):
     ):
         alone, shared = pair(model, plan)
         assert mean_kl(alone(ids).logits, in_chunks(shared, ids, [70, 1])) < 2e-3
+
+    os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    for mode in ("lazy", "eager"):
+        with running("GAUDI2", mode):
+            shared = attnrewrite.compile(model, TWO | {"backend": "hpu"})
+            assert_close(in_chunks(shared, ids, [70, 1, 1, 1, 1]), own_logits(model, ids), 2e-4)
 
     alone, shared = pair(model, {})
     assert shared(ids).past_key_values.nbytes == alone(ids).past_key_values.nbytes / 2

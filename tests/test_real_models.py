@@ -10,6 +10,7 @@ from attnrewrite.tools.chat import Chat, Template
 from attnrewrite.tools.corpus import built_in_text
 from attnrewrite.tools.quality import perplexity
 from tests.helpers import ROOT, assert_close, in_chunks, own_logits, run_cli
+from tests.test_parallel import torchrun
 
 pytestmark = pytest.mark.models
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +41,15 @@ def test_generated_kernels_name_paris():
             "generate", SMOL, "--backend", "triton", "--plan", plan, "--prompt", prompt, "--max-new-tokens", 8
         ).out
     )
+
+
+def test_three_ranks_give_the_greedy_tokens(tmp_path):
+    attnrewrite.Plan(parallel={"tensor": 3}).save(plan := tmp_path / "plan.json")
+    model, tokenizer = load(SMOL)
+    ids = tokenizer(prompt := "Once upon a time", return_tensors="pt").input_ids
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=24)[0, ids.shape[1] :], skip_special_tokens=True)
+    arguments = ["generate", SMOL, "--plan", plan, "--raw", "--prompt", prompt, "--max-new-tokens", 24]
+    assert torchrun("attnrewrite", *arguments, ranks=3) == expected + "\n"
 
 
 def test_twelve_turns_equal_one_stream(monkeypatch):

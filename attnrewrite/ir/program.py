@@ -17,7 +17,7 @@ class Limit:
     """The longest context for which the graph equals the model."""
 
     tokens: int = FULL
-    reason: str = "positions are 32-bit"
+    reason: str = field(default="positions are 32-bit", compare=False)
     movable: bool = False
     """The model goes on past it, with other arithmetic."""
 

@@ -147,12 +147,8 @@ def _follows_tokens(node: Node) -> bool:
 def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int, length: int) -> Tensor:
     """The entries that belong to one token."""
     for axis in token_axes(shape):
-        return (
-            torch.unflatten(tensor, axis, (-1, length, run))
-            .select(axis + 1, token)
-            .flatten(axis, axis + 1)
-            .contiguous()
-        )
+        by_token = torch.unflatten(tensor, axis, (-1, length, run))
+        return by_token.select(axis + 1, token).flatten(axis, axis + 1).contiguous()
     return tensor
 
 

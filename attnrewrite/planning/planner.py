@@ -120,12 +120,13 @@ def plan_model(
 
 def _at_horizon(planned: Planned, request: Request) -> Program:
     """Trace again, for a model whose arithmetic depends on the total length."""
+    stuck = replace(planned.found, limit=replace(planned.found.limit, movable=False))
     try:
         program = recognize(request, planned.rules)
     except UnsupportedModel:
-        return planned.found  # It cannot go that far either, and the limit found so far says why.
+        return stuck  # It cannot go that far either, and the limit found so far says why.
     if planned.window and planned.window.cache_positions and why_positions_are_absolute(program):
-        return planned.found
+        return stuck
     planned.horizon = request.horizon
     planned.notes.append(
         f"The model changes its arithmetic past {planned.found.limit.tokens:,} tokens. "

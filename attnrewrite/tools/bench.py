@@ -38,10 +38,8 @@ class Contender(Protocol):
 
 
 class Ours:
-    name = OURS
-
-    def __init__(self, fast: CompiledModel) -> None:
-        self.fast = fast
+    def __init__(self, fast: CompiledModel, name: str = OURS) -> None:
+        self.fast, self.name = fast, name
 
     def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
         cache = self.fast.new_cache(len(ids))
@@ -111,7 +109,7 @@ def bench(
             try:
                 runs[entrant.name].append(_run(entrant, ids, steps))
             except Exception as error:  # A peer may run out of memory, or not support this model.
-                if entrant.name == OURS:
+                if isinstance(entrant, Ours):
                     raise
                 failures.append(f"{entrant.name} failed at {stage}: {type(error).__name__}: {str(error)[:200]}")
                 del runs[entrant.name]

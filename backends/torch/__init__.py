@@ -9,7 +9,7 @@ from attnrewrite.backends.lowering import Lowering
 from attnrewrite.backends.torch.attention import Append, Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.linear import choose_linear
-from attnrewrite.backends.torch.native import NativeAttention, has_native_decode
+from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, has_native_decode
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
 from attnrewrite.ir.program import Program
@@ -28,7 +28,8 @@ class TorchBackend(Backend):
                 extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
                 lowering.call(node, kind(spec, program.device), *node.args[:3], lowering.step, **extras)
             elif node.target is ops.append:
-                lowering.call(node, Append(StoreSpec.loads(node.args[4])), *node.args[:2], lowering.step)
+                append = NativeAppend if fuse and on_cpu else Append
+                lowering.call(node, append(StoreSpec.loads(node.args[4])), *node.args[:2], lowering.step)
             elif node.target is ops.routed_linear:
                 lowering.call(node, routed_linear, *node.args)
         if on_cpu and not fuse:

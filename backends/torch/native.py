@@ -1,6 +1,6 @@
-"""Under `fuse` on a CPU, decode steps attend through decode.cpp, built and cached by Inductor's toolchain."""
+"""Under `fuse` on a CPU, decode steps append and attend in C++, built and cached by Inductor's toolchain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.torch.attention import Attention
+from attnrewrite.backends.torch.attention import Append, Attention
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
-_POINTERS = (
-    ["const Value*"] * 2
-    + ["const KeyStore*", "const ValueStore*"]
-    + ["const float*"] * 4
-    + ["const int64_t*", "float*"]
+_APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 4)
+_DECODE_PARAMETERS = (
+    *("const Value*", "const Value*", "const KeyStore*", "const ValueStore*"),
+    *["const float*"] * 4,
+    *("const int64_t*", "float*"),
+    *["int64_t"] * 7,
 )
 _UNUSED = torch.zeros(1)
 
@@ -28,14 +29,25 @@ def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
 
 
 @cache
-def _build(definitions: str) -> Callable[..., None]:
+def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Callable[..., None]:
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    source = (
-        f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / 'decode.cpp').read_text()}"
-    )
-    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding([*_POINTERS, *["int64_t"] * 7], source)
+    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / name).read_text()}"
+    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, source)
     return kernel
+
+
+class NativeAppend(Append):
+    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], step: Step) -> None:
+        if step.width > 1:
+            return super().__call__(stores, chunks, step)
+        batch, heads, capacity, _ = stores[0].shape
+        if (slots := step.memo.get(key := (self.spec.sinks, capacity))) is None:
+            starts, counts = step.extents
+            slots = step.memo[key] = torch.where(counts > 0, self.spec.slots(starts, capacity), -1)
+        write = _build("append.cpp", _APPEND_PARAMETERS)
+        for store, chunk in zip(stores, chunks, strict=True):
+            write(store, chunk.contiguous(), slots, batch, heads, capacity, store.shape[3] * store.itemsize)
 
 
 class NativeAttention(Attention):
@@ -48,34 +60,19 @@ class NativeAttention(Attention):
         if step.width > 1:
             return super().__call__(q, k, v, step, **extras)
         if self.kernel is None:
-            self.kernel = _build(self._definitions(q, k, v, extras))
+            self.kernel = _build("decode.cpp", _DECODE_PARAMETERS, self._definitions(q, k, v, extras))
         if (bounds := step.memo.get(self.geometry)) is None:
             bounds = step.memo[self.geometry] = self._bounds(step)
         spec, (batch, kv_heads, capacity, _) = self.spec, k.shape
         k_scale, v_scale = extras.get("k_scale", _UNUSED), extras.get("v_scale", _UNUSED)
-        out = torch.empty_strided(
-            (1, spec.heads, batch, spec.value_size),
-            (0, spec.value_size, spec.heads * spec.value_size, 1),
-            dtype=torch.float32,
-        )
-        self.kernel(
-            *(
-                q := q.contiguous(),
-                extras["sink_query"].contiguous() if "sink_query" in extras else q,
-                k,
-                v,
-                k_scale,
-                v_scale,
-            ),
-            *(
-                self.slopes,
-                extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED,
-                bounds,
-                out,
-            ),
-            *(batch, kv_heads, capacity, spec.sinks, int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)),
-            torch.get_num_threads(),
-        )
+        q = q.contiguous()
+        sink_query = extras["sink_query"].contiguous() if "sink_query" in extras else q
+        sink_logits = extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED
+        size, strides = spec.value_size, (0, spec.value_size, spec.heads * spec.value_size, 1)
+        out = torch.empty_strided((1, spec.heads, batch, size), strides, dtype=torch.float32)
+        tensors = q, sink_query, k, v, k_scale, v_scale, self.slopes, sink_logits, bounds, out
+        scale_steps = int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)
+        self.kernel(*tensors, batch, kv_heads, capacity, spec.sinks, *scale_steps, torch.get_num_threads())
         return out if q.dtype == torch.float32 else out.to(q.dtype)
 
     def _bounds(self, step: Step) -> Tensor:

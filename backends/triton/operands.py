@@ -54,12 +54,12 @@ def append_call(program: Program, node: Node, target: Target) -> tuple[Append, d
     args: Any = node.args
     stores, chunks, _, _, spec = args
     pointers: dict[str, Any] = {}
-    sides = []
+    sides, scale_stores = [], iter(stores[2:])
     for name, store, chunk in zip("KV", stores, chunks, strict=False):
         narrow = operand(chunk) if chunk.target is aten.to.dtype and dtype_of(operand(chunk)) == FP8 else chunk
         if narrow.target is ops.quantize:
             chunk, scale, *clipped = narrow.args
-            pointers[f"{name}Scale"] = stores[chunks.index(scale)] if scale in chunks else scale
+            pointers[f"{name}Scale"] = next(scale_stores) if scale in chunks else scale
             pointers |= dict(zip(["Clipped"], clipped, strict=False))
         pairing, sources = _unrotated(Editor(program, node), chunk, name)
         pointers |= sources | {f"{name}Store": store}

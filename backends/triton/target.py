@@ -53,7 +53,11 @@ class Target:
         roomy = _SHARED_BYTES.get(self.capability, _LEAST_SHARED_BYTES) > _LEAST_SHARED_BYTES
         stages = 3 if roomy or size < 128 else 2
         if dtype == torch.float32:
-            return Tiles(16, 16, 8, 1) if size > 128 else Tiles(16 if decode or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
+            return (
+                Tiles(16, 16, 8, 1)
+                if size > 128
+                else Tiles(16 if decode or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
+            )
         if decode:
             return Tiles(16, 32, 8, stages) if size > 128 else Tiles(16, 64, 4, stages)
         if size < 128:
