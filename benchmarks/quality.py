@@ -30,6 +30,7 @@ def table(model, ids: torch.Tensor, scales: Path) -> None:
         "4 sinks + 252, cache positions": window(4, 252, "cache"),
         "FP8 cache": {"fp8": {}},
         "4 sinks + 252, absolute positions, FP8 cache": window(4, 252) | {"fp8": {}},
+        "4 sinks + 252, cache positions, FP8 cache": window(4, 252, "cache") | {"fp8": {}},
         "FP8 cache, calibrated": {"fp8": {"scales": scales}},
         "FP8 cache and attention": {"fp8": {"attention": True}},
         "FP8 cache and attention, calibrated": {"fp8": {"attention": True, "scales": scales}},

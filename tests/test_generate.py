@@ -53,7 +53,7 @@ def test_compile_leaves_the_model_untouched_and_shares_its_weights():
         {"logits_processor": [transformers.SuppressTokensLogitsProcessor(range(100))]},
         {"use_cache": False},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options) or "greedy",
 )
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_options_give_the_tokens_of_the_original(family, options):

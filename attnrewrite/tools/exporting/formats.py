@@ -58,7 +58,7 @@ class Onnx:
         if type(self.opset) is not int or self.opset not in _OPSETS:
             raise InputError(f"the opset is {self.opset!r}; use one from {_OPSETS[0]} to {_OPSETS[-1]}")
         if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-            raise BackendUnavailable(f"ONNX export needs {', '.join(missing)}: pip install 'attnrewrite[onnx]'")
+            raise BackendUnavailable(f"ONNX export needs {', '.join(missing)}: pip install {' '.join(missing)}")
 
     def refuse_what_it_cannot_hold(self, program: Program) -> None:
         if program.calls(ops.quantize):
