@@ -1,4 +1,4 @@
-"""Peak memory of a tiny Mixtral at batch 2, with FP8 attention and buckets of 128, as the prompt grows."""
+"""Peak memory of a tiny Mixtral at batch 2, with an FP8 cache and buckets of 128, as the prompt grows."""
 
 import torch
 
@@ -7,7 +7,7 @@ from attnrewrite.tools.bench import peak_memory
 from tests.tiny_models import VOCAB, tiny_model
 
 model = tiny_model("mixtral", sliding_window=None, max_position_embeddings=32768)
-fast = attnrewrite.compile(model, {"fp8": {"kv": True, "attention": True}, "buckets": {"size": 128}})
+fast = attnrewrite.compile(model, {"fp8": {"kv": True}, "buckets": {"size": 128}})
 for length in (3200, 8000, 16000, 32000):
     ids = torch.randint(3, VOCAB, (2, length))
     with peak_memory(fast.device) as peak:

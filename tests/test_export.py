@@ -401,9 +401,9 @@ def test_opaque_modules_are_refused(tmp_path):
         attnrewrite.export(model, None, tmp_path, format="pt2")
 
 
-def test_missing_packages_name_the_extra(tmp_path, monkeypatch):
+def test_missing_packages_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs onnxscript.*attnrewrite\[onnx\]"):
+    with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs onnxscript: pip install onnxscript"):
         attnrewrite.export(shared_model("gpt2", n_layer=1), None, tmp_path)
 
 
