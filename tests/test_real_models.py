@@ -25,12 +25,22 @@ def text_ids(tokenizer, length):
     return tokenizer(built_in_text()[: 16 * length], return_tensors="pt").input_ids[:, :length]
 
 
-@pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
 def test_the_empty_plan_equals_transformers(name):
     model, tokenizer = load(name)
     ids, fast = text_ids(tokenizer, 200), attnrewrite.compile(model)
     assert torch.equal(fast.generate(ids, max_new_tokens=24), model.generate(ids, max_new_tokens=24))
     assert_close(in_chunks(fast, ids, [150, 1, 1]), own_logits(model, ids), 2e-3)
+
+
+def test_pythia_is_as_close_to_float64_as_transformers_is():
+    """Its logits are near 1,000, and transformers' own cached and uncached runs differ by 0.025 in float32."""
+    model, tokenizer = load("EleutherAI/pythia-70m")
+    ids, fast = text_ids(tokenizer, 200), attnrewrite.compile(model)
+    assert torch.equal(fast.generate(ids, max_new_tokens=24), model.generate(ids, max_new_tokens=24))
+    ours, own = in_chunks(fast, ids, [150, 1, 1]), own_logits(model, ids)
+    exact = model.double()(ids).logits
+    assert (ours - exact).norm() < 1.5 * (own - exact).norm()
 
 
 def test_generated_kernels_name_paris():
