@@ -14,11 +14,11 @@ from attnrewrite.ir.specs import FULL, StoreSpec
 
 @dataclass(frozen=True, order=True)
 class Limit:
-    """The longest context for which the graph equals the model."""
+    """The longest context for which the graph equals the model. Of two equal limits, `min` keeps the first."""
 
     tokens: int = FULL
     reason: str = field(default="positions are 32-bit", compare=False)
-    movable: bool = False
+    movable: bool = field(default=False, compare=False)
     """The model goes on past it, with other arithmetic."""
 
 

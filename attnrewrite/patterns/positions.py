@@ -70,6 +70,7 @@ def lift_positions(program: Program, fixed: bool) -> None:
         _index_locally(program, node)
 
     lifted_tables = {replacements.get(node, node): own for node, own in own_tables.items()}
+    # A table that ends where the model's code branches may be one that the branch rebuilds, so the branch goes first.
     program.limit = min(program.limit, _table_end(program, list(lifted_tables)))
     for length in _proof_lengths(original, program.limit, fixed):
         _compare(program, Evaluator(original, length), lifted_tables)
