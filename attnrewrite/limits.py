@@ -1,0 +1,27 @@
+"""The largest sizes, counts and lengths that we take. Each is far above real use; docs/cli.md lists them."""
+
+from numbers import Integral
+from typing import Any
+
+from attnrewrite.errors import Error, InputError
+
+MOST_TOKENS = 2**29
+"""A length, window, bucket or position. Two of them add up within 32 bits."""
+MOST_NEW_TOKENS = 2**24
+"""Tokens to generate in one call."""
+MOST_ROWS = 2**16
+"""Rows in a batch, beams included."""
+MOST_REPEATS = 2**16
+"""Samples, timed steps and other repeats."""
+MOST_RANKS = 2**10
+MOST_TEMPERATURE = 1000.0
+
+
+def check_count(name: str, value: Any, most: int, least: int = 1, error: type[Error] = InputError) -> int:
+    """`value` as an int, or an error that names it and its range."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if whole and least <= int(value) <= most:
+        return int(value)
+    # Python refuses to print an integer of thousands of digits.
+    shown = "a number of over 30 digits" if whole and abs(int(value)) >= 10**30 else repr(value)
+    raise error(f"{name} is {shown}; use a whole number from {least} to {most:,}")
