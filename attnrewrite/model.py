@@ -89,15 +89,16 @@ class CompiledModel(Generator):
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
-        logits = runner(tokens, attention_mask, cache, logits_to_keep)
-        loss = None
-        if labels is not None:
-            predicted, targets = logits[:, :-1].float().flatten(0, 1), labels[:, 1:].to(self.device).flatten()
-            loss = torch.nn.functional.cross_entropy(predicted, targets, ignore_index=_IGNORED_LABEL)
-        if not getattr(self._generating, "active", False):
-            self._save_measurements()
-        result = output(logits, None if use_cache is False and given is None else cache, loss)
-        return result.to_tuple() if return_dict is False else result
+
+        def run() -> Any:
+            logits = runner(tokens, attention_mask, cache, logits_to_keep)
+            loss = None if labels is None else _loss(logits, labels)
+            if not getattr(self._generating, "active", False):
+                self._save_measurements()
+            result = output(logits, None if use_cache is False and given is None else cache, loss)
+            return result.to_tuple() if return_dict is False else result
+
+        return cache._all_or_nothing(run)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """transformers' `generate`, with its arguments and its results."""
@@ -150,6 +151,11 @@ class CompiledModel(Generator):
 
     def _agreed(self, token: Tensor) -> Tensor:
         return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    predicted, targets = logits[:, :-1].float().flatten(0, 1), labels[:, 1:].to(logits.device).flatten()
+    return torch.nn.functional.cross_entropy(predicted, targets, ignore_index=_IGNORED_LABEL)
 
 
 def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:

@@ -1,17 +1,19 @@
 """The KV cache. Its state is one immutable value, replaced only when a call has succeeded."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
-from attnrewrite.ir.specs import ring_slots
+from attnrewrite.ir.specs import StoreSpec, ring_slots
 from attnrewrite.runtime.layout import Layout, Tensors
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,16 @@ class State:
     """How many of the last columns were real in every row."""
     mark: tuple[int, ...] | None = None
     """While drafts are being checked, the lengths back to which `crop` must be able to go."""
+    overwritten: bool = False
+    """Some ring has gone round, so that older tokens cannot be brought back."""
+
+    def survives(self, spec: StoreSpec, capacity: int, starts: Sequence[int], ends: Sequence[int]) -> bool:
+        """Whether a store keeps all that this state needs, once each row's tokens `start` to `end` are written."""
+        for length, mark, start, end in zip(self.lengths, self.mark or self.lengths, starts, ends, strict=True):
+            spares_the_window = self.overwritten and spec.sinks + spec.reach - 1 + end - mark <= capacity
+            if length and end > start and (start < length or (end > capacity and not spares_the_window)):
+                return False
+        return True
 
 
 class Cache:
@@ -35,8 +47,7 @@ class Cache:
 
     def __init__(self, layout: Layout, batch_size: int) -> None:
         self._layout = layout
-        self._overwritten = False
-        """Some ring has gone round, so that older tokens cannot be brought back."""
+        self._checkpoints: list[weakref.ref[Checkpoint]] = []
         self._state = self._empty(batch_size)
 
     def _empty(self, batch: int) -> State:
@@ -73,12 +84,12 @@ class Cache:
         self._state = (
             State(self._state.stores, (0,) * self.batch_size) if keeps_memory else self._empty(self.batch_size)
         )
-        self._overwritten = False
 
     def fork(self) -> "Cache":
         """An independent copy."""
         fork = object.__new__(Cache)
-        fork._layout, fork._overwritten = self._layout, self._overwritten
+        fork._layout = self._layout
+        fork._checkpoints = []
         fork._state = replace(self._state, stores=tuple(map(_cloned, self._state.stores)))
         return fork
 
@@ -122,47 +133,70 @@ class Cache:
         lengths = tuple(length - removed for length in state.lengths)
         if removed > state.real_columns:
             raise InputError(f"cannot crop {removed} tokens: only the last {state.real_columns} are real in every row")
-        if self._overwritten and any(
+        if state.overwritten and any(
             length < mark for length, mark in zip(lengths, state.mark or state.lengths, strict=True)
         ):
             raise InputError(
                 f"cannot crop {removed} tokens: the window has forgotten what they replaced. Fork the cache first."
             )
         columns, real_columns = state.columns - removed, state.real_columns - removed
-        self._state = State(state.stores, lengths, columns, real_columns, state.mark and lengths)
+        self._state = replace(
+            state, lengths=lengths, columns=columns, real_columns=real_columns, mark=state.mark and lengths
+        )
 
     # For the runtime.
 
-    def _prepare(self, counts: Sequence[int], chunk: int) -> tuple[Tensors, ...]:
-        """Stores into which `counts` more tokens can go, `chunk` at a time, without harm to the present state."""
+    def restored_on_failure(self) -> "Checkpoint":
+        """A `with` block whose calls, crops and reorders are all undone if an exception leaves it.
+
+        Recording for drafts that begins inside the block ends with it.
+        """
+        return Checkpoint(self)
+
+    _transaction = restored_on_failure
+
+    def _all_or_nothing(self, call: Callable[[], Result]) -> Result:
+        """As `restored_on_failure`, but it also covers the last moment: leaving a `with` block can be interrupted."""
+        checkpoint = Checkpoint(self)
+        try:
+            return call()
+        except BaseException:
+            checkpoint.restore()
+            raise
+
+    def _prepare(self, counts: Sequence[int], chunk: int) -> State:
+        """The state with stores into which `counts` more tokens can go, `chunk` at a time, harming no checkpoint."""
         layout, state = self._layout, self._state
         lengths = [length + count for length, count in zip(state.lengths, counts, strict=True)]
         longest = max(lengths)
         layout.check_fits(longest)
         protected = max(length - mark for length, mark in zip(lengths, state.mark or state.lengths, strict=True))
-        prepared = []
+        prepared, overwritten = [], state.overwritten
         for store, tensors in zip(layout.stores, state.stores, strict=True):
             slots, capacity, spec = layout.slots(store, longest), tensors[0].shape[2], store.spec
             in_place = slots <= capacity
             if longest > slots:
-                self._overwritten = True
+                overwritten = True
                 # A chunk's first query needs keys that its last would overwrite, and so does a rollback.
                 in_place = in_place and spec.sinks + spec.reach - 1 + protected <= capacity
                 at_once = protected if state.mark else min(protected, chunk)
                 if spec.sinks + spec.reach - 1 + at_once > slots:
                     slots = ring_slots(spec.sinks, spec.reach - 1 + at_once)
             prepared.append(tensors if in_place else layout.resized(store, tensors, slots, state.lengths))
-        return tuple(prepared)
+        for reference in self._checkpoints:
+            if checkpoint := reference():
+                checkpoint.protect(prepared, state.lengths, lengths)
+        return replace(state, stores=tuple(prepared), overwritten=overwritten)
 
-    def _commit(self, stores: tuple[Tensors, ...], counts: Sequence[int], columns: int, real_columns: int) -> None:
-        state = self._state
+    def _commit(self, state: State, counts: Sequence[int], columns: int, real_columns: int) -> None:
         lengths = tuple(length + count for length, count in zip(state.lengths, counts, strict=True))
         real_columns += state.real_columns if real_columns == columns else 0
-        self._state = self._narrowed(State(stores, lengths, state.columns + columns, real_columns, state.mark))
+        grown = replace(state, lengths=lengths, columns=state.columns + columns, real_columns=real_columns)
+        self._state = self._narrowed(grown)
 
     def _narrowed(self, state: State) -> State:
         """With each ring back at its usual size."""
-        if not self._overwritten:
+        if not state.overwritten:
             return state
         layout, stores = self._layout, []
         for store, tensors in zip(layout.stores, state.stores, strict=True):
@@ -173,26 +207,42 @@ class Cache:
             stores.append(tensors if fits else layout.resized(store, tensors, usual, state.lengths))
         return replace(state, stores=tuple(stores))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """Several calls that succeed together or leave the cache as it was."""
-        before, overwritten = self._state, self._overwritten
-        layout, longest = self._layout, self._layout.limit.tokens
-        # Full stores are only appended to, so the old lengths restore them. A ring needs a copy.
-        saved = tuple(
-            _cloned(tensors) if store.spec.reach < longest and any(before.lengths) else tensors
-            for store, tensors in zip(layout.stores, before.stores, strict=True)
-        )
-        try:
-            yield
-        except BaseException:
-            self._state, self._overwritten = replace(before, stores=saved), overwritten
-            raise
-        if before.mark is None:
-            self._stop_recording()
-
     def _stop_recording(self) -> None:
         self._state = self._narrowed(replace(self._state, mark=None))
+
+
+class Checkpoint:
+    """A state that a cache can go back to. It shares the cache's stores, and copies one only before a harmful write."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.state = cache._state
+        # Weak references, so that a checkpoint ends with the call that holds it, wherever that is interrupted.
+        cache._checkpoints = [*(alive for alive in cache._checkpoints if alive()), weakref.ref(self)]
+
+    def protect(self, written: Sequence[Tensors], starts: Sequence[int], ends: Sequence[int]) -> None:
+        state = self.state
+        stores = tuple(
+            own if own is not target or state.survives(store.spec, own[0].shape[2], starts, ends) else _cloned(own)
+            for store, own, target in zip(self.cache._layout.stores, state.stores, written, strict=True)
+        )
+        self.state = replace(state, stores=stores)
+
+    def restore(self) -> None:
+        self.cache._state = self.state
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.restore()
+        elif self.state.mark is None and self.cache._state.mark is not None:
+            try:
+                self.cache._stop_recording()
+            except BaseException:
+                self.restore()
+                raise
 
 
 def _cloned(tensors: Tensors) -> Tensors:

@@ -54,9 +54,9 @@ class Runner:
             tokens = tokens[torch.arange(batch, device=self.device)[:, None], order]
         self._check_ids(tokens)
 
-        stores = cache._prepare(counts, self.chunk)
-        logits = self._run(tokens, cache.lengths, counts, wanted, [tensor for store in stores for tensor in store])
-        cache._commit(stores, counts, columns, real_columns)
+        state = cache._prepare(counts, self.chunk)
+        logits = self._run(tokens, cache.lengths, counts, wanted, [x for store in state.stores for x in store])
+        cache._commit(state, counts, columns, real_columns)
         return logits
 
     def _run(

@@ -98,8 +98,8 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
             layout.resized(store, tuple(tensors[name] for name in names), layout.slots(store, max(lengths)), lengths)
         )
     cache = Cache(layout, len(lengths))
-    cache._state = State(tuple(stores), lengths, counts["columns"], counts["real_columns"])
-    cache._overwritten = any(store[0].shape[2] < max(lengths) for store in stores)
+    overwritten = any(store[0].shape[2] < max(lengths) for store in stores)
+    cache._state = State(tuple(stores), lengths, counts["columns"], counts["real_columns"], None, overwritten)
     return cache
 
 

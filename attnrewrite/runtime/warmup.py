@@ -32,7 +32,7 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
             runner.step(tokens, [end - width] * batch, [width] * batch, torch.arange(kept).expand(batch, -1), stores)
 
     def stores_for(end: int, at_once: int) -> list[Tensor]:
-        return [tensor for store in cache._prepare([end] * batch, at_once) for tensor in store]
+        return [tensor for store in cache._prepare([end] * batch, at_once).stores for tensor in store]
 
     for index, end in enumerate(ends):
         run(end, 1, stores_for(end, 1))
