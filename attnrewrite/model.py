@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from attnrewrite import ranks
-from attnrewrite.backends.base import Backend
+from attnrewrite.backends.base import Backend, without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
 from attnrewrite.hf.generation import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
+from attnrewrite.passes.fp8 import CLIPPED
+from attnrewrite.passes.observe import share_observations
 from attnrewrite.planning.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import Owner, load_cache
 from attnrewrite.runtime.warmup import warm_up
+from attnrewrite.runtime.watch import Watch
 
 _IGNORED_LABEL = -100
 
@@ -32,6 +35,7 @@ class CompiledModel(Generator):
         self._planned = planned
         self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
         self._runner.layout.owner = Owner(planned.model, planned.passes, planned.horizon, backend.fp8_max)
+        self._watch = Watch(planned)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -59,6 +63,7 @@ class CompiledModel(Generator):
 
     def warmup(self, batch_size: int = 1, length: int | None = None) -> int:
         """Run every shape up to `length` tokens, so that nothing compiles later. Returns `compiled_shapes`."""
+        self._check_model()
         if "observe" not in self._planned.stages:
             clipped = self.report._clipped
             before = None if clipped is None else clipped.clone()
@@ -88,6 +93,7 @@ class CompiledModel(Generator):
         _refuse_the_rest(others, tokens, attention_mask, cache)
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
+        self._check_model(thorough=tokens.shape[1] > 1 or not cache.get_seq_length())
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
 
         def run() -> Any:
@@ -104,13 +110,24 @@ class CompiledModel(Generator):
         """transformers' `generate`, with its arguments and its results."""
         if self.plan.parallel.tensor > 1:
             ranks.share_randomness(self.device)
-        self._generating.active = True
-        try:
-            result = super().generate(*args, **kwargs)
-        finally:
-            self._generating.active = False
-        self._save_measurements()
-        return result
+        generate = super().generate
+
+        def run() -> Any:
+            try:
+                self._generating.active = True
+                result = generate(*args, **kwargs)
+            finally:
+                self._generating.active = False
+            self._save_measurements()
+            return result
+
+        cache = given_cache(kwargs.get("cache"), kwargs.get("past_key_values"))
+        return run() if cache is None else cache._all_or_nothing(run)
+
+    def train(self, mode: bool = True) -> "CompiledModel":
+        """The graph is always that of evaluation, and some of the modules in it are the original's own."""
+        self.training = mode
+        return self
 
     def get_input_embeddings(self) -> Any:
         return self._planned.model.get_input_embeddings()  # type: ignore[operator]
@@ -130,14 +147,23 @@ class CompiledModel(Generator):
     def _embeddings_runner(self) -> Runner:
         """The model's code decides what it does to embeddings, so they get a capture of their own."""
         planned, runner = self._planned, self._runner
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast(self.device):
             embedded = self.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long, device=self.device))
-        program = plan_model(
-            planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
-        ).program
+            program = plan_model(
+                planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
+            ).program
+        share_observations(program, planned.program)
+        if CLIPPED in program.attributes:
+            program.attributes[CLIPPED] = planned.program.attributes[CLIPPED]
         other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
         other.layout = runner.layout
         return other
+
+    def _check_model(self, thorough: bool = True) -> None:
+        traces = self._watch.traces
+        self._watch.check(thorough)
+        if self._watch.traces != traces:  # The new trace says nothing of what the model does to embeddings.
+            vars(self).pop("_embeddings_runner", None)
 
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
         if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
-from attnrewrite.ir.specs import StoreSpec, ring_slots
+from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
+from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.layout import Layout, Tensors
+from attnrewrite.runtime.padding import Padding
 
 Result = TypeVar("Result")
 
@@ -29,6 +31,7 @@ class State:
     """While drafts are being checked, the lengths back to which `crop` must be able to go."""
     overwritten: bool = False
     """Some ring has gone round, so that older tokens cannot be brought back."""
+    padding: Padding = field(default_factory=Padding)
 
     def survives(self, spec: StoreSpec, capacity: int, starts: Sequence[int], ends: Sequence[int]) -> bool:
         """Whether a store keeps all that this state needs, once each row's tokens `start` to `end` are written."""
@@ -57,6 +60,7 @@ class Cache:
         except IndexError:
             stores = ()
         if not stores or len(stores[0][0]) != batch:
+            layout.check_memory(layout.nbytes(0, batch), 0, batch)
             stores = tuple(layout.allocate(store, batch, layout.slots(store, 0)) for store in layout.stores)
         return State(stores, (0,) * batch)
 
@@ -115,12 +119,16 @@ class Cache:
 
     def reorder_cache(self, beam_idx: Tensor | Sequence[int]) -> None:
         """Row i becomes a copy of row `beam_idx[i]`."""
-        state, rows = self._state, torch.as_tensor(beam_idx).tolist()
+        state = self._state
+        check_count("the number of rows in beam_idx", len(beam_idx), MOST_ROWS)
+        rows = [_whole("a row in beam_idx", row, 0, self.batch_size - 1) for row in _plain(beam_idx)]
+        self._layout.check_memory(self.nbytes // self.batch_size * len(rows), max(state.lengths), len(rows))
         index = torch.tensor(rows, device=self._layout.device)
         with torch.inference_mode(False):
             stores = tuple(tuple(tensor.index_select(0, index) for tensor in store) for store in state.stores)
         mark = state.mark and tuple(state.mark[row] for row in rows)
-        self._state = replace(state, stores=stores, lengths=tuple(state.lengths[row] for row in rows), mark=mark)
+        lengths = tuple(state.lengths[row] for row in rows)
+        self._state = replace(state, stores=stores, lengths=lengths, mark=mark, padding=state.padding.reordered(rows))
 
     def activate_past_recording(self, **_: Any) -> None:
         """From now on, keep what `crop` needs to undo the tokens added since the last crop."""
@@ -128,7 +136,8 @@ class Cache:
 
     def crop(self, tokens: int) -> None:
         """Remove the last `-tokens` tokens. A positive count keeps that many columns, and 0 removes nothing."""
-        state, tokens = self._state, int(tokens)
+        state = self._state
+        tokens = _whole("the count given to crop", tokens, -FULL, FULL)
         removed = -tokens if tokens <= 0 else max(state.columns - tokens, 0)
         lengths = tuple(length - removed for length in state.lengths)
         if removed > state.real_columns:
@@ -171,8 +180,9 @@ class Cache:
         longest = max(lengths)
         layout.check_fits(longest)
         protected = max(length - mark for length, mark in zip(lengths, state.mark or state.lengths, strict=True))
-        prepared, overwritten = [], state.overwritten
-        for store, tensors in zip(layout.stores, state.stores, strict=True):
+        resized: dict[int, int] = {}
+        overwritten = state.overwritten
+        for index, (store, tensors) in enumerate(zip(layout.stores, state.stores, strict=True)):
             slots, capacity, spec = layout.slots(store, longest), tensors[0].shape[2], store.spec
             in_place = slots <= capacity
             if longest > slots:
@@ -182,17 +192,35 @@ class Cache:
                 at_once = protected if state.mark else min(protected, chunk)
                 if spec.sinks + spec.reach - 1 + at_once > slots:
                     slots = ring_slots(spec.sinks, spec.reach - 1 + at_once)
-            prepared.append(tensors if in_place else layout.resized(store, tensors, slots, state.lengths))
+            if not in_place:
+                resized[index] = slots
+        needed = sum(layout.stores[index].slot_bytes * slots for index, slots in resized.items())
+        layout.check_memory(needed * len(lengths), longest, len(lengths))
+        prepared = list(state.stores)
+        for index, slots in resized.items():
+            prepared[index] = layout.resized(layout.stores[index], prepared[index], slots, state.lengths)
         for reference in self._checkpoints:
             if checkpoint := reference():
                 checkpoint.protect(prepared, state.lengths, lengths)
         return replace(state, stores=tuple(prepared), overwritten=overwritten)
 
-    def _commit(self, state: State, counts: Sequence[int], columns: int, real_columns: int) -> None:
-        lengths = tuple(length + count for length, count in zip(state.lengths, counts, strict=True))
-        real_columns += state.real_columns if real_columns == columns else 0
-        grown = replace(state, lengths=lengths, columns=state.columns + columns, real_columns=real_columns)
+    def _commit(self, state: State, counts: Sequence[int], columns: int, real: Tensor | None) -> None:
+        """Take on a prepared `state` once its stores are written. `real` is None if no column was masked."""
+        real_columns = state.real_columns + columns if real is None else int(real.all(0).flip(0).cumprod(0).sum())
+        grown = replace(
+            state,
+            lengths=tuple(length + count for length, count in zip(state.lengths, counts, strict=True)),
+            columns=state.columns + columns,
+            real_columns=real_columns,
+            padding=state.padding.extended(real, state.columns),
+        )
         self._state = self._narrowed(grown)
+
+    def _check_past(self, mask: Tensor, columns: int) -> None:
+        """What a mask holds before its last `columns` is about the tokens that were fed before."""
+        state = self._state
+        if known := min(mask.shape[1] - columns, state.columns):
+            state.padding.check(mask[:, -columns - known : -columns], state.columns)
 
     def _narrowed(self, state: State) -> State:
         """With each ring back at its usual size."""
@@ -243,6 +271,15 @@ class Checkpoint:
             except BaseException:
                 self.restore()
                 raise
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def _whole(name: str, value: Any, least: int, most: int) -> int:
+    """transformers gives some counts as tensors of one element."""
+    return check_count(name, value.item() if isinstance(value, Tensor) and value.numel() == 1 else value, most, least)
 
 
 def _cloned(tensors: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """How many slots each store of a cache has, and moving tokens between stores of different sizes."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnrewrite.errors import ContextOverflow
+from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Store
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.plan import Buckets
@@ -56,6 +57,23 @@ class Layout:
                 f"{length} tokens are needed and the model allows {self.limit.tokens}: {self.limit.reason}. "
                 f"{advice}, or a window with cache positions if the model can have them."
             )
+
+    def check_memory(self, needed: int, length: int, batch: int) -> None:
+        """Refuse more bytes than the device has in all, before the system kills the process for them."""
+        if self._memory is not None and needed > self._memory:
+            raise InputError(
+                f"{batch:,} rows of {self.buckets.max_length or length:,} tokens need {needed / 2**30:,.1f} GiB with "
+                f"these buckets, and {self.device} has {self._memory / 2**30:,.1f} GiB in all. "
+                "Use fewer rows or tokens, smaller buckets, or a window."
+            )
+
+    @cached_property
+    def _memory(self) -> int | None:
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        if self.device.type == "cpu" and hasattr(os, "sysconf"):
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return None
 
     def slots(self, store: Store, length: int) -> int:
         """The slots that `store` has between calls, when the longest row holds `length` tokens."""

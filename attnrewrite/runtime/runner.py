@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Backend, Step, to_device
+from attnrewrite.backends.base import Backend, Step, to_device, without_autocast
 from attnrewrite.errors import InputError
-from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
+from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.plan import Buckets
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.layout import Layout
@@ -25,13 +26,12 @@ class Runner:
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
         self.known_ids = min((shape_of(table)[0] for table in tables), default=None)
+        self.traced_tokens = value_of(program.tokens)
         self.shapes: set[tuple[int, int, int]] = set()
         """The batch size, class of width and bucket of every step so far."""
 
     def new_cache(self, batch_size: int) -> Cache:
-        if type(batch_size) is not int or batch_size < 1:
-            raise InputError(f"batch_size is {batch_size!r}; use a whole number from 1")
-        return Cache(self.layout, batch_size)
+        return Cache(self.layout, check_count("batch_size", batch_size, MOST_ROWS))
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor = 0) -> Tensor:
@@ -40,12 +40,14 @@ class Runner:
         self._check_cache(cache, batch)
         wanted = _wanted_columns(keep, columns).expand(batch, -1)
         real = _real_tokens(mask, batch, columns)
-        tokens = tokens.to(self.device)
+        if mask is not None:
+            cache._check_past(mask, columns)
+        tokens = self._as_traced(tokens)
         if real is None:
-            counts, real_columns = [columns] * batch, columns
+            counts = [columns] * batch
         else:
             # Real tokens move to the front of their row. A masked column borrows the logits of a real neighbour.
-            counts, real_columns = real.sum(1).tolist(), int(real.all(0).flip(0).cumprod(0).sum())
+            counts = real.sum(1).tolist()
             wanted = (real.cumsum(1) - 1).clamp(min=0).gather(1, wanted)
             order = to_device(real.argsort(dim=1, descending=True, stable=True), self.device)
             tokens = tokens.masked_fill(
@@ -56,7 +58,7 @@ class Runner:
 
         state = cache._prepare(counts, self.chunk)
         logits = self._run(tokens, cache.lengths, counts, wanted, [x for store in state.stores for x in store])
-        cache._commit(state, counts, columns, real_columns)
+        cache._commit(state, counts, columns, real)
         return logits
 
     def _run(
@@ -106,11 +108,19 @@ class Runner:
         step = Step(starts, counts, width, self.bucket(max(ends)), self.device)
         self.shapes.add((batch, self.backend.width_class(width), step.bucket))
         packed = tokens.reshape(1, batch * width, *tokens.shape[2:])
-        return self.execute(packed, to_device(positions, self.device), to_device(keep, self.device), step, *stores)
+        with without_autocast(self.device):
+            return self.execute(packed, to_device(positions, self.device), to_device(keep, self.device), step, *stores)
 
     def bucket(self, length: int) -> int:
         """Once every ring is full, the bucket stops growing."""
         return min(self.layout.buckets.round_up(length), self.layout.largest_ring)
+
+    def _as_traced(self, tokens: Tensor) -> Tensor:
+        """Compiled code reads its input as the traced size and dtype. Embeddings made under autocast have another."""
+        traced = self.traced_tokens
+        if tokens.shape[2:] != traced.shape[2:]:
+            raise InputError(f"inputs_embeds has size {tokens.shape[-1]}, and the model's is {traced.shape[-1]}")
+        return tokens.to(self.device, traced.dtype)
 
     def _check_cache(self, cache: Cache, batch: int) -> None:
         if not isinstance(cache, Cache) or cache._layout is not self.layout:

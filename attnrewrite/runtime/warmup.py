@@ -1,14 +1,19 @@
 """Runs every shape once ahead of time."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from attnrewrite.errors import InputError
 from attnrewrite.ir.specs import FULL
+from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.runtime.runner import Runner
 
 _USUAL_LENGTH = 4096
+_MOST_BUCKETS = 4096
 _DECODE_STEPS = 3
 """A backend that replays graphs captures a step once it has repeated."""
 
@@ -16,11 +21,19 @@ _DECODE_STEPS = 3
 @torch.no_grad()
 def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     backend, chunk = runner.backend, runner.chunk
-    length = _default_length(runner) if length is None else length
+    batch = check_count("batch_size", batch, MOST_ROWS)
+    length = _default_length(runner) if length is None else check_count("length", length, MOST_TOKENS, least=0)
     runner.layout.check_fits(length)
-    by_class = {backend.width_class(backend.padded_width(width, chunk)): width for width in range(chunk, 0, -1)}
+    ends = list(islice(_bucket_ends(runner, length), _MOST_BUCKETS + 1))
+    if len(ends) > _MOST_BUCKETS:
+        raise InputError(
+            f"{length:,} tokens span more than {_MOST_BUCKETS:,} buckets. Use a shorter length or larger buckets."
+        )
+    widths = list(_narrowest_widths(runner, length))
+    logits = batch * max(widths, default=0) * runner.vocabulary * runner.logits_dtype.itemsize
+    runner.layout.check_memory(runner.layout.nbytes(length, batch) + logits, length, batch)
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
-    cache, ends, done = runner.new_cache(batch), list(_bucket_ends(runner, length)), set()
+    cache, done = runner.new_cache(batch), set()
 
     def run(end: int, width: int, stores: list[Tensor]) -> None:
         shape = (end, width, *(store.shape for store in stores))
@@ -37,7 +50,7 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     for index, end in enumerate(ends):
         run(end, 1, stores_for(end, 1))
         stores = stores_for(end, chunk)
-        for width in sorted(by_class.values()):
+        for width in widths:
             run(end, width, stores)
         if backend.compiles_store_shapes:
             # A long prompt's first chunks fall in earlier buckets, with stores already sized for its end.
@@ -50,6 +63,18 @@ def _default_length(runner: Runner) -> int:
     most = layout.buckets.most_slots
     endless = all(store.spec.sinks + store.spec.reach <= (most or FULL - 1) for store in layout.stores)
     return min(layout.largest_ring + runner.chunk if endless else most or _USUAL_LENGTH, layout.limit.tokens)
+
+
+def _narrowest_widths(runner: Runner, length: int) -> Iterator[int]:
+    """The first width of each class."""
+
+    def class_of(width: int) -> int:
+        return runner.backend.width_class(runner.backend.padded_width(width, runner.chunk))
+
+    widths, width = range(min(runner.chunk, length) + 1), 1
+    while width < len(widths):
+        yield width
+        width = bisect_right(widths, class_of(width), lo=width, key=class_of)
 
 
 def _bucket_ends(runner: Runner, length: int) -> Iterator[int]:

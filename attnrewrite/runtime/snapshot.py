@@ -1,0 +1,182 @@
+"""What a model held at one moment: its modules, hooks, flags, settings and tensors."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as registry
+
+from attnrewrite.identity import tensor_summary, words_of
+
+Path = tuple[Any, ...]
+"""The attribute names and keys that lead from the model to a value."""
+
+MISSING: Any = object()
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+_UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", *HOOKS, *_MEMBERS}
+"""What a forward pass without gradients does not read."""
+_DEEPEST, _LONGEST = 4, 4096
+"""Bounds on the plain objects that are followed from a module, such as its config."""
+_BYTES_EACH_STEP = 2**20
+
+_dtype, _version, _forward = map(attrgetter, ("dtype", "_version", "forward"))
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A tensor, and how it was."""
+
+    tensor: Tensor
+    form: tuple[Any, ...]
+    address: int | None
+    version: int | None
+    summary: Tensor | None
+
+    @staticmethod
+    def of(tensor: Tensor, with_values: bool) -> "Held":
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+        plain = plain and not (tensor.is_meta or tensor.is_quantized)
+        return Held(
+            tensor,
+            (tensor.device, tensor.dtype, tensor.shape, tensor.stride() if plain else None),
+            tensor.data_ptr() if plain else None,
+            None if tensor.is_inference() else tensor._version,
+            tensor_summary(tensor) if plain and with_values else None,
+        )
+
+    def has_its_values(self) -> bool:
+        return self.summary is None or torch.equal(tensor_summary(self.tensor), self.summary)
+
+    def has_the_values_of(self, other: "Held") -> bool:
+        return self.summary is not None and other.summary is not None and torch.equal(self.summary, other.summary)
+
+
+class Snapshot:
+    """`unwatched` holds the ids of modules that are left out, and of tensors whose values are."""
+
+    def __init__(self, model: nn.Module, unwatched: Collection[int] = ()) -> None:
+        self.values: dict[Path, Any] = {}
+        self._unwatched = unwatched
+        self._seen: dict[int, Path] = {}
+        self._held: dict[int, Held] = {}
+        self._containers: list[Any] = []
+        self._modules: list[nn.Module] = []
+        self._add((), model, 0)
+        for name in HOOKS:
+            self._add(("every module", name), getattr(registry, f"_global{name}"), 0)
+
+        self._empty = [container for container in self._containers if not container]
+        self._filled = [container for container in self._containers if container]
+        self._copies = [container.copy() for container in self._filled]
+        self._classes = list(dict.fromkeys(map(type, self._modules)))
+        self._plain = [held.tensor for held in self._held.values() if held.address is not None]
+        self._counted = [held.tensor for held in self._held.values() if held.version is not None]
+        self._marks = self._read_marks()
+
+        self._words: list[Tensor] = []
+        self._old_words: list[Tensor] = []
+        self._costly: list[Held] = []
+        budget = _BYTES_EACH_STEP
+        summarised = [(held, held.summary) for held in self._held.values() if held.summary is not None]
+        for held, summary in sorted(summarised, key=lambda pair: pair[0].tensor.nbytes):
+            budget -= held.tensor.nbytes
+            words = words_of(held.tensor) if budget >= 0 and held.tensor.is_cpu else None
+            if words is not None and words.data_ptr() == held.address and words.shape == summary.shape:
+                self._words.append(words)
+                self._old_words.append(summary)
+            else:
+                self._costly.append(held)
+
+    def is_current(self, thorough: bool) -> bool:
+        """Quick enough for every step, since each comparison is one loop in C.
+
+        A write through `.data` shows only in the values. Unless `thorough`, large tensors and those on a card are
+        not read.
+        """
+        try:
+            return (
+                self._filled == self._copies
+                and not any(self._empty)
+                and self._read_marks() == self._marks
+                and all(map(torch.equal, self._words, self._old_words))
+                and (not thorough or all(held.has_its_values() for held in self._costly))
+            )
+        except (RuntimeError, ValueError, TypeError):  # Comparing a tensor or an array with what replaced it.
+            return False
+
+    def differences(self, later: "Snapshot") -> Iterator[tuple[Path, Any, Any]]:
+        """Each path whose value is not the very same, with the earlier and the later value."""
+        for path in self.values | later.values:
+            old, new = self.values.get(path, MISSING), later.values.get(path, MISSING)
+            if not _is_same(old, new):
+                yield path, old, new
+
+    def _read_marks(self) -> list[list[Any]]:
+        return [
+            list(map(type, self._modules)),
+            list(map(_forward, self._classes)),
+            list(map(Tensor.data_ptr, self._plain)),
+            list(map(Tensor.stride, self._plain)),
+            list(map(_dtype, self._plain)),
+            list(map(_version, self._counted)),
+        ]
+
+    def _add(self, path: Path, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            if id(value) not in self._held:
+                self._held[id(value)] = Held.of(value, id(value) not in self._unwatched)
+            self.values[path] = self._held[id(value)]
+        elif id(value) in self._seen:
+            self.values[path] = self._seen[id(value)]
+        elif isinstance(value, nn.Module) and id(value) not in self._unwatched:
+            self._add_module(path, value)
+        elif depth > _DEEPEST or (items := _items(value)) is None:
+            self.values[path] = value
+        else:
+            self.values[path] = type(value)
+            if not isinstance(value, tuple):
+                self._seen[id(value)] = path
+                self._containers.append(value if isinstance(value, dict | list | set) else vars(value))
+            for key, item in items:
+                self._add((*path, key), item, depth + 1)
+
+    def _add_module(self, path: Path, module: nn.Module) -> None:
+        self._seen[id(module)] = path
+        self._modules.append(module)
+        self._containers.append(vars(module))
+        self.values[path] = (type(module), type(module).forward)
+        for name, value in vars(module).items():
+            if name in _MEMBERS:
+                self._containers.append(value)
+                for key, member in value.items():
+                    self._add((*path, key), member, 0)
+            elif name not in _UNREAD:
+                self._add((*path, name), value, 0)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    """What a container or a plain object holds."""
+    if not isinstance(value, dict | list | tuple | set):
+        if callable(value) or isinstance(value, ModuleType) or not hasattr(value, "__dict__"):
+            return None
+        value = vars(value)
+    if len(value) > _LONGEST:
+        return None
+    if isinstance(value, set):
+        return [(item, True) for item in value]
+    return list(value.items() if isinstance(value, dict) else enumerate(value))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, Held) and isinstance(new, Held):
+        in_place = old.tensor is new.tensor and old.form == new.form and old.address == new.address
+        return in_place and old.version == new.version and (old.summary is None or old.has_the_values_of(new))
+    try:
+        return old is new or (type(old) is type(new) and bool(old == new))
+    except (RuntimeError, ValueError):
+        return False

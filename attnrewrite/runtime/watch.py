@@ -1,0 +1,123 @@
+"""Notices when the original model changes after `compile`.
+
+The graph reads the model's own weights, so it follows whatever is written into them. All else was copied, folded or
+decided when the model was traced. If any of that differs, the model is traced again: a model may have updated a table
+of its own, and only the graph can tell that from a change that matters.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from attnrewrite.errors import InputError
+from attnrewrite.planning.planner import Planned
+from attnrewrite.runtime.retrace import Comparison, trace_again
+from attnrewrite.runtime.snapshot import HOOKS, MISSING, Held, Path, Snapshot
+from attnrewrite.tracing_lock import TRACING
+
+_MOST_NAMED = 3
+_UNDO = "Undo that, or compile the model again."
+
+
+class Watch:
+    def __init__(self, planned: Planned) -> None:
+        self.planned = planned
+        self.traces = 0
+        """How often the model has been traced again and found unchanged."""
+        self.revision = 0
+        """How often its weights have been seen to change."""
+        running = planned.program.attributes.values()
+        modules = [inner for value in running if isinstance(value, nn.Module) for inner in value.modules()]
+        weights = [*running, *(weight for module in modules for weight in module.parameters(recurse=False))]
+        weights = [weight for weight in weights if isinstance(weight, nn.Parameter)]
+        # A single number may also have decided a branch, or become a constant of attention.
+        self._followed = {id(value) for value in (*modules, *(weight for weight in weights if weight.numel() > 1))}
+        self._stale = _addresses(planned.stages["rules"].attributes.values()) - _addresses(weights)
+        """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
+        self._snapshot = Snapshot(planned.model, self._followed)
+
+    def check(self, thorough: bool = True) -> None:
+        """Raise unless the compiled model still computes what the original does."""
+        if not self._snapshot.is_current(thorough):
+            with TRACING, torch.no_grad():
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        now = Snapshot(self.planned.model, self._followed)
+        differences = list(self._snapshot.differences(now))
+        doubtful = [path for path, old, new in differences if not self._is_harmless(path, old, new)]
+        if doubtful:
+            fixed = self._trace_again(doubtful)
+            self._followed -= set(map(id, fixed))
+            self._stale |= _addresses(fixed)
+            self.traces += 1
+            now = Snapshot(self.planned.model, self._followed)
+        self.revision += any(_is_weight(old) for _, old, _ in differences)
+        self._snapshot = now
+
+    def _is_harmless(self, path: Path, old: Any, new: Any) -> bool:
+        """False where only a new trace can tell. Raises where it is plain that the graph is out of date."""
+        if path[-1:] == ("training",) and old is not MISSING and new is not MISSING:
+            if new:
+                _refuse(f"{_name(path[:-1])} is in training mode", "Call model.eval(), or compile the model again.")
+            return True
+        # transformers adds hooks of its own when it is first asked for hidden states.
+        if len(path) > 1 and path[-2] in HOOKS and not any(map(_is_from_transformers, (old, new))):
+            _refuse(f"a hook was {'removed from' if new is MISSING else 'added to'} {_name(path[:-2])}")
+        if not isinstance(old, Held) or not isinstance(new, Held):
+            return False
+        if old.form[:2] != new.form[:2] and (_is_weight(old) or old.tensor is new.tensor):
+            _refuse(f"{_name(path)} is now {new.tensor.dtype} on {new.tensor.device}", "Compile the model again.")
+        if id(old.tensor) in self._followed:
+            if old.tensor is not new.tensor:
+                return False
+            # Compiled code has the strides written in, and a card's recorded graphs the addresses too.
+            if old.form != new.form or (old.address != new.address and not new.tensor.is_cpu):
+                _refuse(f"{_name(path)} has moved to other memory", "Compile the model again.")
+            return True
+        if old.form == new.form and old.has_the_values_of(new) and old.has_its_values():
+            return True
+        if old.address in self._stale and (old.tensor is new.tensor or not old.has_its_values()):
+            _refuse(f"{_name(path)} has other values")
+        return False
+
+    def _trace_again(self, paths: list[Path]) -> list[Tensor]:
+        others = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+        what = f"it differs in {', '.join(map(_name, paths[:_MOST_NAMED]))}{others}"
+        old = self.planned.stages["rules"]
+        try:
+            new = trace_again(self.planned)
+            comparison = Comparison(old, new)
+            needed = self.planned.horizon or self.planned.found.limit.tokens
+            agrees = new.limit.tokens >= needed and comparison.agrees()
+        except Exception as error:  # The changed model's own code can raise anything.
+            raise _error(what) from error
+        if not agrees:
+            _refuse(what)
+        return comparison.fixed
+
+
+def _addresses(values: Iterable[Any]) -> set[int | None]:
+    return {Held.of(value, with_values=False).address for value in values if isinstance(value, Tensor)} - {None}
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Held) and isinstance(value.tensor, nn.Parameter)
+
+
+def _is_from_transformers(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+
+
+def _name(path: Path) -> str:
+    return ".".join(map(str, path)) or "the model"
+
+
+def _error(what: str, advice: str = _UNDO) -> InputError:
+    return InputError(f"the model has changed since it was compiled: {what}. {advice}")
+
+
+def _refuse(what: str, advice: str = _UNDO) -> NoReturn:
+    raise _error(what, advice)
