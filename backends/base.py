@@ -1,6 +1,7 @@
 """What the runtime and a backend expect of each other."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -46,6 +47,12 @@ def to_device(numbers: Any, device: torch.device) -> Tensor:
     """Without waiting for the device's queue, as a copy from ordinary memory would."""
     tensor = torch.as_tensor(numbers)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A graph has the dtypes that it was traced with, and has lost the model's own exemptions from autocast."""
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 class Executable(Protocol):

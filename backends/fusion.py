@@ -16,6 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, is_tensor, shape_of, token_axes, value_of, varies
+from attnrewrite.ir.reference import at_least_float
+from attnrewrite.tracing_lock import TRACING
 
 # Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
 _OPTIONS = {"emulate_precision_casts": True}
@@ -126,7 +128,8 @@ class Stretch:
         if not single:
             return self._run_any(inputs)
         if self.for_one is None:
-            self.for_one = self._compile_for_one(inputs)
+            with TRACING:
+                self.for_one = self.for_one or self._compile_for_one(inputs)
         return self.for_one(*inputs)
 
     def _run_any(self, inputs: list[Any]) -> Any:
@@ -135,7 +138,9 @@ class Stretch:
             for place, axis, _ in self.moving:
                 inputs[place] = inputs[place].clone(memory_format=torch.contiguous_format)
                 torch._dynamo.maybe_mark_dynamic(inputs[place], axis)
-            return self.for_any(*inputs)
+            # Any call may compile, and Dynamo refuses to run even compiled code while another thread traces.
+            with TRACING:
+                return self.for_any(*inputs)
 
     def _compile_for_one(self, inputs: list[Tensor]) -> Callable[..., Any]:
         """Without Dynamo, whose guards would cost more than the rest of a small layer's overhead."""
@@ -156,5 +161,5 @@ def _as_reduction(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """A BLAS call for one row reaches half of the memory's bandwidth, and Inductor's loop nearly all of it."""
     if x.numel() > x.shape[-1] or weight.stride(-1) != 1:
         return torch.nn.functional.linear(x, weight, bias)
-    product = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
+    product = (at_least_float(x).unsqueeze(-2) * at_least_float(weight)).sum(-1)
     return (product if bias is None else product + bias).to(x.dtype)

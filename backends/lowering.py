@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx import Node, map_arg
 
 from attnrewrite.backends.base import Backend, Executable, Step
+from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.fusion import fused
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import Varies, aten
@@ -40,6 +41,7 @@ class Lowering:
 
     def __init__(self, program: Program) -> None:
         self.program = program.copy()
+        pin_dtypes(self.program)
         graph = self.program.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             self.step = graph.placeholder("step")

@@ -26,14 +26,20 @@ class Observe(Pass):
         written = {store: chunk for stores, chunks, *_ in appends for store, chunk in zip(stores, chunks, strict=True)}
         for node in program.attentions():
             editor, keys = Editor(program, node), operand(node, 1)
-            largest = editor.constant("largest", torch.zeros(4, ops.spec_of(node).heads))
+            largest = editor.constant("largest", torch.zeros(4, ops.spec_of(node).heads, dtype=torch.float32))
             chunks = [operand(node), written[keys], written[operand(node, 2)]]
             editor.emit(ops.observe, largest, chunks, keys, node.args[3], **node.kwargs)
 
 
+def share_observations(program: Program, source: Program) -> None:
+    """Make `program` record into the tables of `source`, another graph of the same model and plan."""
+    for own, other in zip(program.calls(ops.observe), source.calls(ops.observe), strict=True):
+        program.attributes[str(operand(own).target)] = source.attributes[str(operand(other).target)]
+
+
 def observed(program: Program, heads: Sequence[int]) -> list[Tensor]:
     """For each layer, the largest q, k, v and probability on any rank so far, as [4, its number of `heads`]."""
-    tables = [torch.zeros(4, count, device=program.device) for count in heads]
+    tables = [torch.zeros(4, count, dtype=torch.float32, device=program.device) for count in heads]
     for node in program.calls(ops.observe):
         spec = ops.spec_of(node)
         tables[spec.layer][:, spec.model_heads] = program.attributes[str(operand(node).target)]

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import ancestors, aten, descendants, operand, value_of
+from attnrewrite.ir.nodes import TOKENS, ancestors, aten, descendants, dtype_of, operand, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.passes.base import Pass
@@ -72,10 +72,14 @@ class SlideWindow(Pass):
 def _exact_tables(editor: Editor, rope: Node, positions: Node) -> list[Node]:
     """The model's float32 angles lose a digit for every tenfold position, and a stream's positions never stop."""
     rotation = rope.meta["rotation"]
-    angles = editor.emit(ops.angles, positions, editor.constant("frequencies", rotation.frequencies))
+    frequencies = editor.constant("frequencies", rotation.frequencies)
+    if dtype_of(operand(rope, 1)) == torch.float64:
+        angles = editor.emit(aten.mul.Tensor, editor.reshape(positions, [TOKENS, 1]), frequencies)
+    else:
+        angles = editor.emit(ops.angles, positions, frequencies)
     waves = [editor.emit(wave, angles) for wave in (aten.cos.default, aten.sin.default)]
     if (rotation.amplitudes != 1).any():
-        amplitudes = editor.constant("amplitudes", rotation.amplitudes.float())
+        amplitudes = editor.constant("amplitudes", rotation.amplitudes.to(dtype_of(angles)))
         waves = [editor.emit(aten.mul.Tensor, wave, amplitudes) for wave in waves]
     return [editor.like(wave, operand(rope, index)) for index, wave in enumerate(waves, start=1)]
 

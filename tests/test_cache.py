@@ -1,6 +1,7 @@
 """Buckets, rings, rollback and saved caches."""
 
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoized
 from itertools import islice
@@ -183,6 +184,65 @@ def test_fork_reset_and_crop():
     assert_close(fast(ids[:, 150:], cache=cache).logits, expected[:, 150:])
     cache.reset()
     assert_close(fast(ids, cache=cache).logits, expected)
+
+
+def test_a_mask_must_say_of_cached_tokens_what_it_said_before():
+    model, ids = shared_model("llama"), random_ids(2, 20)
+    fast, mask = ring_model(), torch.ones_like(ids)
+    mask[0, :3], mask[1, 6:11] = 0, 0
+    cache = fast.new_cache(2)
+    for first, stop in ((0, 8), (8, 9), (9, 16)):
+        fast(ids[:, first:stop], mask[:, :stop], cache=cache)
+    cache.crop(-2)
+    cache.reorder_cache([1, 0])
+    ids, mask = ids.flip(0), mask.flip(0)
+    hides, shows = mask.clone(), mask.clone()
+    hides[1, 12], shows[0, 10] = 0, 1
+    for wrong, message in ((hides, "hides column 12 of row 1"), (shows, "shows column 10 of row 0")):
+        for first in (0, 9):
+            with pytest.raises(InputError, match=message):
+                fast(ids[:, 14:], wrong[:, first:], cache=cache)
+        with pytest.raises(InputError, match=message):
+            fast.generate(ids, attention_mask=wrong, cache=cache, max_new_tokens=1)
+    for row, logits in enumerate(fast(ids[:, 14:], mask, cache=cache).logits):
+        assert_close(logits, own_logits(model, ids[row, mask[row] == 1][None])[0, -6:])
+
+
+def test_huge_sizes_are_refused_before_anything_is_allocated():
+    plans = ({"buckets": {"max_length": 2**28}}, {"buckets": {"size": 1}})
+    fixed, fine = (attnrewrite.compile(shared_model("llama", num_hidden_layers=1), plan) for plan in plans)
+    cache = fine.new_cache(2)
+    calls = {
+        "batch_size is 1000000000000": lambda: fine.new_cache(10**12),
+        "batch_size is 0": lambda: fine.warmup(0),
+        "length is 1000000000000": lambda: fine.warmup(1, 10**12),
+        "length is 2.5": lambda: fine.warmup(1, 2.5),
+        "more than 4,096 buckets": lambda: fine.warmup(1, 2**28),
+        "60,000 rows of 268,435,456 tokens need": lambda: fixed.new_cache(60_000),
+        "1,000 rows of 268,435,456 tokens need": lambda: fixed.warmup(1000),
+        "crop is a number of over 30 digits": lambda: cache.crop(-(10**5000)),
+        "crop is nan": lambda: cache.crop(float("nan")),
+        "a row in beam_idx is 2": lambda: cache.reorder_cache([0, 2]),
+        "rows in beam_idx is 1000000000000": lambda: cache.reorder_cache(torch.zeros(1).long().expand(10**12)),
+    }
+    for message, call in calls.items():
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+def test_embeddings_are_measured_as_their_tokens_are(tmp_path):
+    model, ids, seen = shared_model("llama", num_hidden_layers=1), random_ids(1, 40), []
+    (config := tmp_path / "measure.json").write_text(
+        json.dumps({"mode": "MEASURE", "dump_stats_path": str(tmp_path / "stats")})
+    )
+    fast, embed = attnrewrite.compile(model, {"fp8": {"quant_config": config}}), model.get_input_embeddings()
+    for stop, inputs in ((5, {"inputs_embeds": embed(ids[:, :5])}), (40, {"input_ids": ids})):
+        fast(**inputs)
+        layer = model.model.layers[0]
+        values = layer.self_attn.v_proj(layer.input_layernorm(embed(ids[0, :stop]))).view(stop, 2, 16)
+        seen.append(json.loads((tmp_path / "stats_attnrewrite.json").read_text())["layers"][0]["v"])
+        assert_close(torch.tensor(seen[-1]), values.abs().amax((0, 2)))
+    assert seen[0] != seen[1]
 
 
 def test_a_cache_works_on_both_sides_of_inference_mode():

@@ -1,6 +1,8 @@
 """A call that raises, or is interrupted at any line, leaves its cache as it was."""
 
+import sys
 from functools import cache as memoized
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite import InputError
-from tests.helpers import assert_close, random_ids, shared_model
+from tests.helpers import random_ids, shared_model
 
 PLANS = {
     "dense": {"buckets": {"size": 16}},
@@ -31,22 +33,77 @@ def filled(fast, length):
     return cache
 
 
-def assert_same(fast, cache, expected):
-    """In all that a caller can see: the counts, what follows, and what follows a deep crop."""
-    assert (cache.lengths, cache.get_seq_length(), cache.nbytes) == (
-        expected.lengths,
-        expected.get_seq_length(),
-        expected.nbytes,
-    )
-    for removed in (0, min(expected.lengths) * 3 // 4):
-        outcomes = []
-        for fork in (cache.fork(), expected.fork()):
-            try:
-                fork.crop(-removed)
-                outcomes.append(fast(random_ids(fork.batch_size, 1, seed=9), cache=fork).logits)
-            except InputError:
-                outcomes.append(torch.zeros(()))
-        assert_close(*outcomes, tolerance=0)
+def seen_in(fast, cache):
+    """All that a caller can see: the counts, what follows, and what follows a deep crop."""
+    seen = [cache.lengths, cache.get_seq_length(), cache.nbytes]
+    for removed in (0, min(cache.lengths) * 3 // 4):
+        fork = cache.fork()
+        try:
+            fork.crop(-removed)
+        except InputError:
+            seen.append("forgotten")
+        else:
+            seen.append(fast(random_ids(fork.batch_size, 1, seed=9), cache=fork).logits.tolist())
+    return seen
+
+
+def interrupted_at(call, stop):
+    """Run `call` with a Ctrl-C at line number `stop` of those that it runs. Returns where each line was."""
+    lines = []
+
+    def trace(frame, event, _):
+        # Python drops an exception from __del__, and torch would leave grad mode as the interrupt found it.
+        if "attnrewrite" not in frame.f_globals.get("__name__", "") or frame.f_code.co_name == "__del__":
+            return None
+        if event == "line":
+            lines.append((frame.f_code, frame.f_lineno))
+            if len(lines) - 1 == stop:
+                raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(previous)
+    return lines
+
+
+CALLS = {
+    "decode": lambda fast, cache: fast(random_ids(2, 1, 1), cache=cache),
+    "prefill": lambda fast, cache: fast(
+        ids := random_ids(2, 70, 1), torch.arange(70) >= torch.tensor([[0], [5]]), cache=cache, labels=ids
+    ),
+    "reorder": lambda fast, cache: cache.reorder_cache([1, 1]),
+    "crop": lambda fast, cache: cache.crop(-3),
+    "reset": lambda fast, cache: cache.reset(),
+}
+
+
+@pytest.mark.parametrize(
+    ("plan", "held", "call"),
+    [
+        ("dense", 16, "decode"),  # The store grows.
+        ("ring", 64, "decode"),  # The ring goes round for the first time, in place.
+        ("ring", 100, "prefill"),
+        ("roomy ring", 100, "decode"),
+        ("dense", 10, "reorder"),
+        ("dense", 10, "crop"),
+        ("dense", 10, "reset"),
+    ],
+)
+def test_an_interrupt_at_any_line_leaves_the_cache(plan, held, call):
+    fast = compiled(plan)
+    before = filled(fast, held)
+    expected = seen_in(fast, before)
+    lines = interrupted_at(partial(CALLS[call], fast, before.fork()), None)
+    lines = interrupted_at(partial(CALLS[call], fast, before.fork()), None)  # Without what runs only once.
+    for stop in {line: index for index, line in enumerate(lines)}.values():
+        cache = before.fork()
+        with pytest.raises(KeyboardInterrupt):
+            interrupted_at(partial(CALLS[call], fast, cache), stop)
+        assert seen_in(fast, cache) == expected, lines[stop]
 
 
 @settings(max_examples=40)
@@ -58,7 +115,7 @@ def assert_same(fast, cache, expected):
 def test_a_block_that_fails_is_undone(plan, held, actions):
     fast = compiled(plan)
     cache = filled(fast, held)
-    before = cache.fork()
+    expected = seen_in(fast, cache)
     with pytest.raises((KeyboardInterrupt, InputError)), cache.restored_on_failure():
         for seed, action in enumerate(actions, 1):
             if action == "reorder":
@@ -72,7 +129,7 @@ def test_a_block_that_fails_is_undone(plan, held, actions):
             else:
                 fast(random_ids(2, action, seed), cache=cache)
         raise KeyboardInterrupt
-    assert_same(fast, cache, before)
+    assert seen_in(fast, cache) == expected
 
 
 @pytest.mark.parametrize(("plan", "steps"), [("fixed", 20), ("ring", 1)])

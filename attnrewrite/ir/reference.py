@@ -19,6 +19,11 @@ SMALLEST_SCALE = 1e-20
 """Keeps an all-zero head from dividing by zero."""
 
 
+def at_least_float(x: Tensor) -> Tensor:
+    """float32, or float64 if `x` is that already."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -44,7 +49,10 @@ def attention(
     if layer.fp8_scores:
         q = through_fp8(q, q_scale, clipped)
         sink_query = None if sink_query is None else through_fp8(sink_query, q_scale)
-    keys, values = (x.float() if scale is None else x.float() * scale for x, scale in ((k, k_scale), (v, v_scale)))
+    q = at_least_float(q)
+    keys, values = (
+        x.to(q.dtype) if scale is None else x.to(q.dtype) * scale for x, scale in ((k, k_scale), (v, v_scale))
+    )
     for row, columns, slots, weights, total in probabilities(q, keys, layer, start, count, sink_query, sink_logits):
         if layer.fp8_values and v_scale is not None:
             # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
@@ -64,6 +72,7 @@ def probabilities(
     sink_logits: Tensor | None,
 ) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
     """For each row: its columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
+    q = at_least_float(q)
     width = q.shape[2] // len(k)
     starts, counts = ([0], [width]) if start is None or count is None else (start.tolist(), count.tolist())
     for row, (first, real) in enumerate(zip(starts, counts, strict=True)):
@@ -74,19 +83,27 @@ def probabilities(
         tokens = torch.arange(first + real, device=q.device)
         tokens = tokens[(tokens < layer.sinks) | (tokens > first - layer.reach)]
         slots = StoreSpec(layer.sinks).slots(tokens, k.shape[2])
-        keys = k[row, :, slots].float().repeat_interleave(layer.group, 0).mT * layer.scale
-        scores = q[0, :, columns].float() @ keys
+        keys = k[row, :, slots].to(q.dtype).repeat_interleave(layer.group, 0).mT * layer.scale
+        scores = q[0, :, columns] @ keys
         if sink_query is not None:
-            scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].float() @ keys, scores)
+            scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].to(q.dtype) @ keys, scores)
         if layer.softcap:
             scores = layer.softcap * torch.tanh(scores / layer.softcap)
         if layer.slopes:
-            scores = scores + layer.bias(queries, tokens)
+            scores = scores + alibi(layer, queries, tokens, q.dtype)
         scores = scores.masked_fill(~layer.visible(queries, tokens), -math.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sink_logits is not None:
-            total = torch.logaddexp(total, sink_logits.float()[:, None, None])
+            total = torch.logaddexp(total, sink_logits.to(q.dtype)[:, None, None])
         yield row, columns, slots, (scores - total).exp(), total
+
+
+def alibi(layer: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """The layer's bias [heads, queries, keys], worked out in the dtype of the scores."""
+    if layer.rounded_slopes_gain is not None:
+        return layer.bias(queries, keys).to(dtype)
+    query_at, key_at = layer.positions_in_use(queries[:, None], keys)
+    return torch.tensor(layer.slopes, dtype=dtype, device=keys.device)[:, None, None] * (key_at - query_at)
 
 
 def observe(

@@ -1,5 +1,6 @@
 """The backend for Intel Gaudi. It has been checked against a stand-in for Habana's API, and not run on a card."""
 
+from contextlib import AbstractContextManager
 from threading import Lock
 from typing import Any
 
@@ -14,6 +15,7 @@ from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
+from attnrewrite.tracing_lock import TRACING
 
 
 class HpuBackend(Backend):
@@ -24,7 +26,8 @@ class HpuBackend(Backend):
         self.bridge, self.fp8_max = bridge, bridge.fp8_max
         # A model's graphs for ids and for embeddings work on the same caches.
         self.homes: dict[Any, Home] = {}
-        self.lock = Lock()
+        # In eager mode any step may be compiled by Dynamo.
+        self.lock: AbstractContextManager[Any] = Lock() if bridge.lazy else TRACING
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         if self.bridge.lazy and program.calls(ops.all_reduce) and not self.bridge.captures_collectives:

@@ -21,7 +21,9 @@ class Mask:
         # Made here, since a captured graph must not copy from the host.
         spans = spec.head_spans if len(set(spec.head_spans)) > 1 else spec.head_spans[:1]
         self.spans = torch.tensor(spans, device=device)[:, None, None]
-        self.slopes = torch.tensor(spec.slopes, device=device)[:, None, None] if spec.slopes else None
+        self.slopes = (
+            torch.tensor(spec.slopes, dtype=torch.float32, device=device)[:, None, None] if spec.slopes else None
+        )
 
     def attended(self, store: Tensor, frame: Frame) -> Tensor:
         """The slots that this bucket reads."""
@@ -46,7 +48,7 @@ class Mask:
         if spec.native_chunk < FULL:
             seen = seen & (query_at // spec.native_chunk == key_at // spec.native_chunk)
         if self.slopes is None:
-            return torch.where(seen, 0.0, _HIDDEN)
+            return (~seen).float() * _HIDDEN
         if spec.rounded_slopes_gain is None:
             return torch.where(seen, self.slopes * (key_at - query_at), _HIDDEN)
         return torch.where(

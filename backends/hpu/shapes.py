@@ -1,8 +1,9 @@
 """Brings every step to one of a few shapes, since Gaudi compiles each shape."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from threading import Lock
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class StaticShapes:
     run: Mode
     specs: Sequence[StoreSpec]
     """One for each tensor of each store."""
-    lock: Lock
+    lock: AbstractContextManager[Any]
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
         # One setting of autograd, whatever the caller's, so that it is no reason to compile again.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.tiles import Cover, Tile, plan_tiles
-from attnrewrite.ir.reference import through_fp8, weights_through_fp8
+from attnrewrite.ir.reference import alibi, at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 _HIDDEN = -1e30
@@ -95,28 +95,29 @@ class Attention:
             longest = _LONGEST_COPIED_TILE if copies else FULL
             step.memo[key] = plan_tiles(self.spec, first, stop, capacity, longest, len(queries) > 1)
 
+        wide = torch.promote_types(queries[0].dtype, torch.float32)
         out, total = None, None
         for tile in step.memo[key]:
             parts = [x if x is None else x.narrow(2, tile.slot, tile.keys) for x in stores]
-            part, weight = self._tile(queries[tile.sink], tile, self._bias(first, stop, tile, step), *parts)
+            part, weight = self._tile(queries[tile.sink], tile, self._bias(first, stop, tile, step, wide), *parts)
             if out is None or total is None:
                 out, total = part, weight
             else:
-                out = torch.lerp(out.float(), part.float(), torch.sigmoid(weight - total).unsqueeze(-1))
+                out = torch.lerp(out.to(wide), part.to(wide), torch.sigmoid(weight - total).unsqueeze(-1))
                 total = torch.logaddexp(total, weight)
         assert out is not None and total is not None
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
-    def _bias(self, first: int, stop: int, tile: Tile, step: Step) -> Tensor | None:
+    def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:
         """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""
         if not self.spec.slopes and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.fused)):
             return None
-        key = (self.geometry, first, stop, tile)
+        key = (self.geometry, first, stop, tile, dtype)
         if key in step.memo:
             return step.memo[key]  # type: ignore[no-any-return]
         queries = torch.arange(first, stop, device=step.device)
         keys = torch.arange(tile.token, tile.token + tile.keys, device=step.device)
-        bias = self.spec.bias(queries, keys) if self.spec.slopes else 0.0
+        bias = alibi(self.spec, queries, keys, dtype) if self.spec.slopes else keys.new_zeros((), dtype=dtype)
         masked = torch.where(self.spec.visible(queries, keys), bias, _HIDDEN)[None]
         if self.small_masks or stop - first == 1:
             step.memo[key] = masked
@@ -145,7 +146,8 @@ class Attention:
             out, total = _flash(q.reshape(stacked), k, v, scale=spec.scale)
             return out.reshape(rows, heads, count, -1), total.reshape(rows, heads, count)
 
-        scores = (q.float().reshape(stacked) * spec.scale) @ _widened(k, k_scale, torch.float32).mT
+        q = at_least_float(q)
+        scores = (q.reshape(stacked) * spec.scale) @ _widened(k, k_scale, q.dtype).mT
         if spec.softcap:
             scores = scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
         if bias is not None:
@@ -154,9 +156,9 @@ class Attention:
         weights = scores.sub_(peak).exp_()
         mass = weights.sum(-1, keepdim=True)
         if spec.fp8_values and v_scale is not None:
-            out = weights_through_fp8(weights * v_scale.mT, peak) @ _widened(v, None, torch.float32)
+            out = weights_through_fp8(weights * v_scale.mT, peak) @ _widened(v, None, q.dtype)
         else:
-            out = weights @ _widened(v, v_scale, torch.float32)
+            out = weights @ _widened(v, v_scale, q.dtype)
         return (out / mass).view(rows, heads, count, -1), (peak + mass.log()).view(rows, heads, count)
 
 

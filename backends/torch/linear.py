@@ -64,7 +64,7 @@ def _timed(routes: Sequence[Route], weights: Sequence[Tensor], rows: int, budget
                 route(x, weight, None)
             return time.perf_counter() - began
 
-        best = torch.tensor([[seconds(route) for route in routes] for _ in range(4)]).amin(0)
+        best = torch.tensor([[seconds(route) for route in routes] for _ in range(4)], dtype=torch.float64).amin(0)
         best[0] *= _CLEARLY_FASTER
         _fastest[key] = routes[int(best.argmin())]
     return _fastest[key]

@@ -12,6 +12,7 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.attention import Append, Attention
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.tracing_lock import TRACING
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
 _APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 4)
@@ -21,7 +22,7 @@ _DECODE_PARAMETERS = (
     *("const int64_t*", "float*"),
     *["int64_t"] * 7,
 )
-_UNUSED = torch.zeros(1)
+_UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
 def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
@@ -33,7 +34,8 @@ def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Cal
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / name).read_text()}"
-    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, source)
+    with TRACING:  # Inductor's caches and settings belong to the process.
+        kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, source)
     return kernel
 
 
@@ -53,7 +55,7 @@ class NativeAppend(Append):
 class NativeAttention(Attention):
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self.slopes = torch.tensor(spec.slopes) if spec.slopes else _UNUSED
+        self.slopes = torch.tensor(spec.slopes, dtype=torch.float32) if spec.slopes else _UNUSED
         self.kernel: Callable[..., None] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:  # type: ignore[override]

@@ -64,7 +64,9 @@ class Attention:
         self.spec, self.target, self.dtype = spec, target, dtype
         self.size = max(keys.block, values.block)
         self.heavy = bool(spec.softcap or spec.slopes or keys.scales or values.scales)
-        self.constants = {"Slopes": torch.tensor(spec.slopes, device=device)} if spec.slopes else {}
+        self.constants = (
+            {"Slopes": torch.tensor(spec.slopes, dtype=torch.float32, device=device)} if spec.slopes else {}
+        )
         if len(set(spec.spans)) > 1:
             self.constants["Spans"] = torch.tensor(spec.spans, dtype=torch.int32, device=device)
         self.source = render(
