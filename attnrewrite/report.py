@@ -1,14 +1,17 @@
 """What was found in a model and what the plan did to it, layer by layer."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from attnrewrite.backends.base import Backend
+from attnrewrite.hf.own_cache import OwnCache
 from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import dtype_of, operand
 from attnrewrite.ir.specs import FULL
+from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes.fp8 import CLIPPED
 from attnrewrite.planning.layers import Layer
 from attnrewrite.planning.planner import Planned
@@ -51,6 +54,7 @@ class Report:
         self.passes = list(planned.stages)[1:]
         self.layers = [self._layer(planned, layer, backend) for layer in planned.layers]
         self._found, self._clipped = planned.layers, program.attributes.get(CLIPPED)
+        self._model = planned.model
         self._layout = Layout(program.stores, planned.plan.buckets, program.limit, program.device)
 
     def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
@@ -85,22 +89,38 @@ class Report:
         """How many values have saturated under static FP8 scales so far. Reading it waits for the device."""
         return 0 if self._clipped is None else int(self._clipped)
 
+    @cached_property
+    def _own_cache(self) -> OwnCache | None:
+        return OwnCache.of(self._model)
+
+    def _original_bytes(self, length: int, batch: int) -> list[int]:
+        """By layer. A model with no cache of its own is given a plain one, of the keys and values that it can see."""
+        sizes = [0] * len(self.layers)
+        storing = sorted({store.layer for store in self._layout.stores})
+        if self._own_cache:
+            held = self._own_cache.bytes_by_layer(length, batch)
+            for place, count in enumerate(held):  # Several of our layers may share one of the model's.
+                sizes[storing[place * len(storing) // len(held)]] += count
+            return sizes
+        for index in storing:
+            layer = self._found[index]
+            slot_bytes = layer.kv_heads * (layer.spec.key_size + layer.spec.value_size) * layer.dtype.itemsize
+            sizes[index] = batch * min(length, layer.spec.reach) * slot_bytes
+        return sizes
+
     def to_dict(self, length: int = 4096, batch: int = 1) -> dict[str, Any]:
         """For JSON, with the cache's size at `length` tokens beside that of the model's own cache."""
+        length = check_count("length", length, MOST_TOKENS, least=0)
+        batch = check_count("batch", batch, MOST_ROWS)
         layers = []
-        for layer, found in zip(self.layers, self._found, strict=True):
+        for layer, original_bytes in zip(self.layers, self._original_bytes(length, batch), strict=True):
             stores = [store for store in self._layout.stores if store.layer == layer.index]
             slots = [self._layout.slots(store, length) for store in stores]
-            own_slots = min(length, found.spec.reach) if stores else 0
             sizes = {
                 "slots": max(slots, default=0),
                 "cache_bytes": batch
                 * sum(store.slot_bytes * count for store, count in zip(stores, slots, strict=True)),
-                "original_cache_bytes": batch
-                * own_slots
-                * found.kv_heads
-                * (layer.key_size + layer.value_size)
-                * found.dtype.itemsize,
+                "original_cache_bytes": original_bytes,
             }
             layers.append(asdict(layer) | sizes)
         return {
@@ -114,6 +134,7 @@ class Report:
             "length": length,
             "batch": batch,
             **{key: sum(layer[key] for layer in layers) for key in ("cache_bytes", "original_cache_bytes")},
+            "original_cache_measured": self._own_cache is not None,
             "clipped": self.clipped,
             "notes": self.notes,
             "layers": layers,

@@ -33,6 +33,15 @@ def own_logits(model, ids):
     return model(ids.to(model.device), use_cache=False).logits.float().cpu()
 
 
+def real_cache_bytes(model, ids):
+    """What each layer of the model's own cache holds after reading `ids`. Layers that hold nothing are left out."""
+    result = model(ids, use_cache=True)
+    own = result.get("cache", result.get("past_key_values"))
+    layers = getattr(own, "self_attention_cache", own).layers if own is not None else []
+    sizes = (sum(x.nbytes for x in vars(layer).values() if torch.is_tensor(x) and x.dim() > 2) for layer in layers)
+    return [size for size in sizes if size]
+
+
 def in_chunks(fast, ids, sizes, mask=None, cache=None):
     """Logits of `ids` fed through one cache in pieces of these sizes, then the rest in one."""
     cache = fast.new_cache(len(ids)) if cache is None else cache

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
 from attnrewrite.hf.generation import CACHE_KEY
+from attnrewrite.hf.own_cache import held_bytes
 
 
 class Eager:
@@ -28,7 +29,7 @@ class Eager:
         return logits
 
     def cache_bytes(self, cache: Any) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+        return sum(map(held_bytes, cache.layers))
 
 
 class StaticCompiled(Eager):

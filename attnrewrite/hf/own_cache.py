@@ -1,0 +1,88 @@
+"""How much the model's own cache holds, learnt from a run of two tokens and from the cache's own rules."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attnrewrite.capture.opaque import quantised_modules
+from attnrewrite.capture.twin import device_of, make_twin
+from attnrewrite.hf.generation import CACHE_KEY
+from attnrewrite.hf.internals import choose_traceable_code
+from attnrewrite.tracing_lock import TRACING
+
+_TOKENS = 2
+_LARGE = 2**20
+
+
+def held_bytes(layer: Any) -> int:
+    """In one layer of a transformers cache. A layer that reads another's keys holds nothing."""
+    return sum(part.nbytes for part in (layer.keys, layer.values) if part is not None)
+
+
+@dataclass(frozen=True)
+class OwnCache:
+    layers: list[Any]
+    """The layers that hold something, after the short run."""
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "OwnCache | None":
+        """None for a model that does not run with a cache of this version of transformers."""
+        try:
+            cache = _short_run(model)[CACHE_KEY]
+            cache = getattr(cache, "self_attention_cache", cache)  # Some decoders leave room for an encoder.
+            layers = [layer for layer in cache.layers if held_bytes(layer)]
+        except Exception:  # Models with their own code reject the argument, or the cache, in many ways.
+            return None
+        return cls(layers) if layers else None
+
+    def bytes_by_layer(self, length: int, batch: int) -> list[int]:
+        return [held_bytes(_filled(layer, length, batch)) for layer in self.layers]
+
+
+def _filled(layer: Any, length: int, batch: int) -> Any:
+    """A copy of the layer that has been given `length` tokens without contents. It drops what its window drops."""
+
+    def blank(like: Tensor, tokens: int) -> Tensor:
+        return torch.empty(batch, *like.shape[1:-2], tokens, like.shape[-1], dtype=like.dtype, device="meta")
+
+    filled = copy.copy(layer)
+    filled.keys = blank(layer.keys, 0)
+    filled.values = blank(layer.values, 0)
+    filled.update(blank(layer.keys, length), blank(layer.values, length))
+    return filled
+
+
+def _short_run(model: nn.Module) -> Any:
+    device = device_of(model)
+    ids = torch.zeros(1, _TOKENS, dtype=torch.long, device=device)
+    with TRACING, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        twin = make_twin(model, [model.get_submodule(path) for path in quantised_modules(model)])
+        if not any(weight.is_meta for weight in model.parameters()):
+            return twin(ids, use_cache=True)
+        choose_traceable_code(twin)
+        with _SkipAbsentWeights():
+            return twin(ids, use_cache=True)
+
+
+class _SkipAbsentWeights(TorchDispatchMode):
+    """In the twin of a model without weights each is one zero, expanded, which a product would copy out in full."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view or not any(map(_is_absent, tree_leaves(args))):
+            return op(*args, **kwargs or {})
+        shapes = op(*tree_map_only(Tensor, lambda x: x.to("meta"), args), **kwargs or {})
+        return tree_map_only(Tensor, _zeros, shapes)
+
+
+def _is_absent(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.numel() > _LARGE and x.untyped_storage().nbytes() == x.itemsize
+
+
+def _zeros(like: Tensor) -> Tensor:
+    zeros = torch.zeros((), dtype=like.dtype).expand(like.shape)
+    return zeros if like.numel() > _LARGE else zeros.contiguous()
