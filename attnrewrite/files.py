@@ -1,58 +1,96 @@
 """Reading users' files, and writing ours so that a failure leaves the old one whole."""
 
+import io
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from attnrewrite.errors import Error, InputError
+from attnrewrite.limits import MOST_SETTINGS_BYTES, MOST_TEXT_BYTES
 
 PathLike = str | os.PathLike[str]
 
 
-def read_text(path: PathLike, what: str, error: type[Error] = InputError) -> str:
+@dataclass(frozen=True)
+class FileKind:
+    """What we write to a file. Only an earlier file of the same kind may be replaced."""
+
+    name: str
+    recognises: Callable[[Path], bool]
+    """May also raise an error of ours to say no."""
+
+
+def read_text(path: PathLike, what: str, error: type[Error] = InputError, most_bytes: int = MOST_TEXT_BYTES) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        with Path(path).expanduser().open("rb") as file:
+            content = bytearray()
+            while len(content) <= most_bytes and (block := file.read(2**20)):  # A pipe may never end.
+                content += block
     except OSError as cause:
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
-    except UnicodeDecodeError:
-        raise error(f"{what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(content) > most_bytes:
+        raise error(f"{what} {path} is larger than the limit of {most_bytes // 2**20:,} MiB. Is it the right file?")
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError:
+        raise error(f"{what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
 def read_json(path: PathLike, what: str, error: type[Error] = InputError) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise error(f"{what} {path} gives {max(keys, key=keys.count)!r} twice. Keep one.")
+        found = {}
+        for key, value in pairs:
+            if key in found:
+                raise error(f"{what} {path} gives {key!r} twice. Keep one.")
+            found[key] = value
         return found
 
+    text = read_text(path, what, error, MOST_SETTINGS_BYTES)
     try:
-        content = json.loads(read_text(path, what, error), object_pairs_hook=without_repeats)
-    except (json.JSONDecodeError, RecursionError) as cause:
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except Error:
+        raise
+    except (ValueError, RecursionError) as cause:  # An integer of thousands of digits is a plain ValueError.
         raise error(f"{what} {path} is damaged or is not JSON: {cause}") from None
     if not isinstance(content, dict):
         raise error(f"{what} {path} must hold a JSON object")
     return content
 
 
-def check_writable(path: PathLike, unlike: Path | None = None) -> None:
+def check_writable(path: PathLike, unlike: Path | None = None, kind: FileKind | None = None) -> None:
     """For commands that work for minutes before they write."""
     target = Path(path).expanduser()
-    if target.is_dir() or not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: name a file in a folder that exists and is writable")
-    if unlike and target.exists() and target.samefile(unlike):
-        raise InputError(f"cannot write {path}: it is also the input")
+    try:
+        is_special = target.exists() and not target.is_file()
+        if is_special or not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
+            raise InputError(f"cannot write {path}: name a file in a folder that exists and is writable")
+        if unlike and target.exists() and target.samefile(unlike.expanduser()):
+            raise InputError(f"cannot write {path}: it is also the input")
+        if kind and target.exists() and target.stat().st_size and not _is_of_kind(target, kind):
+            raise InputError(f"cannot write {path}: it exists and is not {kind.name}. Name another file, or delete it.")
+    except OSError as cause:
+        raise InputError(f"cannot write {path}: {cause.strerror}") from None
+
+
+def _is_of_kind(path: Path, kind: FileKind) -> bool:
+    try:
+        return kind.recognises(path)
+    except Error:
+        return False
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, kind: FileKind | None = None) -> Iterator[Path]:
     """A scratch file that takes the place of `path` once the block has succeeded."""
-    check_writable(path)
+    check_writable(path, kind=kind)
     target = Path(path).expanduser()
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    scratch = target.with_name(f".attnrewrite-{uuid.uuid4().hex}")
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -64,6 +102,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: PathLike, content: dict[str, Any]) -> None:
-    with replacing(path) as scratch:
+def write_json(path: PathLike, content: dict[str, Any], kind: FileKind | None = None) -> None:
+    with replacing(path, kind) as scratch:
         scratch.write_text(json.dumps(content, allow_nan=False) + "\n", encoding="utf-8")

@@ -9,19 +9,30 @@ MOST_TOKENS = 2**29
 """A length, window, bucket or position. Two of them add up within 32 bits."""
 MOST_NEW_TOKENS = 2**24
 """Tokens to generate in one call."""
+MOST_TIMED_TOKENS = 2**24
+"""Prompt tokens in one batch of `bench`."""
+MOST_COMPARED_TOKENS = 2**18
+"""The length for `verify` and `search`, which hold every token's logits."""
 MOST_ROWS = 2**16
 """Rows in a batch, beams included."""
 MOST_REPEATS = 2**16
-"""Samples, timed steps and other repeats."""
+"""Timed steps and other repeats."""
+MOST_SAMPLES = 2**20
+"""Pieces of text to calibrate on."""
 MOST_RANKS = 2**10
 MOST_TEMPERATURE = 1000.0
+MOST_TEXT_BYTES = 2**30
+MOST_SETTINGS_BYTES = 2**24
+"""A plan, or a file that a plan names."""
 
 
-def check_count(name: str, value: Any, most: int, least: int = 1, error: type[Error] = InputError) -> int:
+def check_count(
+    name: str, value: Any, most: int, least: int = 1, error: type[Error] = InputError, alternative: str = ""
+) -> int:
     """`value` as an int, or an error that names it and its range."""
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     if whole and least <= int(value) <= most:
         return int(value)
     # Python refuses to print an integer of thousands of digits.
     shown = "a number of over 30 digits" if whole and abs(int(value)) >= 10**30 else repr(value)
-    raise error(f"{name} is {shown}; use a whole number from {least} to {most:,}")
+    raise error(f"{name} is {shown}; use a whole number from {least} to {most:,}{alternative}")

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from attnrewrite.errors import PlanError
-from attnrewrite.files import PathLike, read_json, read_text, write_json
+from attnrewrite.files import FileKind, PathLike, read_json, read_text, write_json
+from attnrewrite.limits import MOST_RANKS, MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
 
 FORMAT_VERSION = 1
-LARGEST_COUNT = 2**29
 BACKENDS = ("auto", "torch", "triton", "hpu")
 PRESETS: dict[str, dict[str, Any]] = {
     "exact": {},
@@ -31,9 +31,8 @@ def _choice(key: str, value: Any, allowed: Collection[str]) -> str:
     return value.lower()
 
 
-def _count(key: str, value: Any, least: int = 1, alternative: str = "") -> None:
-    if type(value) is not int or not least <= value <= LARGEST_COUNT:
-        raise PlanError(f"{key} is {value!r}; use a whole number from {least} to {LARGEST_COUNT:,}{alternative}")
+def _tokens(key: str, value: Any, least: int = 1, alternative: str = "") -> int:
+    return check_count(key, value, MOST_TOKENS, least, PlanError, alternative)
 
 
 def _flag(key: str, value: Any) -> None:
@@ -42,7 +41,7 @@ def _flag(key: str, value: Any) -> None:
 
 
 def _path(key: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise PlanError(f"{key} is {value!r}; give a path")
     return str(value)
 
@@ -52,8 +51,7 @@ def _sizes(key: str, value: Any, depth: int = 0) -> Any:
         return tuple(_sizes(f"{key}[{index}]", item, depth + 1) for index, item in enumerate(value))
     if isinstance(value, str) and value.lower() == "full":
         return "full"
-    _count(key, value, alternative=', or "full"')
-    return value
+    return _tokens(key, value, alternative=', or "full"')
 
 
 def _set(section: Any, name: str, value: Any) -> None:
@@ -87,11 +85,11 @@ class Window:
         else:
             _set(self, "file", _path("window.file", self.file))
         if self.sinks is not None:
-            _count("window.sinks", self.sinks, least=0)
+            _set(self, "sinks", _tokens("window.sinks", self.sinks, least=0))
         if self.positions is not None:
             _set(self, "positions", _choice("window.positions", self.positions, ("cache", "absolute")))
         if self.length is not None:
-            _count("window.length", self.length)
+            _set(self, "length", _tokens("window.length", self.length))
         if self.sparsity is not None and (type(self.sparsity) not in (int, float) or not 0 <= self.sparsity <= 1):
             raise PlanError(f"window.sparsity is {self.sparsity!r}; use the share of streaming heads, from 0 to 1")
 
@@ -106,16 +104,15 @@ class Buckets:
     def __post_init__(self) -> None:
         for name in ("size", "max_length", "chunk"):
             if getattr(self, name) is not None:
-                _count(f"buckets.{name}", getattr(self, name))
+                _set(self, name, _tokens(f"buckets.{name}", getattr(self, name)))
         if self.lengths is None:
             return
         if self.size is not None:
             raise PlanError("[buckets] takes size or lengths, not both")
         if not isinstance(self.lengths, list | tuple) or not self.lengths:
             raise PlanError(f"buckets.lengths is {self.lengths!r}; use a list such as [256, 1024]")
-        for length in self.lengths:
-            _count("an entry of buckets.lengths", length)
-        _set(self, "lengths", tuple(sorted(set(self.lengths))))
+        lengths = {_tokens("an entry of buckets.lengths", length) for length in self.lengths}
+        _set(self, "lengths", tuple(sorted(lengths)))
 
     @property
     def most_slots(self) -> int | None:
@@ -157,7 +154,7 @@ class Parallel:
     tensor: int = 1
 
     def __post_init__(self) -> None:
-        _count("parallel.tensor", self.tensor)
+        _set(self, "tensor", check_count("parallel.tensor", self.tensor, MOST_RANKS, error=PlanError))
 
 
 _SECTIONS: dict[str, Any] = {"gqa": Gqa, "window": Window, "buckets": Buckets, "fp8": Fp8, "parallel": Parallel}
@@ -208,11 +205,12 @@ class Plan:
         return dict(_plain(self))
 
     def save(self, path: PathLike) -> None:
-        """Write the plan as JSON."""
-        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
+        """Write the plan as JSON. An existing file is replaced only if it is a JSON plan."""
+        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()}, PLAN_FILE)
 
 
 PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
+PLAN_FILE = FileKind("a plan in JSON", lambda path: bool(Plan.load(read_json(path, "the plan"))))
 
 
 def _plain(value: Any) -> Any:
@@ -237,9 +235,10 @@ def _read(path: Path) -> Plan:
     if path.suffix.lower() == ".json":
         keys = read_json(path, "the plan", PlanError)
     elif path.suffix.lower() == ".toml":
+        text = read_text(path, "the plan", PlanError, MOST_SETTINGS_BYTES)
         try:
-            keys = tomllib.loads(read_text(path, "the plan", PlanError))
-        except tomllib.TOMLDecodeError as error:
+            keys = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:  # An integer of thousands of digits is a plain ValueError.
             raise PlanError(f"the plan {path} is not valid TOML: {error}") from None
     else:
         raise PlanError(f"the plan {str(path)!r} is not a .toml or .json file, nor a preset ({', '.join(PRESETS)})")

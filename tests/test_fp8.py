@@ -1,6 +1,7 @@
 """Calibration, static scales and optimum-habana's QUANT_CONFIG files."""
 
 import json
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -11,9 +12,13 @@ from torch.utils._pytree import tree_leaves
 import attnrewrite
 from attnrewrite import PlanError
 from attnrewrite.ir import ops
+from attnrewrite.planning.planner import plan_fp8
 from attnrewrite.planning.quant_config import read_quant_config
 from tests.helpers import DEVICE, dense_logits, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
+
+FP8_SHOWS = 1e-4
+"""A KL that float32 rounding does not reach. It gives about 1e-12, which is above zero too."""
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +73,7 @@ def test_static_scales_on_both_backends(scales, keys):
     fasts = [attnrewrite.compile(model, plan | {"backend": backend}) for backend in ("torch", "triton")]
     whole, chunked = in_chunks(fasts[0], ids, [80], mask)[mask], in_chunks(fasts[1], ids, [70, 1, 1], mask)[mask]
     assert mean_kl(whole, chunked) < 2e-3
-    assert 0 < mean_kl(in_chunks(attnrewrite.compile(model, window), ids, [80], mask)[mask], whole) < 0.05
+    assert FP8_SHOWS < mean_kl(in_chunks(attnrewrite.compile(model, window), ids, [80], mask)[mask], whole) < 0.05
     assert [fast.report.clipped for fast in fasts] == [0, 0]
     assert fasts[0].report.layers[0].cache_dtype == ("float32" if keys.get("kv") is False else "float8_e4m3fn")
 
@@ -151,7 +156,7 @@ def test_measure_then_quantize(quant_config):
     specs = [ops.spec_of(node) for node in fast._planned.program.attentions()]
     assert [(spec.fp8_scores, spec.fp8_values) for spec in specs] == [(True, False)] * 2
     assert [layer.cache_dtype for layer in fast.report.layers] == ["float8_e4m3fn", "float32/float8_e4m3fn"]
-    assert 0 < mean_kl(own_logits(model, ids), fast(ids).logits) < 0.05
+    assert FP8_SHOWS < mean_kl(own_logits(model, ids), fast(ids).logits) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -179,6 +184,63 @@ def test_allow_lists(quant_config):
     assert not replace(config, blocked=config.allowed).admits("0.attn", "k_cache")
 
 
+@pytest.fixture(scope="module")
+def planned():
+    return attnrewrite.compile(shared_model("llama"))._planned
+
+
+@pytest.fixture
+def decided(planned, quant_config):
+    """What a file makes of the first layer, or None if it stays wide, and the notes for the user."""
+
+    def decide(keys, fp8_max=448.0, **fp8):
+        plan = attnrewrite.Plan(fp8={"quant_config": quant_config(**keys), **fp8})
+        with warnings.catch_warnings(action="ignore"):
+            plan_fp8(fresh := replace(planned, plan=plan, passes=[], notes=[]), fp8_max)
+        return fresh.passes[0].layers[0] if fresh.passes else None, " ".join(fresh.notes)
+
+    return decide
+
+
+@pytest.mark.parametrize("backoff", [0.25, 1, 0.1])
+def test_the_backoff_sets_the_scales(decided, scales, backoff):
+    params = {"input_backoff": backoff, "weight_backoff": 0.5}
+    layer, notes = decided({"scale_method": "maxabs_arbitrary", "scale_params": params}, scales=scales)
+    largest = max(json.loads(scales.read_text())["layers"][0]["k"])
+    assert layer.k_scales == pytest.approx([largest / (448 * backoff)] * 4)
+    assert "scale_params.weight_backoff" in notes and "input_backoff" not in notes
+
+
+@pytest.mark.parametrize(("method", "spelling"), [("maxabs_pcs_pow2", True), ("maxabs_pow2", "TRUE")])
+def test_dynamic_quantization_leaves_attention_wide(decided, method, spelling):
+    layer, notes = decided({"scale_method": method, "dynamic_quantization": spelling})
+    assert layer is None and "leaves the cache and attention wide" in notes
+
+
+def test_keys_that_change_nothing_are_taken(decided):
+    usual = {"scale_method": "unit_scale"}
+    same = {"hp_dtype": "FP32", "fake_quant": "False", "use_qdq": False, "scale_format": "CONST", "mod_dict": {}}
+    same |= {"recalc_scales": True, "measure_exclude": "NONE", "scale_params": {}, "device_for_scales": "GAUDI3"}
+    assert decided(usual | same) == decided(usual)
+    assert "the key colour" in decided(usual | {"colour": "blue"})[1]
+
+
+@pytest.mark.parametrize(
+    ("lists", "attention", "quantized"),
+    [
+        ({"blocklist": {"types": ["Matmul"]}}, None, False),
+        ({"blocklist": {"types": ["Matmul", "ModuleFusedSDPA"]}}, None, False),
+        ({"blocklist": {"types": ["ModuleFusedSDPA"]}}, True, True),
+        ({"blocklist": {"types": ["ModuleFusedSDPA"]}}, False, False),
+        ({"allowlist": {"types": ["KVCache", "ModuleFusedSDPA"]}}, True, True),
+        ({"blacklist": {"types": ["Matmul"]}, "blocklist": {"names": ["lm_head"]}}, None, False),
+    ],
+)
+def test_lists_that_name_one_form_of_attention(decided, lists, attention, quantized):
+    layer, _ = decided({"scale_method": "unit_scale"} | lists, attention=attention)
+    assert (layer.k_cache, layer.matmul_qk, layer.matmul_av) == (True, quantized, quantized)
+
+
 @pytest.mark.parametrize(
     ("keys", "fp8", "message"),
     [
@@ -188,12 +250,28 @@ def test_allow_lists(quant_config):
         ({"fp8_config": "E5M2"}, {}, "E5M2"),
         ({"scale_method": "best"}, {}, "scale_method 'best'"),
         ({"blocklist": {"names": ["("]}}, {}, "not a regular expression"),
+        ({"mode": "LOAD"}, {}, "mode 'LOAD'"),
+        ({"scale_method": {"default": "maxabs_hw"}}, {}, "scale_method {'default'"),
+        ({"scale_method": "maxabs_pcs_pow2"}, {}, "needs dynamic_quantization"),
+        ({"dynamic_quantization": "yes"}, {}, "use true or false"),
+        ({"dynamic_quantization": True}, {"kv": True}, "leaves out KVCache"),
+        ({"hp_dtype": "BF16"}, {}, "hp_dtype of torch.bfloat16, and the model computes in torch.float32"),
+        ({"fake_quant": "True"}, {}, "fake_quant is not supported"),
+        ({"use_qdq": True}, {}, "use_qdq is not supported"),
+        ({"row_parallel_linear_allreduce_quantization": True}, {}, "between ranks"),
+        ({"measure_exclude": "INPUT"}, {}, "measure_exclude 'INPUT'"),
+        ({"mod_dict": {"MyCache": "kv_cache"}}, {}, "mod_dict is not supported"),
+        ({"scale_params": {"alpha": 0.5}}, {}, "scale_params.alpha"),
+        ({"scale_params": {"input_backoff": 0}}, {}, "input_backoff is 0"),
+        ({"device_for_scales": "GAUDI3"}, {"fp8_max": 240.0}, "this card's end at 240"),
+        ({"blocklist": {"types": ["ModuleFusedSDPA"]}}, {}, "blocks ModuleFusedSDPA and not the Matmul"),
+        ({"block_list": {"types": ["KVCache"]}}, {}, "no key block_list"),
+        ({"dump_stats_path": None}, {}, "give a path"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Not applied")
-def test_a_quant_config_that_conflicts(quant_config, keys, fp8, message):
+def test_a_quant_config_that_cannot_be_honoured(decided, keys, fp8, message):
     with pytest.raises(PlanError, match=message):
-        attnrewrite.compile(shared_model("llama"), {"fp8": {"quant_config": quant_config(**keys), **fp8}})
+        decided(keys, **fp8)
 
 
 def test_calibrate_and_quantize_from_the_command_line(model_folder, quant_config, tmp_path, monkeypatch):

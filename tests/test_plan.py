@@ -57,7 +57,7 @@ def test_a_malformed_plan_names_its_fault(plan, message):
     [
         ("a.toml", b"[window", "not valid TOML"),
         ("a.json", b'{"fuse": true, "fuse": false}', "twice"),
-        ("a.toml", TOML.encode("utf-16"), "UTF-8"),
+        ("a.toml", TOML.encode("utf-16")[:-1], "Save it as UTF-8"),
     ],
 )
 def test_a_damaged_plan_file(tmp_path, name, content, message):

@@ -12,8 +12,10 @@ from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stdout, table
 from attnrewrite.cli.options import Json, Source
+from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
 from attnrewrite.files import check_writable, replacing
+from attnrewrite.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.tools.bench import Row
@@ -26,19 +28,22 @@ class Peers(StrEnum):
     none = "none"
 
 
-def _numbers(option: str, text: str) -> list[int]:
-    parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() and int(part) for part in parts):
-        raise InputError(f"{option} is {text!r}; give whole numbers from 1, such as 128,1024")
-    return [int(part) for part in parts]
+def _numbers(option: str, text: str, most: int) -> list[int]:
+    try:
+        numbers = [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(1 <= number <= most for number in numbers):
+        raise InputError(f"{option} is {text!r}; give whole numbers from 1 to {most:,}, such as 128,1024")
+    return numbers
 
 
 def bench(
     source: Source,
     context: Annotated[str, Option(metavar="N,N", help="Prompt lengths.")] = "128,1024",
     batch: Annotated[str, Option(metavar="N,N", help="Batch sizes.")] = "1",
-    steps: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
-    repeats: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 5,
+    steps: Annotated[int, Option(min=1, max=MOST_REPEATS, help="Decode steps to time.")] = 32,
+    repeats: Annotated[int, Option(min=1, max=MOST_REPEATS, help="Timed turns for each contender.")] = 5,
     peers: Annotated[
         Peers, Option(metavar="NAME", help="Beside transformers: eager, compiled, all or none.")
     ] = Peers.all,
@@ -47,13 +52,17 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a plan beside transformers."""
-    plan, contexts, batches = source.load_plan(), _numbers("--context", context), _numbers("--batch", batch)
+    plan = source.load_plan()
+    contexts = _numbers("--context", context, MOST_TIMED_TOKENS)
+    batches = _numbers("--batch", batch, MOST_ROWS)
+    if (tokens := max(contexts) * max(batches)) > MOST_TIMED_TOKENS:
+        raise InputError(f"--batch times --context is {tokens:,} tokens; use at most {MOST_TIMED_TOKENS:,}")
     if random_weights and source.load_in_4bit:
         raise InputError("--load-in-4bit quantises a checkpoint as it loads, so it cannot go with --random-weights")
     if plot:
-        check_writable(plot)
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not find_spec("matplotlib"):
+        if plot.suffix.lower() not in PICTURES or not find_spec("matplotlib"):
             raise InputError("--plot needs a name ending in .png, .svg or .pdf, and matplotlib: pip install matplotlib")
+        check_writable(plot, kind=PICTURES[plot.suffix.lower()])
 
     import torch
 
@@ -67,7 +76,9 @@ def bench(
     began = time.perf_counter()
     fast = source.compile(plan, model)
     setup = time.perf_counter() - began
-    fast._runner.layout.check_fits(max(contexts) + steps + tool.SETTLING_STEPS)
+    layout, longest = fast._runner.layout, max(contexts) + steps + tool.SETTLING_STEPS
+    layout.check_fits(longest)
+    layout.check_memory(layout.nbytes(longest, max(batches)), longest, max(batches))
 
     entrants = tool.contenders(fast, model, {Peers.all: ["eager", "compiled"], Peers.none: []}.get(peers, [peers]))
     rows, failures, generator = list["Row"](), list[str](), torch.Generator().manual_seed(0)
@@ -81,7 +92,7 @@ def bench(
 
     title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
     if plot:
-        with replacing(plot) as scratch:
+        with replacing(plot, PICTURES[plot.suffix.lower()]) as scratch:
             tool.plot(rows, scratch, title, plot.suffix[1:].lower())
     if as_json:
         about = {

@@ -10,7 +10,7 @@ from attnrewrite.cli.console import note, progress
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import check_writable, read_text
-from attnrewrite.planning.quant_config import read_quant_config
+from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS
 
 Text = Annotated[Path, Option(metavar="FILE", help="Text like that which the model will read.", show_default=False)]
 
@@ -27,11 +27,15 @@ def calibrate(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The file to write. Default: where a MEASURE file says.")
     ] = None,
-    length: Annotated[int, Option(min=1, help="Tokens in each sample.")] = 1024,
-    samples: Annotated[int, Option(min=1, help="The most samples to read.")] = 8,
+    length: Annotated[int, Option(min=1, max=MOST_TOKENS, help="Tokens in each sample.")] = 1024,
+    samples: Annotated[int, Option(min=1, max=MOST_SAMPLES, help="The most samples to read.")] = 8,
 ) -> None:
     """Measure the ranges that static FP8 scales need."""
     plan, content = source.load_plan(), read_corpus(text)
+
+    from attnrewrite.planning.calibration import CALIBRATION_FILE
+    from attnrewrite.planning.quant_config import read_quant_config
+
     config = read_quant_config(plan.fp8.quant_config) if plan.fp8 and plan.fp8.quant_config else None
     if config and config.mode != "measure":
         raise PlanError(f"{config.path} has mode {config.mode.upper()}; calibrate takes a MEASURE file")
@@ -39,7 +43,7 @@ def calibrate(
         out = config.prepare_stats()
     if not out:
         raise InputError("say where to write the scales: --out FILE")
-    check_writable(out, unlike=text)
+    check_writable(out, unlike=text, kind=CALIBRATION_FILE)
 
     from attnrewrite.tools.calibration import measure
     from attnrewrite.tools.corpus import token_ids

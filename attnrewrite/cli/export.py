@@ -12,6 +12,7 @@ from typer import Exit, Option
 from attnrewrite.cli.console import note, stderr, stdout, table
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError
+from attnrewrite.limits import MOST_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.tools.exporting.checking import Comparison
@@ -30,7 +31,8 @@ def export(
     format: Annotated[Format | None, Option(case_sensitive=False, help="Default: onnx.")] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset. Default: 18.")] = None,
     max_length: Annotated[
-        int | None, Option(min=1, help="The most slots in the cache. Default: the plan's, or the trained length.")
+        int | None,
+        Option(min=1, max=MOST_TOKENS, help="The most slots in the cache. Default: the plan's, or the trained length."),
     ] = None,
     check_only: Annotated[bool, Option("--check-only", help="Check the export in DIR, and write nothing.")] = False,
 ) -> None:

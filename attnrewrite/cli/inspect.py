@@ -10,8 +10,10 @@ from typer import Option
 
 from attnrewrite.cli.console import plain, print_json, size, stderr, stdout, table
 from attnrewrite.cli.options import Json, Source
+from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import BackendUnavailable, InputError
 from attnrewrite.files import check_writable, replacing
+from attnrewrite.limits import MOST_ROWS, MOST_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.backends.base import Backend
@@ -25,9 +27,9 @@ _USUAL_CARD = 90
 def inspect(
     source: Source,
     length: Annotated[
-        int | None, Option(min=1, max=2**29, help="Size the cache for this many tokens. Default: 4096.")
+        int | None, Option(min=1, max=MOST_TOKENS, help="Size the cache for this many tokens. Default: 4096.")
     ] = None,
-    batch: Annotated[int, Option(min=1, help="Size the cache for this many rows.")] = 1,
+    batch: Annotated[int, Option(min=1, max=MOST_ROWS, help="Size the cache for this many rows.")] = 1,
     layer: Annotated[int, Option(min=0, help="The layer for the four options below.")] = 0,
     diff: Annotated[bool, Option("--diff", help="Show its graph, and what each pass changed.")] = False,
     mask: Annotated[bool, Option("--mask", help="Draw its mask.")] = False,
@@ -39,7 +41,7 @@ def inspect(
     """Show what a plan does to a model. It needs only the config."""
     plan = source.load_plan()
     if svg:
-        check_writable(svg)
+        check_writable(svg, kind=PICTURES[".svg"])
 
     from attnrewrite.ir.printing import as_svg, layer_nodes
     from attnrewrite.patterns.recognize import all_rules
@@ -65,7 +67,7 @@ def inspect(
     views |= {"mask": _mask(planned, layer, content["length"])} if mask else {}
     views |= {"kernel": _kernel(planned, layer, backend)} if kernel else {}
     if svg:
-        with replacing(svg) as scratch:
+        with replacing(svg, PICTURES[".svg"]) as scratch:
             scratch.write_text(as_svg(layer_nodes(planned.program, layer)), encoding="utf-8")
     if as_json:
         print_json(content | views)
@@ -114,9 +116,10 @@ def _print_table(content: dict[str, Any]) -> None:
     stdout.print(f"passes: {', '.join(content['passes'])}\n")
     stdout.print(rows)
     ours, own = content["cache_bytes"], content["original_cache_bytes"]
+    whose = "the original's" if content["original_cache_measured"] else "a plain cache's"
     stdout.print(
         f"\ncache for {content['batch']} x {content['length']:,} tokens: "
-        f"{size(ours)}, {ours / own:.3f} of the original's {size(own)}"
+        f"{size(ours)}, {ours / own:.3f} of {whose} {size(own)}"
     )
     for text in content["notes"]:
         stdout.print(plain(text), style="dim")

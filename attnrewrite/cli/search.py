@@ -11,13 +11,15 @@ from attnrewrite.cli.console import note, progress, stdout, table
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import check_writable
+from attnrewrite.limits import MOST_COMPARED_TOKENS
+from attnrewrite.plan import PLAN_FILE
 
 
 def search(
     source: Source,
     text: Text,
     out: Annotated[Path, Option(metavar="FILE", help="The plan to write, as JSON.", show_default=False)],
-    length: Annotated[int, Option(min=128, help="The context length to plan for.")] = 1024,
+    length: Annotated[int, Option(min=128, max=MOST_COMPARED_TOKENS, help="The context length to plan for.")] = 1024,
     budget: Annotated[float, Option(min=0, max=1, help="The share of the dense cache to spend.")] = 0.25,
 ) -> None:
     """Choose a span for each head under a cache budget."""
@@ -28,10 +30,11 @@ def search(
         raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
     if out.suffix.lower() != ".json":
         raise InputError(f"--out is {out}; plans are written as JSON, so end the name in .json")
-    check_writable(out, unlike=text)
+    check_writable(out, unlike=text, kind=PLAN_FILE)
 
-    from attnrewrite.tools.search import SINKS, search
+    from attnrewrite.tools.search import SINKS, check_budget, search
 
+    check_budget(length, budget)
     tokenizer, model = source.load_tokenizer(), source.load_model()
     with progress() as update:
         found = search(model, content, length, budget, base, tokenizer, source.load_rules(), update)

@@ -11,6 +11,7 @@ from attnrewrite.cli.console import print_json, progress, stdout
 from attnrewrite.cli.options import Json, Source
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
+from attnrewrite.limits import MOST_COMPARED_TOKENS
 
 
 def verify(
@@ -19,7 +20,8 @@ def verify(
         Path | None, Option(metavar="FILE", help="Take the cost on this text, not the built-in one.")
     ] = None,
     length: Annotated[
-        int | None, Option(min=2, help="Tokens of it to use. Default: 1024, or twice the window.")
+        int | None,
+        Option(min=2, max=MOST_COMPARED_TOKENS, help="Tokens of it to use. Default: 1024, or twice the window."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,17 +1,19 @@
 """The calibration file: the largest magnitudes seen in each layer and head."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.files import PathLike, read_json, write_json
+from attnrewrite.files import FileKind, PathLike, read_json, write_json
 from attnrewrite.identity import model_name, sketches_agree, weights_sketch
 from attnrewrite.planning.layers import Layer
 
 FORMAT, FORMAT_VERSION = "attnrewrite-calibration", 1
+CALIBRATION_FILE = FileKind("a calibration file", lambda path: read_json(path, "the file").get("format") == FORMAT)
+_LARGEST = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Calibration:
         return cls(model_name(model), weights_sketch(model), measured)
 
     def save(self, path: PathLike) -> None:
-        write_json(path, {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)})
+        write_json(path, {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, CALIBRATION_FILE)
 
 
 def load_calibration(path: PathLike, model: nn.Module, layers: Sequence[Layer]) -> Calibration:
@@ -58,9 +60,9 @@ def load_calibration(path: PathLike, model: nn.Module, layers: Sequence[Layer]) 
         found = Calibration(str(content["model"]), [float(value) for value in content["sketch"]], measured)
         sizes = [[len(values) for values in asdict(layer).values()] for layer in measured]
         intact = all(
-            0 <= value < math.inf for layer in measured for values in asdict(layer).values() for value in values
+            0 <= value <= _LARGEST for layer in measured for values in asdict(layer).values() for value in values
         )
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         intact = False
     if not intact:
         raise PlanError(f"the calibration file {path} is damaged. {again}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from attnrewrite.errors import PlanError
@@ -11,7 +12,7 @@ from attnrewrite.passes.fp8 import LayerFp8
 from attnrewrite.plan import Fp8
 from attnrewrite.planning.calibration import Magnitudes, load_calibration
 from attnrewrite.planning.layers import Layer
-from attnrewrite.planning.quant_config import OPS, QuantConfig
+from attnrewrite.planning.quant_config import FUSED, OPS, QuantConfig
 
 _HEADROOM = 2.0
 """FP8 is a floating-point format, so room for values beyond those of the calibration text costs almost no precision."""
@@ -33,21 +34,22 @@ def from_plan(fp8: Fp8, model: nn.Module, layers: Sequence[Layer], fp8_max: floa
 def from_quant_config(
     config: QuantConfig, fp8: Fp8, model: nn.Module, layers: Sequence[Layer], fp8_max: float
 ) -> list[LayerFp8]:
-    chosen = [{op: config.admits(layer.module, op) for op in OPS} for layer in layers]
+    _check_setting(config, layers[0].dtype, fp8_max)
+    chosen = [_admitted(config, layer.module, fp8.attention) for layer in layers]
     for key, kind in (("kv", "KVCache"), ("attention", "Matmul")):
         in_config = any(ops[op] for ops in chosen for op in OPS if OPS[op] == kind)
         if getattr(fp8, key) not in (None, in_config):
             raise PlanError(
                 f"fp8.{key} = {str(not in_config).lower()} conflicts with {config.path}, which "
                 f"{'quantizes' if in_config else 'leaves out'} {kind} modules. "
-                "Remove the key, or change the file's lists."
+                f"Remove the key, or {'the file' if config.dynamic else 'change the lists in the file'}."
             )
-    measures = config.rounding not in ("unit", "single", "dynamic")
-    if fp8.scales and (config.rounding != "dynamic" if fp8.scales == "dynamic" else not measures):
+    measures = not config.dynamic and config.rounding not in ("unit", "single")
+    if fp8.scales and (not config.dynamic if fp8.scales == "dynamic" else not measures):
         raise PlanError(
             f"fp8.scales = {fp8.scales!r} conflicts with scale_method {config.method} in {config.path}. Remove one."
         )
-    if config.rounding == "dynamic":
+    if config.dynamic:
         return [_layer(ops) for ops in chosen]
 
     if not measures:
@@ -65,6 +67,34 @@ def from_quant_config(
         return [config.scale(max(largest), fp8_max)] * len(largest)
 
     return [_layer(ops, seen, one_for_the_tensor) for ops, seen in zip(chosen, measured, strict=True)]
+
+
+def _check_setting(config: QuantConfig, dtype: torch.dtype, fp8_max: float) -> None:
+    if config.dtype not in (None, dtype):
+        raise PlanError(
+            f"{config.path} has an hp_dtype of {config.dtype}, and the model computes in {dtype}. "
+            "Load the model in that dtype, or remove the key."
+        )
+    if (config.fp8_max or fp8_max) > fp8_max:
+        raise PlanError(
+            f"{config.path} has a device_for_scales whose FP8 values reach {config.fp8_max:g}, "
+            f"and this card's end at {fp8_max:g}. Remove the key."
+        )
+
+
+def _admitted(config: QuantConfig, module: str, attention: bool | None) -> dict[str, bool]:
+    """optimum-habana runs two matmuls by default, or one fused module under a flag that is not in the file."""
+    ops = {op: config.admits(module, op) for op in OPS}
+    matmuls = [op for op, kind in OPS.items() if kind == "Matmul"]
+    fused = config.admits(module, FUSED)
+    if not config.lists(module, FUSED) or all(ops[op] == fused for op in matmuls):
+        return ops
+    if attention is None:
+        raise PlanError(
+            f"{config.path} {'admits' if fused else 'blocks'} ModuleFusedSDPA and not the Matmul modules of {module}, "
+            "and here they are one attention. Treat them alike in the file, or choose with fp8.attention."
+        )
+    return ops | dict.fromkeys(matmuls, fused) if attention == fused else ops
 
 
 def _layer(

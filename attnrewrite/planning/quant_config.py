@@ -5,16 +5,21 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from attnrewrite.errors import PlanError
-from attnrewrite.files import read_json
+from attnrewrite.files import check_writable, read_json
+from attnrewrite.planning.calibration import CALIBRATION_FILE
+from attnrewrite.planning.quant_keys import Keys
 
 OPS = {"k_cache": "KVCache", "v_cache": "KVCache", "matmul_qk": "Matmul", "matmul_av": "Matmul"}
 """Our ops by the module names, and with the types, that they have in optimum-habana."""
+FUSED = "fused_scaled_dot_product_attention"
+"""The module that takes the place of both matmuls there, under `use_flash_attention`."""
 
-_FUSED = ("fused_scaled_dot_product_attention", "ModuleFusedSDPA")
-_BACKOFF = 0.25
+_TYPES = OPS | {FUSED: "ModuleFusedSDPA"}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CHIPS = {"gaudi2": 240.0, "gaudi3": 448.0}
 _ALIGNED = {240.0: [2.0**-8, 2.0**-4, 1.0, 16.0], 448.0: [2.0**power for power in range(-55, 8)]}
 _METHODS = {
@@ -34,9 +39,6 @@ _METHODS = {
         )
     },
 }
-_LISTS = {"allowlist": "whitelist", "blocklist": "blacklist"}
-_READ = {"mode", "method", "observer", "scale_method", "dump_stats_path", "fp8_config", "device_for_scales"}
-_READ |= {"dynamic_quantization", *_LISTS, *_LISTS.values()}
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,7 @@ class ModuleList:
     names: tuple[re.Pattern[str], ...]
 
     def holds(self, module: str, op: str) -> bool:
-        aliases = [(op, OPS[op]), *([_FUSED] if OPS[op] == "Matmul" else [])]
-        return any(
-            kind in self.types or any(p.search(f"{module}.{name}") for p in self.names) for name, kind in aliases
-        )
+        return _TYPES[op] in self.types or any(name.search(f"{module}.{op}") for name in self.names)
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,9 @@ class QuantConfig:
     path: str
     mode: str
     method: str
+    dynamic: bool
+    backoff: float
+    dtype: torch.dtype | None
     stats: Path
     """Where MEASURE writes and QUANTIZE reads."""
     fp8_max: float | None
@@ -72,16 +74,20 @@ class QuantConfig:
             self.stats.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise PlanError(f"{self.path}: cannot make the folder of dump_stats_path: {error.strerror}") from None
+        check_writable(self.stats, kind=CALIBRATION_FILE)
         return self.stats
 
     def admits(self, module: str, op: str) -> bool:
         allowed = not (self.allowed.types or self.allowed.names) or self.allowed.holds(module, op)
-        return allowed and not self.blocked.holds(module, op)
+        return allowed and not self.blocked.holds(module, op) and not self.dynamic
+
+    def lists(self, module: str, op: str) -> bool:
+        return self.allowed.holds(module, op) or self.blocked.holds(module, op)
 
     def scale(self, largest: float, hardware_max: float) -> float:
         """The scale of an activation, as Intel Neural Compressor derives it."""
-        fp8_max = min(self.fp8_max or hardware_max, hardware_max)
-        aligned, ratio = _ALIGNED[fp8_max], max(largest, 1e-12) / (fp8_max * _BACKOFF)
+        fp8_max = self.fp8_max or hardware_max
+        aligned, ratio = _ALIGNED[fp8_max], max(largest, 1e-12) / (fp8_max * self.backoff)
         return {
             "unit": 1.0,
             "single": aligned[-1],
@@ -92,53 +98,42 @@ class QuantConfig:
 
     def not_applied(self, attention_modules: Sequence[str], all_modules: Collection[str]) -> list[str]:
         unused = ["FP8 weights and linear layers (only attention is quantized)"] if self.mode == "quantize" else []
+        if self.dynamic:
+            unused.append(
+                "dynamic_quantization, which leaves the cache and attention wide, as Intel's library does "
+                "(an [fp8] section without the file gives them dynamic scales)"
+            )
         if "weight" in self.method:
             unused.append(f"the half of scale_method {self.method} that concerns weights")
         for title, listed in (("allowlist", self.allowed), ("blocklist", self.blocked)):
             unused += [
-                f"{title} type {kind} (not an attention op)"
-                for kind in listed.types
-                if kind not in (*OPS.values(), _FUSED[1])
+                f"{title} type {kind} (not an attention op)" for kind in listed.types if kind not in _TYPES.values()
             ]
             for pattern in listed.names:
                 alone = ModuleList((), (pattern,))
-                if not any(alone.holds(module, op) for module in attention_modules for op in OPS):
+                if not any(alone.holds(module, op) for module in attention_modules for op in _TYPES):
                     why = "concerns weights" if any(map(pattern.search, all_modules)) else "matches nothing"
                     unused.append(f"{title} name {pattern.pattern} ({why})")
         return unused + [f"the key {key}" for key in self.other_keys]
 
 
 def read_quant_config(path: str) -> QuantConfig:
-    content = read_json(path, "the QUANT_CONFIG file", PlanError)
-
-    def choice(key: str, default: str, allowed: Collection[str]) -> str:
-        value = content.get(key, default)
-        if not isinstance(value, str) or value.lower() not in allowed:
-            raise PlanError(f"{path}: {key} {value!r} is not supported; use one of {', '.join(filter(None, allowed))}")
-        return value.lower()
-
-    def module_list(key: str) -> ModuleList:
-        listed: Any = content.get(key, content.get(_LISTS[key], {}))
-        parts = [listed.get(part, []) for part in ("types", "names")] if isinstance(listed, dict) else [None]
-        if not all(isinstance(part, list) and all(isinstance(item, str) for item in part) for part in parts):
-            raise PlanError(f'{path}: {key} must look like {{"types": ["Matmul"], "names": ["lm_head"]}}')
-        try:
-            return ModuleList(tuple(listed.get("types", [])), tuple(map(re.compile, listed.get("names", []))))
-        except re.error as error:
-            raise PlanError(f"{path}: {key} name {error.pattern!r} is not a regular expression: {error}") from None
-
-    choice("fp8_config", "e4m3", ["e4m3"])
-    choice("observer", "maxabs", ["maxabs"])
-    method = choice("scale_method", "maxabs_hw", _METHODS)
-    if bool(content.get("dynamic_quantization") in (True, "True", "true")) != (_METHODS[method] == "dynamic"):
-        raise PlanError(f"{path}: dynamic_quantization and a per-channel scale_method (maxabs_pcs_pow2) go together")
+    keys = Keys(path, read_json(path, "the QUANT_CONFIG file", PlanError))
+    keys.refuse_the_unsupported()
+    method = keys.choice("scale_method", "maxabs_hw", _METHODS)
+    dynamic = keys.flag("dynamic_quantization")
+    if _METHODS[method] == "dynamic" and not dynamic:
+        raise PlanError(f"{path}: scale_method {method} needs dynamic_quantization")
     return QuantConfig(
         path=path,
-        mode=choice("mode", "quantize", ["quantize", "measure", "none"]),
+        mode=keys.choice("mode", "quantize", ["quantize", "measure", "none"]),
         method=method,
-        stats=Path(f"{content.get('dump_stats_path', './hqt_output/measure')}_attnrewrite.json"),
-        fp8_max=_CHIPS.get(choice("device_for_scales", "", ["", *_CHIPS])),
-        allowed=module_list("allowlist"),
-        blocked=module_list("blocklist"),
-        other_keys=tuple(key for key in content if key not in _READ),
+        dynamic=dynamic,
+        backoff=keys.backoff(),
+        dtype=_DTYPES.get(keys.choice("hp_dtype", "", ["", *_DTYPES])),
+        stats=Path(keys.text("dump_stats_path", "./hqt_output/measure") + "_attnrewrite.json").expanduser(),
+        fp8_max=_CHIPS.get(keys.choice("device_for_scales", "", ["", *_CHIPS])),
+        allowed=ModuleList(*keys.module_list("allowlist")),
+        blocked=ModuleList(*keys.module_list("blocklist")),
+        other_keys=keys.unread(),
     )

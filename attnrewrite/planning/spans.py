@@ -10,6 +10,7 @@ import torch
 from attnrewrite.errors import PlanError
 from attnrewrite.files import read_json, read_text
 from attnrewrite.ir.specs import FULL
+from attnrewrite.limits import MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
 from attnrewrite.plan import Window
 from attnrewrite.planning.layers import Layer
 
@@ -48,7 +49,7 @@ def resolve_spans(window: Window, layers: Sequence[Layer]) -> tuple[Spans, int]:
 
 def moa_span(alpha: float, beta: float, length: int) -> int:
     """MoA's span, its 64 sinks included (Fu et al., arXiv 2406.14909)."""
-    return _MOA_BLOCK * math.ceil(max(min(int(alpha + beta * length), length), 2 * _MOA_BLOCK) / _MOA_BLOCK)
+    return _MOA_BLOCK * math.ceil(int(max(min(alpha + beta * length, length), 2 * _MOA_BLOCK)) / _MOA_BLOCK)
 
 
 def _moa(path: Path, window: Window) -> tuple[Any, int]:
@@ -73,10 +74,11 @@ def _duo(folder: Path, window: Window) -> tuple[Any, int]:
     if window.sparsity is None or window.length is not None:
         raise PlanError("a DuoAttention folder takes window.sparsity, the share of streaming heads, and no length")
     config = read_json(folder / "config.json", "the DuoAttention config", PlanError)
-    sinks, recent = config.get("sink_size"), config.get("recent_size")
-    if type(sinks) is not int or type(recent) is not int or min(sinks, recent) < 0:
-        raise PlanError(f"{folder / 'config.json'} needs sink_size and recent_size as whole numbers")
-    lines = read_text(folder / _DUO_GATES, "the DuoAttention gates", PlanError).splitlines()
+    sinks, recent = (
+        check_count(f"{key} in {folder / 'config.json'}", config.get(key), MOST_TOKENS, 0, PlanError)
+        for key in ("sink_size", "recent_size")
+    )
+    lines = read_text(folder / _DUO_GATES, "the DuoAttention gates", PlanError, MOST_SETTINGS_BYTES).splitlines()
     gates = _table([line.split() for line in lines if line.strip()], str(folder / _DUO_GATES)).clamp(0, 1)
     full = (gates >= gates.quantile(float(window.sparsity))) & (window.sparsity < 1)
     # Its streaming heads see `recent` cached keys and the new one.
@@ -87,7 +89,7 @@ def _duo(folder: Path, window: Window) -> tuple[Any, int]:
 def _table(rows: Any, what: str) -> torch.Tensor:
     try:
         table = torch.tensor([[float(value) for value in row] for row in rows], dtype=torch.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise PlanError(f"{what} must be a table of numbers, a row for each layer: {error}") from None
     if not table.numel() or not table.isfinite().all():
         raise PlanError(f"{what} must be a table of finite numbers, a row for each layer")

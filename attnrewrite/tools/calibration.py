@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.base import Backend
 from attnrewrite.compiler import prepare
-from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike, check_writable
+from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS, check_count
 from attnrewrite.passes.observe import Observe
 from attnrewrite.patterns import Rule
 from attnrewrite.plan import Plan, PlanLike
+from attnrewrite.planning.calibration import CALIBRATION_FILE
 from attnrewrite.planning.planner import Planned, apply_passes
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.tools.corpus import Progress, no_progress, token_ids
@@ -34,9 +35,9 @@ def calibrate(
 
     The model reads up to `samples` pieces of `length` tokens, in full precision and under the rest of `plan`.
     """
-    if min(length, samples) < 1:
-        raise InputError("length and samples must be 1 or more")
-    check_writable(out)
+    length = check_count("length", length, MOST_TOKENS)
+    samples = check_count("samples", samples, MOST_SAMPLES)
+    check_writable(out, kind=CALIBRATION_FILE)
     ids = token_ids(text, model, tokenizer, max(length * samples, 2))
     measure(*prepare(model, replace(Plan.load(plan), fp8=None), rules), ids, length, out, progress)
 

@@ -12,6 +12,7 @@ from attnrewrite.backends import load_backend
 from attnrewrite.compiler import check_is_runnable
 from attnrewrite.errors import InputError
 from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.passes.gqa import ShareHeads
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.patterns import Rule
@@ -64,10 +65,7 @@ def search(
 ) -> Search:
     """`budget` is the share of the dense cache at `length` tokens. The result is `base` with the window found."""
     check_is_runnable(model)
-    if not 0 < budget < 1 or int(budget * ring_slots(0, length)) < _SLOT_STEP:
-        raise InputError(
-            f"the budget must be below 1, and leave each head {_SLOT_STEP} slots: at least {_SLOT_STEP}/length"
-        )
+    check_budget(length, budget)
     ids = token_ids(text, model, tokenizer, 64 * length)
     if len(ids) < 2 * length:
         raise InputError(
@@ -108,6 +106,14 @@ def search(
     sizes = tuple(tuple("full" if span == FULL else span for span in layer) for layer in best)
     plan = replace(base, window=Window(size=sizes, sinks=SINKS, positions="absolute"))
     return Search(plan, best, dict(zip(("dense", f"{SINKS} sinks + {uniform}", "searched"), held_out, strict=True)))
+
+
+def check_budget(length: int, budget: float) -> None:
+    check_count("length", length, MOST_COMPARED_TOKENS)
+    if not 0 < budget < 1 or int(budget * ring_slots(0, length)) < _SLOT_STEP:
+        raise InputError(
+            f"the budget must be below 1, and leave each head {_SLOT_STEP} slots: at least {_SLOT_STEP}/length"
+        )
 
 
 def _candidates(length: int) -> list[int]:
@@ -165,6 +171,8 @@ class _Trial:
         self.layer_of_head = [index for index, layer in enumerate(self.layers) for _ in range(layer.kv_heads)]
         self.dense = self._runner(None)
         self.dense.layout.check_fits(length)
+        # Profiling holds float32 logits, their softmax and their gradient.
+        self.dense.layout.check_memory(3 * length * self.dense.vocabulary * 4, length, 1)
 
     def bytes(self, index: int, span: int) -> int:
         spec = self.layers[index].spec

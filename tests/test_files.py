@@ -1,0 +1,103 @@
+"""Reading files as people save them, and never writing over a file of another kind."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import attnrewrite
+from attnrewrite import InputError, Plan, PlanError
+from attnrewrite.cli.pictures import PICTURES
+from attnrewrite.files import check_writable, read_json, read_text
+from attnrewrite.planning.quant_config import read_quant_config
+from tests.helpers import ROOT, random_ids, run_cli, shared_model
+
+RELEASED = ROOT / "tests" / "released"
+CONFIG = b'{"model_type": "llama", "hidden_size": 64}\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_each_encoding_that_powershell_writes(tmp_path, encoding):
+    def saved(name, text):
+        (path := tmp_path / name).write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding))
+        return path
+
+    window = Plan(window={"size": 12, "sinks": 4})
+    assert Plan.load(saved("plan.toml", "# Fenêtre\n[window]\nsize = 12\nsinks = 4\n")) == window
+    assert Plan.load(saved("plan.json", '{\n"window": {"size": 12, "sinks": 4}\n}\n')) == window
+    assert read_quant_config(saved("quant.json", '{"mode": "MEASURE"}\n')).mode == "measure"
+    assert read_text(saved("prompt.txt", "中文 😀\né\n"), "the prompt") == "中文 😀\né\n"
+
+
+def test_a_code_page_is_refused_and_not_guessed(tmp_path):
+    (path := tmp_path / "prompt.txt").write_bytes("déjà vu".encode("cp1252"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_text(path, "the prompt")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "content"),
+    [
+        (["calibrate", "--text", "TEXT", "--out"], "config.json", CONFIG),
+        (["calibrate", "--text", "TEXT", "--out"], "plan.json", (RELEASED / "plan.json").read_bytes()),
+        (["calibrate", "--text", "TEXT", "--out"], "model.safetensors", bytes(range(256))),
+        (["search", "--text", "TEXT", "--out"], "config.json", CONFIG),
+        (["search", "--text", "TEXT", "--out"], "scales.json", (RELEASED / "scales.json").read_bytes()),
+        (["search", "--text", "TEXT", "--out"], "rows.json", b"[1, 2]"),
+        (["inspect", "--svg"], "config.json", CONFIG),
+        (["inspect", "--svg"], "page.svg", b"<html><svg xmlns='http://www.w3.org/2000/svg'/></html>"),
+        (["bench", "--plot"], "notes.png", b"My notes"),
+        (["bench", "--plot"], "picture.pdf", b"\x89PNG\r\n"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else value if isinstance(value, str) else "",
+)
+def test_a_command_says_so_before_it_looks_for_the_model(tmp_path, arguments, name, content):
+    (text := tmp_path / "text.txt").write_text("All work and no play.")
+    (out := tmp_path / name).write_bytes(content)
+    command, *options = (text if word == "TEXT" else word for word in arguments)
+    outcome = run_cli(command, tmp_path / "no model", *options, out)
+    assert outcome.code == 2 and "it exists and is not" in outcome.err and out.read_bytes() == content
+
+
+def test_the_library_keeps_other_files_too(tmp_path):
+    model = shared_model("llama")
+    (out := tmp_path / "stats_attnrewrite.json").write_bytes(CONFIG)
+    (measure := tmp_path / "measure.json").write_text(
+        json.dumps({"mode": "MEASURE", "dump_stats_path": str(tmp_path / "stats")})
+    )
+    with pytest.raises(InputError, match="is not a calibration file"):
+        attnrewrite.calibrate(model, random_ids(1, 9), out)
+    with pytest.raises(InputError, match="is not a calibration file"):
+        attnrewrite.compile(model, {"fp8": {"quant_config": measure}})
+    with pytest.raises(InputError, match="is not a plan"):
+        Plan().save(out)
+    assert out.read_bytes() == CONFIG
+
+
+@pytest.mark.parametrize("earlier", [b"", (RELEASED / "plan.json").read_bytes(), '{"fuse": false}'.encode("utf-16")])
+def test_an_empty_file_or_an_earlier_plan_is_replaced(tmp_path, earlier):
+    (path := tmp_path / "plan.json").write_bytes(earlier)
+    Plan(fuse=True).save(path)
+    assert Plan.load(path) == Plan(fuse=True) and os.listdir(tmp_path) == ["plan.json"]
+
+
+@pytest.mark.parametrize("ending", PICTURES)
+def test_a_plot_is_of_its_own_kind_alone(tmp_path, ending):
+    pytest.importorskip("matplotlib.figure").Figure().savefig(path := tmp_path / f"plot{ending}")
+    assert [other for other, kind in PICTURES.items() if kind.recognises(path)] == [ending]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="the system has no named pipes")
+def test_only_a_plain_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path in (pipe, tmp_path, tmp_path / "missing" / "plan.json", tmp_path / ("x" * 300)):
+        with pytest.raises(InputError, match="cannot write"):
+            check_writable(path)
+
+
+def test_a_file_past_its_limit_is_not_read(tmp_path):
+    shutil.copy(RELEASED / "plan.json", path := tmp_path / "plan.json")
+    os.truncate(path, 2**24 + 1)
+    with pytest.raises(PlanError, match="limit of 16 MiB"):
+        read_json(path, "the plan", PlanError)
