@@ -6,6 +6,7 @@ import torch
 
 import attnrewrite
 from attnrewrite.backends.torch.attention import Append, Attention
+from attnrewrite.tools import verification
 from tests.helpers import dense_logits, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
 
@@ -84,6 +85,18 @@ def test_a_planted_fault_names_its_first_layer(monkeypatch, plant, layer, token)
     result = attnrewrite.verify(shared_model("llama"), WINDOW, length=16)
     assert not result.ok and result.lowering.first_layer == layer and token <= result.lowering.first_token <= token + 2
     assert f"layer {layer} is the first to diverge" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda logits: logits * torch.nan, "NOT FINITE"), (lambda logits: logits * 1.05, "first 104 tokens fit")],
+    ids=["nan", "another model"],
+)
+def test_a_lossy_plan_can_fail_against_the_original(monkeypatch, spoil, message):
+    original = verification.original_logits
+    monkeypatch.setattr(verification, "original_logits", lambda *arguments: spoil(original(*arguments)))
+    result = attnrewrite.verify(shared_model("llama"), WINDOW, length=150)
+    assert result.lowering.ok and not result.ok and message in str(result)
 
 
 def test_exit_codes(model_folder, tmp_path, monkeypatch):

@@ -19,10 +19,10 @@ class Quality:
 
 
 def divergences(expected: Tensor, got: Tensor) -> Tensor:
-    """KL(expected || got) for each row of logits [rows, vocabulary]."""
+    """KL(expected || got) for each row of logits [rows, vocabulary]. A NaN on either side gives NaN."""
     pieces = zip(expected.split(_ROWS_AT_ONCE), got.split(_ROWS_AT_ONCE), strict=True)
     logs = ((p.cpu().double().log_softmax(-1), q.cpu().double().log_softmax(-1)) for p, q in pieces)
-    return torch.cat([torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum(-1) for p, q in logs]).clamp(min=0)
+    return torch.cat([torch.where(p == -torch.inf, 0, p.exp() * (p - q)).sum(-1) for p, q in logs]).clamp(min=0)
 
 
 def perplexity(logits: Tensor, ids: Tensor) -> float:

@@ -1,5 +1,6 @@
 """`attnrewrite.verify`: is the lowering right, and what does the plan cost?"""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,9 +13,11 @@ from attnrewrite.compiler import compile
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel
 from attnrewrite.patterns import Rule
 from attnrewrite.plan import PlanLike
+from attnrewrite.planning.planner import Planned
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.selfcheck import original_logits
 from attnrewrite.tools.corpus import Progress, built_in_text, no_progress, token_ids
@@ -49,12 +52,14 @@ class LoweringCheck:
 
 @dataclass(frozen=True)
 class Cost(Quality):
-    """The compiled model against the original. It can fail only where the plan should change nothing."""
+    """The compiled model against the original. It fails where the plan should change nothing, or on a NaN."""
 
     ok: bool
     exact_plan: bool
     tokens: int
     text: str
+    exact_tokens: int
+    """How many of the first tokens the plan should leave as they are."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,14 @@ class Verification:
             lines.append(f"  layer {check.first_layer} is the first to diverge, at token {check.first_token}")
         elif not check.ok:
             lines.append("  every attention is right by itself, so the fault lies between them")
-        verdict = "" if not cost.exact_plan else " Nothing." if cost.ok else " It should cost nothing, but DIFFERS."
+        if cost.ok:
+            verdict = " Nothing." if cost.exact_plan else ""
+        elif not math.isfinite(cost.kl):
+            verdict = " Its logits or the original's are NOT FINITE."
+        elif cost.exact_plan:
+            verdict = " It should cost nothing, but DIFFERS."
+        else:
+            verdict = f" The first {cost.exact_tokens:,} tokens fit its window, but it DIFFERS there."
         return "\n".join(
             [
                 *lines,
@@ -111,6 +123,8 @@ def verify(
     """Compile `model` and check the result. The cost is taken on `length` tokens of `text`: by default 1,024 tokens,
     or twice the window, of a built-in text. With no tokenizer to be found, it is taken on random tokens.
     """
+    if length is not None:
+        length = check_count("length", length, MOST_COMPARED_TOKENS)
     return verify_compiled(compile(model, plan, rules=rules), text, tokenizer, length, progress)
 
 
@@ -132,6 +146,8 @@ def verify_compiled(
         ids = token_ids(built_in_text() if text is None else text, planned.model, tokenizer, max(wanted, 2))
         source = "the built-in text" if text is None else "the given text"
 
+    logits_bytes = len(ids) * runner.vocabulary * runner.logits_dtype.itemsize
+    runner.layout.check_memory(2 * logits_bytes + runner.layout.nbytes(len(ids), 1), len(ids), 1)
     lowering = _check_lowering(fast, windows, progress)
     progress("Comparing with the original", 0, 1)
     got = runner(ids[None], None, runner.new_cache(1))[0]
@@ -144,10 +160,21 @@ def verify_compiled(
         )
     quality = compare(expected, got, ids)
     progress("Comparing with the original", 1, 1)
-    ok = quality.kl <= (_KL_TOLERANCE[fast.dtype] if planned.is_exact else torch.inf)
-    return Verification(
-        lowering, Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source)
-    )
+    exact = min(_exact_tokens(planned), len(ids))
+    ok = math.isfinite(quality.kl)
+    if exact:
+        ok = ok and float(divergences(expected[:exact], got[:exact]).mean()) <= _KL_TOLERANCE[fast.dtype]
+    cost = Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source, exact_tokens=exact)
+    return Verification(lowering, cost)
+
+
+def _exact_tokens(planned: Planned) -> int:
+    """A window changes nothing until its shortest span forgets a token."""
+    if planned.is_exact:
+        return FULL
+    if planned.window is None or planned.horizon is not None or "fp8" in planned.stages:
+        return 0
+    return planned.window.sinks + min(map(min, planned.window.spans))
 
 
 def _random_ids(runner: Runner, length: int) -> Tensor:
