@@ -38,14 +38,14 @@ class Quantize(Pass):
     layers: tuple[LayerFp8, ...]
 
     name = "fp8"
-    follows = ("gqa", "window")
+    follows = ("gqa", "parallel", "window")
     makes = (ops.absmax_scale, ops.quantize)
 
     def apply(self, program: Program) -> None:
         clipped = Editor(program, program.length).constant("clipped", torch.zeros((), dtype=torch.int64))
         constants: dict[tuple[float, ...], Node] = {}
 
-        def static(editor: Editor, scales: tuple[float, ...], heads: range | tuple[int, ...]) -> Node:
+        def static(editor: Editor, scales: tuple[float, ...], heads: tuple[int, ...]) -> Node:
             chosen = tuple(scales[head] for head in heads)
             if chosen not in constants:
                 constants[chosen] = editor.constant("scales", torch.tensor(chosen).view(1, -1, 1, 1))
@@ -55,7 +55,7 @@ class Quantize(Pass):
 
         for node in program.attentions():
             spec, editor = ops.spec_of(node), Editor(program, node)
-            layer, heads = self.layers[spec.layer], spec.head_ids or range(spec.heads)
+            layer, heads = self.layers[spec.layer], spec.model_heads
             sides = (
                 (1, "k_scale", layer.k_cache, layer.matmul_qk, layer.k_scales),
                 (2, "v_scale", layer.v_cache, layer.matmul_av, layer.v_scales),
