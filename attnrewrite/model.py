@@ -19,8 +19,9 @@ from attnrewrite.passes.observe import share_observations
 from attnrewrite.planning.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.runtime.storage import Owner, load_cache
+from attnrewrite.runtime.storage import load_cache
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
 
@@ -34,8 +35,10 @@ class CompiledModel(Generator):
         super().__init__(planned.model, shape_of(planned.program.logits)[-1])
         self._planned = planned
         self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
-        self._runner.layout.owner = Owner(planned.model, planned.passes, planned.horizon, backend.fp8_max)
         self._watch = Watch(planned)
+        self._traces = 0
+        known_ids = self._runner.known_ids or self._runner.vocabulary
+        self._runner.layout.owner = Owner(planned, self._watch, backend.fp8_max, known_ids)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -160,10 +163,10 @@ class CompiledModel(Generator):
         return other
 
     def _check_model(self, thorough: bool = True) -> None:
-        traces = self._watch.traces
         self._watch.check(thorough)
-        if self._watch.traces != traces:  # The new trace says nothing of what the model does to embeddings.
+        if self._watch.traces != self._traces:  # The new trace says nothing of what the model does to embeddings.
             vars(self).pop("_embeddings_runner", None)
+            self._traces = self._watch.traces
 
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
         if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:

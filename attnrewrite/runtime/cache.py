@@ -32,6 +32,8 @@ class State:
     overwritten: bool = False
     """Some ring has gone round, so that older tokens cannot be brought back."""
     padding: Padding = field(default_factory=Padding)
+    revision: int = 0
+    """That of the model's weights when the first token came."""
 
     def survives(self, spec: StoreSpec, capacity: int, starts: Sequence[int], ends: Sequence[int]) -> bool:
         """Whether a store keeps all that this state needs, once each row's tokens `start` to `end` are written."""
@@ -48,10 +50,10 @@ class Cache:
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, layout: Layout, batch_size: int) -> None:
+    def __init__(self, layout: Layout, batch_size: int, state: State | None = None) -> None:
         self._layout = layout
         self._checkpoints: list[weakref.ref[Checkpoint]] = []
-        self._state = self._empty(batch_size)
+        self._state = state or self._empty(batch_size)
 
     def _empty(self, batch: int) -> State:
         layout = self._layout
@@ -91,11 +93,9 @@ class Cache:
 
     def fork(self) -> "Cache":
         """An independent copy."""
-        fork = object.__new__(Cache)
-        fork._layout = self._layout
-        fork._checkpoints = []
-        fork._state = replace(self._state, stores=tuple(map(_cloned, self._state.stores)))
-        return fork
+        state = self._state
+        self._layout.check_memory(2 * self.nbytes, max(state.lengths), 2 * self.batch_size)
+        return Cache(self._layout, self.batch_size, replace(state, stores=tuple(map(_cloned, state.stores))))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `fast.load_cache`. A failure leaves an existing file whole."""
@@ -162,8 +162,6 @@ class Cache:
         """
         return Checkpoint(self)
 
-    _transaction = restored_on_failure
-
     def _all_or_nothing(self, call: Callable[[], Result]) -> Result:
         """As `restored_on_failure`, but it also covers the last moment: leaving a `with` block can be interrupted."""
         checkpoint = Checkpoint(self)
@@ -213,6 +211,7 @@ class Cache:
             columns=state.columns + columns,
             real_columns=real_columns,
             padding=state.padding.extended(real, state.columns),
+            revision=state.revision if any(state.lengths) else self._layout.revision,
         )
         self._state = self._narrowed(grown)
 

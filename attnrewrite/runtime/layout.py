@@ -28,7 +28,12 @@ class Layout:
     spares: list[tuple[Tensors, ...]] = field(default_factory=list)
     """Under `max_length`, the tensors of a dropped cache wait here for the next one."""
     owner: Any = None
-    """The storage.Owner whose digests a saved cache carries."""
+    """The Owner whose digests a saved cache carries."""
+
+    @property
+    def revision(self) -> int:
+        """Changes whenever the model's weights are seen to."""
+        return 0 if self.owner is None else int(self.owner.watch.revision)
 
     @cached_property
     def largest_ring(self) -> int:

@@ -2,117 +2,189 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from attnrewrite.errors import InputError
+from attnrewrite.errors import Error, InputError
 from attnrewrite.files import PathLike, replacing
-from attnrewrite.identity import model_name, weights_digest
-from attnrewrite.passes.base import Pass
-from attnrewrite.passes.fp8 import Quantize
-from attnrewrite.passes.parallel import Shard
-from attnrewrite.passes.window import SlideWindow
+from attnrewrite.ir.program import Store
+from attnrewrite.ir.specs import FULL
+from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.cache import Cache, State
-from attnrewrite.runtime.layout import Layout
+from attnrewrite.runtime.layout import Layout, Tensors
+from attnrewrite.runtime.owner import Owner
+from attnrewrite.runtime.padding import Padding
 
-FORMAT, FORMAT_VERSION = "attnrewrite-cache", "1"
-
-
-@dataclass
-class Owner:
-    """What decides the contents of a cache. The backend, buckets and fusion do not."""
-
-    model: nn.Module
-    passes: Sequence[Pass]
-    horizon: int | None
-    fp8_max: float
-
-    @cached_property
-    def digests(self) -> dict[str, str]:
-        # Spelled out, so that the digests of saved files survive a change to the passes' fields.
-        window = [[p.spans, p.sinks, p.cache_positions] for p in self.passes if isinstance(p, SlideWindow)]
-        layers = (layer for p in self.passes if isinstance(p, Quantize) for layer in p.layers)
-        fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
-        fp8 += [[self.fp8_max]] if fp8 else []
-        shard = [[p.ranks, p.rank] for p in self.passes if isinstance(p, Shard)]
-        plan = hashlib.sha256(json.dumps([window, fp8, self.horizon, shard]).encode()).hexdigest()
-        return {"model": weights_digest(self.model), "plan": plan}
+FORMAT, FORMAT_VERSION = "attnrewrite-cache", 2
+_IMPRINT = "imprint"
+_MOST_COLUMNS = 2**62
+_COARSEST = torch.finfo(torch.bfloat16).eps
 
 
 def _names(layout: Layout) -> list[list[str]]:
     return [[f"{index}.{name}" for name, _, _ in store.parts] for index, store in enumerate(layout.stores)]
 
 
-def _checksum(tensors: dict[str, Tensor], counts: str) -> str:
-    digest = hashlib.sha256(counts.encode())
+def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:
+    digest = hashlib.sha256((header.get("counts", "") + header.get("attention", "")).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def save_cache(path: PathLike, layout: Layout, state: State) -> None:
-    longest, owner = max(state.lengths), layout.owner
+    longest = max(state.lengths)
+    owner: Owner = layout.owner
+    owner.watch.check()
+    if longest and state.revision != layout.revision:
+        raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
     tensors = {
         name: tensor[:, :, :longest].contiguous().cpu()
         for names, store in zip(_names(layout), state.stores, strict=True)
         for name, tensor in zip(names, store, strict=True)
     }
-    counts = json.dumps({"lengths": state.lengths, "columns": state.columns, "real_columns": state.real_columns})
-    header = {"format": FORMAT, "version": FORMAT_VERSION, "name": model_name(owner.model), **owner.digests}
+    tensors[_IMPRINT] = owner.imprint(longest)
+    counts = {
+        "lengths": state.lengths,
+        "columns": state.columns,
+        "real_columns": state.real_columns,
+        "overwritten": state.overwritten,
+        "masked": state.padding.rows,
+        "unplaced": state.padding.unplaced,
+    }
+    header = {
+        "format": FORMAT,
+        "version": str(FORMAT_VERSION),
+        "name": owner.name,
+        "counts": json.dumps(counts),
+        "attention": json.dumps({"layers": owner.attention(), "precision": owner.precision()}),
+        **owner.digests(FORMAT_VERSION),
+    }
     with replacing(path) as scratch:
         try:
-            save_file(tensors, scratch, header | {"counts": counts, "checksum": _checksum(tensors, counts)})
+            save_file(tensors, scratch, header | {"checksum": _checksum(tensors, header)})
         except SafetensorError as error:
             raise InputError(f"cannot write {path}: {error}") from None
 
 
 def load_cache(path: PathLike, layout: Layout) -> Cache:
+    layout.owner.watch.check()
     try:
         with safe_open(Path(path).expanduser(), "pt") as file:
             header: Any = file.metadata() or {}
-            _check_header(path, header, layout.owner)
+            version = _check_header(path, header, layout.owner)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise InputError(f"cannot read the cache {path}: {error}") from None
     except SafetensorError as error:
         raise InputError(f"the cache {path} is cut off, damaged or not a safetensors file ({error})") from None
-    if header.get("checksum") != _checksum(tensors, header.get("counts", "")):
+    if header.get("checksum") != _checksum(tensors, header):
         raise InputError(f"the cache {path} is damaged: its contents do not match its checksum")
+    try:
+        state = _read_state(path, header, tensors, layout, version)
+    except Error:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"the cache {path} is damaged: its header cannot be read ({error!r:.200})") from None
 
-    counts = json.loads(header["counts"])
-    lengths = tuple(counts["lengths"])
-    layout.check_fits(max(lengths))
-    stores = []
-    for store, names in zip(layout.stores, _names(layout), strict=True):
-        if any(name not in tensors or tensors[name].shape[1] != store.heads for name in names):
-            raise InputError(f"the cache {path} was saved under another plan, with another gqa.mode. Use that plan.")
-        stores.append(
-            layout.resized(store, tuple(tensors[name] for name in names), layout.slots(store, max(lengths)), lengths)
-        )
-    cache = Cache(layout, len(lengths))
-    overwritten = any(store[0].shape[2] < max(lengths) for store in stores)
-    cache._state = State(tuple(stores), lengths, counts["columns"], counts["real_columns"], None, overwritten)
-    return cache
+    longest, batch = max(state.lengths), len(state.lengths)
+    layout.check_memory(layout.nbytes(longest, batch), longest, batch)
+    stores = tuple(
+        layout.resized(store, saved, layout.slots(store, longest), state.lengths)
+        for store, saved in zip(layout.stores, state.stores, strict=True)
+    )
+    # A ring may have been smaller under the buckets of the saved cache, or may be under these.
+    overwritten = state.overwritten or any(store[0].shape[2] < longest for store in state.stores + stores)
+    return Cache(layout, batch, replace(state, stores=stores, overwritten=overwritten, revision=layout.revision))
 
 
-def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> None:
+def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> int:
     if header.get("format") != FORMAT:
         raise InputError(f"{path} is not a saved cache. Write one with cache.save().")
-    if header.get("version") != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {header.get('version')}, and this release reads {FORMAT_VERSION}")
-    if header.get("model") != owner.digests["model"]:
+    if header.get("version") not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InputError(
+            f"{path} has format version {header.get('version')}, and this release reads 1 to {FORMAT_VERSION}"
+        )
+    version = int(header["version"])
+    digests = owner.digests(version)
+    if header.get("model") != digests["model"]:
         raise InputError(
             f"the cache {path} belongs to another model ({header.get('name')}), or to other weights or another dtype"
         )
-    if header.get("plan") != owner.digests["plan"]:
+    if header.get("plan") != digests["plan"]:
         raise InputError(
             f"the cache {path} was saved under another plan, with another window, FP8 setting or rank. Use that plan."
         )
+    return version
+
+
+def _read_state(
+    path: PathLike, header: dict[str, str], tensors: dict[str, Tensor], layout: Layout, version: int
+) -> State:
+    """The saved state, with its stores as they are in the file."""
+    owner: Owner = layout.owner
+    state = _read_counts(path, json.loads(header["counts"]), layout, version)
+    longest = max(state.lengths)
+    attention = json.loads(header["attention"]) if version > 1 else None
+    if attention is not None:
+        _check_attention(path, owner.other_attention(attention["layers"]))
+    layout.check_fits(longest)
+    stores = tuple(
+        _read_store(path, store, [tensors.get(name) for name in names], state)
+        for store, names in zip(layout.stores, _names(layout), strict=True)
+    )
+    if attention is not None:
+        _check_attention(path, owner.other_imprint(tensors[_IMPRINT], longest, min(_COARSEST, attention["precision"])))
+    return replace(state, stores=stores)
+
+
+def _check_attention(path: PathLike, difference: str | None) -> None:
+    if difference:
+        raise InputError(
+            f"the cache {path} was saved by a model with these weights and another attention: {difference}. "
+            "Use that model's config and plan, or feed the tokens again."
+        )
+
+
+def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version: int) -> State:
+    def count(name: str, value: Any, most: int, least: int = 0) -> int:
+        return check_count(f"the cache {path} is damaged: {name}", value, most, least)
+
+    count("its number of rows", len(counts["lengths"]), MOST_ROWS, least=1)
+    lengths = tuple(count("a length", length, FULL) for length in counts["lengths"])
+    columns = count("its number of columns", counts["columns"], _MOST_COLUMNS, least=max(lengths))
+    real_columns = count("its number of real columns", counts["real_columns"], min(lengths))
+    if version == 1:
+        # It does not say whether a ring went round before a crop, nor where the padding was.
+        overwritten = any(store.spec.sinks + store.spec.reach <= max(lengths) for store in layout.stores)
+        padding = Padding(tuple(((0, columns - length),) for length in lengths), columns - real_columns)
+    else:
+        overwritten = bool(counts["overwritten"])
+        rows = tuple(
+            tuple((count("a column", first, columns), count("a column", stop, columns)) for first, stop in gaps)
+            for gaps in counts["masked"]
+        )
+        padding = Padding(rows, count("a column", counts["unplaced"], columns))
+        masked = [sum(stop - first for first, stop in gaps) for gaps in rows or [()] * len(lengths)]
+        if masked != [columns - length for length in lengths]:
+            raise InputError(f"the cache {path} is damaged: its padding does not fit its lengths")
+    return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding)
+
+
+def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state: State) -> Tensors:
+    saved = tuple(tensor for tensor in found if tensor is not None and tensor.shape[1:2] == (store.heads,))
+    if len(saved) < len(found):
+        raise InputError(f"the cache {path} was saved under another plan, with another gqa.mode. Use that plan.")
+    slots = saved[0].shape[2] if saved[0].dim() == 4 else -1
+    expected = [((len(state.lengths), store.heads, slots, size), dtype) for _, size, dtype in store.parts]
+    if [(tensor.shape, tensor.dtype) for tensor in saved] != expected:
+        raise InputError(f"the cache {path} does not have the shapes of this model's keys and values")
+    if slots < min(max(state.lengths), store.spec.sinks + store.spec.reach):
+        raise InputError(f"the cache {path} holds fewer tokens than this model's attention reads")
+    return saved

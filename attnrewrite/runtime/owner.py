@@ -1,0 +1,100 @@
+"""What decides the contents of a cache: the weights, what attention computes, and the plan's window and FP8 settings.
+
+The backend, buckets and fusion do not. Everything is spelled out here, so that saved files survive a change to the
+fields of a spec or a pass.
+"""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
+from attnrewrite.ir import ops
+from attnrewrite.passes.fp8 import Quantize
+from attnrewrite.passes.parallel import Shard
+from attnrewrite.passes.window import SlideWindow
+from attnrewrite.planning.planner import Planned
+from attnrewrite.runtime.imprint import first_difference, take_imprint
+from attnrewrite.runtime.watch import Watch
+
+_ATTENTION = {
+    "heads": "number of heads",
+    "kv_heads": "number of KV heads",
+    "native_window": "window",
+    "native_chunk": "chunked mask",
+    "softcap": "cap on the scores",
+    "slopes": "ALiBi",
+    "rounded_slopes_gain": "ALiBi",
+}
+"""What a few tokens need not show."""
+
+
+class Owner:
+    def __init__(self, planned: Planned, watch: Watch, fp8_max: float, known_ids: int) -> None:
+        self.planned = planned
+        self.watch = watch
+        self.fp8_max = fp8_max
+        self.known_ids = known_ids
+        self.name = model_name(planned.model)
+        self._weights = WeightsDigest(planned.model)
+
+    def digests(self, version: int) -> dict[str, str]:
+        """Version 1 sampled the weights, and held a length where later ones hold an imprint."""
+        passes = self.planned.passes
+        window = [[p.spans, p.sinks, p.cache_positions] for p in passes if isinstance(p, SlideWindow)]
+        layers = (layer for p in passes if isinstance(p, Quantize) for layer in p.layers)
+        fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
+        fp8 += [[self.fp8_max]] if fp8 else []
+        shard = [[p.ranks, p.rank] for p in passes if isinstance(p, Shard)]
+        plan = [window, fp8, self.planned.horizon, shard] if version == 1 else [window, fp8, shard]
+        return {
+            "model": sampled_digest(self.planned.model) if version == 1 else self._weights(),
+            "plan": hashlib.sha256(json.dumps(plan).encode()).hexdigest(),
+        }
+
+    def attention(self) -> list[dict[str, Any]]:
+        return [{field: getattr(layer.spec, field) for field in _ATTENTION} for layer in self.planned.layers]
+
+    def imprint(self, length: int) -> Tensor:
+        return take_imprint(self.planned.program, self.known_ids, length)
+
+    def precision(self) -> float:
+        """The rounding of the coarsest arithmetic in use."""
+        dtypes = {self.planned.layers[0].dtype, *(weight.dtype for weight in self.planned.model.parameters())}
+        if self.planned.program.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)
+        # Packed weights are multiplied in half precision.
+        wide = (dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.bfloat16 for dtype in dtypes)
+        return max(torch.finfo(dtype).eps for dtype in wide)
+
+    def other_attention(self, saved: list[dict[str, Any]]) -> str | None:
+        """In words, how the layers that `attention` described differ from ours."""
+        own = self.attention()
+        if len(saved) != len(own):
+            return "it has another number of layers"
+        for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
+            for field, words in _ATTENTION.items():
+                if not _close(theirs[field], ours[field]):
+                    return f"layer {index} has another {words}"
+        return None
+
+    def other_imprint(self, saved: Tensor, length: int, precision: float) -> str | None:
+        own = self.imprint(length)
+        if (saved.shape, saved.dtype) != (own.shape, own.dtype):
+            return "it has other layers"
+        if found := first_difference(saved, own, length, max(precision, self.precision())):
+            layer = ops.spec_of(self.planned.program.attentions()[found[0]]).layer
+            return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
+        return None
+
+
+def _close(saved: Any, own: Any) -> bool:
+    if isinstance(own, tuple):
+        return len(saved) == len(own) and all(map(_close, saved, own))
+    if isinstance(own, float) and isinstance(saved, float):
+        return math.isclose(saved, own, rel_tol=1e-5)
+    return bool(saved == own)
