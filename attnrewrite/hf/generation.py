@@ -6,23 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel, StopStringCriteria
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from attnrewrite.errors import InputError
+from attnrewrite.hf.decoding import Decoding, check_one_sequence
+from attnrewrite.hf.drafts import cut_drafts
+from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
+from attnrewrite.limits import MOST_NEW_TOKENS, check_count
 from attnrewrite.runtime.cache import Cache
 
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 """transformers renamed it between 5.17 and 5.27."""
 
 _STREAM_HISTORY = 1024
-_OURS_TO_DECIDE = {
-    "cache_implementation": "the plan decides what the cache is",
-    "compile_config": "set fuse = true in the plan",
-    "prefill_chunk_size": "set buckets.chunk in the plan",
-}
-_NEEDS_INTERNALS = ("output_attentions", "output_hidden_states", "dola_layers", "assistant_early_exit")
 _NOT_IN_A_STREAM = {
     *("max_length", "min_length", "min_new_tokens", "max_time", "stop_strings", "forced_eos_token_id"),
     *("guidance_scale", "exponential_decay_length_penalty", "return_dict_in_generate", "token_healing"),
@@ -56,8 +54,10 @@ class Generator(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         if isinstance(getattr(model, "generation_config", None), GenerationConfig):
             self.generation_config = copy.deepcopy(model.generation_config)
-        # These described the original's cache.
-        self.generation_config.cache_implementation, self.generation_config.use_cache = None, True
+        for name in ONLY_FOR_SPEED:
+            setattr(self.generation_config, name, None)
+        self.generation_config.use_cache = True
+        self._vocabulary = vocabulary
         self.training = False
 
     def new_cache(self, batch_size: int = 1) -> Cache:
@@ -74,27 +74,35 @@ class Generator(PreTrainedModel, GenerationMixin):
         def option(name: str) -> Any:
             return kwargs.get(name, getattr(generation_config, name, None))
 
-        for name, advice in _OURS_TO_DECIDE.items():
+        def setting(name: str) -> Any:
+            unset = option(name) is None and name not in kwargs
+            return getattr(self.generation_config, name, None) if unset else option(name)
+
+        for name, advice in OURS_TO_DECIDE.items():
             if option(name) is not None:
                 raise InputError(f"generate does not take {name}: {advice}")
-        for name in filter(option, _NEEDS_INTERNALS):
+        for name in filter(option, NEEDS_INTERNALS):
             raise InputError(f"generate does not take {name}: a compiled graph gives logits only")
         prompt = next(
             (x for x in (inputs, kwargs.get("inputs_embeds"), kwargs.get("input_ids")) if x is not None), None
         )
         if prompt is not None:
             _check_prompt(prompt, kwargs.get("attention_mask"), cache)
-        if cache is None:
-            result = super().generate(inputs, generation_config, *args, **kwargs)
-            if isinstance(made := getattr(result, CACHE_KEY, None), Cache) and not getattr(
-                generation_config, "is_assistant", False
-            ):
-                made._stop_recording()
-            return result
-        if option("use_cache") is False:
+        batch, length = (1, 1) if prompt is None else prompt.shape[:2]
+        check_sizes(setting, batch, length)
+        if cache is not None and option("use_cache") is False:
             raise InputError("generate got both a cache and use_cache=False; drop one")
-        with cache._transaction():
-            return super().generate(inputs, generation_config, *args, **kwargs, **{CACHE_KEY: cache})
+        generate = super().generate
+        keeps_recording = option("is_assistant") or (cache is not None and cache._state.mark is not None)
+
+        def run() -> Any:
+            result = generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
+            used = cache or getattr(result, CACHE_KEY, None)
+            if isinstance(used, Cache) and not keeps_recording:
+                used._stop_recording()
+            return result
+
+        return run() if cache is None else cache._all_or_nothing(run)
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,
@@ -116,6 +124,32 @@ class Generator(PreTrainedModel, GenerationMixin):
             cache.reorder_cache(torch.arange(batch_size).repeat_interleave(copies))
         if cache is not None and generation_config.is_assistant:
             cache.activate_past_recording()
+            # An assistant drafts what it has room for. The model that it helps may stop well before that.
+            room = cache._layout.most_tokens - max(cache.lengths)
+            generation_config.max_length = min(generation_config.max_length, cache.get_seq_length() + room + 1)
+
+    def _get_candidate_generator(  # type: ignore[override]
+        self,
+        generation_config: Any,
+        input_ids: Tensor,
+        inputs_tensor: Tensor,
+        model_kwargs: dict[str, Any],
+        **rest: Any,
+    ) -> Any:
+        mask = model_kwargs.get("attention_mask")
+        real = inputs_tensor.shape[1] if mask is None else int((mask != 0).sum())
+        room = model_kwargs[CACHE_KEY]._layout.most_tokens - real
+        # The last token of a generation is never fed.
+        longest = min(generation_config.max_length - 1, input_ids.shape[1] + room)
+        config = copy.copy(generation_config)
+        config.max_length = longest + 1
+        stops = None
+        if config.stop_strings is not None:
+            stops = StopStringCriteria(rest["target_tokenizer"], config.stop_strings)
+            config.stop_strings = None  # transformers gives an assistant no tokenizer to look for them with.
+        drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=model_kwargs, **rest)
+        cut_drafts(drafter, longest, stops, config.do_sample)
+        return drafter
 
     def stream(
         self,
@@ -129,51 +163,48 @@ class Generator(PreTrainedModel, GenerationMixin):
     ) -> Iterator[Tensor]:
         """Yield new tokens, one [batch] tensor a step, in constant time and memory if the plan has a window.
 
-        `input_ids` are appended to `cache`, and each token yielded joins it when the next is asked for. The stream
-        ends only at `max_new_tokens` or at an `eos_token_id` given here. `options` are generate's sampling settings;
-        logits processors see the last 1,024 tokens.
+        `input_ids` are appended to `cache`, and each token yielded joins it when the next is asked for. A step that
+        raises leaves the cache as it was before that step. The stream ends only at `max_new_tokens` or at an
+        `eos_token_id` given here. `options` are generate's sampling settings; logits processors see the last 1,024
+        tokens.
         """
         _check_prompt(input_ids, attention_mask, None)
-        config, unknown = self._prepare_generation_config(None, **options)
-        for name in (
-            *unknown,
-            *(name for name in (*_NOT_IN_A_STREAM, *_OURS_TO_DECIDE, *_NEEDS_INTERNALS) if options.get(name)),
-        ):
+        if max_new_tokens is not None:
+            max_new_tokens = check_count("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, least=0)
+        check_sizes(options.get, len(input_ids), input_ids.shape[1])
+        with reading_settings():
+            config, unknown = self._prepare_generation_config(None, **options)
+        for name in (*unknown, *filter(options.get, (*_NOT_IN_A_STREAM, *OURS_TO_DECIDE, *NEEDS_INTERNALS))):
             raise InputError(f"stream does not take {name}; generate may")
-        if (
-            config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-            or config.num_return_sequences > 1
-        ):
-            raise InputError("stream decodes one sequence a row, greedily or by sampling; use generate for the rest")
-        config.min_length, config.forced_eos_token_id = 0, None
-        self._prepare_special_tokens(config, True, device=self.device)
-        history = input_ids.to(self.device)
-        processors = self._get_logits_processor(
-            config, history.shape[1], history, None, LogitsProcessorList(logits_processor or []), str(self.device), {}
-        )
+        check_one_sequence(config)
+        config.min_length = 0
+        config.forced_eos_token_id = None
         ends = options.get("eos_token_id")
         ends = torch.as_tensor([] if ends is None else ends, dtype=torch.long, device=self.device)
-        cache = self.new_cache(len(history)) if cache is None else cache
+        cache = given_cache(cache, None) or self.new_cache(len(input_ids))
+        decoding = Decoding(
+            self, config, input_ids, cache, mask=attention_mask, processors=logits_processor, memory=_STREAM_HISTORY
+        )
+        return _stream(decoding, max_new_tokens, ends)
 
-        def tokens(history: Tensor) -> Iterator[Tensor]:
-            fresh, mask, produced = history, attention_mask, 0
-            finished = torch.zeros(len(history), dtype=torch.bool, device=self.device)
-            while produced != max_new_tokens and not (ends.numel() and finished.all()):
-                history = history[:, -_STREAM_HISTORY:]
-                scores = processors(history, self(fresh, mask, cache=cache, logits_to_keep=1).logits[:, -1].float())
-                token = (
-                    self._agreed(torch.multinomial(scores.softmax(-1), 1)[:, 0])
-                    if config.do_sample
-                    else scores.argmax(-1)
-                )
-                if ends.numel():
-                    token = torch.where(finished, history[:, -1], token)  # A finished row repeats its end token.
-                    finished = torch.isin(token, ends)
-                fresh, mask, produced = token[:, None], None, produced + 1
-                history = torch.cat([history, fresh], 1)
-                yield token.clone()
 
-        return tokens(history)
+def _stream(decoding: Decoding, max_new_tokens: int | None, ends: Tensor) -> Iterator[Tensor]:
+    finished = torch.zeros(len(decoding.history), dtype=torch.bool, device=ends.device)
+    produced = 0
+
+    def step() -> Tensor:
+        nonlocal finished, produced
+        token = decoding.choose()
+        if ends.numel():
+            token = torch.where(finished, decoding.history[:, -1], token)  # A finished row repeats its end token.
+            finished = torch.isin(token, ends)
+        decoding.append(token)
+        produced += 1
+        return token.clone()
+
+    while produced != max_new_tokens and not (ends.numel() and finished.all()):
+        # In one statement, so that no interrupt comes between a step's success and the delivery of its token.
+        yield decoding.cache._all_or_nothing(step)
 
 
 def _check_padding(mask: Tensor | None) -> None:
@@ -193,3 +224,6 @@ def _check_prompt(prompt: Any, mask: Tensor | None, cache: Cache | None) -> None
             f"the cache holds {cache.get_seq_length()} tokens and the prompt only {columns}. As in transformers, "
             "pass the whole sequence with at least one new token; stream() takes just the new ones."
         )
+    # transformers drops a mask that hides nothing, so forward would not see that it shows the cache's padding.
+    if cache is not None and mask is not None and mask.shape == (cache.batch_size, columns):
+        cache._check_past(mask, columns - cache.get_seq_length())
