@@ -8,7 +8,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +69,18 @@ class Model:
             logits = self.feed([token])
 
 
+def until_the_end(tokens: Iterator[int], manifest: dict, tokenizer: Tokenizer) -> list[int]:
+    """The tokens before an end token, or up to the one that completes a stop string."""
+    said = []
+    for token in tokens:
+        if token in manifest["eos_token_ids"]:
+            break
+        said.append(token)
+        if any(stop in tokenizer.decode(said, skip_special_tokens=False) for stop in manifest.get("stop_strings", ())):
+            break
+    return said
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Continue a text with an ONNX export.")
     parser.add_argument("folder", type=Path)
@@ -79,7 +91,7 @@ def main() -> None:
         tokenizer = Tokenizer.from_str((options.folder / "tokenizer.json").read_text(encoding="utf-8"))
         model = Model(options.folder)
         tokens = islice(model.generate(tokenizer.encode(options.prompt).ids), options.max_new_tokens)
-        print(tokenizer.decode(list(takewhile(lambda token: token not in model.manifest["eos_token_ids"], tokens))))
+        print(tokenizer.decode(until_the_end(tokens, model.manifest, tokenizer)))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,10 +1,12 @@
+from itertools import chain, product
+
 import pytest
 import torch
 
-import attnrewrite
 from attnrewrite.hf.text import Decoder
 from attnrewrite.tools.chat import Chat, Template
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
+from tests.test_replies import compiled, space_mark_tokenizer
 
 NO_SYSTEM_ROLE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
@@ -23,7 +25,7 @@ class Scripted:
 
     def __init__(self, monkeypatch, says, template=None, system=None):
         self.tokenizer, self.fed = byte_tokenizer(), []
-        self.fast = attnrewrite.compile(shared_model("llama", vocab_size=259), {"window": {"size": 60, "sinks": 4}})
+        self.fast = compiled("window")
         script, step = iter(self.tokenizer(says).input_ids), self.fast._runner.step
 
         def force(_, scores):
@@ -89,6 +91,17 @@ def test_characters_stream_whole():
     assert list(filter(None, map(decoder.add, tokenizer(text).input_ids))) == list(text)
 
 
+@pytest.mark.parametrize("make", [byte_tokenizer, space_mark_tokenizer])
+def test_streamed_text_is_the_decoded_text(make):
+    tokenizer = make()
+    pieces = [tokenizer(text, add_special_tokens=False).input_ids for text in ("a", "ab", "é", "€", "\n", "<end>")]
+    pieces.append(tokenizer("a ", add_special_tokens=False).input_ids[-1:])
+    for chosen in product(pieces, repeat=4):
+        tokens, decoder = list(chain(*chosen)), Decoder(tokenizer)
+        streamed = "".join(map(decoder.add, tokens)) + decoder.flush()
+        assert streamed == tokenizer.decode(tokens, skip_special_tokens=True), tokens
+
+
 def test_piped_turns_and_the_default_window(model_folder):
     outcome = run_cli(
         "chat", model_folder, "--max-new-tokens", 5, "--system", "Be brief.", stdin="\ufeffHi\r\n\r\nAgain\r\n"
@@ -108,3 +121,24 @@ def test_a_model_without_a_template(tmp_path):
     assert run_cli("chat", folder, "--chat-template", template, "--max-new-tokens", 3, stdin="Hi\n").code == 0
     template.write_text("{% for")
     assert "the chat template failed" in run_cli("chat", folder, "--chat-template", template).err
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "--prompt", "Hi"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--max-new-tokens", 2**24 + 1],
+        ["--seed", 2**63],
+        *(["--temperature", value] for value in ("1001", "inf", "nan", "1e-45")),
+        ["--top-p", "nan", "--temperature", 1],
+    ],
+    ids=str,
+)
+def test_numbers_past_their_limits_are_refused_before_the_model_is_read(command, options):
+    outcome = run_cli(*command, "/no/such/model", *options)
+    assert outcome.code == 2 and options[0] in outcome.err
+
+
+def test_a_turn_past_its_limit(model_folder):
+    outcome = run_cli("chat", model_folder, stdin="a" * (2**24 + 1))
+    assert outcome.code == 2 and "16,777,216 characters" in outcome.err

@@ -20,6 +20,7 @@ from attnrewrite.tools.exporting import ExportMismatch, check_export, formats, s
 from attnrewrite.tools.exporting.folder import Destination
 from attnrewrite.tools.exporting.manifest import Interface, Manifest
 from tests.helpers import (
+    CHAT_TEMPLATE,
     ROOT,
     assert_close,
     byte_tokenizer,
@@ -176,6 +177,24 @@ def test_example_needs_neither_torch_nor_us(streaming):
     )
     text = python("-X", "utf8", "-c", script, out, prompt, "--max-new-tokens", 70)
     assert text.split() == tokenizer.decode(row[len(prompt) :], skip_special_tokens=True).split()
+
+
+def test_the_manifest_knows_every_end_of_a_reply_and_ambient_state_stays_out(tmp_path):
+    model, tokenizer = tiny_model("bloom", **ONE_LAYER), byte_tokenizer(CHAT_TEMPLATE.replace("<end>", "<pad>"))
+    model.generation_config.update(eos_token_id=7, stop_strings="b c")
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            attnrewrite.export(model, None, tmp_path, format="pt2", tokenizer=tokenizer)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    run, ids = Exported(tmp_path), random_ids(1, 40)
+    assert_close(run.logits(ids), own_logits(model, ids))
+    assert (run.manifest["eos_token_ids"], run.manifest["stop_strings"]) == ([7, 2, 0], ["b c"])
+    until_the_end = runpy.run_path(str(EXAMPLE))["until_the_end"]
+    for text, kept in (("ab cd", "ab c"), ("ab<pad>c", "ab")):
+        said = until_the_end(iter(tokenizer(text).input_ids), run.manifest, tokenizer.backend_tokenizer)
+        assert tokenizer.decode(said) == kept
 
 
 # What it computes.

@@ -9,11 +9,16 @@ from typing import Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, stderr, write
-from attnrewrite.cli.generate import Seed, Temperature, TopP, report_clipping, sampling
+from attnrewrite.cli.generate import Seed, Temperature, TopP, prepare_to_reply, report_clipping, sampling
 from attnrewrite.cli.options import Source
-from attnrewrite.errors import PlanError
+from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import read_text
+from attnrewrite.limits import MOST_NEW_TOKENS
 from attnrewrite.plan import Plan
+
+_USUAL_LENGTH = 512
+_LONGEST_TURN = 2**24
+"""In characters."""
 
 
 def chat(
@@ -22,13 +27,18 @@ def chat(
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="A Jinja template, for a model that has none.")
     ] = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 512,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(min=1, max=MOST_NEW_TOKENS, help=f"The longest reply. Default: the checkpoint's, or {_USUAL_LENGTH}."),
+    ] = None,
     temperature: Temperature = 0.0,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
     seed: Seed = None,
 ) -> None:
     """Talk without end, on one cache. Piped input has one turn a line."""
-    plan, template_source = source.load_plan(), read_text(chat_template, "the chat template") if chat_template else None
+    settings = sampling(temperature, top_p)
+    plan = source.load_plan()
+    template_source = read_text(chat_template, "the chat template") if chat_template else None
 
     from attnrewrite import ranks
     from attnrewrite.tools.chat import Chat, Template
@@ -46,7 +56,9 @@ def chat(
     elif window and system:
         note(f"The system prompt is pinned: {window.sinks} sinks.")
     fast = source.compile(replace(plan, window=window))
-    conversation = Chat(fast, template, max_new_tokens, **sampling(temperature, top_p, seed))
+    prepare_to_reply(fast, seed)
+    longest = max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
+    conversation = Chat(fast, template, longest, **settings)
 
     for turn in ranks.lines_from_first(_turns()) if plan.parallel.tensor > 1 else _turns():
         try:
@@ -65,7 +77,9 @@ def _turns() -> Iterator[str]:
     while True:
         if typing:
             stderr.print("> ", style="bold", end="")
-        if not (line := sys.stdin.readline()):
+        if not (line := sys.stdin.readline(_LONGEST_TURN + 1)):
             return
+        if len(line.removesuffix("\n")) > _LONGEST_TURN:
+            raise InputError(f"a turn has more than {_LONGEST_TURN:,} characters. Split it into several lines.")
         if line.strip():
             yield line.strip()

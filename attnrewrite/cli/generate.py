@@ -1,5 +1,6 @@
 """`attnrewrite generate`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,23 +10,47 @@ from attnrewrite.cli.console import note, write
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
+from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE
 
 if TYPE_CHECKING:
     from attnrewrite.model import CompiledModel
 
-Temperature = Annotated[float, Option(min=0, help="Above 0, sample instead of taking the likeliest token.")]
-TopP = Annotated[float, Option(min=0, max=1, help="When sampling, keep this much of the probability.")]
+_USUAL_LENGTH = 256
+_LEAST_TEMPERATURE = 1e-30
+"""Logits divided by less can pass the range of float32."""
+
+Temperature = Annotated[
+    float, Option(min=0, max=MOST_TEMPERATURE, help="Above 0, sample instead of taking the likeliest token.")
+]
+TopP = Annotated[
+    float | None,
+    Option(min=0, max=1, help="When sampling, keep this much of the probability. Default: the checkpoint's, or 1."),
+]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="For sampling that can be repeated.")]
 
 
-def sampling(temperature: float, top_p: float, seed: int | None) -> dict[str, Any]:
+def sampling(temperature: float, top_p: float | None) -> dict[str, Any]:
+    """The generation settings that the options stand for."""
+    if temperature and not temperature >= _LEAST_TEMPERATURE:
+        raise InputError(
+            f"--temperature is {temperature}; use 0, or a number from {_LEAST_TEMPERATURE} to {MOST_TEMPERATURE:g}"
+        )
+    if top_p is not None and math.isnan(top_p):
+        raise InputError("--top-p is nan; use a number from 0 to 1")
+    if not temperature:
+        if top_p is not None and top_p < 1:
+            raise InputError("--top-p applies to sampling; give a --temperature above 0 as well")
+        return {"do_sample": False}
+    return {"do_sample": True, "temperature": temperature} | ({} if top_p is None else {"top_p": top_p})
+
+
+def prepare_to_reply(fast: "CompiledModel", seed: int | None) -> None:
     import torch
 
     if seed is not None:
         torch.manual_seed(seed)
-    if not temperature and top_p < 1:
-        raise InputError("--top-p applies to sampling; give a --temperature above 0 as well")
-    return {"do_sample": True, "temperature": temperature, "top_p": top_p} if temperature else {"do_sample": False}
+    if fast.generation_config.num_beams not in (None, 1):
+        note("The checkpoint asks for beam search, which cannot stream. Decoding one sequence.")
 
 
 def report_clipping(fast: "CompiledModel") -> None:
@@ -38,9 +63,16 @@ def generate(
     prompt: Annotated[str | None, Option(help="The text to answer or continue.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
-    max_new_tokens: Annotated[int, Option(min=1, help="Stop after this many tokens.")] = 256,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=MOST_NEW_TOKENS,
+            help=f"Stop after this many tokens. Default: the checkpoint's, or {_USUAL_LENGTH}.",
+        ),
+    ] = None,
     temperature: Temperature = 0.0,
-    top_p: TopP = 1.0,
+    top_p: TopP = None,
     seed: Seed = None,
 ) -> None:
     """Answer a prompt, streaming the text."""
@@ -49,20 +81,24 @@ def generate(
     text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
     if not text.strip():
         raise InputError("the prompt is empty. Give some text to answer or continue.")
+    settings = sampling(temperature, top_p)
     plan = source.load_plan()
 
-    import torch
-
-    from attnrewrite.hf.text import Printer, encode_prompt
+    from attnrewrite.hf.endings import reply_ending
+    from attnrewrite.hf.replies import Reply
+    from attnrewrite.hf.text import encode, encode_chat, message
 
     tokenizer = source.load_tokenizer()
+    talk = [] if raw or not getattr(tokenizer, "chat_template", None) else [message("user", text)]
+    tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
     fast = source.compile(plan)
-    ids = torch.tensor([encode_prompt(tokenizer, text, raw)], device=fast.device)
-    options = sampling(temperature, top_p, seed) | {"max_new_tokens": max_new_tokens, "num_beams": 1}
+    prepare_to_reply(fast, seed)
+    settings["max_new_tokens"] = max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
+    ending = reply_ending(fast.generation_config, tokenizer, talk)
+    reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk)
     try:
-        fast.generate(
-            ids, attention_mask=torch.ones_like(ids), streamer=Printer(tokenizer, write, ids[0].tolist()), **options
-        )
+        for piece in reply.pieces(fast.new_cache()):
+            write(piece)
     finally:
         write("\n")
     report_clipping(fast)

@@ -1,39 +1,56 @@
 """Between text and tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-from torch import Tensor
-
 from attnrewrite.errors import InputError
+
+Message = dict[str, Any]
 
 _CONTEXT = 4
 """Tokens decoded along with the new ones, since a token's text can depend on what precedes it."""
 _LONGEST_WAIT = 16
 
 
-def render_chat(tokenizer: Any, messages: Sequence[tuple[str, str]], template: str | None = None) -> str:
-    turns = [{"role": role, "content": content} for role, content in messages]
+def message(role: str, content: str) -> Message:
+    return {"role": role, "content": _checked(content)}
+
+
+def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, goes_on: bool = True) -> str:
+    """The talk as text. With `goes_on`, that ends with whatever prompts a reply."""
+    return str(_apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
+
+
+def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None) -> list[int]:
+    """The tokens that prompt a reply to the talk."""
+    tokens = _apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False)
+    if not tokens:
+        raise InputError("the chat template gives no tokens. It must write out `messages`.")
+    return list(tokens)
+
+
+def _apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, **options: Any) -> Any:
     try:
-        return str(
-            tokenizer.apply_chat_template(turns, chat_template=template, add_generation_prompt=True, tokenize=False)
-        )
-    except (TemplateError, TypeError) as error:
+        return tokenizer.apply_chat_template(list(talk), chat_template=template, **options)
+    except Exception as error:  # A template's expressions can raise anything.
         raise InputError(f"the chat template failed: {error}") from None
 
 
 def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
     """With `special`, the tokenizer adds what it puts around any text, such as BOS."""
+    return list(tokenizer(_checked(text), add_special_tokens=special, verbose=False)["input_ids"])
+
+
+def _checked(text: str) -> str:
     if text != text.encode(errors="replace").decode():
         raise InputError("the text is not valid UTF-8")
-    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+    return text
 
 
-def encode_prompt(tokenizer: Any, text: str, raw: bool) -> list[int]:
-    if raw or not getattr(tokenizer, "chat_template", None):
-        return encode(tokenizer, text)
-    return encode(tokenizer, render_chat(tokenizer, [("user", text)]), special=False)
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the common prefix."""
+    unlike = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(unlike, min(len(first), len(second)))
 
 
 class Decoder:
@@ -52,22 +69,16 @@ class Decoder:
         return "" if unfinished else self.flush()
 
     def flush(self) -> str:
-        shown, both = self._decode(self.shown), self._decode(self.shown + self.waiting)
-        text = both[len(shown) :] if both.startswith(shown) and "\ufffd" not in shown else self._decode(self.waiting)
-        self.shown, self.waiting = self.waiting if text else self.shown, []
+        shown = self._decode(self.shown)
+        both = self._decode(self.shown + self.waiting)
+        alone = self._decode(self.waiting)
+        text = both[len(shown) :]
+        # With byte fallback, a broken character spoils every byte token next to it.
+        if not both.startswith(shown) or text.count("\ufffd") > alone.count("\ufffd"):
+            text = alone
+        if text:
+            self.shown = self.waiting
+        elif len(self.shown) < _LONGEST_WAIT:
+            self.shown += self.waiting  # A space mark shows nothing at the start of a text, but the next one does.
+        self.waiting = []
         return text
-
-
-class Printer:
-    """A streamer for `generate` that writes the new text only."""
-
-    def __init__(self, tokenizer: Any, write: Callable[[str], None], prompt: Sequence[int]) -> None:
-        self.decoder, self.write, self.past_prompt = Decoder(tokenizer, prompt), write, False
-
-    def put(self, tokens: Tensor) -> None:
-        if self.past_prompt:
-            self.write("".join(map(self.decoder.add, tokens.flatten().tolist())))
-        self.past_prompt = True
-
-    def end(self) -> None:
-        self.write(self.decoder.flush())

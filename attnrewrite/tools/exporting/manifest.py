@@ -1,7 +1,7 @@
 """manifest.json: all that a program needs in order to run an export."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,13 @@ class Manifest:
     interface: Interface
     files: dict[str, str]
     """The SHA-256 of every other file that the export put in its folder."""
+    stop_strings: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         content = asdict(self)
         interface = content.pop("interface")
+        if not self.stop_strings:
+            del content["stop_strings"]  # Readers from before this key refuse one that they do not know.
         content = {"kind": _KIND, "version": FORMAT_VERSION, **content, **interface}
         (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 

@@ -83,12 +83,14 @@ class Step:
     ) -> Tensor:
         """As reference.attention."""
         layer, slots = AttentionSpec.loads(spec), k.past.shape[2]
-        is_sink, hidden, bias = self._once((k.ring, replace(layer, layer=0)), lambda: self._masks(layer, k.ring, slots))
-        keys, values = (self._real(x, scale) for x, scale in ((k, k_scale), (v, v_scale)))
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        alike = k.ring, replace(layer, layer=0), dtype
+        is_sink, hidden, bias = self._once(alike, lambda: self._masks(layer, k.ring, slots, dtype))
+        keys, values = (self._real(x, scale).to(dtype) for x, scale in ((k, k_scale), (v, v_scale)))
 
         def score(query: Tensor) -> Tensor:
-            query = reference.through_fp8(query, q_scale) if layer.fp8_scores else query.float()
-            return self._grouped_matmul(self._rows(query * layer.scale), keys.transpose(2, 3))
+            query = reference.through_fp8(query, q_scale) if layer.fp8_scores else query
+            return self._grouped_matmul(self._rows(query.to(dtype) * layer.scale), keys.transpose(2, 3))
 
         scores = score(q) if sink_query is None else torch.where(is_sink, score(sink_query), score(q))
         if layer.softcap:
@@ -98,7 +100,7 @@ class Step:
         # Not -inf: a row of padding may see nothing, and must stay finite.
         scores = scores.masked_fill(hidden, torch.finfo(torch.float32).min)
         if sink_logits is not None:
-            scores = torch.cat([scores, sink_logits.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+            scores = torch.cat([scores, sink_logits.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
         weights = scores.softmax(-1)
         if sink_logits is not None:
             weights = weights[..., :-1]
@@ -106,16 +108,18 @@ class Step:
             # An empty slot has a scale of 0.
             scales = self._joined(v_scale).clamp(min=reference.SMALLEST_SCALE).repeat_interleave(layer.group, 1).mT
             weights = reference.weights_through_fp8(weights * scales, scores.logsumexp(-1, keepdim=True)) / scales
-        out = self._grouped_matmul(weights, values)
+        out = self._grouped_matmul(weights.to(dtype), values)
         return out.transpose(0, 1).reshape(1, layer.heads, -1, layer.value_size).to(q.dtype)
 
-    def _masks(self, layer: AttentionSpec, ring: Ring, slots: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _masks(
+        self, layer: AttentionSpec, ring: Ring, slots: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Which keys are sinks, which are hidden, and ALiBi. They broadcast against [batch, heads, width, keys]."""
         # A padding column's key lies past every query's position, so causality hides it.
         keys = torch.cat([ring.tokens(self.start, slots), self.start + torch.arange(self.width)], 1)[:, None, None]
         queries = self.positions[..., None]
         seen = layer.visible(queries, keys) & (keys >= 0)
-        return keys < layer.sinks, ~seen, _alibi(layer, queries, keys) if layer.slopes else None
+        return keys < layer.sinks, ~seen, _alibi(layer, queries, keys, dtype) if layer.slopes else None
 
     def _grouped_matmul(self, x: Tensor, shared: Tensor) -> Tensor:
         """[batch, heads, width, a] times [batch, kv_heads, a, b], without repeating the KV heads."""
@@ -127,7 +131,9 @@ class Step:
         return self._joined(stored) if scale is None else self._joined(stored) * self._joined(scale)
 
     def _joined(self, x: Stored | Tensor) -> Tensor:
-        return torch.cat([x.past.float(), self._rows(x.chunk.float())], 2) if isinstance(x, Stored) else x
+        if not isinstance(x, Stored):
+            return x
+        return torch.cat([reference.at_least_float(x.past), self._rows(reference.at_least_float(x.chunk))], 2)
 
     def _rows(self, packed: Tensor) -> Tensor:
         """[1, heads, batch * width, size] as [batch, heads, width, size]."""
@@ -140,12 +146,13 @@ class Step:
         return self._shared[key]
 
 
-def _alibi(layer: AttentionSpec, queries: Tensor, keys: Tensor) -> Tensor:
+def _alibi(layer: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
     if layer.rounded_slopes_gain is None:
-        return layer.bias(queries, keys)
+        return reference.alibi(layer, queries, keys, dtype)
     # onnxruntime casts to bfloat16 but cannot multiply in it. The float32 product is exact, so it rounds the same.
     _, key_at = layer.positions_in_use(queries[:, None], keys)
-    slopes, key_at = (x.float().bfloat16().float() for x in (torch.tensor(layer.slopes)[:, None, None], key_at))
+    slopes = torch.tensor(layer.slopes, dtype=torch.float32)[:, None, None]
+    slopes, key_at = (x.float().bfloat16().float() for x in (slopes, key_at))
     return (slopes * key_at).bfloat16().float() * layer.rounded_slopes_gain
 
 

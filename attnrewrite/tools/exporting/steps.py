@@ -5,8 +5,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from attnrewrite.backends.base import without_autocast
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
+from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
+from attnrewrite.hf.text import message
 from attnrewrite.model import CompiledModel
 from attnrewrite.plan import Plan
 from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch, compare, summary
@@ -15,6 +20,7 @@ from attnrewrite.tools.exporting.formats import Format, format_named
 from attnrewrite.tools.exporting.interface import interface_of
 from attnrewrite.tools.exporting.manifest import Interface, Manifest
 from attnrewrite.tools.exporting.portable import refuse_the_unportable, trace
+from attnrewrite.tracing_lock import TRACING
 
 
 def plan_to_export(plan: Plan, max_length: int | None) -> Plan:
@@ -45,19 +51,32 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
             f"a max length of {wanted:,} is too long: {program.limit.reason}. Use {program.limit.tokens:,} or less."
         )
 
+    tokenizer = _loaded(tokenizer)
+    ending = reply_ending(fast.generation_config, tokenizer, [message("user", "Hello")])
     destination = Destination(folder.expanduser(), target.name)
     with destination.staging() as staged:
-        _save_tokenizer(tokenizer, staged)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staged)
         destination.replaceable(staged, target.files)  # Fail before the slow part.
         try:
-            target.write(trace(program, interface), interface, staged)
+            # Under autocast the file would hold its casts. ONNX conversion traces too.
+            with TRACING, torch.autocast("cpu", enabled=False):
+                target.write(trace(program, interface), interface, staged)
         except (Error, OSError):
             raise
         except Exception as error:  # torch's exporters have no common class of error.
             advice = " The pt2 format holds more ops." if target.name == "onnx" else ""
             raise UnsupportedModel(f"cannot write this graph as {target.name}: {summary(error)}{advice}") from error
-        plan, files = fast.plan.to_dict(), destination.digests(staged)
-        Manifest(target.name, target.opset, fast.report.model, plan, _eos_ids(fast), interface, files).save(staged)
+        Manifest(
+            format=target.name,
+            opset=target.opset,
+            model=fast.report.model,
+            plan=fast.plan.to_dict(),
+            eos_token_ids=ending.tokens,
+            interface=interface,
+            files=destination.digests(staged),
+            stop_strings=ending.stop_strings,
+        ).save(staged)
         return check_folder(fast, staged)
 
 
@@ -72,18 +91,13 @@ def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
         run = target.load(folder.expanduser())
     except Exception as error:  # Each runtime has errors of its own.
         raise ExportMismatch(f"{target.files[0]} does not load: {summary(error)}") from error
-    return compare(run, expected, fast)
+    with torch.autocast("cpu", enabled=False), without_autocast(fast.device):
+        return compare(run, expected, fast)
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _loaded(tokenizer: Any) -> Any:
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = Checkpoint(str(tokenizer)).tokenizer()
-    if hasattr(tokenizer, "save_pretrained"):
-        tokenizer.save_pretrained(folder)
-    elif tokenizer is not None:
+        return Checkpoint(str(tokenizer)).tokenizer()
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer is a {type(tokenizer).__name__}; give one from transformers, a folder or a name")
-
-
-def _eos_ids(fast: CompiledModel) -> list[int]:
-    ids = getattr(fast.generation_config, "eos_token_id", None)
-    return [ids] if isinstance(ids, int) else list(ids or ())
+    return tokenizer

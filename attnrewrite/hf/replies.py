@@ -1,0 +1,107 @@
+"""A reply as text, decoded under the checkpoint's generation settings."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList
+
+from attnrewrite.errors import InputError
+from attnrewrite.hf.decoding import Decoding, check_one_sequence
+from attnrewrite.hf.endings import Ending
+from attnrewrite.hf.generation import Generator
+from attnrewrite.hf.settings import check_sizes, reading_settings
+from attnrewrite.hf.text import Decoder, Message, message
+from attnrewrite.runtime.cache import Cache
+
+_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
+
+
+class Reply:
+    """What the model says after `prompt`. `settings` override the checkpoint's, and must hold `max_new_tokens`.
+
+    With `continues_text`, the reply keeps a leading space that it would lose as a text of its own.
+    """
+
+    def __init__(
+        self,
+        model: Generator,
+        tokenizer: Any,
+        prompt: list[int],
+        ending: Ending,
+        settings: dict[str, Any],
+        continues_text: bool = False,
+    ) -> None:
+        if not prompt:
+            raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
+        self.model = model
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.ending = ending
+        self.continues_text = continues_text
+        self.tokens: list[int] = []
+        """What has been said so far, with the end token once that has come."""
+
+        settings = settings | _ONE_SEQUENCE
+        self.processors = settings.pop("logits_processor", None)
+        # Processors index the logits with these, and a tokenizer may know more tokens than its model.
+        ends = [token for token in ending.tokens if 0 <= token < model._vocabulary]
+        settings |= {"eos_token_id": ends or None, "stop_strings": ending.stop_strings or None}
+        with reading_settings():
+            self.config = config = model._prepare_generation_config(None, **settings)[0]
+            check_sizes(lambda name: getattr(config, name, None), 1, len(prompt))
+            check_one_sequence(config)
+            if config.token_healing:
+                raise InputError(
+                    "the model's generation_config.json sets token_healing, which would strip the prompt of its "
+                    "special tokens. Remove it there."
+                )
+            config.max_length = len(prompt) + config.max_new_tokens
+            if config.min_new_tokens is not None:
+                config.min_length = len(prompt) + config.min_new_tokens
+
+    def pieces(self, cache: Cache, cached: int = 0) -> Iterator[str]:
+        """The text as it comes. `cache` holds the first `cached` tokens of the prompt."""
+        closing = self.ending.closing_text
+        decoder = Decoder(self.tokenizer, self.prompt if self.continues_text else ())
+        held = ""
+        for token in self._decoded(cache, cached):
+            held += decoder.add(token)
+            if closing and closing in held:
+                yield held.partition(closing)[0]
+                return
+            # Text that could be the start of the closing text waits.
+            waits = next((n for n in range(len(closing), 0, -1) if held.endswith(closing[:n])), 0)
+            yield held[: len(held) - waits]
+            held = held[len(held) - waits :]
+        yield held + decoder.flush()
+
+    def as_message(self) -> Message:
+        """What has been said so far, as the turn of a talk."""
+        if self.tokens and getattr(self.tokenizer, "response_template", None):
+            # That tells reasoning from the answer, as a template needs. A reply that was cut off may not parse.
+            with suppress(ValueError, KeyError):
+                return message("assistant", "") | dict(self.tokenizer.parse_response(self.tokens, prefix=self.prompt))
+        said = [token for token in self.tokens if token not in self.ending.tokens]
+        text = self.tokenizer.decode(said, skip_special_tokens=True)
+        if closing := self.ending.closing_text:
+            text = text.partition(closing)[0].removeprefix(self.ending.opening_space)
+        return message("assistant", text)
+
+    def _decoded(self, cache: Cache, cached: int) -> Iterator[int]:
+        prompt = torch.tensor([self.prompt])
+        decoding = Decoding(self.model, self.config, prompt, cache, cached=cached, processors=self.processors)
+        with reading_settings():
+            criteria = self.model._get_stopping_criteria(self.config, StoppingCriteriaList(), self.tokenizer)
+        while True:
+            token = decoding.choose()
+            self.tokens.append(int(token))
+            if self.tokens[-1] in self.ending.tokens:
+                return
+            yield self.tokens[-1]
+            decoding.append(token)
+            done = criteria(decoding.history, None)
+            # Ranks have clocks of their own.
+            if done if self.config.max_time is None else self.model._agreed(done.long()):
+                return

@@ -1,0 +1,95 @@
+"""One cache for a talk whose earlier tokens can change from turn to turn."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from attnrewrite.errors import InputError
+from attnrewrite.hf.text import shared_start
+from attnrewrite.model import CompiledModel
+from attnrewrite.runtime.cache import Checkpoint
+
+_PROMPT_END = 32
+"""How many of its last tokens a prompt may not share with the next one, such as those that open the reasoning."""
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """The cache and the checkpoint each hold a start of `prompt + said`, wherever a turn is interrupted."""
+
+    prompt: list[int]
+    said: list[int]
+    surplus: int
+    """How many more tokens the cache has seen than it stands for, since a part that it dropped was rewritten."""
+    checkpoint: Checkpoint
+    """A ring that has gone round cannot be cropped, but it can go back here.
+
+    As a rule it is where the prompt parts from the turn before, since a template's rewriting moves on with the talk.
+    """
+
+    def held(self, length: int) -> list[int]:
+        """The tokens that a cache of this length stands for."""
+        return (self.prompt + self.said)[: length - self.surplus] if length else []
+
+
+class ChatCache:
+    """Keeps what it can of the last turn's tokens for the next turn."""
+
+    def __init__(self, fast: CompiledModel) -> None:
+        self.fast = fast
+        self.cache = fast.new_cache()
+        self.turn = _Turn([], [], 0, Checkpoint(self.cache))
+        specs = [store.spec for store in self.cache._layout.stores]
+        self.sinks = max(spec.sinks for spec in specs)
+        self.reach = max(spec.reach for spec in specs)
+
+    def turn_to(self, prompt: list[int], said: list[int]) -> int:
+        """Makes the cache stand for a start of `prompt`, and returns the length of that.
+
+        The caller feeds the rest, and adds each token of the reply to `said` before it feeds that.
+        """
+        common = shared_start(self._held(), prompt[:-1])
+        cached = self._go_back(prompt, common)
+        self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, Checkpoint(self.cache))
+        settled = max(cached, common)
+        if len(prompt) - settled > self.reach:  # The window is about to drop that place.
+            settled = len(prompt) - min(_PROMPT_END, self.reach)
+        if cached < settled:
+            ids = torch.tensor([prompt[cached:settled]], device=self.fast.device)
+            self.fast(ids, cache=self.cache, logits_to_keep=1)
+            self.turn = replace(self.turn, checkpoint=Checkpoint(self.cache))
+        return settled
+
+    def _held(self) -> list[int]:
+        return self.turn.held(self.cache.lengths[0])
+
+    def _go_back(self, prompt: list[int], common: int) -> int:
+        """Undoes what the prompt contradicts, in the cheapest way. Returns how many tokens still count."""
+        if self._crop_to(common):
+            return common
+        checkpoint = self.turn.checkpoint
+        if len(self.turn.held(checkpoint.state.lengths[0])) > common and (end := self._window_in(prompt, common)):
+            return end
+        checkpoint.restore()
+        if self._crop_to(common):
+            return len(self._held())
+        if end := self._window_in(prompt, common):
+            return end
+        self.cache.reset()
+        return 0
+
+    def _crop_to(self, length: int) -> bool:
+        try:
+            self.cache.crop(min(length - len(self._held()), 0))
+        except InputError:
+            return False
+        return True
+
+    def _window_in(self, prompt: list[int], common: int) -> int | None:
+        """If the prompt differs only in tokens that every layer has dropped, the place in it where the window ends."""
+        held = self._held()
+        if not self.sinks <= common <= len(held) - self.reach:
+            return None
+        window = held[-self.reach :]
+        ends = (end for end in range(len(prompt) - 1, common + self.reach - 1, -1) if prompt[end - 1] == window[-1])
+        return next((end for end in ends if prompt[end - self.reach : end] == window), None)
