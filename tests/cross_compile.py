@@ -106,36 +106,43 @@ def launch(spec, options, target, launched):
 def faults(kernel, phase, capability, is_half):
     used = resources(kernel)
     yield from [f"spills {used['STACK']} bytes"] if used["STACK"] else []
-    if kernel.name == "attention":
-        if phase == "prefill" and is_half and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
-            yield f"lacks {PREFILL_INSTRUCTION[capability]}"
+    on_tensor_cores = kernel.name == "attention" and phase == "prefill" and is_half
+    if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
+        yield f"lacks {PREFILL_INSTRUCTION[capability]}"
+    if kernel.name in ("attention", "append"):
         # An offset scaled by the cache's capacity can pass 2^31.
+        if not re.search(r"%capacity\b", kernel.asm["ttir"]):
+            yield "does not name the capacity, so its products cannot be checked"
         if re.search(r"arith\.muli [^\n]*%capacity\b[^\n]*: i32", kernel.asm["ttir"]):
             yield "multiplies the capacity in 32 bits"
+
+
+def report(title, kernel, phase, capability, is_half):
+    """Prints a line, and says whether the kernel has a fault."""
+    found = [f"FAULT {fault}" for fault in faults(kernel, phase, capability, is_half)]
+    usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
+    print(f"sm_{capability} {title}: {phase} {kernel.name}: {usage}", *found, flush=True)
+    return bool(found)
 
 
 def main():
     launched, failed = record_launches(), False
     words = [word for word in sys.argv[1:] if not word.isdigit() and word != "--sizes"]
     variants = VARIANTS | SIZES if "--sizes" in sys.argv else VARIANTS
-    for capability in (int(word) for word in sys.argv[1:] if word.isdigit()):
+    capabilities = [int(word) for word in sys.argv[1:] if word.isdigit()]
+    if not capabilities or not set(words) <= variants.keys():
+        sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {list(variants)}")
+    for capability in capabilities:
         triton.runtime.driver.set_active(StubDriver(capability))
         target = Target(capability, processors=108)
         for name, (spec, options) in variants.items():
             if ("matmuls" in name and not target.native_fp8) or (words and name not in words):
                 continue
             for phase, kernel in launch(spec, options, target, launched):
-                found = list(faults(kernel, phase, capability, options.get("dtype") != torch.float32))
-                failed |= bool(found)
-                usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
-                print(
-                    f"sm_{capability} {name}: {phase} {kernel.name}: {usage}",
-                    *(f"FAULT {fault}" for fault in found),
-                    flush=True,
-                )
+                failed |= report(name, kernel, phase, capability, options.get("dtype") != torch.float32)
         weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"))
         RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)
-        failed |= bool(list(faults(launched[-1], "decode", capability, True)))
+        failed |= report("experts", launched[-1], "decode", capability, True)
     sys.exit(failed)
 
 

@@ -117,15 +117,19 @@ def test_the_native_decode_kernel(spec, options, tolerance, monkeypatch):
 
 @on_each_backend
 @pytest.mark.parametrize("fp8", [None, LayerFp8()])
-def test_unused_and_expired_slots_are_never_read(name, fp8):
-    spec, outputs = make_spec(native_window=20), []
+@pytest.mark.parametrize(
+    ("window", "idle"), [(20, slice(70 - 64, 70 - 19)), (FULL, slice(70, 128))], ids=["expired", "unused"]
+)
+def test_unused_and_expired_slots_are_never_read(name, fp8, window, idle):
+    spec, outputs = make_spec(native_window=window), []
     qkv = random_qkv(spec, 1, 80)
     for fill in (0.0, torch.nan):
         runner = layer(name, spec, fp8=fp8, lengths=(128,))
         cache = runner.new_cache(1)
         feed(runner, qkv[:, :70], [70], cache)
         for tensor in cache._state.stores[0]:
-            tensor[:, :, 70 - 64 : 70 - 19] = fill
+            assert tensor.shape[2] >= idle.stop
+            tensor[:, :, idle] = fill
         outputs.append(feed(runner, qkv[:, 70:], [1, 9], cache))
     assert torch.equal(*outputs)
 
