@@ -11,11 +11,15 @@ import torch
 import transformers
 
 import attnrewrite
-from tests.helpers import ROOT, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids
+from tests.helpers import ROOT, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
+from tests.tiny_hybrids import HYBRIDS, tiny_hybrid
 from tests.tiny_models import SIZES, tiny_config, tiny_model
 
 FAMILIES = tomllib.loads((ROOT / "tests" / "families.toml").read_text())
+OTHERS = FAMILIES["hybrid"] + FAMILIES["other"]
 TOLERANCE = 2e-3
+BEYOND_ROUNDING = 1e-4
+"""A change must pass this to count. Two runs that should agree differ by about 1e-5."""
 FP8_CHUNKING_KL, FP8_COST_KL = 2e-3, 0.5
 SINKS, SIZE = 2, 7
 
@@ -48,30 +52,51 @@ def one_layer(family):
         return None
 
 
+def gap(got, expected):
+    """Infinite for a NaN, which `max` and `>` would pass over."""
+    return float((got - expected).abs().nan_to_num(torch.inf, torch.inf).max())
+
+
 def check_window(family, model, ids):
-    """Where one layer can be built, against the original on the kept tokens. Else only until a token is forgotten."""
+    """The oracle's name and the error. Where one layer can be built, against the original on the kept tokens."""
     model = one_layer(family) or model
     fast = attnrewrite.compile(model, {"window": {"size": SIZE, "sinks": SINKS}})
     logits, row = in_chunks(fast, ids[:1], [5, 1, 70, 1])[0], ids[0]
     if len(fast.report.layers) == 1 and fast.report.positions == "cache":
         steps = (8, 9, 10, 76, 79)
-        return "kept tokens", max(
-            (logits[t] - kept_tokens_logits(model, row, t, SINKS, SIZE)).abs().max() for t in steps
-        )
-    error = (logits[: SINKS + SIZE] - own_logits(model, ids[:1, : SINKS + SIZE])[0]).abs().max()
+        return "kept tokens", max(gap(logits[t], kept_tokens_logits(model, row, t, SINKS, SIZE)) for t in steps)
+    dense, full = own_logits(model, ids[:1])[0], SINKS + SIZE
+    error = gap(logits[:full], dense[:full])
     if len(fast.report.layers) > 1:
-        return "until full", error
-    # With absolute positions, the last token must ignore what it has forgotten and heed what it has kept.
-    forgotten, kept = row.clone(), row.clone()
-    forgotten[SINKS:-SIZE], kept[-SIZE] = 3, 3 + (row[-SIZE] == 3)
-    changes = [(fast(x[None]).logits[0, -1] - logits[-1]).abs().max() for x in (forgotten, kept)]
-    return "forgetting", max(error, changes[0], 0 if changes[1] > 0 else torch.inf)
+        return "until full", error if gap(logits[full], dense[full]) > BEYOND_ROUNDING else torch.inf
+
+    # With absolute positions, the last token must ignore what it has forgotten and heed the oldest that it has kept.
+    def change(places):
+        changed = row.clone()
+        changed[places] = 3 + (row[places] == 3)
+        return gap(fast(changed[None]).logits[0, -1], logits[-1])
+
+    return "forgetting", max(error, change(slice(SINKS, -SIZE))) if change(-SIZE) > BEYOND_ROUNDING else torch.inf
+
+
+def check_fp8(model, ids, expected):
+    """Its window forgets nothing, so all that it changes is due to FP8."""
+    narrow = attnrewrite.compile(model, {"window": {"size": ids.shape[1] - SINKS, "sinks": SINKS}, "fp8": {"kv": True}})
+    whole, chunked = narrow(ids).logits, in_chunks(narrow, ids, [37, 1])
+    is_rounded = gap(whole, expected) > BEYOND_ROUNDING
+    is_right = is_rounded and mean_kl(expected, whole) < FP8_COST_KL and mean_kl(whole, chunked) < FP8_CHUNKING_KL
+    return narrow.report.positions, is_right
+
+
+def reports_the_real_cache(fast, model, ids):
+    content, real = fast.report.to_dict(ids.shape[1], len(ids)), real_cache_bytes(model, ids)
+    return content["original_cache_bytes"] == sum(real) if real else not content["original_cache_measured"]
 
 
 @torch.no_grad()
 def check_family(family):
     transformers.logging.set_verbosity_error()
-    model, ids = tiny_model(family), random_ids(2, 80)
+    model, ids = (tiny_hybrid if family in HYBRIDS else tiny_model)(family), random_ids(2, 80)
     try:
         fast = attnrewrite.compile(model, {"buckets": {"size": 16, "chunk": 24}})
     except attnrewrite.UnsupportedModel as refusal:
@@ -79,21 +104,23 @@ def check_family(family):
     mask = torch.ones_like(ids)
     mask[1, :5] = 0
     logits, expected = in_chunks(fast, ids, [37, 1, 1, 30, 1], mask), own_logits(model, ids[:1])
-    error = max((logits[0] - expected[0]).abs().max(), (logits[1, 5:] - own_logits(model, ids[1:, 5:])[0]).abs().max())
+    error = max(gap(logits[0], expected[0]), gap(logits[1, 5:], own_logits(model, ids[1:, 5:])[0]))
 
     with warnings.catch_warnings(action="ignore"):
         oracle, window_error = check_window(family, model, ids)
-        narrow = attnrewrite.compile(model, {"window": {"size": 78, "sinks": SINKS}, "fp8": {"kv": True}})
-    whole = in_chunks(narrow, ids[:1], [80])
-    fp8_right = (
-        mean_kl(whole, in_chunks(narrow, ids[:1], [37, 1])) < FP8_CHUNKING_KL
-        and 0 < mean_kl(expected, whole) < FP8_COST_KL
-    )
+        positions, fp8_is_right = check_fp8(model, ids[:1], expected)
+    checks = {
+        "logits": error < TOLERANCE,
+        "window": window_error < TOLERANCE,
+        "fp8": fp8_is_right,
+        "original cache": reports_the_real_cache(fast, model, ids[:, :10]),
+    }
+    if failed := [name for name, holds in checks.items() if not holds]:
+        return Outcome(family, "WRONG", ", ".join(failed), max(error, window_error), positions, oracle)
     layers = fast.report.layers
     found = dict.fromkeys(part for layer in layers for part in f"{layer.encoding}, {layer.mask}".split(", "))
     detail = ", ".join(part for part in found if part not in ("none", "causal"))
-    status = "right" if max(error, window_error) < TOLERANCE and fp8_right else "WRONG"
-    return Outcome(family, status, detail, float(max(error, window_error)), narrow.report.positions, oracle)
+    return Outcome(family, "right", detail, max(error, window_error), positions, oracle)
 
 
 def _check_in_worker(family):
@@ -110,16 +137,18 @@ PAGE = """\
 # Families
 
 {count} of the {attention} transformers families in which only attention mixes tokens compile and match the original.
-Another {other} are recurrent, convolutional, not causal or masked by their data, and must be right or refused.
+Another {other} are hybrids, recurrent, not causal or masked by their data, and must be right or refused.
 `make families` wrote this page, on a CPU with torch {torch} and transformers {transformers}.
 
 Each family is a random two-layer float32 model, and must match within 2e-3: in a padded batch, through chunked
 prefill, decoding and bucket changes. It then runs with sinks and an FP8 cache, where chunking must change the
-logits by a KL under 2e-3. The last column says how its window was checked:
+logits by a KL under 2e-3. The report's figure for the original's cache must equal what transformers holds. The last
+column says how its window was checked:
 
 - **kept tokens**: a one-layer model equals the original run on the kept tokens alone.
 - **forgetting**: with absolute positions, a one-layer model ignores the tokens that it dropped and heeds the rest.
-- **until full**: the family has no form with one attention, so it equals the original until the window fills.
+- **until full**: the family has no form with one attention, so it equals the original until the window fills, and
+  departs from it at the next token.
 
 | family | found | largest error | positions under a window | window check |
 |---|---|---|---|---|
@@ -139,7 +168,7 @@ def write_table(outcomes):
     page = PAGE.format(
         count=count,
         attention=len(FAMILIES["attention"]),
-        other=len(FAMILIES["other"]),
+        other=len(OTHERS),
         torch=torch.__version__,
         transformers=transformers.__version__,
         right="\n".join(f"| {o.family} | {o.detail} | {o.error:.0e} | {o.positions} | {o.window} |" for o in right),
@@ -152,9 +181,11 @@ def write_table(outcomes):
 def main():
     chosen = sys.argv[1:]
     with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as pool:
-        outcomes = list(pool.map(_check_in_worker, chosen or FAMILIES["attention"] + FAMILIES["other"]))
+        outcomes = list(pool.map(_check_in_worker, chosen or FAMILIES["attention"] + OTHERS))
     if failed := [outcome.family for outcome in outcomes if outcome.status not in ("right", "refused")]:
         sys.exit(f"wrong or crashed: {', '.join(failed)}")
+    if chosen and (refused := [o.family for o in outcomes if o.status == "refused" and o.family not in OTHERS]):
+        sys.exit(f"refused: {', '.join(refused)}")
     if not chosen and (count := write_table(outcomes)) < FAMILIES["target"]:
         sys.exit(f"only {count} families are right, and the target is {FAMILIES['target']}")
 

@@ -5,7 +5,8 @@ from transformers import CONFIG_MAPPING
 import attnrewrite
 from attnrewrite.ir import ops
 from tests.helpers import assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
-from tests.sweep import check_family
+from tests.sweep import check_family, check_window
+from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
 
 MOST_DIFFERENT = "qwen2 gemma gpt_neox gptj opt roberta openai-gpt granite_swa cohere2 phimoe ministral3 deepseek_v2"
@@ -18,6 +19,22 @@ def test_family_is_right(family):
         pytest.skip("this version of transformers does not have it")
     outcome = check_family(family)
     assert outcome.status == "right", outcome
+
+
+@pytest.mark.parametrize("size", [6, 8])
+def test_the_sweep_sees_a_window_that_is_off_by_one(size, monkeypatch):
+    honest = attnrewrite.compile
+    # With as many more or fewer sinks, the plan is still exact for as long.
+    monkeypatch.setattr(
+        attnrewrite, "compile", lambda model, _: honest(model, {"window": {"size": size, "sinks": 9 - size}})
+    )
+    oracle, error = check_window("gpt2", None, random_ids(1, 80))
+    assert oracle == "forgetting" and error > 0.01
+
+
+def test_the_tiny_lfm2_has_its_convolutions():
+    convolutions = [module for module in tiny_hybrid("lfm2").modules() if isinstance(module, torch.nn.Conv1d)]
+    assert len(convolutions) == 2
 
 
 @pytest.mark.parametrize(

@@ -47,13 +47,14 @@ class OwnCache:
 def _filled(layer: Any, length: int, batch: int) -> Any:
     """A copy of the layer that has been given `length` tokens without contents. It drops what its window drops."""
 
-    def blank(like: Tensor, tokens: int) -> Tensor:
-        return torch.empty(batch, *like.shape[1:-2], tokens, like.shape[-1], dtype=like.dtype, device="meta")
+    def blank(like: Tensor, slots: int) -> Tensor:
+        return torch.empty(batch, *like.shape[1:-2], slots, like.shape[-1], dtype=like.dtype, device="meta")
 
+    tokens = length * layer.get_seq_length() // _TOKENS  # A model that loops may write a layer more than once.
     filled = copy.copy(layer)
     filled.keys = blank(layer.keys, 0)
     filled.values = blank(layer.values, 0)
-    filled.update(blank(layer.keys, length), blank(layer.values, length))
+    filled.update(blank(layer.keys, tokens), blank(layer.values, tokens))
     return filled
 
 
