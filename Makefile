@@ -2,8 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint test-models families kernel-check gpu-check gpu-bench hpu-check
+# The lower bounds in pyproject.toml. The interpreter of Triton 3.6 fails with numpy 2.4.
+OLDEST := .venv-oldest
+OLDEST_TORCH ?= 2.11.0
+OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
+
+.PHONY: demo test test-oldest lint test-models families kernel-check gpu-check gpu-bench hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -11,11 +17,22 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+$(OLDEST)/ready-$(OLDEST_TORCH): pyproject.toml
+	rm -f $(OLDEST)/ready-*
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==$(OLDEST_TORCH) $(OLDEST_OTHERS) --editable '.[dev]'
+	touch $@
+
 demo: $(VENV)/ready
 	$(BIN)/attnrewrite generate $(MODEL) --plan examples/all_passes.toml --prompt "Name the capital of France."
 
 test: $(VENV)/ready
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python $(PYTEST)
+
+# Any card is hidden, since torch's usual build for Linux would use it.
+test-oldest: $(OLDEST)/ready-$(OLDEST_TORCH)
+	$(OLDEST)/bin/pip freeze | grep -E '^(torch|transformers|triton|numpy)=='
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python $(PYTEST) $(TESTS)
 
 # mypy wants passes/ and backends/ where they are installed: inside the package.
 lint: $(VENV)/ready
