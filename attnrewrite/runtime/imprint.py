@@ -21,6 +21,8 @@ _FIRST_TOKENS, _SPREAD_TOKENS = 8, 24
 _NUMBERS = 16
 """For each token's queries, keys and values."""
 _LEAST_ERROR = 1e-4
+_ROUNDINGS, _ROUNDINGS_A_LAYER = 2, 0.75
+"""In units of the precision. A 16-bit SmolLM2 is 0.7 from float32 in its first layer, and 8 in its 30th."""
 
 
 def _positions(length: int) -> Tensor:
@@ -87,9 +89,9 @@ def _shortened(heads: Tensor) -> Tensor:
 def first_difference(saved: Tensor, own: Tensor, length: int, precision: float) -> tuple[int, str] | None:
     """The first attention, and its operand, that differ by more than the rounding of another device or library."""
     errors = (saved - own).norm(dim=-1) / own.norm(dim=-1).mean(-1, keepdim=True).clamp(min=1e-30)
-    depths = torch.arange(1, len(own) + 1, dtype=torch.float32)[:, None, None]
+    depths = torch.arange(len(own), dtype=torch.float32)[:, None, None]
     in_angles = torch.finfo(torch.float32).eps * _positions(length).float()
-    excess = errors / ((2 * precision * depths.sqrt()).clamp(min=_LEAST_ERROR) + in_angles)
+    excess = errors / ((precision * (_ROUNDINGS + _ROUNDINGS_A_LAYER * depths)).clamp(min=_LEAST_ERROR) + in_angles)
     worst = excess.amax(-1)
     if precision > torch.finfo(torch.float32).eps:  # A router can tip either way, which changes single tokens a lot.
         worst[1:] = excess[1:].median(-1).values

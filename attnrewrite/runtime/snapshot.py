@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as registry
 
 from attnrewrite.identity import tensor_summary, words_of
@@ -71,12 +72,15 @@ class Snapshot:
             self._add(("every module", name), getattr(registry, f"_global{name}"), 0)
 
         self._empty = [container for container in self._containers if not container]
-        self._filled = [container for container in self._containers if container]
-        self._copies = [container.copy() for container in self._filled]
+        self._dicts = [container for container in self._containers if container and isinstance(container, dict)]
+        self._others = [container for container in self._containers if container and not isinstance(container, dict)]
+        self._copies = [container.copy() for container in self._others]
         self._classes = list(dict.fromkeys(map(type, self._modules)))
         self._plain = [held.tensor for held in self._held.values() if held.address is not None]
         self._counted = [held.tensor for held in self._held.values() if held.version is not None]
+        self._counted_watched = [tensor for tensor in self._counted if id(tensor) not in unwatched]
         self._marks = self._read_marks()
+        self._details = self._read_details()
 
         self._words: list[Tensor] = []
         self._old_words: list[Tensor] = []
@@ -93,19 +97,20 @@ class Snapshot:
                 self._costly.append(held)
 
     def is_current(self, thorough: bool) -> bool:
-        """Quick enough for every step, since each comparison is one loop in C.
+        """Unless `thorough`, quick enough for every decode step, after which the processor's caches are cold.
 
-        A write through `.data` shows only in the values. Unless `thorough`, large tensors and those on a card are
-        not read.
+        A write through `.data` shows only in the values. Those of large tensors, or on a card, are read if `thorough`.
         """
         try:
-            return (
-                self._filled == self._copies
-                and not any(self._empty)
+            same = (
+                not any(self._empty)
                 and self._read_marks() == self._marks
+                and self._others == self._copies
                 and all(map(torch.equal, self._words, self._old_words))
-                and (not thorough or all(held.has_its_values() for held in self._costly))
             )
+            if same and thorough:
+                return self._read_details() == self._details and all(held.has_its_values() for held in self._costly)
+            return same
         except (RuntimeError, ValueError, TypeError):  # Comparing a tensor or an array with what replaced it.
             return False
 
@@ -118,9 +123,15 @@ class Snapshot:
 
     def _read_marks(self) -> list[list[Any]]:
         return [
+            list(map(dict_version, self._dicts)),  # What Dynamo's guards read: it changes with any write to the dict.
             list(map(type, self._modules)),
             list(map(_forward, self._classes)),
             list(map(Tensor.data_ptr, self._plain)),
+            list(map(_version, self._counted_watched)),
+        ]
+
+    def _read_details(self) -> list[list[Any]]:
+        return [
             list(map(Tensor.stride, self._plain)),
             list(map(_dtype, self._plain)),
             list(map(_version, self._counted)),
