@@ -29,7 +29,7 @@ demo: $(VENV)/ready
 test: $(VENV)/ready
 	$(BIN)/python $(PYTEST)
 
-# Any card is hidden, since torch's usual build for Linux would use it.
+# TESTS=tests/test_plan.py runs a part. Any card is hidden, since torch's usual build for Linux would use it.
 test-oldest: $(OLDEST)/ready-$(OLDEST_TORCH)
 	$(OLDEST)/bin/pip freeze | grep -E '^(torch|transformers|triton|numpy)=='
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python $(PYTEST) $(TESTS)

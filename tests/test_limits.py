@@ -5,10 +5,12 @@ import json
 from typing import get_args
 
 import pytest
+import torch
 
 import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.cli.app import app
+from attnrewrite.cli.options import Source
 from attnrewrite.planning.spans import moa_span
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 
@@ -37,6 +39,12 @@ def test_each_option_refuses_before_it_looks_for_the_model(command, option, tmp_
 def test_a_batch_of_long_prompts_has_a_limit_of_its_own(tmp_path):
     outcome = run_cli("bench", tmp_path, "--batch", "1,4096", "--context", 8192)
     assert outcome.code == 2 and "33,554,432 tokens; use at most 16,777,216" in outcome.err
+
+
+def test_an_allocation_that_fails_is_a_message(model_folder, monkeypatch):
+    monkeypatch.setattr(Source, "load_model", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    outcome = run_cli("bench", model_folder)
+    assert outcome.code == 2 and "out of memory" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -53,6 +53,22 @@ def main() -> None:
     try:
         app(prog_name="attnrewrite")
     except Error as error:
-        stderr.quiet = False
-        note(f"error: {error}", style="red")
-        sys.exit(BAD_INPUT)
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0][:200]
+        _fail(f"out of memory. Use fewer rows or tokens, smaller buckets, or a window. {cause}")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    import torch
+
+    # torch has no class of error for the CPU's allocator.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def _fail(message: str) -> NoReturn:
+    stderr.quiet = False
+    note(f"error: {message}", style="red")
+    sys.exit(BAD_INPUT)
