@@ -165,7 +165,7 @@ class CompiledModel(Generator):
     def _check_model(self, thorough: bool = True) -> None:
         self._watch.check(thorough)
         if self._watch.traces != self._traces:  # The new trace says nothing of what the model does to embeddings.
-            vars(self).pop("_embeddings_runner", None)
+            self.__dict__.pop("_embeddings_runner", None)
             self._traces = self._watch.traces
 
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:

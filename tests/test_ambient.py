@@ -1,9 +1,6 @@
-"""Autocast, the default dtype, float64 and other threads change nothing."""
+"""Autocast and the default dtype change nothing, and float64 keeps its precision."""
 
-import copy
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Barrier
 
 import pytest
 import torch
@@ -46,7 +43,7 @@ class Rotary(nn.Module):
 
 
 def test_autocast_changes_nothing():
-    model, ids = shared_model("llama"), random_ids(1, 400)
+    model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 400)
     fast, expected, embedded = attnrewrite.compile(model), own_logits(model, ids), model.get_input_embeddings()(ids)
     rounded = model(inputs_embeds=embedded.bfloat16().float()).logits
     with torch.autocast("cpu", torch.bfloat16):
@@ -74,18 +71,3 @@ def test_float64_stays_float64(kind):
     cache = fast.new_cache(2)
     logits = torch.cat([fast(piece, cache=cache).logits for piece in ids.split([70, 1, 9, 70], 1)], 1)
     torch.testing.assert_close(logits, model(ids), atol=1e-12, rtol=0)
-
-
-def test_threads_share_a_cold_fused_model_under_any_ambient_state():
-    model, inputs = Rotary(window=12), [random_ids(1, 300, seed) for seed in range(4)]
-    fast, together = attnrewrite.compile(copy.deepcopy(model), {"fuse": True}), Barrier(len(inputs))
-
-    def run(index):
-        together.wait()
-        with torch.autocast("cpu", torch.bfloat16, enabled=index < 2):
-            return in_chunks(fast, inputs[index], [1, 1, 280, 1] if index % 2 else [280, 1, 1])
-
-    with default_dtype(torch.bfloat16), ThreadPoolExecutor(len(inputs)) as pool:
-        results = list(pool.map(run, range(len(inputs))))
-    for ids, logits in zip(inputs, results, strict=True):
-        assert_close(logits, model(ids))

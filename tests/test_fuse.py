@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import pytest
 import torch
 
@@ -11,6 +14,18 @@ from tests.tiny_models import tiny_model
 def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
     model, ids = tiny_model("mixtral", num_hidden_layers=3).to(DEVICE), random_ids(2, 150)
     fast = attnrewrite.compile(model, {"fuse": True, "buckets": {"size": 16, "max_length": 160}})
+    together = Barrier(4)
+
+    def first_calls(thread):
+        """Threads share the model while it is cold, some under autocast, some decoding while others prefill."""
+        together.wait()
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=thread < 2):
+            return in_chunks(fast, ids[:1], [1, 1, 90] if thread % 2 else [90, 1, 1])
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(first_calls, range(4)))
+    for logits in results:
+        assert_close(logits, own_logits(model, ids[:1]))
     fast.warmup(batch_size=1)
     fast.warmup(batch_size=2)
     generated = torch._inductor.metrics.generated_kernel_count

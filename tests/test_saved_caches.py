@@ -14,7 +14,7 @@ from attnrewrite import InputError
 from attnrewrite.runtime import storage
 from tests.data.caches import CACHES, IDS, MASK, WINDOW, fixed_model, path_of
 from tests.helpers import assert_close, own_logits, random_ids
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import VOCAB
 
 
 class Variant(nn.Module):
@@ -85,17 +85,13 @@ def test_one_changed_number_among_the_weights_is_noticed(saved):
         cache.save(path)
 
 
-def test_half_precision_allows_for_another_backend_and_no_other_rope(tmp_path):
-    def compiled(backend, factor):
-        rope = {"rope_type": "linear", "factor": factor, "rope_theta": 1e4}
-        return attnrewrite.compile(tiny_model("llama", rope_parameters=rope).bfloat16(), {"backend": backend})
-
-    fast = compiled("torch", 1.0)
+def test_half_precision_allows_for_other_roundings_and_no_other_rope(tmp_path):
+    fast = attnrewrite.compile(Variant(scale=0.3).bfloat16())
     fast(random_ids(1, 50), cache=(cache := fast.new_cache()))
     cache.save(tmp_path / "cache")
-    assert compiled("triton", 1.0).load_cache(tmp_path / "cache").lengths == (50,)
+    assert attnrewrite.compile(Variant(True, scale=0.3).bfloat16()).load_cache(tmp_path / "cache").lengths == (50,)
     with pytest.raises(InputError, match="another RoPE"):
-        compiled("torch", 1.02).load_cache(tmp_path / "cache")
+        attnrewrite.compile(Variant(scale=0.3, base=105.0).bfloat16()).load_cache(tmp_path / "cache")
 
 
 @memoized

@@ -107,7 +107,7 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
 def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> int:
     if header.get("format") != FORMAT:
         raise InputError(f"{path} is not a saved cache. Write one with cache.save().")
-    if header.get("version") not in map(str, range(1, FORMAT_VERSION + 1)):
+    if header.get("version") not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
         raise InputError(
             f"{path} has format version {header.get('version')}, and this release reads 1 to {FORMAT_VERSION}"
         )
