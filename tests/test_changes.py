@@ -141,10 +141,30 @@ def test_a_peft_adapter_is_switched_off_and_merged():
         fast(IDS)
 
 
-@pytest.mark.parametrize("plan", [{}, {"buckets": {"max_length": 100}}])
-def test_running_the_original_changes_nothing(plan):
+def test_running_the_original_changes_nothing():
     model = llama(max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 2, "rope_theta": 1e4})
-    fast, ids = attnrewrite.compile(model, plan), random_ids(1, 100 if plan else 64)
+    fast, ids = attnrewrite.compile(model, {"buckets": {"max_length": 100}}), random_ids(1, 100)
     expected = own_logits(copy.deepcopy(model), ids)
     model(random_ids(1, 200), output_hidden_states=True)  # New frequencies, and transformers' own hooks.
     assert_close(fast(ids).logits, expected)
+
+
+def test_a_table_and_a_weight_that_the_model_rewrites_itself():
+    class Lazy(PlainGPT):
+        table, length, normalised = None, 0, False
+
+        def forward(self, ids):
+            if ids.shape[1] > self.length:
+                self.length = ids.shape[1]
+                self.table = torch.outer(torch.arange(self.length).float(), torch.arange(32) / 32).sin()
+            if not self.normalised:
+                self.head.weight, self.normalised = nn.Parameter(nn.functional.normalize(self.head.weight)), True
+            x = self.tokens(ids) + self.table[: ids.shape[1]]
+            return self.head(x + self.attention(x))
+
+    model, ids = Lazy(), random_ids(1, 90)
+    fast = attnrewrite.compile(model)
+    model(ids[:, :50])
+    assert_close(fast(ids).logits, copy.deepcopy(model)(ids))
+    with scaled(model.head.weight), refused("head.weight"):
+        fast(ids)  # The model would not normalise it again.

@@ -18,17 +18,31 @@ from attnrewrite.patterns.recognize import recognize
 from attnrewrite.planning.planner import Planned
 from attnrewrite.runtime.snapshot import Held, Snapshot
 
+_MOST_TRACES = 3
 _EVERY_POSITION_UP_TO = 4096
 _FURTHER_POSITIONS = 256
 
 
-def trace_again(planned: Planned) -> Program:
-    """The graph of the model as it is now. A short run first undoes what long inputs leave, as in dynamic NTK."""
-    model, device = planned.model, planned.program.device
+def trace_again(planned: Planned) -> list[Tensor] | None:
+    """None if the model now computes something else. Otherwise the tensors that must keep their values for that."""
+    model, device, old = planned.model, planned.program.device, planned.stages["rules"]
     twin = make_twin(model, [model.get_submodule(path) for path in quantised_modules(model)])
+    horizon, fixed = planned.horizon, []
     with torch.no_grad(), without_autocast(device):
+        # A short run undoes what long inputs leave behind, as in dynamic NTK.
         plain_logits(twin, torch.ones(1, 2, dtype=torch.long, device=device))
-        return recognize(Request(twin, horizon=planned.horizon), planned.rules)
+        for _ in range(_MOST_TRACES):
+            new = recognize(Request(twin, horizon=horizon), planned.rules)
+            comparison = Comparison(old, new)
+            if not comparison.agrees():
+                return None
+            fixed += comparison.fixed
+            if new.limit.tokens >= (planned.horizon or planned.found.limit.tokens):
+                return fixed
+            if not new.limit.movable:
+                return None
+            horizon = new.limit.tokens + 1  # Past the end of a table that it has kept, the model builds another.
+    return None
 
 
 class Comparison:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
 from attnrewrite.planning.planner import Planned
-from attnrewrite.runtime.retrace import Comparison, trace_again
+from attnrewrite.runtime.retrace import trace_again
 from attnrewrite.runtime.snapshot import HOOKS, MISSING, Held, Path, Snapshot
 from attnrewrite.tracing_lock import TRACING
 
@@ -86,17 +86,13 @@ class Watch:
     def _trace_again(self, paths: list[Path]) -> list[Tensor]:
         others = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
         what = f"it differs in {', '.join(map(_name, paths[:_MOST_NAMED]))}{others}"
-        old = self.planned.stages["rules"]
         try:
-            new = trace_again(self.planned)
-            comparison = Comparison(old, new)
-            needed = self.planned.horizon or self.planned.found.limit.tokens
-            agrees = new.limit.tokens >= needed and comparison.agrees()
+            fixed = trace_again(self.planned)
         except Exception as error:  # The changed model's own code can raise anything.
             raise _error(what) from error
-        if not agrees:
+        if fixed is None:
             _refuse(what)
-        return comparison.fixed
+        return fixed
 
 
 def _addresses(values: Iterable[Any]) -> set[int | None]:
