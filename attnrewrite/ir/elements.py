@@ -1,0 +1,372 @@
+"""Bounds on one element of a tensor made from positions, for a whole region of indices and lengths at once."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from attnrewrite.ir import bounds
+from attnrewrite.ir.bounds import ANYTHING, FALSE, FUNCTIONS, Bounds, either, exactly, less, maximum, minimum
+from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
+from attnrewrite.ir.nodes import (
+    Varies,
+    arguments,
+    describe,
+    dtype_of,
+    grows,
+    is_pointwise,
+    is_tensor,
+    op_name,
+    operand,
+    shape_of,
+    size_at,
+    token_axes,
+    varies,
+)
+
+Index = tuple[Bounds, ...]
+
+_SYNONYMS = {
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "truediv": "div",
+    "max": "maximum",
+    "min": "minimum",
+    "sym_max": "maximum",
+    "sym_min": "minimum",
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
+    "sym_float": "same",
+}
+_ON_TRUTH_VALUES = {
+    "__and__": "logical_and",
+    "__or__": "logical_or",
+    "__xor__": "logical_xor",
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "logical_xor",
+    "bitwise_not": "logical_not",
+}
+_REDUCTIONS = {"max": maximum, "amax": maximum, "any": maximum, "min": minimum, "amin": minimum, "all": minimum}
+
+
+class UnknownOp(Exception):
+    """An op moves values about in a way that is not written down here."""
+
+
+class Elements:
+    """`constants` gives what does not depend on the length. `quotients` are as `floor_divide` takes them."""
+
+    def __init__(self, constants: Evaluator, length: Bounds, quotients: Sequence[Bounds] = ()) -> None:
+        self.constants, self.length, self.quotients = constants, length, quotients
+        self.read_length = False
+        """Whether any element asked for so far may change when tokens are added."""
+        self._known: dict[Any, Any] = {}
+
+    def at(self, node: Node, index: Index = ()) -> Bounds:
+        value = self.steady(node)
+        return self._derived(node, index) if value is None else _look_up(value, index)
+
+    def broadcast(self, value: Any, index: Index) -> Bounds:
+        """The element of a node or number that meets `index` of a larger tensor."""
+        if not isinstance(value, Node):
+            return exactly(value)
+        shape = shape_of(value) if is_tensor(value) else ()
+        pairs = zip(shape, index[len(index) - len(shape) :], strict=True)
+        return self.at(value, tuple(FALSE if size == 1 else place for size, place in pairs))
+
+    def steady(self, node: Node) -> Any:
+        """The node's value if that is the same at every length of the region, else None."""
+        if varies(node) < Varies.WITH_POSITION:
+            return self.constants(node)
+        if node not in self._known:
+            self._known[node] = self._steady(node)
+        return self._known[node]
+
+    def _steady(self, node: Node) -> Any:
+        if node is self.constants.program.length or (is_tensor(node) and token_axes(shape_of(node))):
+            return None
+        if all(self.steady(used) is not None for used in node.all_input_nodes):
+            return call_on_cpu(node, *map_arg((node.args, node.kwargs), self.steady))
+        if not is_tensor(node) or math.prod(shape_of(node)) != 1:
+            return None
+        value = self._derived(node, (FALSE,) * len(shape_of(node))).constant
+        return None if value is None else torch.full(shape_of(node), value, dtype=torch.float64).to(dtype_of(node))
+
+    def _derived(self, node: Node, index: Index) -> Bounds:
+        if node is self.constants.program.length:
+            self.read_length = True
+            return self.length
+        key = (node, *((place.low.shape, place.low.tobytes(), place.high.tobytes()) for place in index))
+        if key not in self._known:
+            name = op_name(node)
+            if name in _REDUCTIONS and len(node.all_input_nodes) == 1 and is_tensor(node):
+                value = self._reduced(node, index)
+            elif moved := getattr(self, f"_op_{name}", None):
+                value = moved(node, list(index), arguments(node))
+            elif is_pointwise(node) or not hasattr(node.target, "_schema"):
+                value = self._pointwise(node, index)
+            else:
+                raise UnknownOp(describe(node))
+            self._known[key] = _held_in(dtype_of(node), value) if is_tensor(node) else value
+        found: Bounds = self._known[key]
+        return found
+
+    def _size(self, size: int) -> Bounds:
+        return self.length * (size_at(size, 1) - size_at(size, 0)) + size_at(size, 0)
+
+    def _from_the_start(self, place: Bounds, size: int) -> Bounds:
+        if place.least >= 0:
+            return place
+        self.read_length |= grows(size)
+        wrapped = maximum(place + self._size(size), FALSE)
+        return wrapped if place.most < 0 else either([place, wrapped])
+
+    def _pointwise(self, node: Node, index: Index) -> Bounds:
+        name = op_name(node)
+        if name == "getitem" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise UnknownOp(describe(node))
+        inputs = {used: self.broadcast(used, index) for used in node.all_input_nodes}
+        if is_tensor(node) and all(is_tensor(used) and x.constant is not None for used, x in inputs.items()):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda used: _one_element(used, inputs[used]))
+            return exactly(call_on_cpu(node, args, kwargs).item())
+        options: dict[Any, Any] = arguments(node) if is_tensor(node) else dict(enumerate(node.args))
+        mode, alpha = options.pop("rounding_mode", None), options.pop("alpha", 1)
+        if name == "to":
+            x = inputs[operand(node)]
+            truncates = dtype_of(operand(node)).is_floating_point and not dtype_of(node).is_floating_point
+            return FUNCTIONS["trunc"](x) if truncates and dtype_of(node) != torch.bool else x
+        if alpha != 1 or not all(isinstance(value, Node | int | float | None) for value in options.values()):
+            return ANYTHING
+        values: list[Any] = [None if value is None else self.broadcast(value, index) for value in options.values()]
+        if name == "masked_fill":
+            return bounds.choose(values[1], values[2], values[0])
+        if name == "clamp":
+            return minimum(maximum(values[0], values[1] or exactly(-math.inf)), values[2] or exactly(math.inf))
+        if name == "rsub":
+            name, values = "sub", values[::-1]
+        if mode == "floor" or (mode == "trunc" and values[0].least >= 0 and values[1].least > 0):
+            name = "floor_divide"
+        elif mode:
+            return ANYTHING
+        if is_tensor(node) and dtype_of(node) == torch.bool:
+            name = _ON_TRUTH_VALUES.get(name, name)
+        name = _SYNONYMS.get(name, name)
+        if name in ("floor_divide", "remainder"):
+            values.append(self.quotients)
+        return FUNCTIONS[name](*values) if name in FUNCTIONS else ANYTHING
+
+    def _along(self, node: Node, index: list[Bounds], axes: Sequence[int]) -> Bounds:
+        """Bounds on all the elements along `axes`. The first gets a case of its own, as it often is one."""
+        if not axes:
+            return self.at(node, tuple(index))
+        axis, size = axes[0], shape_of(node)[axes[0]]
+        first = self._along(node, _with(index, axis, FALSE), axes[1:])
+        if size == 1:
+            return first
+        # Each corner of the region becomes two, on a new leading axis.
+        rank = max(place.low.ndim for place in (self.length, *index))
+        last = np.maximum(self._size(size).high - 1, 1)
+        last = last.reshape((1,) * (rank - last.ndim) + last.shape)
+        rest = self._along(node, _with(index, axis, exactly(np.stack([np.ones_like(last), last]))), axes[1:])
+        low = rest.low.min(0) if rest.low.ndim > rank else rest.low
+        high = rest.high.max(0) if rest.high.ndim > rank else rest.high
+        return either([first, Bounds(low, high, rest.rounded)])
+
+    def _reduced(self, node: Node, index: Index) -> Bounds:
+        source, given = operand(node), arguments(node).get("dim")
+        shape = shape_of(source)
+        axes = sorted(axis % len(shape) for axis in np.atleast_1d(range(len(shape)) if given in (None, []) else given))
+        places = list(index)
+        for axis in axes if len(index) < len(shape) else ():
+            places.insert(axis, FALSE)
+        self.read_length |= any(grows(shape[axis]) for axis in axes)
+        ends = [
+            self.at(
+                source, tuple((self._size(shape[at]) - 1) * end if at in axes else x for at, x in enumerate(places))
+            )
+            for end in (0, 1)
+        ]
+        found = [*ends, self._along(source, places, axes)]
+        return _REDUCTIONS[op_name(node)](*(map(bounds.unequal, found) if dtype_of(node) == torch.bool else found))
+
+    def _op_arange(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        start, step = (self.broadcast(given.get(name, usual), ()) for name, usual in (("start", 0), ("step", 1)))
+        return start + index[0] * step
+
+    def _op_full(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.broadcast(given["fill_value"], ())
+
+    def _op_scalar_tensor(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.broadcast(given["s"], ())
+
+    def _op_fill(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.broadcast(given["value"], ())
+
+    def _op_eye(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return FUNCTIONS["eq"](*index)
+
+    def _op_expand(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.broadcast(operand(node), tuple(index))
+
+    def _op_outer(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.at(operand(node), (index[0],)) * self.at(operand(node, 1), (index[1],))
+
+    def _op_permute(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self.at(operand(node), tuple(index[given["dims"].index(axis)] for axis in range(len(index))))
+
+    def _op_reshape(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        before, after = shape_of(operand(node)), shape_of(node)
+        places: list[Bounds] = []
+        for (old, old_end), (new, new_end) in itertools.zip_longest(_groups(before), _groups(after), fillvalue=(0, 0)):
+            sizes = before[old:old_end], after[new:new_end]
+            if math.prod(sizes[0]) != math.prod(sizes[1]) or before[old_end:][:1] != after[new_end:][:1]:
+                raise UnknownOp(describe(node))
+            flat = FALSE
+            for place, size in zip(index[new:new_end], sizes[1], strict=True):
+                flat = flat * size + place
+            for axis, size in enumerate(sizes[0]):
+                places.append(_wrapped(bounds.floor_divide(flat, exactly(math.prod(sizes[0][axis + 1 :]))), size))
+            places += index[new_end : new_end + 1]
+        return self.at(operand(node), tuple(places))
+
+    def _op_repeat(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        shape = shape_of(operand(node))
+        first = len(index) - len(shape)
+        triples = list(zip(index[first:], shape, shape_of(node)[first:], strict=True))
+        if any(grows(old) and old != new for _, old, new in triples):
+            raise UnknownOp(describe(node))
+        return self.at(operand(node), tuple(x if old == new else _wrapped(x, old) for x, old, new in triples))
+
+    def _op_slice(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        axis = given["dim"]
+        start = self._from_the_start(self.broadcast(given["start"] or 0, ()), shape_of(operand(node))[axis])
+        return self.at(
+            operand(node), tuple(_with(index, axis, start + index[axis] * self.broadcast(given["step"], ())))
+        )
+
+    def _op_select(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        shape = shape_of(operand(node))
+        axis = given["dim"] % len(shape)
+        index.insert(axis, self._from_the_start(self.broadcast(given["index"], ()), shape[axis]))
+        return self.at(operand(node), tuple(index))
+
+    def _op_flip(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        for axis in given["dims"]:
+            self.read_length |= grows(shape_of(node)[axis])
+            index[axis] = self._size(shape_of(node)[axis]) - 1 - index[axis]
+        return self.at(operand(node), tuple(index))
+
+    def _op_index(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        lookups, shape = given["indices"], shape_of(operand(node))
+        first = next(axis for axis, lookup in enumerate(lookups) if lookup is not None)
+        if any(lookup is None or dtype_of(lookup) == torch.bool for lookup in lookups[first:]):
+            raise UnknownOp(describe(node))
+        stop = len(index) - len(shape[len(lookups) :])
+        chosen = [
+            self._from_the_start(self.broadcast(lookup, tuple(index[first:stop])), size)
+            for lookup, size in zip(lookups[first:], shape[first:], strict=False)
+        ]
+        return self.at(operand(node), (*index[:first], *chosen, *index[stop:]))
+
+    def _op_tril(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        above = index[-1] - index[-2] - self.broadcast(given["diagonal"], ())
+        outside = less(FALSE, above if op_name(node) == "tril" else -above)
+        return bounds.choose(outside, FALSE, self.at(operand(node), tuple(index)))
+
+    _op_triu = _op_tril
+
+    def _op_cat(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        return self._joined(given["tensors"], index, given["dim"])
+
+    def _op_diff(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        if given["n"] != 1:
+            raise UnknownOp(describe(node))
+        axis, pieces = given["dim"], [given[name] for name in ("prepend", "self", "append") if given[name] is not None]
+        return self._joined(pieces, _with(index, axis, index[axis] + 1), axis) - self._joined(pieces, index, axis)
+
+    def _joined(self, pieces: Sequence[Node], index: list[Bounds], axis: int) -> Bounds:
+        place, found = index[axis], []
+        for piece in pieces:
+            if len(shape_of(piece)) != len(index):
+                raise UnknownOp(describe(piece))
+            size, is_last = shape_of(piece)[axis], piece is pieces[-1]
+            self.read_length |= grows(size) and not is_last
+            if place.most >= 0 and (is_last or (place - self._size(size)).least < 0):
+                found.append(self.at(piece, tuple(_with(index, axis, place))))
+            place -= self._size(size)
+        return either(found or [ANYTHING])
+
+    def _op_cumsum(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
+        step = self._along(operand(node), index, [given["dim"]]).constant
+        return ANYTHING if step is None else (index[given["dim"]] + 1) * step
+
+
+def _with(index: list[Bounds], axis: int, place: Bounds) -> list[Bounds]:
+    changed = list(index)
+    changed[axis] = place
+    return changed
+
+
+def _groups(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The runs of fixed axes before, between and after the token axes."""
+    cuts = [-1, *token_axes(shape), len(shape)]
+    return [(before + 1, after) for before, after in itertools.pairwise(cuts)]
+
+
+def _wrapped(place: Bounds, size: int) -> Bounds:
+    return FALSE if size == 1 else place if place.most < size else bounds.remainder(place, exactly(size))
+
+
+def _one_element(node: Node, value: Bounds) -> Tensor:
+    # A tensor with no axes takes less part in choosing the result's dtype.
+    return torch.full((1,) * bool(shape_of(node)), value.least, dtype=torch.float64).to(dtype_of(node))
+
+
+def _held_in(dtype: torch.dtype, value: Bounds) -> Bounds:
+    if dtype == torch.bool:
+        return bounds.unequal(value)
+    if dtype.is_complex:
+        return ANYTHING
+    if not dtype.is_floating_point:
+        return value if torch.iinfo(dtype).min <= value.least and value.most <= torch.iinfo(dtype).max else ANYTHING
+    if value.constant is not None:
+        return exactly(torch.tensor(value.constant, dtype=torch.float64).to(dtype).item())
+    too_large = max(-value.least, value.most) > 2 / torch.finfo(dtype).eps
+    return replace(value, rounded=True) if too_large else value
+
+
+def _diagonals(table: Tensor, index: Index, moving: list[int]) -> Tensor | None:
+    """One value for each diagonal of a stored matrix, from its lower left corner, if each diagonal has only one."""
+    matrix = table[tuple(slice(None) if axis in moving else int(place.least) for axis, place in enumerate(index))]
+    if not torch.equal(matrix[1:, 1:], matrix[:-1, :-1]):
+        return None
+    return torch.cat([matrix[1:, 0].flip(0), matrix[0]])
+
+
+def _look_up(table: Any, index: Index) -> Bounds:
+    if not isinstance(table, Tensor):
+        return exactly(table)
+    moving = [axis for axis, place in enumerate(index) if place.constant is None]
+    if len(moving) == 2 and (diagonals := _diagonals(table, index, moving)) is not None:
+        return _look_up(diagonals, (index[moving[1]] - index[moving[0]] + (table.shape[moving[0]] - 1),))
+    if table.is_complex() or len(moving) > 1 or not all(math.isfinite(place.most - place.least) for place in index):
+        return ANYTHING
+    # An index outside the table stands for no real element: the regions are drawn a little too large.
+    ends = [np.clip([place.least, place.most], 0, size - 1).astype(int) for place, size in zip(index, table.shape)]  # noqa: B905
+    row = table[tuple(slice(first, last + 1) for first, last in ends)].flatten().double()
+    if (row == row[0]).all():
+        return exactly(float(row[0]))
+    slope = float(row[-1] - row[0]) / (len(row) - 1)
+    rounding = torch.finfo(table.dtype).eps if table.is_floating_point() else 0
+    error = (row - row[0] - slope * torch.arange(len(row), dtype=torch.float64)).abs().max()
+    if error <= rounding * row.abs().max():
+        line: Bounds = (index[moving[0]] - ends[moving[0]][0]) * slope + float(row[0])
+        return replace(line, rounded=bool(error > 0))
+    return bounds.between(float(row.min()), float(row.max()))
