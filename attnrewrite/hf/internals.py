@@ -1,17 +1,38 @@
 """The private names of transformers that we rely on."""
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 from torch import nn
 from transformers import PretrainedConfig
 
 
 def choose_traceable_code(twin: nn.Module) -> None:
-    """Select, among transformers' equivalent implementations, those that trace to plain aten ops."""
+    """Select, among transformers' equivalent implementations, those that trace to plain aten ops.
+
+    A function that the user registered may compute anything, so it stays and is traced as it is.
+    """
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     configs = (getattr(module, "config", None) for module in twin.modules())
     for config in {id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values():
-        if config._attn_implementation not in (None, "sdpa", "eager"):
+        attention = config._attn_implementation
+        if attention not in (None, "sdpa") and _are_stock(
+            [attention, "eager"], ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+        ):
             config._attn_implementation = "eager"
         # This one gathers each token's expert weights, with no sort and no host sync. A rule removes the gather.
-        config._experts_implementation = "batched_mm"
+        if _are_stock([config._experts_implementation, "batched_mm"], ALL_EXPERTS_FUNCTIONS):
+            config._experts_implementation = "batched_mm"
+
+
+def _are_stock(names: list[str | None], *registries: Mapping[Any, Any]) -> bool:
+    found = (registry[name] for registry in registries for name in names if name in registry)
+    functions = (function.func if isinstance(function, partial) else function for function in found)
+    return all(getattr(function, "__module__", "").partition(".")[0] == "transformers" for function in functions)
 
 
 def trained_length(model: nn.Module) -> int | None:

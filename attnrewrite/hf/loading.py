@@ -1,7 +1,7 @@
 """Loads models and tokenizers from the hub or a folder, turning transformers' failures into our errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from attnrewrite.errors import InputError
+from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Checkpoint:
         looks_like_a_path = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
         if looks_like_a_path and not Path(self.name).exists():
             raise InputError(f"the model folder {self.name} does not exist")
-        with _loading(f"the model {self.name}"):
+        with self._loading_model():
             return AutoConfig.from_pretrained(self.name, **self._options)
 
     def model(self, device: torch.device, dtype: torch.dtype | None, in_4bit: bool = False) -> nn.Module:
@@ -42,18 +43,23 @@ class Checkpoint:
             )
         if in_4bit or (device.type == "cuda" and find_spec("accelerate")):
             options["device_map"] = {"": device}
-        with _loading(f"the model {self.name}"):
+        has_own_code = self.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        with self._loading_model(config), without_initialisation() if has_own_code else nullcontext():
             model, info = AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype or "auto", output_loading_info=True, **options
             )
-        if missing := sorted(info["missing_keys"]):
+        if (
+            missing := fill_unsaved(model, self.weightless_model(model.dtype))
+            if has_own_code
+            else sorted(info["missing_keys"])
+        ):
             raise InputError(f"{self.name} has no weights for {missing[0]}, so it is not a whole causal language model")
         loaded: nn.Module = model if "device_map" in options else model.to(device)
         return loaded
 
     def random_model(self, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
         config = self.config()
-        with _loading(f"the model {self.name}"), device:
+        with self._loading_model(config), device:
             model: nn.Module = AutoModelForCausalLM.from_config(
                 config, dtype=dtype or _own_dtype(config), trust_remote_code=self.trust_remote_code
             )
@@ -68,9 +74,13 @@ class Checkpoint:
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             return self.random_model(torch.device("cpu"), dtype)
 
+    def _loading_model(self, config: Any = None) -> AbstractContextManager[None]:
+        saved_by = getattr(config, "transformers_version", None)
+        return _loading(f"the model {self.name}", own_code=self.trust_remote_code, saved_by=saved_by)
+
     def tokenizer(self) -> Any:
         advice = "Name another with --tokenizer."
-        with _loading(f"a tokenizer from {self.name}", advice):
+        with _loading(f"a tokenizer from {self.name}", advice, self.trust_remote_code):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
         # For a folder with no tokenizer files, transformers builds one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -101,7 +111,7 @@ def _own_dtype(config: Any) -> torch.dtype:
 
 
 @contextmanager
-def _loading(what: str, advice: str = "") -> Iterator[None]:
+def _loading(what: str, advice: str = "", own_code: bool = False, saved_by: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Checkpoints fail in as many ways as they have formats, and may run their own code.
@@ -110,4 +120,6 @@ def _loading(what: str, advice: str = "") -> Iterator[None]:
                 f"loading {what} runs code that came with it. Read it, then pass --trust-remote-code."
             ) from None
         cause = " ".join(str(error).split())[:300]
+        if own_code and (outdated := transformers_4_advice(error, saved_by)):
+            cause = f"{type(error).__name__}: {cause.rstrip('.')}. {outdated}"
         raise InputError(f"cannot load {what}: {cause} {advice}".strip()) from None

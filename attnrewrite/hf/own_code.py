@@ -1,0 +1,72 @@
+"""Loads checkpoints that bring their own code, most of which was written before transformers 5.
+
+transformers 5 builds a model without memory, and leaves what the checkpoint lacks to `_init_weights`. Such code
+fills its tables in the constructor instead, and its `_init_weights` may even draw loaded weights anew.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import transformers
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attnrewrite.errors import InputError
+
+
+@contextmanager
+def without_initialisation() -> Iterator[None]:
+    """Also stands in for `post_init`, which transformers 4 let a constructor leave out."""
+    base = transformers.PreTrainedModel
+    with (
+        mock.patch.object(base, "initialize_weights"),
+        mock.patch.object(base, "all_tied_weights_keys", {}, create=True),
+    ):
+        yield
+
+
+def fill_unsaved(loaded: nn.Module, built: nn.Module) -> list[str]:
+    """Gives `loaded` the tensors that the constructor made for `built`. Returns the weights that it still lacks."""
+    device = next(loaded.parameters()).device
+    for path, module in loaded.named_modules():
+        unsaved = [name for name, buffer in module.named_buffers(recurse=False) if not _was_loaded(buffer)]
+        plain = [name for name in vars(module) if name not in ("_parameters", "_buffers")]
+        for name in [*unsaved, *(name for name in plain if _is_blank(getattr(module, name)))]:
+            value = getattr(built.get_submodule(path), name)
+            if _is_blank(value):
+                raise InputError(
+                    f"{path}.{name} is not in the checkpoint, and the model's constructor makes it from weights that "
+                    "are not loaded yet. Save it with the weights, or compute it in forward."
+                )
+            setattr(module, name, tree_map_only(Tensor, lambda tensor: tensor.to(device), value))
+    return [
+        name for name, weight in loaded.named_parameters() if type(weight) is nn.Parameter and not _was_loaded(weight)
+    ]
+
+
+def _was_loaded(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _is_blank(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(value))
+
+
+def transformers_4_advice(error: BaseException, saved_by: str | None = None) -> str:
+    """A sentence for an error that comes of code written for transformers 4, else nothing."""
+    owner = getattr(error, "obj", None)
+    kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
+    homes = [getattr(owner, "__name__", ""), *(kind.__module__ for kind in kinds)]
+    if isinstance(error, ImportError):
+        homes = [error.name or ""]
+    lost_a_name = any(str(home).partition(".")[0] == "transformers" for home in homes)
+    is_old = str(saved_by).startswith("4.") and (isinstance(error, KeyError | TypeError) or "meta" in str(error))
+    if not (lost_a_name or is_old):
+        return ""
+    return (
+        f"This code seems to need transformers 4, and attnrewrite runs only on transformers 5 (here "
+        f"{transformers.__version__}). Use a release of the checkpoint for one of transformers' own architectures, "
+        "which needs no --trust-remote-code, or copy it to a folder and update its code there."
+    )
