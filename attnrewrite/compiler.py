@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,12 +13,12 @@ from attnrewrite.backends.base import Backend
 from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.model import CompiledModel
-from attnrewrite.parallel.loading import adopt_buffers, bind, load_shard
+from attnrewrite.parallel.loading import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.patterns.recognize import all_rules
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan import Plan, PlanLike
 from attnrewrite.planning.planner import Planned, plan_fp8, plan_model
-from attnrewrite.selfcheck import check_against_model
+from attnrewrite.selfcheck import SelfCheck
 
 
 def compile(model: nn.Module, plan: PlanLike = None, *, rules: Sequence[Rule] = ()) -> CompiledModel:
@@ -36,22 +37,25 @@ def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule]) -> tuple[Planne
     device = device_of(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
     planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank)
-    check_against_model(model, planned.found)
+    SelfCheck(planned).run()
     return planned, backend
 
 
 def prepare_shard(
     skeleton: nn.Module, load: Callable[[], nn.Module], device: torch.device, plan: Plan, rules: Sequence[Rule]
 ) -> tuple[Planned, Backend]:
-    """Plan on a model without weights, then load only this rank's. With no whole model, there is no self-check."""
+    """Plan on a model without weights, then load only this rank's."""
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
     planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
     loaded = load_shard(planned, load)
     if adopt_buffers(skeleton, loaded):
         planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
-    bind(planned, loaded, device)
+    bind(planned.program, loaded, device)
+    planned.model = loaded
     if plan.fp8:  # Only now can a calibration file be matched with the weights.
         plan_fp8(replace(planned, passes=[], notes=[]), backend.fp8_max)
+    whole_weights = partial(WholeWeights, planned.program, skeleton)
+    SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device), whole_weights=whole_weights).run()
     return planned, backend
 
 

@@ -22,8 +22,10 @@ from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import load_cache
+from attnrewrite.runtime.uncounted import check_hidden, check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
+from attnrewrite.selfcheck import SelfCheck
 
 _IGNORED_LABEL = -100
 
@@ -97,6 +99,7 @@ class CompiledModel(Generator):
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
         self._check_model(thorough=tokens.shape[1] > 1 or not cache.get_seq_length())
+        self._check_uncounted(tokens, attention_mask, cache)
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
 
         def run() -> Any:
@@ -117,10 +120,12 @@ class CompiledModel(Generator):
 
         def run() -> Any:
             try:
-                self._generating.active = True
+                self._generating.active, self._generating.prompt = True, None
                 result = generate(*args, **kwargs)
             finally:
                 self._generating.active = False
+            if (token := self._planned.program.padding_id) is not None:
+                check_only_trailing(token, getattr(result, "sequences", result)[:, self._generating.prompt :])
             self._save_measurements()
             return result
 
@@ -151,10 +156,13 @@ class CompiledModel(Generator):
         """The model's code decides what it does to embeddings, so they get a capture of their own."""
         planned, runner = self._planned, self._runner
         with torch.no_grad(), without_autocast(self.device):
-            embedded = self.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long, device=self.device))
-            program = plan_model(
+            embed = self.get_input_embeddings()
+            embedded = embed(torch.zeros(1, 1, dtype=torch.long, device=self.device))
+            again = plan_model(
                 planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
-            ).program
+            )
+        SelfCheck(again, lambda ids: embed(ids.clamp(max=(runner.known_ids or runner.vocabulary) - 1))).run()
+        program = again.program
         share_observations(program, planned.program)
         if CLIPPED in program.attributes:
             program.attributes[CLIPPED] = planned.program.attributes[CLIPPED]
@@ -167,6 +175,15 @@ class CompiledModel(Generator):
         if self._watch.traces != self._traces:  # The new trace says nothing of what the model does to embeddings.
             self.__dict__.pop("_embeddings_runner", None)
             self._traces = self._watch.traces
+
+    def _check_uncounted(self, tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
+        """Within `generate`, only the prompt is checked here, and the new tokens at the end."""
+        token, generating = self._planned.program.padding_id, getattr(self._generating, "active", False)
+        if token is None or (generating and self._generating.prompt is not None):
+            return
+        self._generating.prompt = 0 if tokens.is_floating_point() else cache.get_seq_length() + tokens.shape[1]
+        if not tokens.is_floating_point():
+            check_hidden(token, tokens, mask)
 
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
         if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:

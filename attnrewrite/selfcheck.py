@@ -1,45 +1,106 @@
-"""The last step of `compile`: a short chunked run of the captured graph against the model itself."""
+"""The last step of `compile`: a short chunked run of the planned graph against the model itself."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.backends.base import without_autocast
 from attnrewrite.backends.torch import TorchBackend
-from attnrewrite.capture.opaque import quantised_modules
-from attnrewrite.capture.twin import make_twin, plain_logits
-from attnrewrite.errors import UnsupportedModel
+from attnrewrite.capture.twin import plain_logits, quantised_modules
+from attnrewrite.capture.untouched import State, trial_twin
+from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import FULL
+from attnrewrite.passes.fp8 import CLIPPED, Quantize
+from attnrewrite.passes.observe import Observe
+from attnrewrite.passes.window import SlideWindow
 from attnrewrite.plan import Buckets
-from attnrewrite.planning.planner import EXACT_PASSES, apply_passes
+from attnrewrite.planning.planner import Planned, apply_passes
 from attnrewrite.runtime.runner import Runner
 
 _LENGTH, _FIRST_CHUNK = 13, 8
+_LONGEST_HORIZON = 512
+_COUNTERS = (CLIPPED, "largest_")
 
 
-@torch.no_grad()
 def original_logits(model: nn.Module, ids: Tensor) -> Tensor:
     """From a twin, since some models change themselves as they run."""
-    shared = [model.get_submodule(path) for path in quantised_modules(model)]
-    return plain_logits(make_twin(model, shared), ids)
+    with trial_twin(model) as twin:
+        return plain_logits(twin, ids)
 
 
-def check_against_model(model: nn.Module, found: Program) -> None:
-    runner = Runner(apply_passes(found, EXACT_PASSES), TorchBackend(), Buckets())
-    length, vocabulary = min(_LENGTH, found.limit.tokens), runner.known_ids or runner.vocabulary
-    # Low ids are often special, such as the padding from which RoBERTa counts its positions.
-    ids = torch.randint(min(3, vocabulary - 1), vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
-    ids, cache = ids.to(found.device), runner.new_cache(1)
-    chunks = ids.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
-    got = torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
-    expected = original_logits(model, ids).float()
-    errors = (got[:, -expected.shape[1] :] - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+@dataclass
+class SelfCheck:
+    planned: Planned
+    embed: Callable[[Tensor], Tensor] = lambda ids: ids
+    """For a graph that takes embeddings."""
+    bind: Callable[[Program], Program] = lambda program: program
+    """Gives its weights to a graph that was planned without them."""
+    whole_weights: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Under this, a model that holds one rank's share can run."""
 
-    # In half precision a router can tip either way, which changes single tokens a lot.
-    rough = bool(quantised_modules(model)) or any(dtype_of(node).itemsize < 4 for node in found.attentions())
-    error, allowed = (errors.median(), 0.15) if rough else (errors.max(), 2e-3)
-    if not error <= allowed:
-        raise UnsupportedModel(
-            f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input. "
-            "The model keeps state between calls, draws random numbers or behaves differently when traced, "
-            "or an added rule is wrong."
-        )
+    def run(self) -> None:
+        planned, window = self.planned, self.planned.window
+        kept = window.sinks + min(map(min, window.spans)) if window else FULL
+        length = planned.horizon or min(_LENGTH, kept, planned.found.limit.tokens)
+        is_comparable = "fp8" not in planned.stages and length <= min(kept, _LONGEST_HORIZON)
+        with torch.no_grad(), without_autocast(planned.program.device):
+            # Where the plan departs from the model on a short input, the graph is also checked without that part.
+            if not is_comparable or kept < _LENGTH:
+                departures = (Quantize, Observe, *([SlideWindow] if kept < _LENGTH else []))
+                passes = [current for current in planned.passes if not isinstance(current, departures)]
+                exact = self.bind(apply_passes(planned.found, passes))
+                self._compare(*self._chunked(exact, min(_LENGTH, planned.found.limit.tokens)))
+            if is_comparable:
+                self._compare(*self._chunked(planned.program, length))
+            elif not self._chunked(planned.program, min(_LENGTH, planned.program.limit.tokens))[1].isfinite().all():
+                raise PlanError("under this plan the logits of a short input are not finite. Check its FP8 scales.")
+
+    def _chunked(self, program: Program, length: int) -> tuple[Tensor, Tensor]:
+        """Random tokens, and the graph's logits for them."""
+        counters = {name: x.clone() for name, x in program.attributes.items() if name.startswith(_COUNTERS)}
+        runner = Runner(replace(program, attributes=program.attributes | counters), TorchBackend(), Buckets())
+        vocabulary, seeded = runner.known_ids or runner.vocabulary, torch.Generator().manual_seed(0)
+        # Low ids are often special.
+        ids = torch.randint(min(3, vocabulary - 1), vocabulary, (1, length), generator=seeded, device="cpu")
+        if program.padding_id is not None:
+            ids[ids == program.padding_id] -= 1
+        tokens, cache = self.embed(ids.to(program.device)), runner.new_cache(1)
+        chunks = tokens.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
+        return tokens, torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
+
+    def _compare(self, tokens: Tensor, got: Tensor) -> None:
+        model = self.planned.model
+        with trial_twin(model) as twin:
+            first, state = self._own_logits(twin, tokens), State(twin)
+            errors = [_errors(got, first), _errors(got, self._own_logits(twin, tokens))]
+            if counter := state.first_change(int | float):
+                raise UnsupportedModel(f"the model keeps state between calls in {counter}, which a graph cannot follow")
+            # A trace takes the length to be 2 or more. A model that fails on one token has no result to differ from.
+            if tokens.shape[1] != self.planned.horizon:
+                with suppress(RuntimeError, IndexError, ValueError, UnsupportedModel):
+                    errors.append(_errors(got[:, :1], self._own_logits(twin, tokens[:, :1])))
+
+        # In half precision a router can tip either way, which changes single tokens a lot.
+        rough = bool(quantised_modules(model)) or any(dtype_of(x).itemsize < 4 for x in self.planned.found.attentions())
+        error, allowed = (torch.cat(errors).median(), 0.15) if rough else (torch.cat(errors).max(), 2e-3)
+        if not error <= allowed:
+            raise UnsupportedModel(
+                f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input. "
+                "The model keeps state between calls, draws random numbers, treats a single token apart or behaves "
+                "differently when traced, or an added rule is wrong."
+            )
+
+    def _own_logits(self, twin: nn.Module, tokens: Tensor) -> Tensor:
+        with self.whole_weights():
+            return plain_logits(twin, tokens.clone())
+
+
+def _errors(got: Tensor, expected: Tensor) -> Tensor:
+    """For each token that the model gives logits for."""
+    got, expected = got[0, -expected.shape[1] :].float(), expected[0].float()
+    return torch.div((got - expected).norm(dim=-1), expected.norm(dim=-1).clamp(min=1e-6))

@@ -154,6 +154,32 @@ class Einsums(nn.Module):
             return torch.einsum("bgrqk,bkgd->bqgrd", scores.softmax(-1), v).flatten(2)
 
 
+class ChosenBase(nn.Module):
+    """Qwen v1: an NTK base from a logarithm, a table twice as long as needed, and tensors that are not saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.pack, self.rows, self.factor = nn.Linear(WIDTH, 3 * WIDTH), 0, 1
+        self.exponents = -torch.arange(0, SIZE, 2) / SIZE
+        gains = [math.log(max(position, TABLE // 2), TABLE // 2) for position in range(1, 4 * TABLE)]
+        self.register_buffer("gains", torch.tensor(gains)[None, :, None, None], persistent=False)
+
+    def forward(self, x, positions):
+        length = x.shape[1]
+        factor = max(2 ** math.ceil(math.log(length / TABLE, 2) + 1) - 1, 1)
+        if length > self.rows or factor != self.factor:
+            self.rows, self.factor = max(2 * length, 16), factor
+            half = torch.outer(
+                torch.arange(self.rows).float(), (100.0 * factor ** (SIZE / (SIZE - 2))) ** self.exponents
+            )
+            self.tables = [wave(torch.cat([half, half], -1)[None, :, None]) for wave in (torch.cos, torch.sin)]
+        cos, sin = (table[:, :length][:, -length:] for table in self.tables)
+        q, k, v = (t.unflatten(-1, (HEADS, SIZE)) for t in self.pack(x).split(WIDTH, 2))
+        q, k = (t * cos + turn(t) * sin for t in (q, k))
+        q = q * self.gains[:, :length].expand_as(q)
+        return merged(F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), is_causal=True))
+
+
 class HostRouted(nn.Module):
     """DeepSeek-MoE's experts: the counts go to NumPy, and Python skips the experts that have no token."""
 
@@ -187,7 +213,8 @@ class NormalizedHead(nn.Module):
 
 
 SPELLINGS = {
-    kind.__name__: kind for kind in (PackedRope, BufferedAlibi, GroupedPack, LateTables, SequenceFirst, Einsums)
+    kind.__name__: kind
+    for kind in (PackedRope, BufferedAlibi, GroupedPack, LateTables, SequenceFirst, Einsums, ChosenBase)
 }
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import json
-import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import attnrewrite
+from attnrewrite.hf.loading import Checkpoint
 from tests import own_code
 from tests.helpers import (
     assert_close,
@@ -37,7 +38,7 @@ def test_each_spelling_equals_the_model(spelling):
     after = model.state_dict(keep_vars=True)
     assert all(id(after[name]) == known and torch.equal(after[name], x) for name, (known, x) in before.items())
     assert_close(in_chunks(fast, ids, [30, 1, 1]), own_logits(model, ids))
-    assert fast.report.layers[0].kv_heads == (4 if spelling in ("PackedRope", "BufferedAlibi") else 2)
+    assert fast.report.layers[0].kv_heads == (4 if spelling in ("PackedRope", "BufferedAlibi", "ChosenBase") else 2)
 
 
 @pytest.mark.parametrize("spelling", own_code.SPELLINGS)
@@ -48,23 +49,74 @@ def test_each_spelling_streams_past_its_table(spelling):
         assert_close(logits[0, step], kept_tokens_logits(model, ids[0], step, 4, 12))
 
 
-def test_a_table_that_grows_on_demand_follows_max_length():
+def test_a_table_that_grows_on_demand_sets_no_limit():
     model, ids = own_model("PackedRope"), random_ids(1, 130)
-    with pytest.raises(attnrewrite.ContextOverflow, match=r"130 tokens .* allows 96.*max_length"):
+    fast = attnrewrite.compile(model)
+    assert fast.report.max_tokens is None
+    assert_close(in_chunks(fast, ids, [9]), own_logits(model, ids))
+
+
+def test_an_ntk_base_chosen_in_python_holds_to_the_trained_length_or_is_fixed_past_it():
+    model, ids = own_model("ChosenBase"), random_ids(1, 200)
+    with pytest.raises(attnrewrite.ContextOverflow, match=r"200 tokens .* allows 96.*max_length"):
         attnrewrite.compile(model)(ids)
-    assert_close(
-        in_chunks(attnrewrite.compile(model, {"buckets": {"max_length": 200}}), ids, [9]), own_logits(model, ids)
-    )
+    fixed = attnrewrite.compile(model, {"buckets": {"max_length": 200}})
+    assert_close(in_chunks(fixed, ids, [9, 1]), own_logits(model, ids))
 
 
-def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """Saves a model with its code, after replacing some lines of that."""
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+    def publish(model, changes=()):
+        folder, source = save_with_tokenizer(model, tmp_path / tmp_path.name), Path(own_code.__file__).read_text()
+        for old, new in dict(changes).items():
+            assert old in source
+            source = source.replace(old, new)
+        (folder / "own_code.py").write_text(source)
+        config = json.loads((folder / "config.json").read_text())
+        config["auto_map"] = {"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return publish
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"        self.post_init()\n": ""},
+        {"module):\n        pass": "module):\n        for x in module.parameters():\n            x.data.zero_()"},
+    ],
+    ids=["as it is", "no post_init", "draws the weights of its children"],
+)
+def test_remote_code_gets_what_its_constructor_made(published, changes):
+    model, ids = own_model("ChosenBase"), random_ids(1, 40)
+    loaded = Checkpoint(str(published(model, changes)), trust_remote_code=True).model(torch.device("cpu"), None)
+    assert torch.equal(own_logits(loaded, ids), own_logits(model, ids))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"import math\n": "import math\nfrom transformers.cache_utils import SinkCache\n"},
+        {
+            "import math\n": "import math\nfrom transformers import DynamicCache\n",
+            "        x, positions =": "        DynamicCache().get_usable_length(1)\n        x, positions =",
+        },
+    ],
+    ids=["on import", "in forward"],
+)
+def test_code_for_transformers_4_is_told_so(published, changes):
+    result = run_cli("generate", published(own_model("Einsums"), changes), "--prompt", "Hi", "--trust-remote-code")
+    assert result.code == 2 and "need transformers 4" in " ".join(result.err.split())
+
+
+def test_remote_code_runs_only_when_trusted(published, tmp_path):
     model = own_model("SequenceFirst")
-    folder = save_with_tokenizer(model, tmp_path / "remote")
-    shutil.copy(own_code.__file__, folder)
-    config = json.loads((folder / "config.json").read_text())
-    config["auto_map"] = {"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"}
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = published(model)
     command = ["generate", folder, "--prompt", "Hello", "--raw", "--max-new-tokens", 6]
 
     refused = run_cli(*command)
@@ -95,8 +147,10 @@ def test_a_model_in_training_mode_compiles_for_inference_and_stays_in_training_m
     assert all(module.training for module in model.modules())
 
 
-def test_nf4_linears_stay_opaque(model_folder):
+def test_nf4_linears_stay_opaque(model_folder, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # With AVX-512, bitsandbytes repacks its weights for a kernel from the hub, and computes in bfloat16.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = AutoModelForCausalLM.from_pretrained(model_folder, quantization_config=quantization, device_map={"": "cpu"})
     fast, ids = attnrewrite.compile(model), random_ids(2, 30)
@@ -128,3 +182,11 @@ def test_lora_adapters():
     assert_close(in_chunks(fast, ids, [9, 1]), own_logits(model, ids))
     assert not torch.allclose(own_logits(model, ids), own_logits(base, ids), atol=1e-2)
     assert torch.equal(fast.generate(ids, max_new_tokens=5), model.generate(ids, max_new_tokens=5))
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_virtual_tokens_are_named(kind):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    with pytest.raises(attnrewrite.UnsupportedModel, match=r"adds 5 .*virtual tokens"):
+        attnrewrite.compile(peft.get_peft_model(tiny_model("llama"), config).eval())

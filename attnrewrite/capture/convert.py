@@ -1,10 +1,8 @@
 """Copies an exported program into a flat graph of our own, bound to the model's weights."""
 
 import operator
-from collections import Counter
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
@@ -12,8 +10,19 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnrewrite.errors import UnsupportedModel
-from attnrewrite.ir.nodes import TOKENS, Varies, aten, op_name
+from attnrewrite.capture.formulas import Assumption, shown, slope_near
+from attnrewrite.capture.guards import length_guards, one_length_only
+from attnrewrite.capture.sites import module_path
+from attnrewrite.ir.editor import Editor
+from attnrewrite.ir.nodes import (
+    TOKENS,
+    Varies,
+    aten,
+    describe,
+    grows,
+    op_name,
+    value_of,
+)
 from attnrewrite.ir.program import Program, varies_from_inputs
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -28,43 +37,29 @@ class Unexplained(Exception):
         self.node, self.reason, self.routing = node, reason, routing
 
 
-def length_guards(exported: ExportedProgram) -> list[sympy.Expr]:
-    length = _token_input(exported).meta["val"].shape[1].node
-    guards = {guard.expr for guard in length.shape_env.guards}
-    return sorted((guard for guard in guards if guard.free_symbols == {length.expr}), key=str)
-
-
 def _token_input(exported: ExportedProgram) -> Node:
     found: Node = exported.graph.find_nodes(op="placeholder", target=exported.graph_signature.user_inputs[0])[0]
     return found
 
 
-def _module_path(node: Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return str(paths[-1]).removeprefix("model").lstrip(".") if paths else ""
-
-
-def _most_repeated(exported: ExportedProgram) -> str:
-    """The module with the most nodes, which is where a loop was unrolled."""
-    calls = (node for node in exported.graph.nodes if node.op == "call_function")
-    return Counter(map(_module_path, calls)).most_common(1)[0][0] or "the model"
-
-
 class Converter:
-    def __init__(self, model: nn.Module, device: torch.device, length: int) -> None:
-        self.program = Program(fx.Graph(), {}, device, length)
+    def __init__(self, model: nn.Module, program: Program) -> None:
+        """Fills `program`, which starts empty."""
+        self.program = program
         self.weights = dict(model.named_parameters(remove_duplicate=False))
+        self.assumptions: dict[Any, Assumption] = {}
+        """The trace holds for the lengths that meet these."""
+        self.formulas: dict[Node, Any] = {}
+        self.slopes: dict[Any, int | None] = {}
 
     def convert(self, exported: ExportedProgram) -> Program:
         graph, source = self.program.graph, _token_input(exported)
         tokens = graph.placeholder("inputs_embeds" if source.meta["val"].is_floating_point() else "input_ids")
         length = source.meta["val"].shape[1]
         if not isinstance(length, torch.SymInt) or length.node.expr.is_number:
-            raise UnsupportedModel(
-                f"{_most_repeated(exported)} traces for one length only, as a Python loop over the tokens does. "
-                "A cache of keys and values cannot hold the state of a recurrence."
-            )
+            raise one_length_only(source, self.program.traced_length)
         self.symbol = length.node.expr
+        self.assumptions = {guard.formula: guard for guard in length_guards(length)}
         self._annotate(tokens, source, Varies.WITH_TOKENS)
         graph.call_function(aten.sym_size.int, (tokens, 1)).meta.update(val=TOKENS, varies=Varies.WITH_POSITION)
 
@@ -73,6 +68,7 @@ class Converter:
         for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
             inputs.append(tokens if spec.kind is InputKind.USER_INPUT else self._attribute(exported, spec, node))
         graph.output(self._inline(exported.graph_module, inputs)[-1])
+        self._straighten_numbers()
         return self.program
 
     def _attribute(self, exported: ExportedProgram, spec: Any, source: Node) -> Node:
@@ -80,9 +76,13 @@ class Converter:
         tensor = exported.state_dict.get(spec.target, exported.constants.get(spec.target))
         if name in self.weights and self.weights[name].is_meta:
             tensor = self.weights[name]
+        elif spec.kind is InputKind.CONSTANT_TENSOR:  # A weight that was reached through a closure comes as one.
+            plain = (item for item in self.weights.items() if type(item[1]) is nn.Parameter)
+            alike = (item for item in plain if (item[1].device, item[1].dtype) == (tensor.device, tensor.dtype))
+            name, tensor = next((item for item in alike if item[1].is_set_to(tensor)), (name, tensor))
         self.program.attributes[name] = tensor
         node = self.program.graph.create_node("get_attr", name)
-        self._annotate(node, source, Varies.WITH_WEIGHTS if spec.kind is InputKind.PARAMETER else Varies.NEVER)
+        self._annotate(node, source, Varies.WITH_WEIGHTS if isinstance(tensor, nn.Parameter) else Varies.NEVER)
         return node
 
     def _inline(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
@@ -110,9 +110,11 @@ class Converter:
         return node
 
     def _annotate(self, node: Node, source: Node, kind: Varies) -> None:
-        node.meta.update(varies=kind, module=_module_path(source))
+        node.meta.update(varies=kind, module=module_path(source))
         value = source.meta.get("val")
         node.meta["val"] = self._value(node, value)
+        if isinstance(value, _SYMBOLIC):
+            self.formulas[node] = value.node.expr
         if isinstance(value, Tensor):
             node.meta["storage"] = StorageWeakRef(value.untyped_storage())
 
@@ -120,17 +122,51 @@ class Converter:
         if isinstance(value, list | tuple):
             return tuple(self._value(node, item) for item in value)
         if isinstance(value, Tensor):
-            return torch.empty([self._value(node, size) for size in value.shape], dtype=value.dtype, device="meta")
+            return torch.empty([self._size(node, size) for size in value.shape], dtype=value.dtype, device="meta")
         if not isinstance(value, _SYMBOLIC):
             return value
         expression = value.node.expr
         if expression.free_symbols - {self.symbol}:
             raise Unexplained(node, "its result is read on the host, or its shape depends on the data", routing=True)
-        if not isinstance(value, torch.SymInt):
+        if not isinstance(value, torch.SymInt) or (slope := self._slope(expression)) is None:
             return value.node.hint
-        if expression == self.symbol:
-            return TOKENS
-        # Sizes such as 512 - max(0, 512 - length) are linear where the guards hold.
-        length = self.program.traced_length
-        here, before = (int(expression.xreplace({self.symbol: sympy.Integer(at)})) for at in (length, length - 1))
-        return here + (here - before) * (TOKENS - length)
+        return int(value.node.hint) + slope * (TOKENS - self.program.traced_length)
+
+    def _size(self, node: Node, size: int | torch.SymInt) -> int:
+        found: int = self._value(node, size)
+        if isinstance(size, torch.SymInt):
+            slope = self._slope(size.node.expr)
+            if slope is None or (slope and not grows(found)):
+                reason = f"it has an axis of {shown(size.node.expr)}, which is not a count of entries for each token"
+                raise Unexplained(node, reason, routing=True)
+            self._assume_straight(size.node.expr, slope, f"the shape of {describe(node)}")
+        return found
+
+    def _slope(self, formula: Any) -> int | None:
+        if formula not in self.slopes:
+            self.slopes[formula] = slope_near(formula, self.program.traced_length)
+        return self.slopes[formula]
+
+    def _assume_straight(self, formula: Any, slope: int, what: str) -> bool:
+        """Whether there was anything to assume: `min(length, 512)` is straight only so far, and `2 * length` always."""
+        rest = formula - slope * self.symbol if slope else formula
+        if rest.free_symbols:
+            self.assumptions.setdefault(rest, Assumption(rest, f"{what} ({shown(formula)})"))
+        return bool(rest.free_symbols)
+
+    def _straighten_numbers(self) -> None:
+        """Write a number such as `max(80, length // 2)` as the constant or straight line that it is hereabouts."""
+        length = self.program.length
+        for node, formula in self.formulas.items():
+            users = [user for user in node.users if user not in self.formulas]
+            if not users or (slope := self._slope(formula)) is None:
+                continue
+            if self._assume_straight(formula, slope, f"a number for {describe(users[0])}") or not slope:
+                editor, straight = Editor(self.program, node), value_of(node)
+                if slope:
+                    rise = editor.emit(operator.mul, length, slope) if slope != 1 else length
+                    straight = (
+                        editor.emit(operator.add, rise, offset) if (offset := straight - slope * TOKENS) else rise
+                    )
+                for user in users:
+                    user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: straight if x is node else x)  # noqa: B023

@@ -5,13 +5,29 @@ import torch
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.evaluate import Evaluator, random_like
-from attnrewrite.ir.nodes import TOKENS, ancestors, descendants, is_tensor, operand, shape_of, token_axes, value_of
+from attnrewrite.ir.nodes import (
+    TOKENS,
+    ancestors,
+    descendants,
+    grows,
+    is_tensor,
+    operand,
+    shape_of,
+    size_at,
+    token_axes,
+    value_of,
+)
 from attnrewrite.ir.program import Program
 
 
 def restore_all_logits(program: Program) -> None:
     if shape_of(program.logits)[:2] == (1, TOKENS):
         return
+    if grows(rows := shape_of(program.logits)[1]) and size_at(rows, 0) > 0:
+        raise UnsupportedModel(
+            f"the model adds {size_at(rows, 0)} virtual tokens to its input, as a tuned prompt does, and a cache has "
+            "no place for them. Compile the base model, and give it the prompt's embeddings first as inputs_embeds."
+        )
     head = ancestors([program.logits], stop=lambda node: is_tensor(node) and bool(token_axes(shape_of(node))))
     picks = [node for node in head if set(node.all_input_nodes) - head]
     if len(picks) == 1:

@@ -1,33 +1,24 @@
 """Modules that stay plain calls in the graph: quantised layers, and token-wise code that cannot be traced."""
 
+from collections import defaultdict
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from attnrewrite.capture.twin import make_twin, plain_logits
-from attnrewrite.ir.program import Program
+from attnrewrite.capture.token_guard import NotTokenwise, TokenGuard
+from attnrewrite.capture.twin import device_of, plain_logits, quantised_modules
+from attnrewrite.capture.untouched import trial_twin
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.ir.program import TRIAL_LENGTH, Program
 
 _TRIAL_LENGTHS = (7, 11)
-_LONG_TRIAL_REPEATS = 300
-"""Makes over 2,000 tokens, enough to overflow an expert with a fixed capacity."""
-
-
-class NotTokenwise(Exception):
-    pass
-
-
-def quantised_modules(model: nn.Module) -> set[str]:
-    """Leaves whose weights are packed or of a special type. Tracing them would dequantise the weights in the graph."""
-
-    def is_packed(weight: Tensor) -> bool:
-        return type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.dtype.itemsize == 1
-
-    leaves = ((path, module) for path, module in model.named_modules() if not any(module.children()))
-    return {path for path, module in leaves if any(map(is_packed, module.parameters()))}
+_NOT_A_ROW_EACH = "does not take and give one row for each token"
 
 
 @torch.library.custom_op("attnrewrite::opaque", mutates_args=())
@@ -61,11 +52,21 @@ class _Tree:
 class OpaqueCall(nn.Module):
     """Calls a module with a flat list of tensors."""
 
-    def __init__(self, module: nn.Module, arguments: _Tree) -> None:
+    def __init__(self, module: nn.Module, path: str, arguments: _Tree) -> None:
         super().__init__()
-        self.module, self.arguments = module, arguments
+        self.module, self.path, self.arguments = module, path, arguments
+        self.guard: TokenGuard | None = None
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        try:
+            return (self.guard or self.run)(tensors)
+        except NotTokenwise as error:
+            raise UnsupportedModel(
+                f"on this input {self.path} {error}, which its trials did not show. "
+                "A cache cannot serve this model for such input."
+            ) from None
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.arguments.join([tensor.contiguous() for tensor in tensors])
         return _Tree.split(self.module(*args, **kwargs))[1]
 
@@ -87,14 +88,9 @@ class Stub(nn.Module):
         self.input_axes = [_token_axis(a, b) for a, b in zip(short.inputs, long.inputs, strict=True)]
         self.output_axes = [_token_axis(a, b) for a, b in zip(short.outputs, long.outputs, strict=True)]
         self.outputs = [(tuple(output.shape), output.dtype) for output in short.outputs]
-        if (
-            short.arguments != long.arguments
-            or None in self.output_axes
-            or not self.input_axes
-            or self.input_axes[0] is None
-        ):
-            raise NotTokenwise
-        self.__dict__["call"] = OpaqueCall(module, short.arguments)  # Not a submodule: export must not see its weights.
+        if None in self.output_axes or not self.input_axes or self.input_axes[0] is None:
+            raise NotTokenwise(_NOT_A_ROW_EACH)
+        self.__dict__["call"] = OpaqueCall(module, path, short.arguments)  # Not a submodule: export must not see it.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["call"].module, name)
@@ -108,64 +104,56 @@ class Stub(nn.Module):
         ]
         return self.results.join(_marker(inputs, blanks, self.path))
 
-    def check_tokenwise(self, trial: _Trial) -> None:
-        """Each token must get the same result alone, in another order and in a long sequence."""
-        length = _TRIAL_LENGTHS[0]
-        tokens = torch.arange(length, device=trial.inputs[0].device)
-        for chosen in (*tokens.split(1), tokens.flip(0), tokens.repeat(_LONG_TRIAL_REPEATS)):
-            pairs = zip(trial.inputs, self.input_axes, strict=True)
-            outputs = self.call([x if axis is None else x.index_select(axis, chosen) for x, axis in pairs])
-            for got, whole, axis in zip(outputs, trial.outputs, self.output_axes, strict=True):
-                assert axis is not None
-                expected = whole.index_select(axis, chosen).float()
-                tolerance = 1e-4 if whole.dtype.itemsize >= 4 else 5e-2
-                if got.shape != expected.shape or not (got - expected).norm() <= tolerance * expected.norm():
-                    raise NotTokenwise
-
 
 def _token_axis(short: Tensor, long: Tensor) -> int | None:
     if short.dim() != long.dim():
-        raise NotTokenwise
+        raise NotTokenwise(_NOT_A_ROW_EACH)
     changed = [
         (axis, sizes) for axis, sizes in enumerate(zip(short.shape, long.shape, strict=True)) if len(set(sizes)) > 1
     ]
     if changed and [sizes for _, sizes in changed] != [_TRIAL_LENGTHS]:
-        raise NotTokenwise
+        raise NotTokenwise(_NOT_A_ROW_EACH)
     return changed[0][0] if changed else None
 
 
-@torch.no_grad()
-def make_stubs(model: nn.Module, paths: Collection[str], device: torch.device) -> dict[str, Stub]:
+def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> dict[str, Stub]:
     """A stub for each module that runs. Raises NotTokenwise unless they all treat each token by itself."""
     if not paths:
         return {}
-    quantised = quantised_modules(model)
-    twin = make_twin(model, shared=[model.get_submodule(path) for path in quantised])
-    trials: dict[str, list[_Trial]] = {path: [] for path in paths}
-
-    def recorder(path: str) -> Any:
-        return lambda _, args, kwargs, result: trials[path].append(
-            _Trial(*_Tree.split((args, kwargs)), *_Tree.split(result))
-        )
-
-    hooks = [twin.get_submodule(path).register_forward_hook(recorder(path), with_kwargs=True) for path in paths]
-    try:
-        for length in _TRIAL_LENGTHS:
-            plain_logits(twin, torch.arange(3, 3 + length, device=device)[None])
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-    stubs, checked = {}, set()
-    for path, runs in trials.items():
-        if runs:
-            module = twin.get_submodule(path)
-            stubs[path] = Stub(module, path, runs[0], runs[len(runs) // 2])
-            # Quantised layers come by the hundred and share their code, so one of each type is tried.
-            if path not in quantised or type(module) not in checked:
-                stubs[path].check_tokenwise(runs[0])
+    quantised, stubs, checked = quantised_modules(model), {}, set()
+    ids = [torch.arange(3, 3 + length, device=device_of(model))[None] for length in _TRIAL_LENGTHS]
+    with trial_twin(model) as twin:
+        trials, vocabulary = _recorded_calls(twin, paths, ids)
+        for path, runs in trials.items():
+            module, short, long = twin.get_submodule(path), runs[: len(runs) // 2], runs[len(runs) // 2 :]
+            stub = stubs[path] = Stub(module, path, short[0], long[0])
+            if any(run.arguments != short[0].arguments for run in runs):
+                raise NotTokenwise("is called with different plain arguments")
+            guard = TokenGuard(module, stub.call.run, short[0].inputs, stub.input_axes, stub.output_axes)
+            if path not in quantised:
+                guard.try_thoroughly(long[0].inputs, ids[0], vocabulary)
+                guard.try_plainly(trial_length)
+                stub.call.guard = guard
+            elif type(module) not in checked:  # Quantised layers come by the hundred and share their code.
+                guard.try_plainly(TRIAL_LENGTH // 2)
                 checked.add(type(module))
     return stubs
+
+
+def _recorded_calls(twin: nn.Module, paths: Collection[str], ids: list[Tensor]) -> tuple[dict[str, list[_Trial]], int]:
+    """How the model calls each module on these inputs, and the size of its vocabulary."""
+    trials: dict[str, list[_Trial]] = defaultdict(list)
+
+    def record(path: str, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        # Copies, since the model may go on to write into them.
+        given, returned = pytree.tree_map_only(Tensor, Tensor.clone, ((args, kwargs), result))
+        trials[path].append(_Trial(*_Tree.split(given), *_Tree.split(returned)))
+
+    with ExitStack() as hooks:
+        for path in paths:
+            hooks.enter_context(twin.get_submodule(path).register_forward_hook(partial(record, path), with_kwargs=True))
+        logits = [plain_logits(twin, tokens) for tokens in ids]
+    return trials, logits[0].shape[-1]
 
 
 def bind_calls(program: Program, stubs: dict[str, Stub]) -> None:
@@ -175,6 +163,8 @@ def bind_calls(program: Program, stubs: dict[str, Stub]) -> None:
         inputs, _, path = marker.args
         name = f"opaque.{str(path).replace('.', '_')}"
         program.attributes[name] = stubs[str(path)].call
+        if stubs[str(path)].call.guard:
+            program.limit_to_trial(program.trial_length, f"the opaque module {path}")
         with graph.inserting_before(marker):
             call = graph.create_node("call_module", name, (inputs,))
         call.meta.update(marker.meta)

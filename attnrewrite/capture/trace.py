@@ -6,24 +6,30 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import map_arg
+from torch.fx import Graph
 
-from attnrewrite.capture.branches import Branches, branch_limit, guard_limit, holds
+from attnrewrite.capture.branches import Branches, holds
 from attnrewrite.capture.canonical import canonicalize
-from attnrewrite.capture.convert import Converter, Unexplained, length_guards
+from attnrewrite.capture.convert import Converter, Unexplained
+from attnrewrite.capture.formulas import Assumption
 from attnrewrite.capture.functional import remove_mutations
+from attnrewrite.capture.habits import DataAssignments, symbolic_math
 from attnrewrite.capture.last_token import restore_all_logits
+from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.opaque import Stub, bind_calls
 from attnrewrite.capture.twin import device_of, make_twin, plain_logits
+from attnrewrite.capture.untouched import attributes_restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code
-from attnrewrite.ir.nodes import Varies, aten, operand, varies
-from attnrewrite.ir.program import Limit, Program
+from attnrewrite.hf.own_code import transformers_4_advice
+from attnrewrite.ir.nodes import Varies, aten, describe, operand, varies
+from attnrewrite.ir.program import TRIAL_LENGTH, Program
 from attnrewrite.ir.simplify import simplify
 
 TRACED_LENGTH = 20
@@ -39,8 +45,10 @@ class Untraceable(Exception):
 @dataclass(frozen=True)
 class Request:
     model: nn.Module
-    horizon: int | None = None
-    """Make the choices that depend on the total length as the model makes them at this one."""
+    length: int = TRACED_LENGTH
+    fixed: bool = False
+    """Make the choices that depend on the total length as the model makes them at this one, for all shorter ones."""
+    trial_length: int = TRIAL_LENGTH
     embedded: Tensor | None = None
     """One token's embedding, if the graph should take embeddings instead of ids."""
     stubs: dict[str, Stub] = field(default_factory=dict)
@@ -52,31 +60,13 @@ class _Logits(nn.Module):
         self.model, self.branches = model, branches
 
     def forward(self, tokens: Tensor) -> Tensor:
-        with self.branches:
+        with self.branches, DataAssignments():
             return plain_logits(self.model, tokens)
 
 
 def capture(request: Request) -> Program:
-    program, limits = _trace(request, request.horizon or TRACED_LENGTH)
-    # A branch can turn without changing anything, as dynamic NTK's does one token before the one that counts.
-    if len(limits) > 1 and program.limit == min(limits):
-        with contextlib.suppress(Untraceable, Unexplained, UnsupportedModel):
-            beyond, _ = _trace(replace(request, horizon=program.limit.tokens + 1), program.limit.tokens + 1)
-            program.limit = beyond.limit if _same(program, beyond) else program.limit
-    return program
-
-
-def _same(a: Program, b: Program) -> bool:
-    def steps(program: Program) -> list[str]:
-        numbers = {node: number for number, node in enumerate(program.graph.nodes)}
-        return [repr((node.target, map_arg((node.args, node.kwargs), numbers.get))) for node in numbers]
-
-    pairs = ((a.attributes[name], b.attributes[name]) for name in a.attributes)
-    return steps(a) == steps(b) and all(x is y or not isinstance(x, Tensor) or torch.equal(x, y) for x, y in pairs)
-
-
-def _trace(request: Request, length: int) -> tuple[Program, set[Limit]]:
-    """Trace until every branch on a tensor was taken as the model takes it. Also gives the limits that those set."""
+    """Trace until every branch on a tensor was taken as the model takes it."""
+    length = request.length
     branches = Branches()
     flipped: set[str] = set()
     failure = None
@@ -89,7 +79,7 @@ def _trace(request: Request, length: int) -> tuple[Program, set[Limit]]:
                 raise failure or error from error.__cause__
             failure, wrong = error, [branches.latest]
         else:
-            program = _to_program(request, exported, length)
+            program, assumptions = _to_program(request, exported)
             assertions = branches.assertions(program)
             for node in assertions:
                 if varies(node) is Varies.WITH_TOKENS:
@@ -98,13 +88,13 @@ def _trace(request: Request, length: int) -> tuple[Program, set[Limit]]:
                     )
             wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
             if not wrong:
-                fixed = request.horizon is not None
-                limits = {branch_limit(program, node, fixed) for node in assertions} - {Limit()}
-                program.limit = min([guard_limit(program, length_guards(exported), fixed), *limits])
+                narrow_to_assumptions(program, assumptions)
+                for node in assertions:
+                    narrow_to_steady(program, operand(node), f"a branch ({describe(operand(node))})")
                 for node in program.calls(aten._assert_async.msg):
                     program.graph.erase_node(node)
                 program.prune()
-                return program, limits
+                return program
         branches.flip(wrong[0])
         flipped.add(wrong[0])
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
@@ -122,7 +112,7 @@ def _export(request: Request, branches: Branches, length: int) -> ExportedProgra
         tokens = request.embedded.repeat(1, length, 1)
     branches.latest = None
     try:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), _quiet(), attributes_restored(model), symbolic_math():
             return torch.export.export(_Logits(twin, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False)
     except UnsupportedModel:
         raise
@@ -130,18 +120,22 @@ def _export(request: Request, branches: Branches, length: int) -> ExportedProgra
         owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
         module = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
         summary = str(error).strip().partition("\n")[0][:200]
+        if advice := transformers_4_advice(error):
+            raise UnsupportedModel(f"{module or 'the model'} fails: {summary}. {advice}") from error
         raise Untraceable(module, f"it cannot be traced ({type(error).__name__}: {summary})") from error
 
 
-def _to_program(request: Request, exported: ExportedProgram, length: int) -> Program:
-    program = Converter(request.model, device_of(request.model), length).convert(exported)
+def _to_program(request: Request, exported: ExportedProgram) -> tuple[Program, list[Assumption]]:
+    facts: dict[str, Any] = {"fixed": request.fixed, "trial_length": request.trial_length}
+    converter = Converter(request.model, Program(Graph(), {}, device_of(request.model), request.length, **facts))
+    program = converter.convert(exported)
     bind_calls(program, request.stubs)
     canonicalize(program)
     program.classify()
     remove_mutations(program)
     simplify(program)
     restore_all_logits(program)
-    return program
+    return program, list(converter.assumptions.values())
 
 
 @contextlib.contextmanager

@@ -12,6 +12,16 @@ from torch import Tensor, nn
 from attnrewrite.errors import UnsupportedModel
 
 
+def quantised_modules(model: nn.Module) -> set[str]:
+    """Leaves whose weights are packed or of a special type. Tracing them would dequantise the weights in the graph."""
+
+    def is_packed(weight: Tensor) -> bool:
+        return type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.dtype.itemsize == 1
+
+    leaves = ((path, module) for path, module in model.named_modules() if not any(module.children()))
+    return {path for path, module in leaves if any(map(is_packed, module.parameters()))}
+
+
 def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module:
     memo: dict[int, Any] = {id(module): module for module in shared}
     for tensor in chain(model.parameters(), model.buffers()):

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from attnrewrite.capture.opaque import quantised_modules
-from attnrewrite.capture.twin import device_of, make_twin
+from attnrewrite.capture.twin import device_of, make_twin, quantised_modules
 from attnrewrite.hf.generation import CACHE_KEY
 from attnrewrite.hf.internals import choose_traceable_code
 from attnrewrite.tracing_lock import TRACING

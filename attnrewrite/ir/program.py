@@ -22,6 +22,11 @@ class Limit:
     """The model goes on past it, with other arithmetic."""
 
 
+SHORTEST = Limit(2)
+"""A trace says nothing of a single token, which the self-check runs."""
+TRIAL_LENGTH, LONGEST_TRIAL = 2**12, 2**15
+
+
 @dataclass(frozen=True)
 class Store:
     """Cache tensors that share one layout of slots. Each is [batch, heads, slots, size]."""
@@ -45,6 +50,14 @@ class Program:
     device: torch.device
     traced_length: int
     limit: Limit = Limit()
+    start: Limit = SHORTEST
+    """The shortest context for which the graph is known to equal the model, and what changes below it."""
+    fixed: bool = False
+    """The plan keeps the model's choices as they are at the traced length, so shorter inputs need not agree."""
+    trial_length: int = TRIAL_LENGTH
+    """What cannot be proved for every length is tried up to this one, and limits the context to it."""
+    padding_id: int | None = None
+    """A token that the model does not count among its positions, so the graph must never be given it."""
     stores: tuple[Store, ...] = ()
     notes: list[str] = field(default_factory=list)
 
@@ -81,6 +94,10 @@ class Program:
         result = self.graph.output_node().args[0]
         assert isinstance(result, Node)
         return result
+
+    def limit_to_trial(self, tokens: int, what: str) -> None:
+        longer = f" (buckets.max_length extends that, up to {LONGEST_TRIAL:,})" if tokens == self.trial_length else ""
+        self.limit = min(self.limit, Limit(tokens, f"{what} has been checked no further{longer}"))
 
     def classify(self) -> None:
         """Work out again what each node varies with."""

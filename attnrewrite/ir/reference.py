@@ -149,7 +149,8 @@ def swap_pairs(x: Tensor, pairing: str) -> Tensor:
 
 def angles(positions: Tensor, frequencies: Tensor) -> Tensor:
     """float32 [N, size] angles that stay precise at any position, from float64 frequencies."""
-    return torch.remainder(positions.double()[:, None] * frequencies, math.tau).float()
+    exact = positions.to(frequencies)[:, None] * frequencies  # On Gaudi, float64 stays on the host.
+    return torch.remainder(exact, math.tau).float().to(positions.device)
 
 
 def expand_heads(x: Tensor, group: int) -> Tensor:

@@ -19,7 +19,7 @@ def simplify(program: Program) -> None:
             continue
         _merge_with_operand(program, node)
         key = (node.target, _hashable(node.args), _hashable(sorted(node.kwargs.items())))
-        same = operand(node) if _is_identity(node) else seen.setdefault(key, node)
+        same = _copied(node) or seen.setdefault(key, node)
         if same is not node:
             node.replace_all_uses_with(same)
     program.prune()
@@ -35,6 +35,13 @@ def _merge_with_operand(program: Program, node: Node) -> None:
         node.args = (inner[0], [inner[1][axis] for axis in order])
     else:
         node.args = (inner[0], Editor(program, node).reshape_sizes(shape_of(node)))
+
+
+def _copied(node: Node) -> Node | None:
+    """The operand that `node` equals, if it does nothing."""
+    if node.target is aten.slice_scatter.default and dtype_of(node) == dtype_of(operand(node, 1)):
+        return operand(node, 1) if shape_of(node) == shape_of(operand(node, 1)) else None
+    return operand(node) if _is_identity(node) else None
 
 
 def _is_identity(node: Node) -> bool:

@@ -113,7 +113,7 @@ class AttentionSpec(Spec):
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
         """ALiBi as float32 [heads, queries, keys]."""
         query_at, key_at = self.positions_in_use(queries[:, None], keys)
-        slopes = torch.tensor(self.slopes, device=keys.device)[:, None, None]
+        slopes = torch.tensor(self.slopes, dtype=torch.float32, device=keys.device)[:, None, None]
         if self.rounded_slopes_gain is None:
             return slopes * (key_at - query_at)
         return (slopes.bfloat16() * key_at.bfloat16()).float() * self.rounded_slopes_gain

@@ -1,13 +1,18 @@
 """Gives a model that was planned without weights just one rank's share of them."""
 
+import math
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as registry
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from attnrewrite import ranks
+from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
 from attnrewrite.planning.planner import Planned
 
@@ -46,9 +51,8 @@ def adopt_buffers(skeleton: nn.Module, loaded: nn.Module) -> bool:
     return changed
 
 
-def bind(planned: Planned, loaded: nn.Module, device: torch.device) -> None:
-    """Point the planned graph at the loaded weights and their device."""
-    program = planned.program
+def bind(program: Program, loaded: nn.Module, device: torch.device) -> Program:
+    """Point a planned graph at the loaded weights and their device."""
     tensors = dict(chain(loaded.named_parameters(remove_duplicate=False), loaded.named_buffers(remove_duplicate=False)))
     for node in program.graph.nodes:
         if "device" in node.kwargs:
@@ -58,4 +62,31 @@ def bind(planned: Planned, loaded: nn.Module, device: torch.device) -> None:
             tensor = tensors[node.target] if blank.is_meta else blank.to(device)
             # A weight that the loader set by another road arrives whole.
             program.attributes[node.target] = tensor if tensor.shape == blank.shape else take(tensor, node.meta["part"])
-    program.device, planned.model = device, loaded
+    program.device = device
+    return program
+
+
+class WholeWeights(TorchFunctionMode):
+    """Lets the model's own code run on a shard: all ranks put a weight together for each op that reads it."""
+
+    def __init__(self, program: Program, skeleton: nn.Module) -> None:
+        super().__init__()
+        self.shards = {
+            id(program.attributes[node.target]): (node.meta["part"], skeleton.get_parameter(node.target).shape)
+            for node in program.graph.nodes
+            if "part" in node.meta and isinstance(program.attributes[node.target], nn.Parameter)
+        }
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            self.shards.pop(id(args[0]), None)
+        args, kwargs = tree_map_only(nn.Parameter, self._whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _whole(self, weight: Tensor) -> Tensor:
+        if id(weight) not in self.shards or weight.shape == (shape := self.shards[id(weight)][1]):
+            return weight
+        part = self.shards[id(weight)][0]
+        kept = torch.tensor(part.kept, device=weight.device)
+        # Ranks that share a KV head hold the same rows, so the sum would count those twice.
+        return ranks.largest(weight.new_full(shape, -math.inf).index_copy(part.axis, kept, weight)).nan_to_num(neginf=0)

@@ -11,7 +11,8 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import TOKENS, aten, dtype_of, shape_of, token_axes
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.patterns.heads import mark_repeated_heads
-from attnrewrite.patterns.masks import HIDDEN, Term, explain_mask
+from attnrewrite.patterns.mask_terms import HIDDEN, Term
+from attnrewrite.patterns.masks import explain_mask
 from attnrewrite.patterns.matcher import Chain, activation, anything, named, one_of, op, scalar, table, tensor, weight
 from attnrewrite.patterns.rules import Match, Mismatch, rule
 

@@ -23,7 +23,7 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns.positions import position_tables
 
-_LONGEST_SAMPLE = 4096
+_USUAL_FIT, _MOST_CHECKED, _AT_ONCE = 2**12, 2**21, 2**13
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,14 @@ class Rotation:
     amplitudes: Tensor
 
 
-def why_positions_are_absolute(program: Program) -> str | None:
-    """The reason, or None after recording each rope's Rotation in its `meta["rotation"]`."""
+def why_positions_are_absolute(program: Program, kept: int) -> str | None:
+    """The reason, or None after recording each rope's Rotation in its `meta["rotation"]`.
+
+    With `kept` tokens in the cache, the model only ever sees that many positions, and each of them is checked.
+    """
     if any(ops.spec_of(node).rounded_slopes_gain is not None for node in program.attentions()):
         return "the model rounds absolute positions to bfloat16 in its ALiBi"
-    longest = min(program.limit.tokens, _LONGEST_SAMPLE)
+    longest = min(program.limit.tokens, max(kept, _USUAL_FIT), _MOST_CHECKED)
     rotations: dict[tuple[Node, Node], Rotation | None] = {}
     for node in program.calls(ops.rope):
         tables = operand(node, 1), operand(node, 2)
@@ -48,11 +51,12 @@ def why_positions_are_absolute(program: Program) -> str | None:
             return f"the angles of {describe(node)} are not proportional to the position"
         node.meta["rotation"] = rotations[tables]
 
-    sample = at_positions(program, torch.arange(longest - 1, -1, -max(1, longest // 64)))
-    first = at_positions(program, torch.zeros(sample.length, dtype=torch.long))
-    moving = [table for table in position_tables(program) if not torch.equal(sample(table), first(table))]
+    moving: set[Node] = set()
+    for positions in torch.arange(longest).split(_AT_ONCE):
+        here, first = at_positions(program, positions), at_positions(program, torch.zeros_like(positions))
+        moving |= {x for x in position_tables(program) if x not in moving and not torch.equal(here(x), first(x))}
     placed: set[Node] = set()
-    for table in moving:
+    for table in sorted(moving):
         for user in (user for user in table.users if varies(user) is Varies.WITH_TOKENS):
             reached = descendants([user], stop=lambda node: node.target is ops.attention)
             placed |= reached
@@ -67,6 +71,8 @@ def why_positions_are_absolute(program: Program) -> str | None:
             return (
                 f"the scores of {describe(node)} change when all positions shift, as under a weighted norm after RoPE"
             )
+    if longest < min(kept, program.limit.tokens):
+        program.limit_to_trial(longest, "the model's use of positions")
     return None
 
 
@@ -82,11 +88,13 @@ def _fit_rotation(program: Program, cos: Node, sin: Node, longest: int) -> Rotat
     for position, turn in zip(powers, tables(powers), strict=True):
         frequencies += (turn * torch.polar(torch.ones_like(amplitudes), -position * frequencies)).angle() / position
 
-    positions = torch.arange(longest - 1, -1, -max(1, longest // 97))
-    angles = positions[:, None] * frequencies
-    tolerance = 4 * torch.finfo(dtype_of(cos)).eps + 4 * torch.finfo(torch.float32).eps * angles.abs()
-    error = (tables(positions) - torch.polar(amplitudes.expand_as(angles), angles)).abs()
-    return Rotation(frequencies, amplitudes) if (error <= tolerance * amplitudes).all() else None
+    for positions in torch.arange(longest).split(_AT_ONCE):
+        angles = positions[:, None] * frequencies
+        tolerance = 4 * torch.finfo(dtype_of(cos)).eps + 4 * torch.finfo(torch.float32).eps * angles.abs()
+        error = (tables(positions) - torch.polar(amplitudes.expand_as(angles), angles)).abs()
+        if not (error <= tolerance * amplitudes).all():
+            return None
+    return Rotation(frequencies, amplitudes)
 
 
 def _shift_changes_nothing(program: Program, attention: Node, placed: set[Node], longest: int) -> bool:

@@ -1,109 +1,98 @@
 """Explains whatever a model adds to its scores as a causal mask, a window or chunk, and ALiBi, or refuses it.
 
-A guess is fitted from a few rows, then compared with the model's own subgraph at lengths past every constant in it.
+A guess is fitted from a few rows, then proved. Where the proof fails, every entry is computed as far as is practical,
+and the context is limited to that.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
-from attnrewrite.capture.branches import LONGEST_PROOF
 from attnrewrite.ir.evaluate import Evaluator, last_holding, thresholds
-from attnrewrite.ir.nodes import ancestors, shape_of
-from attnrewrite.ir.program import Limit, Program
-from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.ir.program import Program
+from attnrewrite.patterns.mask_proof import MaskProof
+from attnrewrite.patterns.mask_terms import HIDDEN, Mask, Term
 from attnrewrite.patterns.rows import NeedsWholeMask, RowEvaluator
 from attnrewrite.patterns.rules import Mismatch
 
-HIDDEN = -5e3
-"""A bias below this hides a key. Old models use -1e4 in place of minus infinity."""
-
-_USUAL_PROOF = 2**15
+_USUAL_FIT, _LONGEST_FIT = 2**15, 2**21
 _LONGEST_WHOLE_MASK = 2**12
+_LONGEST_OF_ALL_LENGTHS = 512
+"""A mask that cannot be proved, and may follow the length, is computed at every length up to this one."""
 _ELEMENTS_AT_ONCE = 2**18
-_SAMPLED_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Term:
-    """One step applied to the scores."""
-
-    kind: str
-    table: Node | None = None
-    number: float = 0.0
-    outer: tuple[int, ...] = ()
-    """The scores' axes before [queries, keys] at this step, against which `table` broadcasts."""
-
-
-@dataclass(frozen=True)
-class Mask:
-    window: int = FULL
-    chunk: int = FULL
-    slopes: tuple[float, ...] = ()
-    rounded_slopes_gain: float | None = None
-
-    def as_spec(self) -> AttentionSpec:
-        fields = {
-            "native_window": self.window,
-            "native_chunk": self.chunk,
-            "rounded_slopes_gain": self.rounded_slopes_gain,
-        }
-        return AttentionSpec(0, 1, 1, 1, 1, 1.0, slopes=self.slopes, **fields)  # type: ignore[arg-type]
 
 
 def explain_mask(
     program: Program, terms: Sequence[Term], scale: float, dtype: torch.dtype, shifts_matter: bool
 ) -> Mask:
     """`shifts_matter` where sink logits make a bias count even if it is the same for a whole row."""
-    tables = [term.table for term in terms if term.table]
-    marks = thresholds(tables)
-    wanted = max(_USUAL_PROOF, 2 * max(marks, default=0) + 2)
+    trial = _Trial(program, terms, thresholds(term.table for term in terms if term.table), dtype, shifts_matter)
     try:
-        length = min(wanted, LONGEST_PROOF, program.limit.tokens)
-        mask = _Proof(program, terms, marks, dtype, shifts_matter, by_rows=True).run(length, scale)
+        mask = trial.fit(min(max(_USUAL_FIT, 2 * max(trial.marks, default=0) + 2), _LONGEST_FIT), scale)
     except NeedsWholeMask:
-        length = min(_LONGEST_WHOLE_MASK, program.limit.tokens)
-        mask = _Proof(program, terms, marks, dtype, shifts_matter, by_rows=False).run(length, scale)
-    if length <= max(marks, default=0):
-        program.limit = min(program.limit, Limit(length, "the model's mask could not be checked further"))
+        trial.by_rows = False
+        mask = trial.fit(_LONGEST_WHOLE_MASK, scale)
+
+    proof, wanted = MaskProof(program, terms, dtype, shifts_matter), program.limit.tokens
+    if (checked := proof.longest(mask, wanted)) < wanted:
+        longest = min(wanted, program.trial_length if trial.by_rows else _LONGEST_WHOLE_MASK)
+        # Under a fixed plan, the model's mask for the traced length is the one that counts.
+        if (program.fixed and program.traced_length <= longest) or proof.ignores_the_length(longest):
+            lengths = [program.traced_length if program.fixed else longest] if longest > checked else []
+        else:
+            lengths = list(range(max(checked + 1, program.start.tokens), min(wanted, _LONGEST_OF_ALL_LENGTHS) + 1))
+        for length in lengths:
+            trial.check_every_row(mask, length)
+        if (checked := max([checked, *lengths])) < wanted:
+            program.limit_to_trial(checked, "the model's mask")
     return mask
 
 
+def _not_explained(problem: str) -> Mismatch:
+    return Mismatch(f"the mask or bias is not causal with a window, chunks or ALiBi: {problem}")
+
+
 @dataclass
-class _Proof:
+class _Trial:
+    """Computes rows of the model's mask."""
+
     program: Program
     terms: Sequence[Term]
     marks: set[int]
     dtype: torch.dtype
     shifts_matter: bool
-    by_rows: bool
+    by_rows: bool = True
 
-    def run(self, length: int, scale: float) -> Mask:
-        whole = Evaluator(self.program, length)
-        mask = self._fit_slopes()
-        mask = self._fit_reach(whole, mask)
+    def fit(self, length: int, scale: float) -> Mask:
+        whole = Evaluator(self.program, min(length, self.program.limit.tokens))
+        mask = self._fit_reach(whole, self._fit_slopes())
         candidates = [mask]
         if mask.slopes:
             for gain in (scale, 1.0):
-                slopes = (torch.tensor(mask.slopes) / gain).bfloat16().tolist()
+                slopes = (torch.tensor(mask.slopes, dtype=torch.float32) / gain).bfloat16().tolist()
                 candidates.append(replace(mask, slopes=tuple(slopes), rounded_slopes_gain=gain))
-        short = [Evaluator(self.program, tokens) for tokens in (2, 5, 20, 67) if tokens < length]
+        lengths = range(self.program.start.tokens, whole.length)
+        short = [Evaluator(self.program, tokens) for tokens in (2, 5, 20, 67) if tokens in lengths]
         problems = []
         for candidate in candidates:
-            found = (self._difference(candidate, at, rows) for at in (*short, whole) for rows in self._rows(at.length))
+            found = (self._difference(candidate, at, self._likely_rows(at.length)) for at in (*short, whole))
             if (problem := next(filter(None, found), None)) is None:
                 return candidate
             problems.append(problem)
-        raise Mismatch(f"the mask or bias is not causal with a window, chunks or ALiBi: {problems[0]}")
+        raise _not_explained(problems[0])
+
+    def check_every_row(self, mask: Mask, length: int) -> None:
+        if problem := self._difference(mask, Evaluator(self.program, length), torch.arange(length)):
+            raise _not_explained(problem)
 
     def _bias(self, whole: Evaluator, rows: Tensor) -> tuple[Tensor, Tensor]:
         """What is added to the scores and what they are multiplied by, as [heads or 1, rows, keys]."""
         evaluator = RowEvaluator(whole, rows)
-        bias, gain = torch.zeros(1, len(rows), whole.length), torch.ones(1, 1, 1)
+        bias = torch.zeros(1, len(rows), whole.length, dtype=torch.float32)
+        gain = bias.new_ones(1, 1, 1)
         for term in self.terms:
             if term.kind == "causal":
                 bias = bias.masked_fill(torch.arange(whole.length) > rows[:, None], -math.inf)
@@ -121,14 +110,14 @@ class _Proof:
         return bias, gain
 
     def _fit_slopes(self) -> Mask:
-        bias, _ = self._bias(Evaluator(self.program, 2), torch.tensor([1]))
+        bias, _ = self._bias(Evaluator(self.program, self.program.start.tokens), torch.tensor([1]))
         slopes = bias[:, 0, 1] - bias[:, 0, 0]
         return Mask(slopes=tuple(slopes.tolist())) if slopes.any() and bool((slopes.abs() < -HIDDEN).all()) else Mask()
 
     def _fit_reach(self, whole: Evaluator, mask: Mask) -> Mask:
         def seen(row: int) -> Tensor:
             bias = self._bias(whole, torch.tensor([row]))[0][-1, 0, : row + 1]
-            return bias - bias[row] - (mask.slopes or (0,))[-1] * torch.arange(-row, 1) > HIDDEN
+            return bias - bias[row] - (mask.slopes or (0,))[-1] * torch.arange(-row, 1).float() > HIDDEN
 
         last = last_holding(lambda row: bool(seen(row)[0]), [1, whole.length - 1])
         if last is None:
@@ -136,24 +125,21 @@ class _Proof:
         # The first query that loses key 0 has either slid by one key or started a new chunk.
         return replace(mask, window=last + 1) if seen(last + 1)[1] else replace(mask, chunk=last + 1)
 
-    def _rows(self, length: int) -> Iterator[Tensor]:
-        tables = [term.table for term in self.terms if term.table]
-        stored = any(node.op == "get_attr" and len(shape_of(node)) > 1 for node in ancestors(tables))
-        if length <= 128 or (length <= _LONGEST_WHOLE_MASK and (stored or not self.by_rows)):
-            rows = torch.arange(length)  # Any one entry of a stored mask could be the odd one.
-        else:
-            near = [
-                mark * times + step for mark in self.marks | {length - 1} for times in (1, 2) for step in (-1, 0, 1)
-            ]
-            sampled = torch.randint(length, (_SAMPLED_ROWS,), generator=torch.Generator().manual_seed(0))
-            rows = torch.cat([torch.tensor(near), sampled]).unique()
-            rows = rows[rows < length]
-        yield from rows.split(max(1, _ELEMENTS_AT_ONCE // length))
+    def _likely_rows(self, length: int) -> Tensor:
+        """Where a wrong fit most likely shows, so that the refusal can give an example."""
+        if length <= 128:
+            return torch.arange(length)
+        near = [mark * times + step for mark in self.marks | {length - 1} for times in (1, 2) for step in (-1, 0, 1)]
+        return torch.tensor(sorted({row for row in near if row < length}))
 
     def _difference(self, mask: Mask, whole: Evaluator, rows: Tensor) -> str | None:
+        parts = rows.split(max(1, _ELEMENTS_AT_ONCE // whole.length))
+        return next(filter(None, (self._difference_in(mask, whole, part) for part in parts)), None)
+
+    def _difference_in(self, mask: Mask, whole: Evaluator, rows: Tensor) -> str | None:
         spec, keys = mask.as_spec(), torch.arange(whole.length)
         bias, gain = self._bias(whole, rows)
-        expected = spec.bias(rows, keys) if mask.slopes else torch.zeros(1, len(rows), whole.length)
+        expected = spec.bias(rows, keys) if mask.slopes else bias.new_zeros(1, len(rows), whole.length)
         own, expected_own = (x.gather(2, rows[:, None].expand(len(x), -1, 1)) for x in (bias, expected))
         tolerance = 4 * torch.finfo(self.dtype).eps * (bias.abs() + own.abs())
         if not self.shifts_matter:

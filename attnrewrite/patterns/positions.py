@@ -1,31 +1,23 @@
 """Makes the graph's tables (RoPE angles, position embeddings) functions of a new `positions` input.
 
 A traced graph counts its tokens from 0 with `arange`, slices of a buffer or a running sum. Each of those is lifted
-to read `positions`, and the lifted tables are compared with the model's own at several lengths.
+to read `positions`. What is built on them must then treat each position by itself, and never read the length.
 """
-
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.capture.branches import limit_while
 from attnrewrite.capture.convert import Unexplained
+from attnrewrite.capture.lengths import narrow_to_steady
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.evaluate import Evaluator, at_positions, last_holding, thresholds
+from attnrewrite.ir.evaluate import Evaluator, at_positions, last_holding
 from attnrewrite.ir.nodes import (
     TOKENS,
     Varies,
     ancestors,
-    arguments,
-    aten,
     describe,
-    dtype_of,
     is_tensor,
-    op_name,
-    operand,
     shape_of,
     token_axes,
     varies,
@@ -33,10 +25,10 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.ir.specs import FULL
+from attnrewrite.patterns.counting import from_positions, shorten_spare_rows
+from attnrewrite.patterns.tokenwise import check_tokenwise
 
-_USUAL_PROOF = 1100
-_LONGEST_PROOF = 2**17
-_INDEX_OPERAND = {"embedding": 1, "gather": 2, "index_select": 2, "index": 1}
+_NOT_BY_POSITION = "it is not a function of each token's position alone"
 
 
 def position_tables(program: Program) -> list[Node]:
@@ -51,8 +43,8 @@ def position_tables(program: Program) -> list[Node]:
     ]
 
 
-def lift_positions(program: Program, fixed: bool) -> None:
-    """With `fixed`, what depends on the total length keeps its value for the traced length, at every length."""
+def lift_positions(program: Program) -> None:
+    shorten_spare_rows(program)
     original = program.copy()
     own_tables = dict(zip(position_tables(program), position_tables(original), strict=True))
     positions = Editor(program, program.logits).add_input("positions", [TOKENS], torch.int64, Varies.WITH_POSITION)
@@ -61,21 +53,21 @@ def lift_positions(program: Program, fixed: bool) -> None:
     summaries |= set(filter(_is_summary, own_tables))
 
     # Both are worked out before the first edit, while the graph still counts from 0.
-    replacements = {node: _frozen(program, node, fixed) for node in summaries}
-    local_indices = [node for node in needed if _reads_own_rows(program, node)]
-    replacements |= {node: lifted for node in needed if (lifted := _lifted(program, node, positions))}
+    replacements = {node: _frozen(program, node) for node in summaries}
+    replacements |= {node: lifted for node in sorted(needed) if (lifted := from_positions(program, node, positions))}
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
-    for node in local_indices:
-        _index_locally(program, node)
 
     lifted_tables = {replacements.get(node, node): own for node, own in own_tables.items()}
     # A table that ends where the model's code branches may be one that the branch rebuilds, so the branch goes first.
     program.limit = min(program.limit, _table_end(program, list(lifted_tables)))
-    for length in _proof_lengths(original, program.limit, fixed):
-        _compare(program, Evaluator(original, length), lifted_tables)
+    _compare(program, Evaluator(original, min(program.traced_length, program.limit.tokens)), lifted_tables)
     _fold_constants(program)
     simplify(program)
+    try:
+        check_tokenwise(program, Varies.WITH_POSITION)
+    except Unexplained as error:
+        raise Unexplained(error.node, _NOT_BY_POSITION) from None
 
 
 def _is_summary(node: Node) -> bool:
@@ -83,64 +75,12 @@ def _is_summary(node: Node) -> bool:
     return varies(node) is Varies.WITH_POSITION and is_tensor(node) and not token_axes(shape_of(node))
 
 
-def _frozen(program: Program, node: Node, fixed: bool) -> Node:
-    value = Evaluator(program, program.traced_length)(node)
-
-    def unchanged(length: int) -> bool:
-        return torch.equal(Evaluator(program, length)(node), value)
-
-    if fixed:
+def _frozen(program: Program, node: Node) -> Node:
+    if program.fixed:
         program.limit = min(program.limit, Limit(program.traced_length, "the plan fixed the model's arithmetic there"))
     else:
-        program.limit = min(program.limit, limit_while(unchanged, thresholds([node]), program, describe(node), fixed))
-    return Editor(program, node).constant("frozen", value)
-
-
-def _lifted(program: Program, node: Node, positions: Node) -> Node | None:
-    """`node` in terms of `positions`, if it is one of the ways to count tokens."""
-    axes = token_axes(shape_of(node)) if is_tensor(node) else []
-    if len(axes) != 1 or shape_of(node)[axes[0]] != TOKENS:
-        return None
-    editor, name = Editor(program, node), op_name(node)
-    if name == "arange":
-        first, second = Evaluator(program, 2)(node).tolist()
-        steps = editor.emit(aten.mul.Tensor, editor.cast(positions, dtype_of(node)), second - first)
-        return editor.emit(aten.add.Tensor, steps, first) if first else steps
-    if name == "slice" and not token_axes(shape_of(operand(node))):
-        first = arguments(node)["start"] or 0
-        if isinstance(first, int) and first >= 0 and arguments(node)["step"] == 1:
-            rows = editor.emit(aten.add.Tensor, positions, first) if first else positions
-            return editor.emit(aten.index_select.default, operand(node), axes[0], rows)
-    if name == "cumsum" and arguments(node)["dim"] % len(shape_of(node)) == axes[0]:
-        # Right for a sum of equal steps, as over a mask of ones. The comparison catches any other.
-        counts = editor.reshape(
-            editor.emit(aten.add.Tensor, positions, 1), [TOKENS, *[1] * len(shape_of(node)[axes[0] + 1 :])]
-        )
-        return editor.cast(editor.emit(aten.mul.Tensor, operand(node), counts), dtype_of(node))
-    return None
-
-
-def _index_of(node: Node) -> Node | None:
-    index: Any = node.args[_INDEX_OPERAND[op_name(node)]] if op_name(node) in _INDEX_OPERAND else None
-    if isinstance(index, list):
-        following = [item for item in index if item is not None and token_axes(shape_of(item))]
-        return following[0] if len(following) == 1 else None
-    return index if isinstance(index, Node) else None
-
-
-def _reads_own_rows(program: Program, node: Node) -> bool:
-    """Whether `node` looks positions up in a table that has just one row a token, as in cos[:length][positions]."""
-    index = _index_of(node)
-    if index is None or not token_axes(shape_of(operand(node))):
-        return False
-    return torch.equal(Evaluator(program, program.traced_length)(index).flatten(), torch.arange(program.traced_length))
-
-
-def _index_locally(program: Program, node: Node) -> None:
-    index, editor = _index_of(node), Editor(program, node)
-    assert index is not None
-    rows = editor.emit(aten.arange.default, program.length, device=program.device)
-    node.replace_input_with(index, editor.reshape(rows, shape_of(index)))
+        narrow_to_steady(program, node, describe(node))
+    return Editor(program, node).constant("frozen", Evaluator(program, program.traced_length)(node))
 
 
 def _table_end(program: Program, tables: list[Node]) -> Limit:
@@ -164,16 +104,8 @@ def _table_end(program: Program, tables: list[Node]) -> Limit:
     )
 
 
-def _proof_lengths(original: Program, limit: Limit, fixed: bool) -> Iterator[int]:
-    if fixed:
-        yield original.traced_length
-        return
-    marks = thresholds(position_tables(original))
-    yield from (2, 5, original.traced_length)
-    yield min(max(_USUAL_PROOF, 2 * max(marks, default=0) + 2), _LONGEST_PROOF, limit.tokens)
-
-
 def _compare(program: Program, own: Evaluator, tables: dict[Node, Node]) -> None:
+    """Holds the lifted tables, at shuffled positions, to the model's own."""
     shuffled = torch.randperm(own.length, generator=torch.Generator().manual_seed(0))[:61]
     positions = torch.cat([shuffled, torch.tensor([own.length - 1, 0])])
     lifted = at_positions(program, positions)
@@ -186,7 +118,7 @@ def _compare(program: Program, own: Evaluator, tables: dict[Node, Node]) -> None
             expected, got = expected.unique(), got.unique()
             expected = expected[:1] if len(expected) == 1 else expected[:0]
         if not _close(got, expected):
-            raise Unexplained(table, "it is not a function of each token's position alone")
+            raise Unexplained(table, _NOT_BY_POSITION)
 
 
 def _close(got: Tensor, expected: Tensor) -> bool:

@@ -1,24 +1,28 @@
 """From a model to its attention graph: capture, rules, and the proofs that nothing else mixes tokens."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import entry_points
 
-from torch import nn
+import torch
 from torch.fx import Node
 
 from attnrewrite.capture.convert import Unexplained
-from attnrewrite.capture.opaque import NotTokenwise, Stub, make_stubs, quantised_modules
+from attnrewrite.capture.opaque import Stub, make_stubs
+from attnrewrite.capture.token_guard import NotTokenwise
 from attnrewrite.capture.trace import Request, Untraceable, capture
-from attnrewrite.capture.twin import device_of
+from attnrewrite.capture.twin import device_of, quantised_modules
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns import attention, experts, rope, spellings
 from attnrewrite.patterns.positions import lift_positions
+from attnrewrite.patterns.regimes import widest
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules
 from attnrewrite.patterns.tokenwise import check_tokenwise
+from attnrewrite.tracing_lock import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"
 BUILT_IN = (
@@ -48,24 +52,38 @@ def all_rules(given: Sequence[Rule]) -> list[Rule]:
 
 
 def recognize(request: Request, rules: Sequence[Rule]) -> Program:
-    model = request.model
+    with TRACING, torch.autocast(device_of(request.model).type, enabled=False):
+        program, request = _with_opaque_calls(request, rules)
+        if not request.fixed:
+            program = widest(program, lambda length: _elsewhere(replace(request, length=length), rules))
+    if request.stubs:
+        program.notes.append(f"{len(request.stubs)} modules stay opaque calls, such as {min(request.stubs)}.")
+    return program
+
+
+def _elsewhere(request: Request, rules: Sequence[Rule]) -> Program | None:
+    # Past the end of a stored table, the model itself would fail, and so may any part of its graph.
+    with suppress(Untraceable, Unexplained, UnsupportedModel, RuntimeError, IndexError):
+        return _recognize(request, rules)
+    return None
+
+
+def _with_opaque_calls(request: Request, rules: Sequence[Rule]) -> tuple[Program, Request]:
+    """The program, and the request with the stubs that it needed."""
     try:
-        stubs = make_stubs(model, quantised_modules(model), device_of(model))
-    except NotTokenwise:
-        raise UnsupportedModel("a module with quantised weights does not treat each token by itself") from None
+        stubs = make_stubs(request.model, quantised_modules(request.model), request.trial_length)
+    except NotTokenwise as error:
+        raise UnsupportedModel(f"a module with quantised weights {error}") from None
     while True:
+        request = replace(request, stubs=stubs)
         try:
-            program = _recognize(replace(request, stubs=stubs), rules)
+            return _recognize(request, rules), request
         except Untraceable as error:
-            stubs = _hide(model, stubs, error.module, f"{error.module or 'the top module'}: {error.reason}.", error)
+            stubs = _hide(request, error.module, f"{error.module or 'the top module'}: {error.reason}.", error)
         except Unexplained as error:
             if not error.routing:
                 raise UnsupportedModel(_refusal(error)) from None
-            stubs = _hide(model, stubs, module_of(error.node), _refusal(error), None)
-        else:
-            if stubs:
-                program.notes.append(f"{len(stubs)} modules stay opaque calls, such as {min(stubs)}.")
-            return program
+            stubs = _hide(request, module_of(error.node), _refusal(error), None)
 
 
 def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
@@ -74,29 +92,30 @@ def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
     check_tokenwise(program)
     if not program.attentions():
         raise UnsupportedModel("the model has no attention to rewrite")
-    lift_positions(program, fixed=request.horizon is not None)
+    lift_positions(program)
     for layer, node in enumerate(program.attentions()):
         ops.update_spec(node, layer=layer)
     return program
 
 
-def _hide(
-    model: nn.Module, stubs: dict[str, Stub], path: str, refusal: str, cause: Exception | None
-) -> dict[str, Stub]:
+def _hide(request: Request, path: str, refusal: str, cause: Exception | None) -> dict[str, Stub]:
     """Make opaque the smallest token-wise module around `path`, along with all others of its type."""
+    model, stubs, faults = request.model, request.stubs, []
     has_weights = not any(weight.is_meta for weight in model.parameters())
     while path and has_weights:
         kind = type(dict(model.named_modules(remove_duplicate=False)).get(path))
         added = {name for name, module in model.named_modules() if type(module) is kind} - set(stubs)
         kept = {name for name in stubs if not name.startswith(tuple(f"{outer}." for outer in added))}
         try:
-            if added and added & set(found := make_stubs(model, kept | added, device_of(model))):
+            if added and added & set(found := make_stubs(model, kept | added, request.trial_length)):
                 return found
-        except (NotTokenwise, RuntimeError, IndexError, TypeError, ValueError):
+        except NotTokenwise as error:
+            faults.append(f": {path} {error}")
+        except Exception:  # Given a few tokens by themselves, a module's own code can raise anything.
             pass
         path = path.rpartition(".")[0]
     raise UnsupportedModel(
-        f"{refusal} No module around it treats each token by itself, so none can stay opaque."
+        f"{refusal} No module around it treats each token by itself, so none can stay opaque{''.join(faults[:1])}."
     ) from cause
 
 

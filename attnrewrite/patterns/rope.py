@@ -9,8 +9,10 @@ from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import (
     Varies,
     ancestors,
+    arguments,
     aten,
     dtype_of,
+    grows,
     is_cast,
     op_name,
     operand,
@@ -100,8 +102,18 @@ def _probe(match: Match, source: Node, *nodes: Node) -> list[Tensor]:
     between = ancestors(nodes, stop=lambda node: node is source or varies(node) is not Varies.WITH_TOKENS)
     if any(op_name(node) not in _MOVES for node in between):
         raise Mismatch("the two terms do not come from one tensor")
+    if any(map(_moves_between_tokens, between)):
+        raise Mismatch("the second term takes values from other tokens")
     evaluate = Evaluator(match.program, PROBE_LENGTH, {source: random_like(value_of(source), PROBE_LENGTH)})
     return [evaluate(node) for node in nodes]
+
+
+def _moves_between_tokens(node: Node) -> bool:
+    """A short probe could miss it: a roll by the probe's length does nothing."""
+    shape, given = shape_of(node.all_input_nodes[0]), arguments(node)
+    if op_name(node) in ("flip", "roll"):
+        return any(grows(shape[axis]) for axis in given["dims"] or range(len(shape)))
+    return op_name(node) in ("slice", "select", "cat") and grows(shape[given["dim"]])
 
 
 def _join(match: Match, first: Node, second: Node, pairing: Pairing) -> Node:

@@ -50,9 +50,12 @@ def positions_from_padding(match: Match) -> Node:
     """RoBERTa numbers its tokens by counting those that are not padding, and padding never reaches our graph."""
     if match["ids"] is not match.program.tokens:
         raise Mismatch("it counts something other than the input tokens")
-    real = match["real"]
+    real, padding = match["real"], int(match.number(match["padding"]))
+    if match.program.padding_id not in (None, padding):
+        raise Mismatch("the model leaves a second token out of a count")
     ones = match.full(shape_of(real), True, dtype_of(real))
     real.prepend(ones)
     real.replace_all_uses_with(ones)
-    match.program.notes.append(f"Token {match['padding']} takes a position like any other unless the mask hides it.")
+    match.program.padding_id = padding
+    match.program.notes.append(f"The model does not count token {padding}, so the mask must hide it.")
     return match.emit(aten.cumsum.default, *match.anchor.args, **match.anchor.kwargs)

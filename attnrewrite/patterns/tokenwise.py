@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
@@ -17,18 +18,23 @@ from attnrewrite.ir.nodes import (
     Varies,
     arguments,
     aten,
+    describe,
+    grows,
     is_pointwise,
     is_tensor,
     op_name,
     operand,
     shape_of,
+    size_at,
     token_axes,
     value_of,
     varies,
 )
 from attnrewrite.ir.program import Program
 
-_TRIAL_LENGTHS = (7, 11, 13, 17, 19, 23)
+_SHAPES = ("reshape", "permute", "expand", "repeat", "repeat_interleave", "slice", "cat", "stack", "full")
+"""These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""
+_TRIED_ANYWAY = ("scaled_dot_product_attention",)
 _ROUTING = ("sort", "argsort", "histc", "bincount", "index", "index_add", "index_put", "index_copy", "one_hot")
 _OURS = (ops.attention, ops.rope, ops.expand_heads)
 _ROW_OPERAND = {aten.linear.default: 0, aten.matmul.default: 0, aten.addmm.default: 1, aten.embedding.default: 1}
@@ -38,16 +44,25 @@ Run = int
 either side by side (a run of that many) or in repeats of the whole sequence (a run of 1)."""
 
 
-def check_tokenwise(program: Program) -> None:
+def check_tokenwise(program: Program, kind: Varies = Varies.WITH_TOKENS) -> None:
+    """Checks the tensors made from the tokens, or else those made from lifted positions."""
     runs: dict[Node, Run] = {}
     tried: dict[str, Run | None] = {}
     for node in program.graph.nodes:
-        if node.op == "output" or varies(node) is not Varies.WITH_TOKENS:
+        if node.op == "output":
             continue
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and op_name(node) not in _TRIED_ANYWAY:
+            raise Unexplained(node, "it draws random numbers")
         shapes = [tuple(tensor.shape) for tensor in _tensors(value_of(node))]
+        if varies(node) is not kind or (kind is Varies.WITH_POSITION and not shapes):
+            continue
         if any(len(token_axes(shape)) > 1 for shape in shapes):
             raise Unexplained(
                 node, "it relates tokens to each other, and is not part of any attention that a rule knows"
+            )
+        if op_name(node) == "cat" and (added := sum(size_at(size, 0) for size in shapes[0] if grows(size))) > 0:
+            raise Unexplained(
+                node, f"it adds {added} rows to the tokens, as a shift or a prefix of virtual tokens does"
             )
         run = _known_run(node, runs) if shapes and all(map(_has_one_token_axis, shapes)) else 0
         if run is None:
@@ -79,15 +94,20 @@ def _is_used_as_it_is(node: Node) -> bool:
 
 
 def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
-    """The run of ops that need no trial, among them all that read large weights."""
+    """The run of ops that need no trial, among them all that read large weights. 0 if the op is sure to mix."""
     if node.op != "call_function" or node.target in _OURS:
         return 1
     moving = [used for used in node.all_input_nodes if used in runs]
     if op_name(node) == "getitem" or node.target is ops.routed_linear:
         return runs[moving[0]] if len({runs[used] for used in moving}) == 1 else 0
     others = [used for used in node.all_input_nodes if used not in runs]
-    if is_pointwise(node) and all(map(is_tensor, others)) and len({runs[used] for used in moving}) == 1:
-        return runs[moving[0]] if torch.Tag.nondeterministic_seeded not in node.target.tags else 0  # type: ignore[union-attr]
+    reads_length = not all(map(is_tensor, others))
+    if op_name(node) not in _SHAPES and (reads_length or _works_along_tokens(node)):
+        return 0
+    if op_name(node) == "full" and isinstance(node.args[1], Node):
+        return 0
+    if is_pointwise(node) and len({runs[used] for used in moving}) == 1:
+        return runs[moving[0]]
     if node.target in _ROW_OPERAND and all(varies(used) <= Varies.WITH_WEIGHTS for used in others):
         rows = operand(node, _ROW_OPERAND[node.target])
         by_row = node.target is aten.embedding.default or not token_axes(shape_of(rows)[-1:])
@@ -96,15 +116,38 @@ def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
     return None
 
 
+def _named_axes(node: Node) -> list[int] | None:
+    """The axes along which an op works, if it names them."""
+    given = arguments(node) if hasattr(node.target, "_schema") else {}
+    axes = given.get("dim", given.get("dims"))
+    return [axes] if isinstance(axes, int) else axes or None
+
+
+def _works_along_tokens(node: Node) -> bool:
+    first = shape_of(node.all_input_nodes[0]) if node.all_input_nodes else ()
+    return bool(first) and any(grows(first[axis]) for axis in _named_axes(node) or ())
+
+
+def _trial_length(program: Program, node: Node) -> int:
+    """A prime past every number that could be a distance between tokens, such as a padding or a dilation."""
+    numbers = [abs(number) for number in tree_leaves([*node.args, *node.kwargs.values()]) if isinstance(number, int)]
+    if getattr(node.target, "namespace", "aten") != "aten":
+        program.limit_to_trial(program.trial_length, describe(node))  # Nothing is known of another library's op.
+        return int(sympy.nextprime(program.trial_length))
+    if op_name(node) in (*_SHAPES, "layer_norm", "rms_norm", "one_hot", "embedding") or _named_axes(node):
+        divides_none = (n for n in sympy.primerange(7, 2**10) if all(number % n for number in numbers if number))
+        return int(next(divides_none))
+    if (farthest := max(numbers, default=0)) > program.trial_length:
+        raise Unexplained(node, f"it may relate tokens as far as {farthest:,} apart", routing=True)
+    return int(sympy.nextprime(2 * farthest + 6))
+
+
 def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     """Run the op on random inputs, whole and then one token at a time, and find the run for which both agree."""
     if not all(_has_one_token_axis(shape_of(used)) for used in node.all_input_nodes if _follows_tokens(used)):
         return None
-    # A roll by a multiple of the length would go unseen.
-    numbers = [
-        number for number in tree_leaves([*node.args, *node.kwargs.values()]) if isinstance(number, int) and number
-    ]
-    length = next((length for length in _TRIAL_LENGTHS if all(number % length for number in numbers)), 29)
+    length = _trial_length(program, node)
+    tokens = sorted({*range(0, length, length // 32 + 1), length - 1})
     evaluate = Evaluator(program, length)
     whole = {
         used: evaluate(used) if _is_used_as_it_is(used) else random_like(value_of(used), length, seed)
@@ -124,7 +167,7 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
         together = call(whole, length)
         alone = [
             call({used: _token(x, shape_of(used), runs.get(used, 1), token, length) for used, x in whole.items()}, 1)
-            for token in range(length)
+            for token in tokens
         ]
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return None
@@ -133,7 +176,7 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     for run in (run for run in range(entries, 0, -1) if entries % run == 0):
         if all(
             _same(_token(full, shape, run, token, length), single)
-            for token, singles in enumerate(alone)
+            for token, singles in zip(tokens, alone, strict=True)
             for full, shape, single in zip(together, shapes, singles, strict=True)
         ):
             return run

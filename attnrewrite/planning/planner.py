@@ -13,7 +13,7 @@ from attnrewrite.capture.trace import Request
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.files import PathLike
 from attnrewrite.hf.internals import trained_length
-from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.base import Pass, run_passes
@@ -94,7 +94,8 @@ def plan_model(
     embedded: Tensor | None = None,
     rank: int = 0,
 ) -> Planned:
-    request = Request(model, embedded=embedded)
+    wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
+    request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
     program = recognize(request, rules)
     passes = [ShareHeads(expand=plan.gqa.mode == "expand"), InsertCache(), SelectRows()]
     planned = Planned(model, plan, rules, program, find_layers(program), passes, notes=list(program.notes))
@@ -111,7 +112,7 @@ def plan_model(
     in_cache = window.sinks + window.spans[0][0] if window and window.cache_positions else FULL
     horizon = min(in_cache, plan.buckets.max_length or FULL)
     if program.limit.tokens < horizon < FULL and program.limit.movable:
-        program = _at_horizon(planned, replace(request, horizon=horizon))
+        program = _at_horizon(planned, replace(request, length=horizon, fixed=True))
     if in_cache <= program.limit.tokens < FULL:
         program = replace(program, limit=Limit())
     planned.stages = {"rules": program, **dict(run_passes(program, passes))}
@@ -125,12 +126,12 @@ def _at_horizon(planned: Planned, request: Request) -> Program:
         program = recognize(request, planned.rules)
     except UnsupportedModel:
         return stuck  # It cannot go that far either, and the limit found so far says why.
-    if planned.window and planned.window.cache_positions and why_positions_are_absolute(program):
+    if planned.window and planned.window.cache_positions and why_positions_are_absolute(program, request.length):
         return stuck
-    planned.horizon = request.horizon
+    planned.horizon = request.length
     planned.notes.append(
         f"The model changes its arithmetic past {planned.found.limit.tokens:,} tokens. "
-        f"The plan fixes it as it is at {request.horizon:,} tokens, for shorter inputs too."
+        f"The plan fixes it as it is at {request.length:,} tokens, for shorter inputs too."
     )
     return program
 
@@ -144,8 +145,10 @@ def _plan_window(planned: Planned, window: Window) -> None:
         reason = "the plan says so"
     elif window.file:
         reason = "MoA and DuoAttention plans are made for them"
+    elif len(sizes) > 1:
+        reason = "the heads have different sizes"
     else:
-        reason = "the heads have different sizes" if len(sizes) > 1 else why_positions_are_absolute(planned.found) or ""
+        reason = why_positions_are_absolute(planned.found, sinks + max(sizes)) or ""
     if reason and window.positions == "cache":
         raise PlanError(
             'window.positions = "cache" needs one size, and scores that depend on distance alone. '

@@ -21,7 +21,7 @@ from attnrewrite.patterns.recognize import all_rules
 from attnrewrite.plan import Buckets, Plan, Window
 from attnrewrite.planning.planner import EXACT_PASSES, apply_passes, plan_model
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.selfcheck import check_against_model
+from attnrewrite.selfcheck import SelfCheck
 from attnrewrite.tools.corpus import Progress, no_progress, token_ids
 from attnrewrite.tools.profile import Probe, Profiler
 from attnrewrite.tools.quality import divergences
@@ -165,7 +165,7 @@ class _Trial:
 
     def __init__(self, model: nn.Module, base: Plan, rules: Sequence[Rule], length: int) -> None:
         planned = plan_model(model, Plan(), all_rules(rules))
-        check_against_model(model, planned.found)
+        SelfCheck(planned).run()
         self.found, self.layers, self.length = planned.found, planned.layers, length
         self.backend = load_backend(base.backend, self.found.device)
         self.layer_of_head = [index for index, layer in enumerate(self.layers) for _ in range(layer.kv_heads)]
@@ -192,7 +192,9 @@ class _Trial:
             )
             uniform = len({span for heads in spans for span in heads}) == 1
             passes.append(
-                SlideWindow(spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found))
+                SlideWindow(
+                    spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found, self.length)
+                )
             )
         return Runner(apply_passes(self.found, passes), self.backend, Buckets(size=_SLOT_STEP))
 

@@ -12,7 +12,7 @@ def _capture_each_model_once(monkeypatch):
     recognize = planner.recognize
 
     def remembered(request, rules):
-        key = (request.model, next(request.model.parameters()).dtype, request.horizon, request.embedded is None)
+        key = (request.model, next(request.model.parameters()).dtype, request.length, request.embedded is None)
         if key not in _captured:
             _captured[key] = recognize(request, rules)
         return _captured[key]

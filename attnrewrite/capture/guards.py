@@ -1,0 +1,59 @@
+"""What a trace took the length to be, and where in the model's code it did."""
+
+from collections import Counter
+from pathlib import Path
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from attnrewrite.capture.formulas import Assumption, shown
+from attnrewrite.capture.sites import module_path
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.ir.nodes import arguments, descendants, op_name, operand, shape_of, value_of
+
+
+def length_guards(length: torch.SymInt) -> list[Assumption]:
+    """What the model's Python, and torch's own, took the length to be."""
+    found = {}
+    for guard in length.node.shape_env.guards:
+        if guard.expr.free_symbols == {length.node._expr}:
+            place = guard.sloc.framework_loc
+            in_torch = isinstance(place, str) or Path(place.filename).is_relative_to(Path(torch.__file__).parent)
+            code = "the model's code" if in_torch else f"{Path(place.filename).name}, line {place.lineno}"
+            what = f"{code} (it assumed {shown(guard.expr)})"
+            found[guard.expr] = Assumption(guard.expr, what, in_torch and isinstance(guard.expr, sympy.Ne))
+    return list(found.values())
+
+
+def one_length_only(source: Node, length: int) -> UnsupportedModel:
+    """The refusal for a trace, with the token input `source`, in which the length is no longer a symbol."""
+
+    def takes_one_token(node: Node) -> bool:
+        is_cut = op_name(node) in ("select", "slice", "unbind", "split", "chunk")
+        if not is_cut or shape_of(operand(node))[-2:] == (length, length):  # Rows of scores are not tokens.
+            return False
+        axis, result = arguments(node)["dim"], tree_leaves(value_of(node))[0]
+        return bool(
+            shape_of(operand(node))[axis] == length and result.numel() * length == value_of(operand(node)).numel()
+        )
+
+    def takes_only_a_shape(node: Node) -> bool:
+        return op_name(node) == "sym_size" or op_name(node).startswith("new_") or op_name(node).endswith("_like")
+
+    picks = list(filter(takes_one_token, descendants([source], stop=takes_only_a_shape)))
+    if sum(len(tree_leaves(value_of(node))) for node in picks) >= length:
+        return UnsupportedModel(
+            f"{Counter(map(module_path, picks)).most_common(1)[0][0] or 'the model'} takes the tokens one by one in "
+            "a Python loop. A cache of keys and values cannot hold the state of a recurrence."
+        )
+    guards = value_of(source).fake_mode.shape_env.guards
+    places = (guard.sloc.framework_loc for guard in guards if isinstance(guard.expr, sympy.Eq))
+    code = next(
+        (f"{Path(at.filename).name}, line {at.lineno}" for at in places if not isinstance(at, str)), "the model"
+    )
+    return UnsupportedModel(
+        f"{code} turns the length into a plain number, as int() and range() do, so the trace holds for one length "
+        "only. Compute it with tensor ops, such as torch.arange(length), and with the size as torch gives it."
+    )

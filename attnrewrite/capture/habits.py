@@ -1,0 +1,59 @@
+"""Lets a trace follow two habits of published models that torch.export loses or refuses."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._export.verifier import Verifier
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+
+class DataAssignments(TorchFunctionMode):
+    """After `weight.data = value`, whatever reads the weight gets the value. Export drops the assignment unseen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.assigned: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            self.assigned[id(args[0])] = args[0], self._current(args[1])
+            return None
+        if self.assigned:
+            args, kwargs = tree_map_only(Tensor, self._current, (args, kwargs))
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        return self.assigned[id(tensor)][1] if id(tensor) in self.assigned else tensor
+
+
+@contextmanager
+def symbolic_math() -> Iterator[None]:
+    """Keeps the length a symbol through `math.log`, `log2` and `sqrt`, which would turn it into a plain number."""
+    log, log2, sqrt = math.log, math.log2, math.sqrt
+
+    def is_symbol(x: Any) -> bool:
+        return isinstance(x, torch.SymInt | torch.SymFloat)
+
+    def symbolic_log2(x: Any) -> Any:
+        return torch._sym_log2(torch.sym_float(x)) if is_symbol(x) else log2(x)  # type: ignore[attr-defined]
+
+    def symbolic_log(x: Any, *base: Any) -> Any:
+        return symbolic_log2(x) / log2(*base or [math.e]) if is_symbol(x) else log(x, *base)
+
+    def symbolic_sqrt(x: Any) -> Any:
+        return torch.sym_sqrt(x) if is_symbol(x) else sqrt(x)
+
+    with (
+        mock.patch.multiple(math, log=symbolic_log, log2=symbolic_log2, sqrt=symbolic_sqrt),
+        # Export traces the logarithm well, and then finds that its file format has no such operator.
+        mock.patch.object(Verifier, "_check_graph_module", lambda *_: None),
+    ):
+        yield

@@ -1,0 +1,129 @@
+"""Undoes what a trace or a trial run does to the caller's model.
+
+A twin is not enough: it shares the weights, and a closure, such as a wrapped `forward`, leads back to the original.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from attnrewrite.capture.twin import make_twin, quantised_modules
+from attnrewrite.tracing_lock import TRACING
+
+_LARGEST_COPY = 2**16
+
+
+def _containers(module: nn.Module) -> list[Any]:
+    """The dicts and lists in which a module keeps its attributes, weights, buffers and hooks."""
+    return [vars(module), *(value for value in vars(module).values() if isinstance(value, dict | list))]
+
+
+def _entries(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+@contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[None]:
+    held = [(container, _entries(container)) for module in _plain_modules(model) for container in _containers(module)]
+    memory = [(tensor, tensor.data) for tensor in _plain_tensors(model)]
+    try:
+        yield
+    finally:
+        for container, before in held:
+            if [(key, id(value)) for key, value in _entries(container)] != [(key, id(value)) for key, value in before]:
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(before)
+                else:
+                    container.extend(value for _, value in before)
+        for tensor, data in memory:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+
+
+class State:
+    """What a module holds now, to tell later whether running it has changed any of that."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.held = module, dict(self._contents(module))
+        # Weights are too large to copy, and writes to them are undone, which the self-check then notices.
+        small = ((name, x) for name, x in self.held.items() if _is_plain(x) and x.numel() <= _LARGEST_COPY)
+        self.values = {name: x.clone() for name, x in small}
+
+    def first_change(self, kinds: Any = object) -> str | None:
+        """The name of an attribute of these kinds that has changed."""
+        for name, value in self._contents(self.module):
+            before = self.held.get(name)
+            if name in self.values and isinstance(value, Tensor):
+                same = value.shape == before.shape and bool(value.eq(self.values[name]).logical_or(value.isnan()).all())  # type: ignore[union-attr]
+            else:
+                same = value is before or (
+                    isinstance(value, int | float | str) and type(value) is type(before) and value == before
+                )
+            if isinstance(value, kinds) and not same:
+                return name
+        return None
+
+    @staticmethod
+    def _contents(root: nn.Module) -> Iterator[tuple[str, Any]]:
+        for path, module in root.named_modules(prefix=type(root).__name__):
+            for name, value in vars(module).items():
+                if not isinstance(value, dict | list):
+                    yield f"{path}.{name}", value
+                    continue
+                prefix = path if name in ("_parameters", "_buffers", "_modules") else f"{path}.{name}"
+                yield from ((f"{prefix}.{key}", item) for key, item in _entries(value))
+
+
+class UndoneWrites(TorchDispatchMode):
+    """Copies a weight's memory just before an op first writes to it, and puts the copy back at the end."""
+
+    def __init__(self, tensors: Collection[Tensor]) -> None:
+        super().__init__()
+        self.watched = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        self.copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, func._schema  # type: ignore[attr-defined]
+        for index, argument in enumerate(schema.arguments if schema.is_mutable else ()):
+            given = args[index] if index < len(args) else kwargs.get(argument.name)
+            for tensor in filter(_is_plain, tree_leaves(given) if argument.is_write else ()):
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() in self.watched and storage.data_ptr() not in self.copies:
+                    self.copies[storage.data_ptr()] = storage, storage.clone()
+        return func(*args, **kwargs)
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        for storage, copy in self.copies.values():
+            storage.copy_(copy)
+
+
+@contextmanager
+def trial_twin(model: nn.Module) -> Iterator[nn.Module]:
+    """A twin to run on real inputs. It is good inside the block only, since some models rewrite their weights."""
+    with TRACING, torch.no_grad(), attributes_restored(model):
+        twin = make_twin(model, [model.get_submodule(path) for path in quantised_modules(model)])
+        with UndoneWrites(_plain_tensors(model)):
+            yield twin
+
+
+def _plain_modules(model: nn.Module) -> list[nn.Module]:
+    # A quantised layer may repack itself on its first call, and half of that cannot be undone.
+    quantised = quantised_modules(model)
+    return [module for path, module in model.named_modules() if path not in quantised]
+
+
+def _plain_tensors(model: nn.Module) -> list[Tensor]:
+    owned = (chain(module.parameters(False), module.buffers(False)) for module in _plain_modules(model))
+    return list(filter(_is_plain, chain.from_iterable(owned)))
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
