@@ -189,6 +189,7 @@ def test_counts_that_are_too_large_together_are_refused():
         fast.generate(ids, num_beams=1000, max_new_tokens=2**24)
     with pytest.raises(InputError, match="max_new_tokens is -1"):
         fast.stream(ids, max_new_tokens=-1)
+    assert [len(list(fast.stream(ids, max_new_tokens=count))) for count in (0, 2.0, torch.tensor(3))] == [0, 2, 3]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])

@@ -14,7 +14,6 @@ from attnrewrite.errors import InputError
 from attnrewrite.hf.decoding import Decoding, check_one_sequence
 from attnrewrite.hf.drafts import cut_drafts
 from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
-from attnrewrite.limits import MOST_NEW_TOKENS, check_count
 from attnrewrite.runtime.cache import Cache
 
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -169,9 +168,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         tokens.
         """
         _check_prompt(input_ids, attention_mask, None)
-        if max_new_tokens is not None:
-            max_new_tokens = check_count("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS, least=0)
-        check_sizes(options.get, len(input_ids), input_ids.shape[1])
+        sizes = options | {"max_new_tokens": max_new_tokens or None}  # Unlike generate, a stream may be empty.
+        check_sizes(sizes.get, len(input_ids), input_ids.shape[1])
         with reading_settings():
             config, unknown = self._prepare_generation_config(None, **options)
         for name in (*unknown, *filter(options.get, (*_NOT_IN_A_STREAM, *OURS_TO_DECIDE, *NEEDS_INTERNALS))):
@@ -202,7 +200,7 @@ def _stream(decoding: Decoding, max_new_tokens: int | None, ends: Tensor) -> Ite
         produced += 1
         return token.clone()
 
-    while produced != max_new_tokens and not (ends.numel() and finished.all()):
+    while (max_new_tokens is None or produced < max_new_tokens) and not (ends.numel() and finished.all()):
         # In one statement, so that no interrupt comes between a step's success and the delivery of its token.
         yield decoding.cache._all_or_nothing(step)
 
