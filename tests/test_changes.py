@@ -85,6 +85,24 @@ def test_a_change_is_refused_until_it_is_undone(adapted, named):
     assert_close(fast(IDS[:, 19:], cache=cache).logits, own_logits(model, IDS)[:, 19:])
 
 
+def test_switches_outside_the_modules_are_refused():
+    class Switched(PlainGPT):
+        gain = 1
+
+        def forward(self, ids):
+            return super().forward(ids) * self.gain
+
+    model, steering = Switched(), 1
+    model.attention.register_forward_hook(lambda *call: call[2] * steering)
+    fast = attnrewrite.compile(model)
+    with mock.patch.object(Switched, "gain", 2), refused("Switched.gain"):
+        fast(IDS)
+    assert_close(fast(IDS).logits, model(IDS))
+    steering = 2
+    with refused("steering"):
+        fast(IDS)
+
+
 def test_weights_written_in_place_are_followed_without_a_trace(monkeypatch):
     model = llama()
     fast = attnrewrite.compile(model)

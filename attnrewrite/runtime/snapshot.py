@@ -1,9 +1,10 @@
 """What a model held at one moment: its modules, hooks, flags, settings and tensors."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
-from types import ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _DEEPEST, _LONGEST = 4, 4096
 """Bounds on the plain objects that are followed from a module, such as its config."""
 _BYTES_EACH_STEP = 2**20
 
-_dtype, _version, _forward = map(attrgetter, ("dtype", "_version", "forward"))
+_dtype, _version, _forward, _contents = map(attrgetter, ("dtype", "_version", "forward", "cell_contents"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,12 @@ class Snapshot:
         self._held: dict[int, Held] = {}
         self._containers: list[Any] = []
         self._modules: list[nn.Module] = []
+        self._cells: list[CellType] = []
         self._add((), model, 0)
+        self._classes = list(dict.fromkeys(map(type, self._modules)))
+        for kind in self._classes:
+            self._containers.append(vars(kind))
+            self.values |= {(kind, name): value for name, value in vars(kind).items() if not name.startswith("__")}
         for name in HOOKS:
             self._add(("every module", name), getattr(registry, f"_global{name}"), 0)
 
@@ -75,7 +81,6 @@ class Snapshot:
         self._dicts = [container for container in self._containers if container and isinstance(container, dict)]
         self._others = [container for container in self._containers if container and not isinstance(container, dict)]
         self._copies = [container.copy() for container in self._others]
-        self._classes = list(dict.fromkeys(map(type, self._modules)))
         self._plain = [held.tensor for held in self._held.values() if held.address is not None]
         self._counted = [held.tensor for held in self._held.values() if held.version is not None]
         self._counted_watched = [tensor for tensor in self._counted if id(tensor) not in unwatched]
@@ -126,6 +131,7 @@ class Snapshot:
             list(map(dict_version, self._dicts)),  # What Dynamo's guards read: it changes with any write to the dict.
             list(map(type, self._modules)),
             list(map(_forward, self._classes)),
+            list(map(_contents, self._cells)),
             list(map(Tensor.data_ptr, self._plain)),
             list(map(_version, self._counted_watched)),
         ]
@@ -146,6 +152,8 @@ class Snapshot:
             self.values[path] = self._seen[id(value)]
         elif isinstance(value, nn.Module) and id(value) not in self._unwatched:
             self._add_module(path, value)
+        elif isinstance(value, FunctionType | MethodType) and depth <= _DEEPEST:
+            self._add_function(path, value, depth)
         elif depth > _DEEPEST or (items := _items(value)) is None:
             self.values[path] = value
         else:
@@ -155,6 +163,17 @@ class Snapshot:
                 self._containers.append(value if isinstance(value, dict | list | set) else vars(value))
             for key, item in items:
                 self._add((*path, key), item, depth + 1)
+
+    def _add_function(self, path: Path, function: FunctionType | MethodType, depth: int) -> None:
+        """A hook may be switched by its object, or by a variable that it closes over."""
+        self.values[path] = function
+        if isinstance(function, MethodType):
+            self._add((*path, "__self__"), function.__self__, depth + 1)
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                self._add((*path, name), cell.cell_contents, depth + 1)
+                self._cells.append(cell)
 
     def _add_module(self, path: Path, module: nn.Module) -> None:
         self._seen[id(module)] = path
@@ -173,7 +192,11 @@ class Snapshot:
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
     """What a container or a plain object holds."""
     if not isinstance(value, dict | list | tuple | set):
-        if callable(value) or isinstance(value, ModuleType) or not hasattr(value, "__dict__"):
+        if (
+            isinstance(value, type | ModuleType)
+            or not hasattr(value, "__dict__")
+            or (callable(value) and not vars(value))
+        ):
             return None
         value = vars(value)
     if len(value) > _LONGEST:

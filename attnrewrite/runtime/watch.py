@@ -108,7 +108,7 @@ def _is_from_transformers(hook: Any) -> bool:
 
 
 def _name(path: Path) -> str:
-    return ".".join(map(str, path)) or "the model"
+    return ".".join(part.__name__ if isinstance(part, type) else str(part) for part in path) or "the model"
 
 
 def _error(what: str, advice: str = _UNDO) -> InputError:
