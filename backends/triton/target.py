@@ -64,8 +64,10 @@ class Target:
             return Tiles(128, 64, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
         if self.capability in (90, 100, 103):
+            if heavy and (size > 128 or self.capability != 90):
+                stages = 2
             if size > 128:
-                return Tiles(64, 32, 8, 2 if heavy else stages)
+                return Tiles(64, 32, 8, stages)
             return Tiles(128, 32 if heavy else 64, 8, stages)
         return Tiles(32 if size > 128 else 64 if heavy else 128, 32, 8, stages)
 
