@@ -92,7 +92,7 @@ class Attention:
         q, (batch, _, capacity, _) = pointers["Q"], pointers["K"].shape
         decode = step.width == 1 or step.width * spec.group <= _LONGEST_DECODE
         pack = spec.group if decode else 1
-        tiles = self.target.tiles(decode, self.size, self.dtype, self.heavy)
+        tiles = self.target.tiles(decode, self.size, self.dtype, self.heavy, spec.fp8_values)
         grid = (batch * spec.heads // pack, -(-step.width * pack // tiles.rows))
         splits = self.target.splits(grid[0] * grid[1], min(step.bucket, spec.reach), tiles) if decode else 1
 

@@ -45,7 +45,7 @@ class Target:
         """The interpreter truncates to bfloat16, so there torch does the last rounding."""
         return torch.float32 if self.interpreted and dtype == torch.bfloat16 else dtype
 
-    def tiles(self, decode: bool, size: int, dtype: torch.dtype, heavy: bool) -> Tiles:
+    def tiles(self, decode: bool, size: int, dtype: torch.dtype, heavy: bool, fp8_values: bool = False) -> Tiles:
         """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers."""
         if self.capability is None:
             return Tiles(16 if decode else 128, 128)  # The interpreter pays by the step, hardly by the element.
@@ -68,7 +68,8 @@ class Target:
                 stages = 2
             if size > 128:
                 return Tiles(64, 32, 8, stages)
-            return Tiles(128, 32 if heavy else 64, 8, stages)
+            # An FP8 product with the values has an accumulator of its own, which spills under Triton 3.6.
+            return Tiles(64 if fp8_values else 128, 32 if heavy else 64, 8, stages)
         return Tiles(32 if size > 128 else 64 if heavy else 128, 32, 8, stages)
 
     def splits(self, programs: int, keys: int, tiles: Tiles) -> int:
