@@ -205,8 +205,8 @@ class Plan:
         return dict(_plain(self))
 
     def save(self, path: PathLike) -> None:
-        """Write the plan as JSON. An existing file is replaced only if it is a JSON plan."""
-        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()}, PLAN_FILE)
+        """Write the plan as JSON."""
+        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
 
 
 PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str] | None

@@ -10,6 +10,7 @@ import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.files import check_writable, read_json, read_text
+from attnrewrite.plan import PLAN_FILE
 from attnrewrite.planning.quant_config import read_quant_config
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 
@@ -70,14 +71,13 @@ def test_the_library_keeps_other_files_too(tmp_path):
         attnrewrite.calibrate(model, random_ids(1, 9), out)
     with pytest.raises(InputError, match="is not a calibration file"):
         attnrewrite.compile(model, {"fp8": {"quant_config": measure}})
-    with pytest.raises(InputError, match="is not a plan"):
-        Plan().save(out)
     assert out.read_bytes() == CONFIG
 
 
 @pytest.mark.parametrize("earlier", [b"", (RELEASED / "plan.json").read_bytes(), '{"fuse": false}'.encode("utf-16")])
 def test_an_empty_file_or_an_earlier_plan_is_replaced(tmp_path, earlier):
     (path := tmp_path / "plan.json").write_bytes(earlier)
+    check_writable(path, kind=PLAN_FILE)
     Plan(fuse=True).save(path)
     assert Plan.load(path) == Plan(fuse=True) and os.listdir(tmp_path) == ["plan.json"]
 
