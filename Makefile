@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models families kernel-check gpu-check gpu-bench hpu-check
+.PHONY: demo test test-oldest lint test-models mutants families kernel-check gpu-check gpu-bench hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -43,6 +43,9 @@ lint: $(VENV)/ready
 
 test-models: $(VENV)/ready
 	$(BIN)/pytest --quiet -m models
+
+mutants: $(VENV)/ready
+	$(BIN)/python -m tests.mutants 10
 
 families: $(VENV)/ready
 	$(BIN)/python -m tests.sweep

@@ -124,7 +124,7 @@ class CompiledModel(Generator):
                 result = generate(*args, **kwargs)
             finally:
                 self._generating.active = False
-            if (token := self._planned.program.padding_id) is not None:
+            if (token := self._runner.padding_id) is not None:
                 check_only_trailing(token, getattr(result, "sequences", result)[:, self._generating.prompt :])
             self._save_measurements()
             return result
@@ -178,7 +178,7 @@ class CompiledModel(Generator):
 
     def _check_uncounted(self, tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
         """Within `generate`, only the prompt is checked here, and the new tokens at the end."""
-        token, generating = self._planned.program.padding_id, getattr(self._generating, "active", False)
+        token, generating = self._runner.padding_id, getattr(self._generating, "active", False)
         if token is None or (generating and self._generating.prompt is not None):
             return
         self._generating.prompt = 0 if tokens.is_floating_point() else cache.get_seq_length() + tokens.shape[1]

@@ -14,7 +14,6 @@ from attnrewrite.capture.untouched import State, trial_twin
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.fp8 import CLIPPED, Quantize
 from attnrewrite.passes.observe import Observe
 from attnrewrite.passes.window import SlideWindow
@@ -33,6 +32,13 @@ def original_logits(model: nn.Module, ids: Tensor) -> Tensor:
         return plain_logits(twin, ids)
 
 
+def random_ids(runner: Runner, rows: int, length: int) -> Tensor:
+    """The same every time. Low ids are left out, since they are often special."""
+    known, seeded = runner.known_ids or runner.vocabulary, torch.Generator().manual_seed(0)
+    ids = torch.randint(min(3, known - 1), known, (rows, length), generator=seeded, device="cpu")
+    return ids if runner.padding_id is None else ids - (ids == runner.padding_id).long()
+
+
 @dataclass
 class SelfCheck:
     planned: Planned
@@ -44,10 +50,11 @@ class SelfCheck:
     """Under this, a model that holds one rank's share can run."""
 
     def run(self) -> None:
-        planned, window = self.planned, self.planned.window
-        kept = window.sinks + min(map(min, window.spans)) if window else FULL
+        planned, kept = self.planned, self.planned.kept_tokens
         length = planned.horizon or min(_LENGTH, kept, planned.found.limit.tokens)
-        is_comparable = "fp8" not in planned.stages and length <= min(kept, _LONGEST_HORIZON)
+        is_comparable = "fp8" not in planned.stages and length <= min(
+            kept, _LONGEST_HORIZON, planned.program.limit.tokens
+        )
         with torch.no_grad(), without_autocast(planned.program.device):
             # Where the plan departs from the model on a short input, the graph is also checked without that part.
             if not is_comparable or kept < _LENGTH:
@@ -64,12 +71,7 @@ class SelfCheck:
         """Random tokens, and the graph's logits for them."""
         counters = {name: x.clone() for name, x in program.attributes.items() if name.startswith(_COUNTERS)}
         runner = Runner(replace(program, attributes=program.attributes | counters), TorchBackend(), Buckets())
-        vocabulary, seeded = runner.known_ids or runner.vocabulary, torch.Generator().manual_seed(0)
-        # Low ids are often special.
-        ids = torch.randint(min(3, vocabulary - 1), vocabulary, (1, length), generator=seeded, device="cpu")
-        if program.padding_id is not None:
-            ids[ids == program.padding_id] -= 1
-        tokens, cache = self.embed(ids.to(program.device)), runner.new_cache(1)
+        tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
         chunks = tokens.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
         return tokens, torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
 
@@ -78,7 +80,7 @@ class SelfCheck:
         with trial_twin(model) as twin:
             first, state = self._own_logits(twin, tokens), State(twin)
             errors = [_errors(got, first), _errors(got, self._own_logits(twin, tokens))]
-            if counter := state.first_change(int | float):
+            if counter := state.first_change(values_only=True):
                 raise UnsupportedModel(f"the model keeps state between calls in {counter}, which a graph cannot follow")
             # A trace takes the length to be 2 or more. A model that fails on one token has no result to differ from.
             if tokens.shape[1] != self.planned.horizon:

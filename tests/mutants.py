@@ -1,6 +1,6 @@
 """Tiny models with one line changed. Each must be right or refused, at lengths past every constant in it.
 
-A mutant is a function of one seeded constant `c`. The tests take one seed; `python -m tests.mutants 20` takes twenty.
+A mutant is a function of one seeded constant `c`. The tests take one seed; `make mutants` takes ten.
 """
 
 import copy
@@ -99,6 +99,11 @@ def decay(m, x):
 def count_calls(m, x):
     m.calls += 1
     return x if m.calls < 60 else -x
+
+
+def count_in_a_buffer(m, x):
+    m.c += 1
+    return x * (1 + (m.c > 400))
 
 
 def remember(m, x):
@@ -218,6 +223,7 @@ REFUSED = {
     "branch on a rare token": lambda c: {"embed": lambda m, ids: m.table(ids) * (2 if (ids == RARE).any() else 1)},
     "head that decays": lambda c: {"head": decay},
     "counted calls": lambda c: {"before": lambda m, x, n: count_calls(m, x)},
+    "calls counted in a buffer": lambda c: {"before": lambda m, x, n: count_in_a_buffer(m, x)},
     "opaque branch on the length": lambda c: {"opaque": lambda m, x: x if x.shape[1] < c else -x},
     "opaque rescue from overflow": lambda c: {"opaque": lambda m, x: x / x.abs().max().clamp(min=c) * c},
     "opaque branch on a narrow range": lambda c: {

@@ -9,8 +9,10 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 import attnrewrite
+from attnrewrite.capture.trace import Request
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
+from attnrewrite.patterns.recognize import BUILT_IN, recognize
 from tests.helpers import assert_close, in_chunks, own_logits, random_ids
 from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model
@@ -93,6 +95,13 @@ def test_a_registered_attention_function_is_traced_as_it_is():
     model, ids = tiny_model("llama"), random_ids(1, 80)
     model.set_attn_implementation("windowed")
     assert_close(in_chunks(attnrewrite.compile(model), ids, [60, 1]), own_logits(model, ids))
+
+
+def test_a_stock_attention_function_is_replaced_by_one_that_traces():
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.set_attn_implementation("flex_attention")
+    assert len(recognize(Request(model), BUILT_IN).attentions()) == 1
+    assert model.config._attn_implementation == "flex_attention"
 
 
 def test_a_token_that_the_model_does_not_count_must_be_masked():

@@ -186,3 +186,29 @@ def test_a_table_and_a_weight_that_the_model_rewrites_itself():
     assert_close(fast(ids).logits, copy.deepcopy(model)(ids))
     with scaled(model.head.weight), refused("head.weight"):
         fast(ids)  # The model would not normalise it again.
+
+
+class Gated(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 32)
+
+    def forward(self, x):
+        return super().forward(x) if self.bias.sum() < 50 else x
+
+
+def test_a_weight_that_decided_a_branch_is_not_followed():
+    model = PlainGPT(mlp=Gated)
+    fast = attnrewrite.compile(model)
+    model.mlp.weight.mul_(2)
+    assert_close(fast(IDS).logits, model(IDS))
+    model.mlp.bias.add_(9)
+    with refused("mlp.bias"):
+        fast(IDS)
+
+
+def test_torch_compile_compiles_a_changed_model_again():
+    model = PlainGPT()
+    through_dynamo = torch.compile(model, backend="attnrewrite")
+    through_dynamo(IDS)
+    model.mlp = nn.Tanh().eval()
+    assert_close(through_dynamo(IDS), model(IDS))

@@ -13,6 +13,7 @@ from attnrewrite.cli.app import app
 from attnrewrite.cli.options import Source
 from attnrewrite.planning.spans import moa_span
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
+from tests.plain_gpt import PlainGPT
 
 HUGE = 10**30
 REQUIRED = {
@@ -109,3 +110,8 @@ def test_the_functions_have_the_limits_of_their_commands(tmp_path):
             attnrewrite.calibrate(model, random_ids(1, 9), tmp_path / "scales.json", **{option: HUGE})
     with pytest.raises(InputError, match="from 1 to 262,144"):
         attnrewrite.verify(model, length=HUGE)
+
+
+def test_an_export_whose_check_would_never_end_is_refused(tmp_path):
+    with pytest.raises(attnrewrite.PlanError, match="checking this export would take"):
+        attnrewrite.export(PlainGPT(), {"window": {"size": 2**28, "positions": "absolute"}}, tmp_path, format="pt2")

@@ -37,6 +37,7 @@ def _agrees(formula: sympy.Basic, traced: int, length: int) -> bool:
 
 def narrow_to_steady(program: Program, node: Node, what: str) -> None:
     """To the lengths at which `node`, which has no entry for each token, keeps the value that it was traced with."""
+    program.consult([node])
     constants = Evaluator(program, program.traced_length)
     value = constants(node)
     rank = max((len(token_axes(shape_of(used))) for used in ancestors([node]) if is_tensor(used)), default=0)

@@ -56,17 +56,18 @@ class State:
         small = ((name, x) for name, x in self.held.items() if _is_plain(x) and x.numel() <= _LARGEST_COPY)
         self.values = {name: x.clone() for name, x in small}
 
-    def first_change(self, kinds: Any = object) -> str | None:
-        """The name of an attribute of these kinds that has changed."""
+    def first_change(self, values_only: bool = False) -> str | None:
+        """The name of an attribute that has changed. `values_only` looks at numbers and small tensors alone."""
         for name, value in self._contents(self.module):
             before = self.held.get(name)
             if name in self.values and isinstance(value, Tensor):
-                same = value.shape == before.shape and bool(value.eq(self.values[name]).logical_or(value.isnan()).all())  # type: ignore[union-attr]
+                copy = self.values[name]
+                same = value.shape == copy.shape and bool(((value == copy) | value.isnan()).all())
+            elif isinstance(value, int | float):
+                same = type(value) is type(before) and value == before
             else:
-                same = value is before or (
-                    isinstance(value, int | float | str) and type(value) is type(before) and value == before
-                )
-            if isinstance(value, kinds) and not same:
+                same = values_only or value is before
+            if not same:
                 return name
         return None
 
@@ -84,14 +85,21 @@ class State:
 class UndoneWrites(TorchDispatchMode):
     """Copies a weight's memory just before an op first writes to it, and puts the copy back at the end."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile, which FlexAttention calls, gives up on a function for good."""
+        return True
+
     def __init__(self, tensors: Collection[Tensor]) -> None:
         super().__init__()
         self.watched = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         self.copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, func._schema  # type: ignore[attr-defined]
-        for index, argument in enumerate(schema.arguments if schema.is_mutable else ()):
+        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        for index, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
             for tensor in filter(_is_plain, tree_leaves(given) if argument.is_write else ()):
                 storage = tensor.untyped_storage()

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from attnrewrite.capture.twin import device_of, make_twin, quantised_modules
+from attnrewrite.capture.twin import device_of
+from attnrewrite.capture.untouched import trial_twin
 from attnrewrite.hf.generation import CACHE_KEY
 from attnrewrite.hf.internals import choose_traceable_code
-from attnrewrite.tracing_lock import TRACING
 
 _TOKENS = 2
 _LARGE = 2**20
@@ -60,8 +60,7 @@ def _filled(layer: Any, length: int, batch: int) -> Any:
 def _short_run(model: nn.Module) -> Any:
     device = device_of(model)
     ids = torch.zeros(1, _TOKENS, dtype=torch.long, device=device)
-    with TRACING, torch.no_grad(), torch.autocast(device.type, enabled=False):
-        twin = make_twin(model, [model.get_submodule(path) for path in quantised_modules(model)])
+    with trial_twin(model) as twin, torch.autocast(device.type, enabled=False):
         if not any(weight.is_meta for weight in model.parameters()):
             return twin(ids, use_cache=True)
         choose_traceable_code(twin)

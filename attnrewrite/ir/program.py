@@ -1,5 +1,6 @@
 """A graph together with the tensors it reads and the facts that hold for it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Varies, aten, varies
+from attnrewrite.ir.nodes import Varies, ancestors, aten, varies
 from attnrewrite.ir.specs import FULL, StoreSpec
 
 
@@ -60,6 +61,8 @@ class Program:
     """A token that the model does not count among its positions, so the graph must never be given it."""
     stores: tuple[Store, ...] = ()
     notes: list[str] = field(default_factory=list)
+    consulted: tuple[torch.Tensor, ...] = ()
+    """Weights from whose values something was concluded, so that the graph cannot follow a change to them."""
 
     def copy(self) -> "Program":
         graph = fx.Graph()
@@ -94,6 +97,11 @@ class Program:
         result = self.graph.output_node().args[0]
         assert isinstance(result, Node)
         return result
+
+    def consult(self, roots: Iterable[Node]) -> None:
+        """Record that a conclusion rests on the present values of these nodes."""
+        read = (self.attributes[str(node.target)] for node in ancestors(roots) if node.op == "get_attr")
+        self.consulted += tuple(tensor for tensor in read if isinstance(tensor, torch.nn.Parameter))
 
     def limit_to_trial(self, tokens: int, what: str) -> None:
         longer = f" (buckets.max_length extends that, up to {LONGEST_TRIAL:,})" if tokens == self.trial_length else ""

@@ -71,6 +71,7 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
             return (
                 f"the scores of {describe(node)} change when all positions shift, as under a weighted norm after RoPE"
             )
+    program.consult(position_tables(program))
     if longest < min(kept, program.limit.tokens):
         program.limit_to_trial(longest, "the model's use of positions")
     return None

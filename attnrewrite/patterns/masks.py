@@ -29,7 +29,9 @@ def explain_mask(
     program: Program, terms: Sequence[Term], scale: float, dtype: torch.dtype, shifts_matter: bool
 ) -> Mask:
     """`shifts_matter` where sink logits make a bias count even if it is the same for a whole row."""
-    trial = _Trial(program, terms, thresholds(term.table for term in terms if term.table), dtype, shifts_matter)
+    tables = [term.table for term in terms if term.table]
+    program.consult(tables)
+    trial = _Trial(program, terms, thresholds(tables), dtype, shifts_matter)
     try:
         mask = trial.fit(min(max(_USUAL_FIT, 2 * max(trial.marks, default=0) + 2), _LONGEST_FIT), scale)
     except NeedsWholeMask:

@@ -77,6 +77,7 @@ def _is_summary(node: Node) -> bool:
 
 def _frozen(program: Program, node: Node) -> Node:
     if program.fixed:
+        program.consult([node])
         program.limit = min(program.limit, Limit(program.traced_length, "the plan fixed the model's arithmetic there"))
     else:
         narrow_to_steady(program, node, describe(node))

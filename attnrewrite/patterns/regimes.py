@@ -39,5 +39,9 @@ def widest(program: Program, traced_at: Callable[[int], Program | None]) -> Prog
     return program
 
 
-def _agree(first: Program, second: Program, length: int) -> bool:
-    return Comparison(first, second, torch.arange(length)).agrees()
+def _agree(shorter: Program, longer: Program, length: int) -> bool:
+    """If they do, `longer` now also rests on the weights that had a say in `shorter` or in the comparison."""
+    comparison = Comparison(shorter, longer, torch.arange(length))
+    if agrees := comparison.agrees():
+        longer.consulted += (*shorter.consulted, *(x for x in comparison.fixed if isinstance(x, torch.nn.Parameter)))
+    return agrees

@@ -43,6 +43,7 @@ class Match(Editor):
 
     def probe(self, node: Node) -> Any:
         """The value, for a sequence of PROBE_LENGTH tokens, of a node that does not depend on the tokens."""
+        self.program.consult([node])
         return self.memo.setdefault(Evaluator, Evaluator(self.program, PROBE_LENGTH))(node)
 
 

@@ -32,7 +32,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.program import Program
 
-_SHAPES = ("reshape", "permute", "expand", "repeat", "repeat_interleave", "slice", "cat", "stack", "full")
+_SHAPES = ("reshape", "permute", "expand", "repeat", "tile", "repeat_interleave", "slice", "cat", "stack", "full")
 """These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""
 _TRIED_ANYWAY = ("scaled_dot_product_attention",)
 _ROUTING = ("sort", "argsort", "histc", "bincount", "index", "index_add", "index_put", "index_copy", "one_hot")

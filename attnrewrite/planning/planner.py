@@ -67,6 +67,16 @@ class Planned:
     def is_exact(self) -> bool:
         return self.horizon is None and not self.stages.keys() & {"window", "fp8"}
 
+    @property
+    def kept_tokens(self) -> int:
+        """For how many tokens no head forgets one."""
+        return self.window.sinks + min(map(min, self.window.spans)) if self.window else FULL
+
+    @property
+    def exact_tokens(self) -> int:
+        """For how many tokens the plan changes nothing."""
+        return 0 if self.horizon or "fp8" in self.stages else self.kept_tokens
+
     def save_calibration(self, observing: Program, path: PathLike) -> None:
         """What the observers in `observing` have seen. Every rank calls this, and the first writes."""
         largest = observed(observing, [layer.spec.heads for layer in self.layers])
@@ -126,6 +136,8 @@ def _at_horizon(planned: Planned, request: Request) -> Program:
         program = recognize(request, planned.rules)
     except UnsupportedModel:
         return stuck  # It cannot go that far either, and the limit found so far says why.
+    if program.limit <= stuck.limit:
+        return stuck
     if planned.window and planned.window.cache_positions and why_positions_are_absolute(program, request.length):
         return stuck
     planned.horizon = request.length

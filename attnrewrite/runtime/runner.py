@@ -26,6 +26,7 @@ class Runner:
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
         self.known_ids = min((shape_of(table)[0] for table in tables), default=None)
+        self.padding_id = program.padding_id
         self.traced_tokens = value_of(program.tokens)
         self.shapes: set[tuple[int, int, int]] = set()
         """The batch size, class of width and bucket of every step so far."""

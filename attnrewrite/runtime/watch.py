@@ -31,10 +31,11 @@ class Watch:
         running = planned.program.attributes.values()
         modules = [inner for value in running if isinstance(value, nn.Module) for inner in value.modules()]
         weights = [*running, *(weight for module in modules for weight in module.parameters(recurse=False))]
-        weights = [weight for weight in weights if isinstance(weight, nn.Parameter)]
-        # A single number may also have decided a branch, or become a constant of attention.
-        self._followed = {id(value) for value in (*modules, *(weight for weight in weights if weight.numel() > 1))}
-        self._stale = _addresses(planned.stages["rules"].attributes.values()) - _addresses(weights)
+        traced = planned.stages["rules"]
+        consulted = set(map(id, traced.consulted))
+        weights = [weight for weight in weights if isinstance(weight, nn.Parameter) and id(weight) not in consulted]
+        self._followed = {id(value) for value in (*modules, *weights)}
+        self._stale = _addresses([*traced.attributes.values(), *traced.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
         self._snapshot = Snapshot(planned.model, self._followed)
 

@@ -70,12 +70,21 @@ class _Call:
             raise UnsupportedModel(f"the model ignores {missing[0]}; leave it out of the call")
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
-        if self.fast is None:
-            key = (id(self.model), self.plan, tuple(map(id, self.rules)))
-            self.fast = _compiled.get(key) or compile(self.model, self.plan, rules=self.rules)
-            _compiled[key] = self.fast
+        key = (id(self.model), self.plan, tuple(map(id, self.rules)))
+        self.fast = _compiled.get(key)  # The cache holds it weakly.
+        if self.fast is None or not _is_current(self.fast):
+            self.fast = _compiled[key] = compile(self.model, self.plan, rules=self.rules)
         result = self.fast(**self.fixed | {name: inputs[place] for name, place in self.places.items()}, use_cache=False)
         return tuple(result.logits if rank else result.loss for rank in self.ranks)
+
+
+def _is_current(fast: CompiledModel) -> bool:
+    """Under torch.compile, a model that has changed is compiled again without being asked."""
+    try:
+        fast._check_model()
+    except InputError:
+        return False
+    return True
 
 
 def _traced_call() -> tuple[nn.Module, dict[str, Any]]:

@@ -17,9 +17,8 @@ from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel
 from attnrewrite.patterns import Rule
 from attnrewrite.plan import PlanLike
-from attnrewrite.planning.planner import Planned
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.selfcheck import original_logits
+from attnrewrite.selfcheck import original_logits, random_ids
 from attnrewrite.tools.corpus import Progress, built_in_text, no_progress, token_ids
 from attnrewrite.tools.quality import Quality, compare, divergences
 from attnrewrite.tools.taps import with_taps
@@ -141,7 +140,7 @@ def verify_compiled(
     wanted = min(wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.horizon is None else FULL)
     tokenizer = tokenizer or tokenizer_on_disk(planned.model)
     if text is None and tokenizer is None:
-        ids, source = _random_ids(runner, wanted), "random ids"
+        ids, source = random_ids(runner, 1, wanted)[0], "random ids"
     else:
         ids = token_ids(built_in_text() if text is None else text, planned.model, tokenizer, max(wanted, 2))
         source = "the built-in text" if text is None else "the given text"
@@ -160,26 +159,12 @@ def verify_compiled(
         )
     quality = compare(expected, got, ids)
     progress("Comparing with the original", 1, 1)
-    exact = min(_exact_tokens(planned), len(ids))
+    exact = min(planned.exact_tokens, len(ids))
     ok = math.isfinite(quality.kl)
     if exact:
         ok = ok and float(divergences(expected[:exact], got[:exact]).mean()) <= _KL_TOLERANCE[fast.dtype]
     cost = Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source, exact_tokens=exact)
     return Verification(lowering, cost)
-
-
-def _exact_tokens(planned: Planned) -> int:
-    """A window changes nothing until its shortest span forgets a token."""
-    if planned.is_exact:
-        return FULL
-    if planned.window is None or planned.horizon is not None or "fp8" in planned.stages:
-        return 0
-    return planned.window.sinks + min(map(min, planned.window.spans))
-
-
-def _random_ids(runner: Runner, length: int) -> Tensor:
-    known = runner.known_ids or runner.vocabulary
-    return torch.randint(min(3, known - 1), known, (length,), generator=torch.Generator().manual_seed(0))
 
 
 def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
@@ -198,7 +183,7 @@ def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
 def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) -> LoweringCheck:
     planned, runner = fast._planned, fast._runner
     cuts, covered = _schedule(runner, windows)
-    ids = _random_ids(runner, 2 * cuts[-1]).view(2, -1)
+    ids = random_ids(runner, 2, cuts[-1])
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     tapped, taps = with_taps(planned.program)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnrewrite.capture.twin import make_twin, plain_logits
-from attnrewrite.errors import Error
+from attnrewrite.errors import Error, PlanError
 from attnrewrite.ir.specs import FULL
+from attnrewrite.limits import MOST_COMPARED_TOKENS
 from attnrewrite.model import CompiledModel
-from attnrewrite.planning.planner import Planned
+from attnrewrite.selfcheck import original_logits, random_ids
 from attnrewrite.tools.exporting.formats import Run
 from attnrewrite.tools.exporting.manifest import Interface
 
@@ -77,16 +77,13 @@ def summary(error: BaseException) -> str:
 @torch.no_grad()
 def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Comparison]:
     """Raises ExportMismatch unless every comparison holds."""
+    refuse_a_long_check(interface)
     planned, calls = fast._planned, list(_calls(interface))
-    vocabulary = fast._runner.known_ids or fast._runner.vocabulary
-    # Low ids are often special, such as the padding from which RoBERTa counts its positions.
-    ids = torch.randint(
-        min(3, vocabulary - 1), vocabulary, (3, calls[-1][2]), generator=torch.Generator().manual_seed(0)
-    )
+    ids = random_ids(fast._runner, 3, calls[-1][2])
 
     pairs: dict[tuple[str, str], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    exact = min(_exact_length(planned), ids.shape[1])
-    original = plain_logits(make_twin(planned.model, []), ids[:1, :exact].to(fast.device))[0] if exact else ids[:0]
+    exact = min(planned.exact_tokens, ids.shape[1])
+    original = original_logits(planned.model, ids[:1, :exact].to(fast.device))[0] if exact else ids[:0]
     session, cache = _Session(run, interface, 1), fast.new_cache()
     for stage, first, stop in calls:
         chunk, columns = ids[:1, first:stop], torch.arange(stop - first)[-_KEPT:]
@@ -107,13 +104,26 @@ def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Compari
     return comparisons
 
 
+def refuse_a_long_check(interface: Interface) -> None:
+    """The check feeds tokens until the first bucket and every window is full."""
+    if (farthest := max(_edges(interface), default=0)) > MOST_COMPARED_TOKENS:
+        raise PlanError(
+            f"checking this export would take {farthest:,} tokens, and the limit is {MOST_COMPARED_TOKENS:,}. "
+            "Use a smaller window or first bucket."
+        )
+
+
+def _edges(interface: Interface) -> dict[int, str]:
+    edges = {interface.buckets[0]: "bucket change"} if len(interface.buckets) > 1 else {}
+    for capacity in {entry.capacity for entry in interface.cache if entry.capacity < (interface.max_length or FULL)}:
+        is_both = capacity == interface.buckets[0] < interface.buckets[-1]
+        edges[capacity] = "bucket change, past the window" if is_both else "past the window"
+    return edges
+
+
 def _calls(interface: Interface) -> Iterator[tuple[str, int, int]]:
     """(stage, first token, stop) for one row, which crosses each edge token by token and then goes on in a chunk."""
     longest, length = interface.max_length or FULL, 0
-    edges = {interface.buckets[0]: "bucket change"} if len(interface.buckets) > 1 else {}
-    for capacity in {entry.capacity for entry in interface.cache if entry.capacity < longest}:
-        is_both = capacity == interface.buckets[0] < interface.buckets[-1]
-        edges[capacity] = "bucket change, past the window" if is_both else "past the window"
 
     def advance(stage: str, goal: int, width: int) -> Iterator[tuple[str, int, int]]:
         nonlocal length
@@ -122,7 +132,7 @@ def _calls(interface: Interface) -> Iterator[tuple[str, int, int]]:
 
     yield from advance("prefill", min(_PROMPT, max(interface.buckets[0] // 2, 1)), _WIDEST)
     yield from advance("decode", length + _DECODES, 1)
-    for edge, stage in sorted(edges.items()):
+    for edge, stage in sorted(_edges(interface).items()):
         yield from advance("prefill", edge - 2, _WIDEST)
         yield from advance(stage, length + _DECODES, 1)
         yield from advance(stage, length + _PROMPT, _WIDEST)
@@ -138,13 +148,6 @@ def _padded_batch(run: Run, interface: Interface, fast: CompiledModel, ids: Tens
             real = columns < counts[:, None]
             expected = fast(chunk, attention_mask=real.long(), cache=cache).logits.cpu()
             yield session(chunk.contiguous(), counts, columns)[real], expected[real]
-
-
-def _exact_length(planned: Planned) -> int:
-    """For how many tokens the plan changes nothing."""
-    if planned.horizon or "fp8" in planned.stages:
-        return 0
-    return planned.window.sinks + min(map(min, planned.window.spans)) if planned.window else FULL
 
 
 def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tuple[str, float, float]]:

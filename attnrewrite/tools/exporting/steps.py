@@ -14,7 +14,7 @@ from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
 from attnrewrite.model import CompiledModel
 from attnrewrite.plan import Plan
-from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch, compare, summary
+from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
 from attnrewrite.tools.exporting.folder import Destination
 from attnrewrite.tools.exporting.formats import Format, format_named
 from attnrewrite.tools.exporting.interface import interface_of
@@ -45,6 +45,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
     program, interface = fast._planned.program, interface_of(fast._planned)
     refuse_the_unportable(program)
+    refuse_a_long_check(interface)
     target.refuse_what_it_cannot_hold(program)
     if (wanted := fast.plan.buckets.max_length or 0) > program.limit.tokens:
         raise PlanError(
