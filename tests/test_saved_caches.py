@@ -12,7 +12,7 @@ from torch import nn
 import attnrewrite
 from attnrewrite import InputError
 from attnrewrite.runtime import storage
-from tests.data.caches import CACHES, IDS, MASK, WINDOW, fixed_model, path_of
+from tests.data.caches import CACHES, GROWING, IDS, MASK, WINDOW, fixed_model, growing_model, path_of
 from tests.helpers import assert_close, own_logits, random_ids
 from tests.tiny_models import VOCAB
 
@@ -150,3 +150,10 @@ def test_sizes_in_a_file_are_checked(counts, message, tmp_path):
     save_file(tensors, tmp_path / "cache", header | {"checksum": storage._checksum(tensors, header)})
     with pytest.raises(InputError, match=message):
         reader("dense").load_cache(tmp_path / "cache")
+
+
+def test_a_version_1_file_opens_though_its_model_needs_no_fixed_length_now():
+    model = growing_model()
+    fast = attnrewrite.compile(model, GROWING)
+    logits = fast(IDS[:1, 12:], cache=fast.load_cache(path_of("growing", 1))).logits
+    assert_close(logits, own_logits(model, IDS[:1])[:, 12:])

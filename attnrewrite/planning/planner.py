@@ -73,6 +73,16 @@ class Planned:
         return self.window.sinks + min(map(min, self.window.spans)) if self.window else FULL
 
     @property
+    def positions_in_cache(self) -> int:
+        """How many positions the model ever sees."""
+        return self.kept_tokens if self.window and self.window.cache_positions else FULL
+
+    @property
+    def wanted_length(self) -> int:
+        """The length at which the plan fixes the model's arithmetic, if that changes before."""
+        return min(self.positions_in_cache, self.plan.buckets.max_length or FULL)
+
+    @property
     def exact_tokens(self) -> int:
         """For how many tokens the plan changes nothing."""
         return 0 if self.horizon or "fp8" in self.stages else self.kept_tokens
@@ -118,12 +128,10 @@ def plan_model(
     if plan.fp8:
         plan_fp8(planned, fp8_max)
 
-    window = planned.window
-    in_cache = window.sinks + window.spans[0][0] if window and window.cache_positions else FULL
-    horizon = min(in_cache, plan.buckets.max_length or FULL)
+    horizon = planned.wanted_length
     if program.limit.tokens < horizon < FULL and program.limit.movable:
         program = _at_horizon(planned, replace(request, length=horizon, fixed=True))
-    if in_cache <= program.limit.tokens < FULL:
+    if planned.positions_in_cache <= program.limit.tokens < FULL:
         program = replace(program, limit=Limit())
     planned.stages = {"rules": program, **dict(run_passes(program, passes))}
     return planned

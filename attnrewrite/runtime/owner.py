@@ -42,19 +42,21 @@ class Owner:
         self.name = model_name(planned.model)
         self._weights = WeightsDigest(planned.model)
 
-    def digests(self, version: int) -> dict[str, str]:
-        """Version 1 sampled the weights, and held a length where later ones hold an imprint."""
+    def model_digest(self, version: int) -> str:
+        return sampled_digest(self.planned.model) if version == 1 else self._weights()
+
+    def plan_digests(self, version: int) -> list[str]:
+        """Those that a file of this version may hold. Version 1 held a length where later ones hold an imprint."""
         passes = self.planned.passes
         window = [[p.spans, p.sinks, p.cache_positions] for p in passes if isinstance(p, SlideWindow)]
         layers = (layer for p in passes if isinstance(p, Quantize) for layer in p.layers)
         fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
         fp8 += [[self.fp8_max]] if fp8 else []
         shard = [[p.ranks, p.rank] for p in passes if isinstance(p, Shard)]
-        plan = [window, fp8, self.planned.horizon, shard] if version == 1 else [window, fp8, shard]
-        return {
-            "model": sampled_digest(self.planned.model) if version == 1 else self._weights(),
-            "plan": hashlib.sha256(json.dumps(plan).encode()).hexdigest(),
-        }
+        # Version 1 also fixed the length for a table that grows with use, which changes no key.
+        horizons = (self.planned.horizon, self.planned.horizon or self.planned.wanted_length)
+        plans = [[window, fp8, horizon, shard] for horizon in horizons] if version == 1 else [[window, fp8, shard]]
+        return [hashlib.sha256(json.dumps(plan).encode()).hexdigest() for plan in plans]
 
     def attention(self) -> list[dict[str, Any]]:
         return [{field: getattr(layer.spec, field) for field in _ATTENTION} for layer in self.planned.layers]

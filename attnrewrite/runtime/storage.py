@@ -64,7 +64,8 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
         "name": owner.name,
         "counts": json.dumps(counts),
         "attention": json.dumps({"layers": owner.attention(), "precision": owner.precision()}),
-        **owner.digests(FORMAT_VERSION),
+        "model": owner.model_digest(FORMAT_VERSION),
+        "plan": owner.plan_digests(FORMAT_VERSION)[0],
     }
     with replacing(path) as scratch:
         try:
@@ -112,12 +113,11 @@ def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> int:
             f"{path} has format version {header.get('version')}, and this release reads 1 to {FORMAT_VERSION}"
         )
     version = int(header["version"])
-    digests = owner.digests(version)
-    if header.get("model") != digests["model"]:
+    if header.get("model") != owner.model_digest(version):
         raise InputError(
             f"the cache {path} belongs to another model ({header.get('name')}), or to other weights or another dtype"
         )
-    if header.get("plan") != digests["plan"]:
+    if header.get("plan") not in owner.plan_digests(version):
         raise InputError(
             f"the cache {path} was saved under another plan, with another window, FP8 setting or rank. Use that plan."
         )
