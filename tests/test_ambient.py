@@ -1,25 +1,14 @@
 """Autocast and the default dtype change nothing, and float64 keeps its precision."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from torch import nn
 
 import attnrewrite
 from attnrewrite import InputError
-from tests.helpers import assert_close, in_chunks, own_logits, random_ids, shared_model
+from tests.helpers import assert_close, default_dtype, in_chunks, own_logits, random_ids, shared_model
 from tests.plain_gpt import PlainGPT
 from tests.tiny_models import VOCAB
-
-
-@contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 class Rotary(nn.Module):

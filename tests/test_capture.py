@@ -13,7 +13,7 @@ from attnrewrite.capture.trace import Request
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.patterns.recognize import BUILT_IN, recognize
-from tests.helpers import assert_close, in_chunks, own_logits, random_ids
+from tests.helpers import assert_close, default_dtype, in_chunks, own_logits, random_ids
 from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model
 
@@ -56,15 +56,6 @@ def test_threads_compile_at_once():
         compiled = list(pool.map(attnrewrite.compile, [*models, models[0]]))
     for fast, model in zip(compiled, [*models, models[0]], strict=True):
         assert_close(fast(ids).logits, model(ids))
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +172,10 @@ def token_by_token(x):
 def test_a_trace_for_one_length_names_its_cause(hooks, cause):
     with pytest.raises(attnrewrite.UnsupportedModel, match=cause):
         attnrewrite.compile(PlainGPT(**hooks))
+
+
+def test_a_mask_that_cannot_be_proved_holds_as_far_as_it_was_computed():
+    model, ids = PlainGPT(hidden=lambda n: torch.eye(n).roll(0, 0).cumsum(0) == 0), random_ids(1, 600)
+    with pytest.raises(attnrewrite.ContextOverflow, match="allows 512: past it, the model's mask may change"):
+        attnrewrite.compile(model)(ids)
+    assert_close(attnrewrite.compile(model, {"buckets": {"max_length": 600}})(ids).logits, model(ids))

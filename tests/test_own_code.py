@@ -76,6 +76,7 @@ def published(tmp_path, monkeypatch):
             source = source.replace(old, new)
         (folder / "own_code.py").write_text(source)
         config = json.loads((folder / "config.json").read_text())
+        config |= {"transformers_version": "4.36.0", "tie_word_embeddings": "_tied_weights_keys" in source}
         config["auto_map"] = {"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"}
         (folder / "config.json").write_text(json.dumps(config))
         return folder
@@ -106,8 +107,9 @@ def test_remote_code_gets_what_its_constructor_made(published, changes):
             "import math\n": "import math\nfrom transformers import DynamicCache\n",
             "        x, positions =": "        DynamicCache().get_usable_length(1)\n        x, positions =",
         },
+        {"    config_class = OwnConfig\n": "    config_class = OwnConfig\n    _tied_weights_keys = ['head.weight']\n"},
     ],
-    ids=["on import", "in forward"],
+    ids=["on import", "in forward", "inside transformers"],
 )
 def test_code_for_transformers_4_is_told_so(published, changes):
     result = run_cli("generate", published(own_model("Einsums"), changes), "--prompt", "Hi", "--trust-remote-code")

@@ -48,11 +48,10 @@ class Checkpoint:
             model, info = AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype or "auto", output_loading_info=True, **options
             )
-        if (
-            missing := fill_unsaved(model, self.weightless_model(model.dtype))
-            if has_own_code
-            else sorted(info["missing_keys"])
-        ):
+        missing = sorted(info["missing_keys"])
+        if has_own_code:
+            missing = fill_unsaved(model, self.weightless_model(model.dtype))
+        if missing:
             raise InputError(f"{self.name} has no weights for {missing[0]}, so it is not a whole causal language model")
         loaded: nn.Module = model if "device_map" in options else model.to(device)
         return loaded

@@ -62,8 +62,9 @@ def transformers_4_advice(error: BaseException, saved_by: str | None = None) -> 
     if isinstance(error, ImportError):
         homes = [error.name or ""]
     lost_a_name = any(str(home).partition(".")[0] == "transformers" for home in homes)
-    is_old = str(saved_by).startswith("4.") and (isinstance(error, KeyError | TypeError) or "meta" in str(error))
-    if not (lost_a_name or is_old):
+    # What else changed, such as the keys of a config or building on the meta device, could also be a plain bug.
+    may_be_a_change = isinstance(error, AttributeError | KeyError | TypeError) or "meta" in str(error)
+    if not (lost_a_name or (may_be_a_change and str(saved_by).startswith("4."))):
         return ""
     return (
         f"This code seems to need transformers 4, and attnrewrite runs only on transformers 5 (here "

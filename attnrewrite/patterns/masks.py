@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.ir.evaluate import Evaluator, last_holding, thresholds
-from attnrewrite.ir.program import Program
+from attnrewrite.ir.program import Limit, Program
 from attnrewrite.patterns.mask_proof import MaskProof
 from attnrewrite.patterns.mask_terms import HIDDEN, Mask, Term
 from attnrewrite.patterns.rows import NeedsWholeMask, RowEvaluator
@@ -38,19 +38,28 @@ def explain_mask(
         trial.by_rows = False
         mask = trial.fit(_LONGEST_WHOLE_MASK, scale)
 
-    proof, wanted = MaskProof(program, terms, dtype, shifts_matter), program.limit.tokens
-    if (checked := proof.longest(mask, wanted)) < wanted:
-        longest = min(wanted, program.trial_length if trial.by_rows else _LONGEST_WHOLE_MASK)
-        # Under a fixed plan, the model's mask for the traced length is the one that counts.
-        if (program.fixed and program.traced_length <= longest) or proof.ignores_the_length(longest):
-            lengths = [program.traced_length if program.fixed else longest] if longest > checked else []
-        else:
-            lengths = list(range(max(checked + 1, program.start.tokens), min(wanted, _LONGEST_OF_ALL_LENGTHS) + 1))
-        for length in lengths:
-            trial.check_every_row(mask, length)
-        if (checked := max([checked, *lengths])) < wanted:
-            program.limit_to_trial(checked, "the model's mask")
+    proof = MaskProof(program, terms, dtype, shifts_matter)
+    if (proved := proof.longest(mask, program.limit.tokens)) < program.limit.tokens:
+        _check_past_the_proof(program, mask, proved, trial, proof)
     return mask
+
+
+def _check_past_the_proof(program: Program, mask: Mask, proved: int, trial: "_Trial", proof: MaskProof) -> None:
+    wanted = program.limit.tokens
+    longest = min(wanted, program.trial_length if trial.by_rows else _LONGEST_WHOLE_MASK)
+    # Under a fixed plan, the model's mask for the traced length is the one that counts.
+    if program.fixed or proof.ignores_the_length(longest):
+        length = min(longest, program.traced_length) if program.fixed else longest
+        if length > proved:
+            trial.check_every_row(mask, length)
+        if max(length, proved) < wanted:
+            program.limit_to_trial(max(length, proved), "the model's mask")
+        return
+    lengths = range(max(proved + 1, program.start.tokens), min(wanted, _LONGEST_OF_ALL_LENGTHS) + 1)
+    for length in lengths:
+        trial.check_every_row(mask, length)
+    if (checked := max([proved, *lengths])) < wanted:
+        program.limit = Limit(checked, "past it, the model's mask may change with the length", movable=True)
 
 
 def _not_explained(problem: str) -> Mismatch:
