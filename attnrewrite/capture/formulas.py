@@ -1,6 +1,7 @@
 """The formulas in the length that a trace leaves behind: its guards, and the sizes and numbers that it computed."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -59,8 +60,16 @@ def bounds_of(formula: Any, length: Bounds) -> Bounds:
     if formula.is_Number:
         return exactly(float(formula))
     name = type(formula).__name__
+    # A reshape leaves guards such as Mod(64 * length + 128, length + 2) == 0.
+    if name in ("Mod", "PythonMod", "FloorDiv") and (quotient := _ratio(*formula.args)).is_Integer:
+        return exactly(int(quotient) if name == "FloorDiv" else 0)
     function = FUNCTIONS.get(_TORCH_NAMES.get(name, name.removeprefix("OpaqueUnaryFn_")))
     return function(*(bounds_of(part, length) for part in formula.args)) if function else ANYTHING
+
+
+@lru_cache
+def _ratio(a: Any, b: Any) -> Any:
+    return sympy.cancel(a / b) if a.is_polynomial() and b.is_polynomial() else sympy.nan
 
 
 def slope_near(formula: Any, length: int) -> int | None:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from attnrewrite.capture.formulas import Assumption, bounds_of, value_at
 from attnrewrite.ir.bounds import Bounds, exactly
-from attnrewrite.ir.elements import Elements, UnknownOp
+from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import ancestors, is_tensor, shape_of, token_axes
 from attnrewrite.ir.program import Limit, Program
@@ -43,9 +43,7 @@ def narrow_to_steady(program: Program, node: Node, what: str) -> None:
     rank = max((len(token_axes(shape_of(used))) for used in ancestors([node]) if is_tensor(used)), default=0)
 
     def is_steady(lengths: Bounds) -> bool:
-        with suppress(UnknownOp):
-            return Elements(constants, lengths).steady(node) is not None
-        return False
+        return Elements(constants, lengths).steady(node) is not None
 
     def agrees(length: int) -> bool:
         with suppress(RuntimeError, IndexError):

@@ -94,9 +94,12 @@ class Elements:
             return None
         if all(self.steady(used) is not None for used in node.all_input_nodes):
             return call_on_cpu(node, *map_arg((node.args, node.kwargs), self.steady))
-        if not is_tensor(node) or math.prod(shape_of(node)) != 1:
+        if not is_tensor(node) or not math.prod(shape_of(node)):
             return None
-        value = self._derived(node, (FALSE,) * len(shape_of(node))).constant
+        try:
+            value = self._derived(node, tuple(bounds.between(0, size - 1) for size in shape_of(node))).constant
+        except UnknownOp:
+            return None
         return None if value is None else torch.full(shape_of(node), value, dtype=torch.float64).to(dtype_of(node))
 
     def _derived(self, node: Node, index: Index) -> Bounds:
