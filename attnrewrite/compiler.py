@@ -32,12 +32,16 @@ def compile(model: nn.Module, plan: PlanLike = None, *, rules: Sequence[Rule] = 
     return CompiledModel(*prepare(model, Plan.load(plan), rules))
 
 
-def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule]) -> tuple[Planned, Backend]:
+def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule], to_verify: bool = False) -> tuple[Planned, Backend]:
+    """`verify` checks the rest of the plan itself, and names the layer of a fault that would stop us here."""
     check_is_runnable(model)
     device = device_of(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
     planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank)
-    SelfCheck(planned).run()
+    if to_verify:
+        SelfCheck(planned).run_exact_part()
+    else:
+        SelfCheck(planned).run()
     return planned, backend
 
 

@@ -50,28 +50,29 @@ class SelfCheck:
     """Under this, a model that holds one rank's share can run."""
 
     def run(self) -> None:
-        planned, kept = self.planned, self.planned.kept_tokens
-        length = planned.horizon or min(_LENGTH, kept, planned.found.limit.tokens)
-        is_comparable = "fp8" not in planned.stages and length <= min(
-            kept, _LONGEST_HORIZON, planned.program.limit.tokens
-        )
-        with torch.no_grad(), without_autocast(planned.program.device):
-            # Where the plan departs from the model on a short input, the graph is also checked without that part.
-            if not is_comparable or kept < _LENGTH:
-                departures = (Quantize, Observe, *([SlideWindow] if kept < _LENGTH else []))
-                passes = [current for current in planned.passes if not isinstance(current, departures)]
-                exact = self.bind(apply_passes(planned.found, passes))
-                self._compare(*self._chunked(exact, min(_LENGTH, planned.found.limit.tokens)))
-            if is_comparable:
-                self._compare(*self._chunked(planned.program, length))
-            elif not self._chunked(planned.program, min(_LENGTH, planned.program.limit.tokens))[1].isfinite().all():
-                raise PlanError("under this plan the logits of a short input are not finite. Check its FP8 scales.")
+        planned, kept, longest = self.planned, self.planned.kept_tokens, self.planned.program.limit.tokens
+        length = planned.horizon or min(_LENGTH, kept, longest)
+        is_comparable = "fp8" not in planned.stages and length <= min(kept, _LONGEST_HORIZON, longest)
+        # Where the plan departs from the model on a short input, the graph is also checked without that part.
+        if not is_comparable or kept < _LENGTH:
+            self.run_exact_part(with_window=kept >= _LENGTH)
+        if is_comparable:
+            self._compare(*self._chunked(planned.program, length))
+        elif not self._chunked(planned.program, min(_LENGTH, longest))[1].isfinite().all():
+            raise PlanError("under this plan the logits of a short input are not finite. Check its FP8 scales.")
+
+    def run_exact_part(self, with_window: bool = False) -> None:
+        departures = (Quantize, Observe) if with_window else (Quantize, Observe, SlideWindow)
+        passes = [current for current in self.planned.passes if not isinstance(current, departures)]
+        exact = self.bind(apply_passes(self.planned.found, passes))
+        self._compare(*self._chunked(exact, min(_LENGTH, self.planned.found.limit.tokens)))
 
     def _chunked(self, program: Program, length: int) -> tuple[Tensor, Tensor]:
         """Random tokens, and the graph's logits for them."""
         counters = {name: x.clone() for name, x in program.attributes.items() if name.startswith(_COUNTERS)}
         runner = Runner(replace(program, attributes=program.attributes | counters), TorchBackend(), Buckets())
-        tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
+        with torch.no_grad(), without_autocast(program.device):
+            tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
         chunks = tokens.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
         return tokens, torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
 
@@ -98,7 +99,7 @@ class SelfCheck:
             )
 
     def _own_logits(self, twin: nn.Module, tokens: Tensor) -> Tensor:
-        with self.whole_weights():
+        with self.whole_weights(), without_autocast(tokens.device):
             return plain_logits(twin, tokens.clone())
 
 

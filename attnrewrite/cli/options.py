@@ -120,7 +120,9 @@ class Source:
     def load_model(self) -> "torch.nn.Module":
         return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
 
-    def prepare(self, plan: Plan, model: "torch.nn.Module | None" = None) -> tuple["Planned", "Backend"]:
+    def prepare(
+        self, plan: Plan, model: "torch.nn.Module | None" = None, to_verify: bool = False
+    ) -> tuple["Planned", "Backend"]:
         from attnrewrite import ranks
         from attnrewrite.backends import load_backend
         from attnrewrite.compiler import prepare, prepare_shard
@@ -135,13 +137,15 @@ class Source:
         else:
             model = self.load_model() if model is None else model
             with stderr.status("Compiling"):
-                planned, backend = prepare(model, plan, rules)
+                planned, backend = prepare(model, plan, rules, to_verify)
         return planned, backend
 
-    def compile(self, plan: Plan | None = None, model: "torch.nn.Module | None" = None) -> "CompiledModel":
+    def compile(
+        self, plan: Plan | None = None, model: "torch.nn.Module | None" = None, to_verify: bool = False
+    ) -> "CompiledModel":
         from attnrewrite.model import CompiledModel
 
-        fast = CompiledModel(*self.prepare(plan or self.load_plan(), model))
+        fast = CompiledModel(*self.prepare(plan or self.load_plan(), model, to_verify))
         for text in fast.report.notes:
             note(text)
         return fast

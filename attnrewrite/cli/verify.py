@@ -33,7 +33,7 @@ def verify(
     tokenizer = None
     with suppress(*() if text or source.tokenizer else [InputError]):  # Without one, random tokens serve.
         tokenizer = source.load_tokenizer()
-    fast = source.compile(plan, source.load_model())
+    fast = source.compile(plan, source.load_model(), to_verify=True)
     with progress() as update:
         result = verify_compiled(fast, content, tokenizer, length, update)
     if as_json:

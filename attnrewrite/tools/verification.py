@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.backends.lowering import ReferenceBackend
-from attnrewrite.compiler import compile
+from attnrewrite.compiler import prepare
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel
 from attnrewrite.patterns import Rule
-from attnrewrite.plan import PlanLike
+from attnrewrite.plan import Plan, PlanLike
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.selfcheck import original_logits, random_ids
 from attnrewrite.tools.corpus import Progress, built_in_text, no_progress, token_ids
@@ -124,7 +124,8 @@ def verify(
     """
     if length is not None:
         length = check_count("length", length, MOST_COMPARED_TOKENS)
-    return verify_compiled(compile(model, plan, rules=rules), text, tokenizer, length, progress)
+    fast = CompiledModel(*prepare(model, Plan.load(plan), rules, to_verify=True))
+    return verify_compiled(fast, text, tokenizer, length, progress)
 
 
 @torch.no_grad()
