@@ -212,3 +212,13 @@ def test_torch_compile_compiles_a_changed_model_again():
     through_dynamo(IDS)
     model.mlp = nn.Tanh().eval()
     assert_close(through_dynamo(IDS), model(IDS))
+
+
+def test_a_decode_step_notices_a_new_hook():
+    model = PlainGPT()
+    fast = attnrewrite.compile(model)
+    fast(IDS, cache=(cache := fast.new_cache()))
+    model.head.register_forward_hook(lambda module, args, result: -result)
+    for _ in range(2):
+        with refused("a hook was added to head"):
+            fast(IDS[:, :1], cache=cache)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as registry
+from torch.utils.hooks import RemovableHandle
 
 from attnrewrite.identity import tensor_summary, words_of
 
@@ -77,7 +78,11 @@ class Snapshot:
         for name in HOOKS:
             self._add(("every module", name), getattr(registry, f"_global{name}"), 0)
 
-        self._empty = [container for container in self._containers if not container]
+        # Over a thousand of the modules' own tables are empty, and in a decode step only a new hook fills one.
+        tables = {id(vars(module).get(name)) for module in self._modules for name in (*HOOKS, *_MEMBERS)}
+        self._empty = [container for container in self._containers if not container and id(container) not in tables]
+        self._empty_tables = [container for container in self._containers if not container and id(container) in tables]
+        self._next_hook = RemovableHandle.next_id
         self._dicts = [container for container in self._containers if container and isinstance(container, dict)]
         self._others = [container for container in self._containers if container and not isinstance(container, dict)]
         self._copies = [container.copy() for container in self._others]
@@ -106,6 +111,10 @@ class Snapshot:
 
         A write through `.data` shows only in the values. Those of large tensors, or on a card, are read if `thorough`.
         """
+        next_hook = RemovableHandle.next_id
+        if (thorough or next_hook != self._next_hook) and any(self._empty_tables):
+            return False
+        self._next_hook = next_hook
         try:
             same = (
                 not any(self._empty)
