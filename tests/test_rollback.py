@@ -117,7 +117,8 @@ def test_a_block_that_fails_is_undone(plan, held, actions):
     fast = compiled(plan)
     cache = filled(fast, held)
     expected = seen_in(fast, cache)
-    with pytest.raises((KeyboardInterrupt, InputError)), cache.restored_on_failure():
+
+    def block():
         for seed, action in enumerate(actions, 1):
             if action == "reorder":
                 cache.reorder_cache([1, 1])
@@ -130,6 +131,9 @@ def test_a_block_that_fails_is_undone(plan, held, actions):
             else:
                 fast(random_ids(2, action, seed), cache=cache)
         raise KeyboardInterrupt
+
+    with pytest.raises((KeyboardInterrupt, InputError)):
+        cache._all_or_nothing(block)
     assert seen_in(fast, cache) == expected
 
 
@@ -138,8 +142,12 @@ def test_a_block_that_only_appends_copies_nothing(plan, steps):
     fast = compiled(plan)
     cache = filled(fast, 100)
     stores = cache._state.stores
-    with pytest.raises(KeyboardInterrupt), cache.restored_on_failure():
+
+    def block():
         for _ in range(steps):
             fast(random_ids(2, 1), cache=cache)
         raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache._all_or_nothing(block)
     assert cache.lengths == (100, 100) and cache._state.stores[0] is stores[0]

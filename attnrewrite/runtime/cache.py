@@ -155,15 +155,8 @@ class Cache:
 
     # For the runtime.
 
-    def restored_on_failure(self) -> "Checkpoint":
-        """A `with` block whose calls, crops and reorders are all undone if an exception leaves it.
-
-        Recording for drafts that begins inside the block ends with it.
-        """
-        return Checkpoint(self)
-
     def _all_or_nothing(self, call: Callable[[], Result]) -> Result:
-        """As `restored_on_failure`, but it also covers the last moment: leaving a `with` block can be interrupted."""
+        """Undoes all that `call` did to the cache if it raises. Not a `with` block, whose exit can be interrupted."""
         checkpoint = Checkpoint(self)
         try:
             return call()
@@ -257,19 +250,6 @@ class Checkpoint:
 
     def restore(self) -> None:
         self.cache._state = self.state
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self.restore()
-        elif self.state.mark is None and self.cache._state.mark is not None:
-            try:
-                self.cache._stop_recording()
-            except BaseException:
-                self.restore()
-                raise
 
 
 def _plain(value: Any) -> Any:
