@@ -24,6 +24,7 @@ from tests.helpers import (
     ROOT,
     assert_close,
     byte_tokenizer,
+    default_dtype,
     dense_logits,
     kept_tokens_logits,
     own_logits,
@@ -180,14 +181,10 @@ def test_example_needs_neither_torch_nor_us(streaming):
 
 
 def test_the_manifest_knows_every_end_of_a_reply_and_ambient_state_stays_out(tmp_path):
-    model, tokenizer = tiny_model("bloom", **ONE_LAYER), byte_tokenizer(CHAT_TEMPLATE.replace("<end>", "<pad>"))
+    model, tokenizer = tiny_model("mpt", **ONE_LAYER), byte_tokenizer(CHAT_TEMPLATE.replace("<end>", "<pad>"))
     model.generation_config.update(eos_token_id=7, stop_strings="b c")
-    torch.set_default_dtype(torch.float16)
-    try:
-        with torch.autocast("cpu", torch.bfloat16):
-            attnrewrite.export(model, None, tmp_path, format="pt2", tokenizer=tokenizer)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    with default_dtype(torch.float16), torch.autocast("cpu", torch.bfloat16):
+        attnrewrite.export(model, None, tmp_path, format="pt2", tokenizer=tokenizer)
     run, ids = Exported(tmp_path), random_ids(1, 40)
     assert_close(run.logits(ids), own_logits(model, ids))
     assert (run.manifest["eos_token_ids"], run.manifest["stop_strings"]) == ([7, 2, 0], ["b c"])

@@ -37,7 +37,8 @@ UNFUSED = "matmul and softmax for "
 )
 def test_the_report_names_the_lowering_and_dynamo_takes_it_whole(family, plan, lowering):
     with gaudi("GAUDI3", "eager", dynamo=True) as card:
-        model, ids = shared_model(family).to(DEVICE), random_ids(1, 20)
+        model, ids = tiny_model(family).to(DEVICE), random_ids(1, 20)
+        model.set_attn_implementation("eager")  # In transformers 5.17, the default leaves Gemma 2's cap out.
         fast = attnrewrite.compile(model, plan | {"backend": "hpu"})
         assert {layer.backend for layer in fast.report.layers} == {f"hpu ({lowering})"}
         if plan:
