@@ -28,6 +28,10 @@ from attnrewrite.runtime.watch import Watch
 from attnrewrite.selfcheck import SelfCheck
 
 _IGNORED_LABEL = -100
+_CALLBACKS = (
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
+    *("streamer", "assistant_model", "custom_generate"),
+)
 
 
 class CompiledModel(Generator):
@@ -98,7 +102,9 @@ class CompiledModel(Generator):
         _refuse_the_rest(others, tokens, attention_mask, cache)
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
-        self._check_model(thorough=tokens.shape[1] > 1 or not cache.get_seq_length())
+        is_step = tokens.shape[1] == 1 and cache.get_seq_length() > 0
+        if not (is_step and getattr(self._generating, "undisturbed", False)):
+            self._check_model(thorough=not is_step)
         self._check_uncounted(tokens, attention_mask, cache)
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
 
@@ -118,12 +124,18 @@ class CompiledModel(Generator):
             ranks.share_randomness(self.device)
         generate = super().generate
 
+        # If none of the caller's code runs between the steps, a look at the model before and after them is enough.
+        undisturbed = len(args) <= 2 and all(kwargs.get(name) is None for name in _CALLBACKS)
+
         def run() -> Any:
+            self._check_model()
             try:
                 self._generating.active, self._generating.prompt = True, None
+                self._generating.undisturbed = undisturbed
                 result = generate(*args, **kwargs)
             finally:
-                self._generating.active = False
+                self._generating.active = self._generating.undisturbed = False
+            self._check_model(thorough=False)
             if (token := self._runner.padding_id) is not None:
                 check_only_trailing(token, getattr(result, "sequences", result)[:, self._generating.prompt :])
             self._save_measurements()

@@ -222,3 +222,18 @@ def test_a_decode_step_notices_a_new_hook():
     for _ in range(2):
         with refused("a hook was added to head"):
             fast(IDS[:, :1], cache=cache)
+
+
+def test_generate_checks_each_step_only_if_the_callers_code_runs_between_them():
+    model = PlainGPT()
+    fast = attnrewrite.compile(model)
+    with mock.patch.object(fast._watch, "check", wraps=fast._watch.check) as check:
+        fast.generate(IDS, max_new_tokens=20)
+    assert 0 < check.call_count <= 3
+
+    def narrowing(ids, scores):
+        model.half()
+        return scores
+
+    with refused("float16"):
+        fast.generate(IDS, max_new_tokens=3, logits_processor=[narrowing])
