@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from attnrewrite.errors import BackendUnavailable, ContextOverflow, Error, InputError, PlanError, UnsupportedModel
 
 if TYPE_CHECKING:
+    from attnrewrite.calibration import calibrate
     from attnrewrite.compiler import compile
+    from attnrewrite.exporting import export
     from attnrewrite.plan import Plan
-    from attnrewrite.tools.calibration import calibrate
-    from attnrewrite.tools.exporting import export
-    from attnrewrite.tools.verification import verify
+    from attnrewrite.verification.checks import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,10 +35,10 @@ if not (Path(__file__).parent / "passes").is_dir():
 # torch takes seconds to import, which `attnrewrite --help` should not wait for.
 _LAZY = {
     "Plan": "plan",
-    "calibrate": "tools.calibration",
+    "calibrate": "calibration",
     "compile": "compiler",
-    "export": "tools.exporting",
-    "verify": "tools.verification",
+    "export": "exporting",
+    "verify": "verification.checks",
 }
 
 

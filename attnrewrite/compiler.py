@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from attnrewrite import ranks
+from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Backend
 from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.model import CompiledModel
-from attnrewrite.parallel.loading import WholeWeights, adopt_buffers, bind, load_shard
-from attnrewrite.patterns.recognize import all_rules
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan import Plan, PlanLike
-from attnrewrite.planning.planner import Planned, plan_fp8, plan_model
+from attnrewrite.planner import Planned, plan_fp8, plan_model
+from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.selfcheck import SelfCheck
 
 

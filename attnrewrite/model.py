@@ -16,7 +16,7 @@ from attnrewrite.hf.generation import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.passes.fp8 import CLIPPED
 from attnrewrite.passes.observe import share_observations
-from attnrewrite.planning.planner import Planned, plan_model
+from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.owner import Owner

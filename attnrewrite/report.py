@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.backends.base import Backend
 from attnrewrite.hf.own_cache import OwnCache
 from attnrewrite.identity import model_name
@@ -13,8 +14,7 @@ from attnrewrite.ir.nodes import dtype_of, operand
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes.fp8 import CLIPPED
-from attnrewrite.planning.layers import Layer
-from attnrewrite.planning.planner import Planned
+from attnrewrite.planner import Planned
 from attnrewrite.runtime.layout import Layout
 
 FORMAT_VERSION = 1

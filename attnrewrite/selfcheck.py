@@ -18,7 +18,7 @@ from attnrewrite.passes.fp8 import CLIPPED, Quantize
 from attnrewrite.passes.observe import Observe
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.plan import Buckets
-from attnrewrite.planning.planner import Planned, apply_passes
+from attnrewrite.planner import Planned, apply_passes
 from attnrewrite.runtime.runner import Runner
 
 _LENGTH, _FIRST_CHUNK = 13, 8

@@ -18,9 +18,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import find_target
+from attnrewrite.bench.timing import describe_device
 from attnrewrite.ir import reference
 from attnrewrite.ir.specs import FULL, AttentionSpec
-from attnrewrite.tools.bench import describe_device
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda"

@@ -3,7 +3,7 @@
 import torch
 
 import attnrewrite
-from attnrewrite.tools.bench import peak_memory
+from attnrewrite.bench.timing import peak_memory
 from tests.tiny_models import VOCAB, tiny_model
 
 model = tiny_model("mixtral", sliding_window=None, max_position_embeddings=32768)

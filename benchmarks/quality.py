@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
-from attnrewrite.tools.quality import compare
+from attnrewrite.verification.quality import compare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECE = 1000

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from attnrewrite.analysis.sharding import PROJECTIONS, Part, Region, find_region
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
@@ -27,7 +28,6 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.parallel.demand import PROJECTIONS, Part, Region, find_region
 from attnrewrite.passes.base import Pass
 
 

@@ -10,7 +10,7 @@ from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.passes.fp8 import Quantize
 from attnrewrite.plan import Buckets
-from attnrewrite.planning.planner import EXACT_PASSES, apply_passes
+from attnrewrite.planner import EXACT_PASSES, apply_passes
 from attnrewrite.runtime.runner import Runner
 
 

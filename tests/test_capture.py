@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 import attnrewrite
+from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
-from attnrewrite.patterns.recognize import BUILT_IN, recognize
 from tests.helpers import assert_close, default_dtype, in_chunks, own_logits, random_ids
 from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model

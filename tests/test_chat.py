@@ -3,8 +3,8 @@ from itertools import chain, product
 import pytest
 import torch
 
+from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.text import Decoder
-from attnrewrite.tools.chat import Chat, Template
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
 from tests.test_replies import compiled, space_mark_tokenizer
 

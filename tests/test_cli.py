@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.tools.search import allocate
+from attnrewrite.search.spans import allocate
 from tests.helpers import ROOT, byte_tokenizer, run_cli, shared_model
 from tests.tiny_models import tiny_config
 

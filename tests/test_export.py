@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
 from attnrewrite import InputError, PlanError, UnsupportedModel
-from attnrewrite.tools.exporting import ExportMismatch, check_export, formats, standard
-from attnrewrite.tools.exporting.folder import Destination
-from attnrewrite.tools.exporting.manifest import Interface, Manifest
+from attnrewrite.exporting import ExportMismatch, check_export, formats, standard
+from attnrewrite.exporting.folder import Destination
+from attnrewrite.exporting.manifest import Interface, Manifest
 from tests.helpers import (
     CHAT_TEMPLATE,
     ROOT,
@@ -277,7 +277,7 @@ print(json.dumps([row, str(cache["past_key_values.0.key"].dtype)]))
 
 
 def test_fp8_attention_with_static_scales(tmp_path):
-    from attnrewrite.planning.calibration import Calibration
+    from attnrewrite.plan.calibration import Calibration
 
     model, ids = tiny_model("llama", **ONE_LAYER), random_ids(1, 40)
     largest = torch.tensor([3.0, 3.0, 3.0, 1.0])[:, None].repeat(1, 4)  # Small enough to clip.

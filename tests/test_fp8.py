@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import attnrewrite
 from attnrewrite import PlanError
 from attnrewrite.ir import ops
-from attnrewrite.planning.planner import plan_fp8
-from attnrewrite.planning.quant_config import read_quant_config
+from attnrewrite.plan.quant_config import read_quant_config
+from attnrewrite.planner import plan_fp8
 from tests.helpers import DEVICE, dense_logits, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
 

@@ -7,7 +7,7 @@ import attnrewrite
 from attnrewrite import Plan, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.plan import PRESETS
-from attnrewrite.planning.spans import moa_span
+from attnrewrite.plan.spans import moa_span
 from tests.helpers import assert_close, dense_logits, random_ids, shared_model
 
 KEYS = {"backend": "torch", "window": {"size": ["full", [8, 16]], "sinks": 4}, "fp8": {"kv": True}}

@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
+from attnrewrite.chat.conversation import Chat, Template
+from attnrewrite.corpus import built_in_text
 from attnrewrite.hf.text import Decoder
-from attnrewrite.tools.chat import Chat, Template
-from attnrewrite.tools.corpus import built_in_text
-from attnrewrite.tools.quality import perplexity
+from attnrewrite.verification.quality import perplexity
 from tests.helpers import ROOT, assert_close, in_chunks, own_logits, run_cli
 from tests.test_parallel import torchrun
 

@@ -13,8 +13,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import attnrewrite
 from attnrewrite import InputError
+from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.endings import reply_ending
-from attnrewrite.tools.chat import Chat, Template
 from tests.helpers import CHAT_TEMPLATE, assert_close, byte_tokenizer, run_cli, shared_model
 from tests.test_rollback import interrupted_at
 

@@ -155,7 +155,7 @@ def by_hand(scores):
 def test_rules_from_an_entry_point(monkeypatch):
     added = runpy.run_path(str(ROOT / "examples" / "custom_rule.py"))["softmax_by_hand"]
     points = {"attnrewrite.rules": [SimpleNamespace(load=lambda: added)]}
-    monkeypatch.setattr("attnrewrite.patterns.recognize.entry_points", lambda group: points[group])
+    monkeypatch.setattr("attnrewrite.analysis.recognize.entry_points", lambda group: points[group])
     model, ids = PlainGPT(softmax=by_hand), random_ids(1, 30)
     assert_close(attnrewrite.compile(model)(ids).logits, model(ids))
 

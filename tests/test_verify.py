@@ -6,7 +6,7 @@ import torch
 
 import attnrewrite
 from attnrewrite.backends.torch.attention import Append, Attention
-from attnrewrite.tools import verification
+from attnrewrite.verification import checks as verification
 from tests.helpers import dense_logits, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
 

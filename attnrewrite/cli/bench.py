@@ -18,7 +18,7 @@ from attnrewrite.files import check_writable, replacing
 from attnrewrite.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
-    from attnrewrite.tools.bench import Row
+    from attnrewrite.bench.timing import Row
 
 
 class Peers(StrEnum):
@@ -66,7 +66,7 @@ def bench(
 
     import torch
 
-    from attnrewrite.tools import bench as tool
+    from attnrewrite.bench import timing as tool
 
     model = (
         source.checkpoint().random_model(source.torch_device(), source.torch_dtype())

@@ -33,8 +33,8 @@ def calibrate(
     """Measure the ranges that static FP8 scales need."""
     plan, content = source.load_plan(), read_corpus(text)
 
-    from attnrewrite.planning.calibration import CALIBRATION_FILE
-    from attnrewrite.planning.quant_config import read_quant_config
+    from attnrewrite.plan.calibration import CALIBRATION_FILE
+    from attnrewrite.plan.quant_config import read_quant_config
 
     config = read_quant_config(plan.fp8.quant_config) if plan.fp8 and plan.fp8.quant_config else None
     if config and config.mode != "measure":
@@ -45,8 +45,8 @@ def calibrate(
         raise InputError("say where to write the scales: --out FILE")
     check_writable(out, unlike=text, kind=CALIBRATION_FILE)
 
-    from attnrewrite.tools.calibration import measure
-    from attnrewrite.tools.corpus import token_ids
+    from attnrewrite.calibration import measure
+    from attnrewrite.corpus import token_ids
 
     tokenizer = source.load_tokenizer()
     planned, backend = source.prepare(replace(plan, fp8=None))

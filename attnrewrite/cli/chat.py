@@ -41,7 +41,7 @@ def chat(
     template_source = read_text(chat_template, "the chat template") if chat_template else None
 
     from attnrewrite import ranks
-    from attnrewrite.tools.chat import Chat, Template
+    from attnrewrite.chat.conversation import Chat, Template
 
     template = Template(source.load_tokenizer(), template_source, system)
     window = plan.window if source.plan else Plan.load("streaming").window

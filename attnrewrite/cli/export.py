@@ -15,7 +15,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.limits import MOST_TOKENS
 
 if TYPE_CHECKING:
-    from attnrewrite.tools.exporting.checking import Comparison
+    from attnrewrite.exporting.checking import Comparison
 
 FAILED_CHECK = 1
 
@@ -44,8 +44,8 @@ def export(
         return
     plan = source.load_plan()
 
-    from attnrewrite.tools.exporting.formats import format_named
-    from attnrewrite.tools.exporting.steps import plan_to_export, write_folder
+    from attnrewrite.exporting.formats import format_named
+    from attnrewrite.exporting.steps import plan_to_export, write_folder
 
     target, plan = format_named(format or Format.onnx, opset), plan_to_export(plan, max_length)
     tokenizer, fast = _tokenizer(source), source.compile(plan)
@@ -58,7 +58,7 @@ def check_existing(source: Source, folder: Path) -> None:
     """Print how the export in `folder` compares with the model, or exit with 1 if it is wrong."""
     plan = source.load_plan()
 
-    from attnrewrite.tools.exporting.steps import check_folder, plan_to_check
+    from attnrewrite.exporting.steps import check_folder, plan_to_check
 
     given = plan if source.plan or plan.fp8 else None
     plan = plan_to_check(given, folder, source.trust_remote_code)
@@ -70,7 +70,7 @@ def check_existing(source: Source, folder: Path) -> None:
 
 @contextmanager
 def _checking(status: str, on_failure: str) -> Iterator[None]:
-    from attnrewrite.tools.exporting import ExportMismatch
+    from attnrewrite.exporting import ExportMismatch
 
     try:
         with stderr.status(status):

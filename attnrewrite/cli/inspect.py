@@ -17,7 +17,7 @@ from attnrewrite.limits import MOST_ROWS, MOST_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.backends.base import Backend
-    from attnrewrite.planning.planner import Planned
+    from attnrewrite.planner import Planned
 
 _MASK_CELLS = 32
 _SHADES = "·░▒▓█"
@@ -43,9 +43,9 @@ def inspect(
     if svg:
         check_writable(svg, kind=PICTURES[".svg"])
 
+    from attnrewrite.analysis.recognize import all_rules
     from attnrewrite.ir.printing import as_svg, layer_nodes
-    from attnrewrite.patterns.recognize import all_rules
-    from attnrewrite.planning.planner import plan_model
+    from attnrewrite.planner import plan_model
     from attnrewrite.report import Report
 
     backend, rules = _backend(plan.backend, source), all_rules(source.load_rules())

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from attnrewrite.hf.loading import Checkpoint
     from attnrewrite.model import CompiledModel
     from attnrewrite.patterns import Rule
-    from attnrewrite.planning.planner import Planned
+    from attnrewrite.planner import Planned
 
 
 class Dtype(StrEnum):

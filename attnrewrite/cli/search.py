@@ -32,7 +32,7 @@ def search(
         raise InputError(f"--out is {out}; plans are written as JSON, so end the name in .json")
     check_writable(out, unlike=text, kind=PLAN_FILE)
 
-    from attnrewrite.tools.search import SINKS, check_budget, search
+    from attnrewrite.search.spans import SINKS, check_budget, search
 
     check_budget(length, budget)
     tokenizer, model = source.load_tokenizer(), source.load_model()

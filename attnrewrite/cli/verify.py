@@ -28,7 +28,7 @@ def verify(
     """Check that the backend is right, and measure what the plan costs."""
     plan, content = source.load_plan(), read_text(text, "the text") if text else None
 
-    from attnrewrite.tools.verification import verify_compiled
+    from attnrewrite.verification.checks import verify_compiled
 
     tokenizer = None
     with suppress(*() if text or source.tokenizer else [InputError]):  # Without one, random tokens serve.

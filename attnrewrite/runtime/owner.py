@@ -17,7 +17,7 @@ from attnrewrite.ir import ops
 from attnrewrite.passes.fp8 import Quantize
 from attnrewrite.passes.parallel import Shard
 from attnrewrite.passes.window import SlideWindow
-from attnrewrite.planning.planner import Planned
+from attnrewrite.planner import Planned
 from attnrewrite.runtime.imprint import first_difference, take_imprint
 from attnrewrite.runtime.watch import Watch
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.analysis.recognize import recognize
 from attnrewrite.backends.base import without_autocast
 from attnrewrite.capture.opaque import OpaqueCall
 from attnrewrite.capture.trace import Request
@@ -13,8 +14,7 @@ from attnrewrite.capture.twin import plain_logits
 from attnrewrite.capture.untouched import trial_twin
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
-from attnrewrite.patterns.recognize import recognize
-from attnrewrite.planning.planner import Planned
+from attnrewrite.planner import Planned
 from attnrewrite.runtime.snapshot import Held, Snapshot
 
 _EVERY_POSITION_UP_TO = 2**15

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
-from attnrewrite.planning.planner import Planned
+from attnrewrite.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
 from attnrewrite.runtime.snapshot import HOOKS, MISSING, Held, Path, Snapshot
 from attnrewrite.tracing_lock import TRACING

@@ -1,1 +1,1 @@
-"""Tools built on the compiler: verification, calibration, search, chat and benchmarks."""
+"""Import paths of the first release, which keep working."""

@@ -1,6 +1,6 @@
 import pytest
 
-from attnrewrite.planning import planner
+from attnrewrite.plan import planner
 from tests.hpu.gaudi import CHIPS, MODES, gaudi
 
 _captured = {}

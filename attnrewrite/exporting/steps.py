@@ -9,17 +9,17 @@ import torch
 
 from attnrewrite.backends.base import without_autocast
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
+from attnrewrite.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
+from attnrewrite.exporting.folder import Destination
+from attnrewrite.exporting.formats import Format, format_named
+from attnrewrite.exporting.interface import interface_of
+from attnrewrite.exporting.manifest import Interface, Manifest
+from attnrewrite.exporting.portable import refuse_the_unportable, trace
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
 from attnrewrite.model import CompiledModel
 from attnrewrite.plan import Plan
-from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
-from attnrewrite.tools.exporting.folder import Destination
-from attnrewrite.tools.exporting.formats import Format, format_named
-from attnrewrite.tools.exporting.interface import interface_of
-from attnrewrite.tools.exporting.manifest import Interface, Manifest
-from attnrewrite.tools.exporting.portable import refuse_the_unportable, trace
 from attnrewrite.tracing_lock import TRACING
 
 

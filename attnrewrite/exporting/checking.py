@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from attnrewrite.errors import Error, PlanError
+from attnrewrite.exporting.formats import Run
+from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_COMPARED_TOKENS
 from attnrewrite.model import CompiledModel
 from attnrewrite.selfcheck import original_logits, random_ids
-from attnrewrite.tools.exporting.formats import Run
-from attnrewrite.tools.exporting.manifest import Interface
 
 _PROMPT, _DECODES, _WIDEST, _KEPT = 13, 6, 256, 16
 _FLOAT32_ERROR, _FLOAT16_ERROR, _COARSE_ERROR, _FP8_KL = 1e-3, 0.02, 0.15, 2e-3

@@ -8,6 +8,9 @@ from importlib.metadata import entry_points
 import torch
 from torch.fx import Node
 
+from attnrewrite.analysis.positions import lift_positions
+from attnrewrite.analysis.regimes import widest
+from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.opaque import Stub, make_stubs
 from attnrewrite.capture.token_guard import NotTokenwise
@@ -18,10 +21,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns import attention, experts, rope, spellings
-from attnrewrite.patterns.positions import lift_positions
-from attnrewrite.patterns.regimes import widest
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules
-from attnrewrite.patterns.tokenwise import check_tokenwise
 from attnrewrite.tracing_lock import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.compiler import prepare
+from attnrewrite.corpus import Progress, built_in_text, no_progress, token_ids
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
@@ -19,9 +20,8 @@ from attnrewrite.patterns import Rule
 from attnrewrite.plan import Plan, PlanLike
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.selfcheck import original_logits, random_ids
-from attnrewrite.tools.corpus import Progress, built_in_text, no_progress, token_ids
-from attnrewrite.tools.quality import Quality, compare, divergences
-from attnrewrite.tools.taps import with_taps
+from attnrewrite.verification.quality import Quality, compare, divergences
+from attnrewrite.verification.taps import with_taps
 
 FORMAT_VERSION = 1
 _LONGEST_RUN = 8192 + 256

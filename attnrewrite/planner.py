@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite import ranks
+from attnrewrite.analysis.distance import why_positions_are_absolute
+from attnrewrite.analysis.layers import Layer, find_layers
+from attnrewrite.analysis.recognize import recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.files import PathLike
@@ -24,15 +27,11 @@ from attnrewrite.passes.observe import Observe, observed
 from attnrewrite.passes.parallel import Shard
 from attnrewrite.passes.rows import SelectRows
 from attnrewrite.passes.window import SlideWindow
-from attnrewrite.patterns.distance import why_positions_are_absolute
-from attnrewrite.patterns.recognize import recognize
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.plan import Plan, Window
-from attnrewrite.planning import precision
-from attnrewrite.planning.calibration import Calibration
-from attnrewrite.planning.layers import Layer, find_layers
-from attnrewrite.planning.quant_config import read_quant_config
-from attnrewrite.planning.spans import resolve_spans
+from attnrewrite.plan import Plan, Window, precision
+from attnrewrite.plan.calibration import Calibration
+from attnrewrite.plan.quant_config import read_quant_config
+from attnrewrite.plan.spans import resolve_spans
 
 EXACT_PASSES = (ShareHeads(), InsertCache(), SelectRows())
 

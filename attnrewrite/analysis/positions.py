@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from attnrewrite.analysis.counting import from_positions, shorten_spare_rows
+from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.lengths import narrow_to_steady
 from attnrewrite.ir.editor import Editor
@@ -25,8 +27,6 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.ir.specs import FULL
-from attnrewrite.patterns.counting import from_positions, shorten_spare_rows
-from attnrewrite.patterns.tokenwise import check_tokenwise
 
 _NOT_BY_POSITION = "it is not a function of each token's position alone"
 

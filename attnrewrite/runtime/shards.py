@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from attnrewrite import ranks
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
-from attnrewrite.planning.planner import Planned
+from attnrewrite.planner import Planned
 
 
 def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from attnrewrite.compiler import compile
+from attnrewrite.exporting.checking import Comparison, ExportMismatch
+from attnrewrite.exporting.formats import format_named
+from attnrewrite.exporting.steps import check_folder, plan_to_check, plan_to_export, write_folder
 from attnrewrite.files import PathLike
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan import Plan, PlanLike
-from attnrewrite.tools.exporting.checking import Comparison, ExportMismatch
-from attnrewrite.tools.exporting.formats import format_named
-from attnrewrite.tools.exporting.steps import check_folder, plan_to_check, plan_to_export, write_folder
 
 __all__ = ["ExportMismatch", "check_export", "export"]
 

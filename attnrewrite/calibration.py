@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.base import Backend
 from attnrewrite.compiler import prepare
+from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.files import PathLike, check_writable
 from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS, check_count
 from attnrewrite.passes.observe import Observe
 from attnrewrite.patterns import Rule
 from attnrewrite.plan import Plan, PlanLike
-from attnrewrite.planning.calibration import CALIBRATION_FILE
-from attnrewrite.planning.planner import Planned, apply_passes
+from attnrewrite.plan.calibration import CALIBRATION_FILE
+from attnrewrite.planner import Planned, apply_passes
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.tools.corpus import Progress, no_progress, token_ids
 
 
 def calibrate(

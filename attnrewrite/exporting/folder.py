@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from attnrewrite.errors import InputError
-from attnrewrite.tools.exporting.manifest import MANIFEST, Manifest
+from attnrewrite.exporting.manifest import MANIFEST, Manifest
 
 
 class Destination:

@@ -11,12 +11,12 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.node import map_aggregate
 
 from attnrewrite.errors import PlanError, UnsupportedModel
+from attnrewrite.exporting import standard
+from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
-from attnrewrite.tools.exporting import standard
-from attnrewrite.tools.exporting.manifest import Interface
 
 _STANDARD: dict[Any, Callable[..., Tensor]] = {
     ops.rope: reference.rope,

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import FileKind, PathLike, read_json, write_json
 from attnrewrite.identity import model_name, sketches_agree, weights_sketch
-from attnrewrite.planning.layers import Layer
 
 FORMAT, FORMAT_VERSION = "attnrewrite-calibration", 1
 CALIBRATION_FILE = FileKind("a calibration file", lambda path: read_json(path, "the file").get("format") == FORMAT)

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from attnrewrite.errors import BackendUnavailable, InputError, PlanError, UnsupportedModel
+from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.tools.exporting.manifest import Interface
 
 Run = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 

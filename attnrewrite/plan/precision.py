@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir.reference import SMALLEST_SCALE
 from attnrewrite.passes.fp8 import LayerFp8
 from attnrewrite.plan import Fp8
-from attnrewrite.planning.calibration import Magnitudes, load_calibration
-from attnrewrite.planning.layers import Layer
-from attnrewrite.planning.quant_config import FUSED, OPS, QuantConfig
+from attnrewrite.plan.calibration import Magnitudes, load_calibration
+from attnrewrite.plan.quant_config import FUSED, OPS, QuantConfig
 
 _HEADROOM = 2.0
 """FP8 is a floating-point format, so room for values beyond those of the calibration text costs almost no precision."""

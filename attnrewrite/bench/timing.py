@@ -16,9 +16,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.corpus import Progress, no_progress
 from attnrewrite.hf.peers import Eager, StaticCompiled
 from attnrewrite.model import CompiledModel
-from attnrewrite.tools.corpus import Progress, no_progress
 
 FORMAT_VERSION = 1
 OURS, EAGER = "attnrewrite", Eager.name

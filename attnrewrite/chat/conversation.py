@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from attnrewrite.chat.cache import ChatCache
 from attnrewrite.errors import InputError
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.replies import Reply
 from attnrewrite.hf.text import Message, encode_chat, message, render_chat, shared_start
 from attnrewrite.model import CompiledModel
-from attnrewrite.tools.chat_cache import ChatCache
 
 
 class Template:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from attnrewrite.analysis.positions import position_tables
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions, random_like
 from attnrewrite.ir.nodes import (
@@ -21,7 +22,6 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.patterns.positions import position_tables
 
 _USUAL_FIT, _MOST_CHECKED, _AT_ONCE = 2**12, 2**21, 2**13
 

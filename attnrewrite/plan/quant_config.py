@@ -10,8 +10,8 @@ import torch
 
 from attnrewrite.errors import PlanError
 from attnrewrite.files import check_writable, read_json
-from attnrewrite.planning.calibration import CALIBRATION_FILE
-from attnrewrite.planning.quant_keys import Keys
+from attnrewrite.plan.calibration import CALIBRATION_FILE
+from attnrewrite.plan.quant_keys import Keys
 
 OPS = {"k_cache": "KVCache", "v_cache": "KVCache", "matmul_qk": "Matmul", "matmul_av": "Matmul"}
 """Our ops by the module names, and with the types, that they have in optimum-habana."""

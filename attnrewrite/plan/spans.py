@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.files import read_json, read_text
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
 from attnrewrite.plan import Window
-from attnrewrite.planning.layers import Layer
 
 Spans = tuple[tuple[int, ...], ...]
 

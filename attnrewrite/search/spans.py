@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.analysis.distance import why_positions_are_absolute
+from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.compiler import check_is_runnable
+from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.errors import InputError
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.passes.gqa import ShareHeads
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.patterns import Rule
-from attnrewrite.patterns.distance import why_positions_are_absolute
-from attnrewrite.patterns.recognize import all_rules
 from attnrewrite.plan import Buckets, Plan, Window
-from attnrewrite.planning.planner import EXACT_PASSES, apply_passes, plan_model
+from attnrewrite.planner import EXACT_PASSES, apply_passes, plan_model
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.search.profile import Probe, Profiler
 from attnrewrite.selfcheck import SelfCheck
-from attnrewrite.tools.corpus import Progress, no_progress, token_ids
-from attnrewrite.tools.profile import Probe, Profiler
-from attnrewrite.tools.quality import divergences
+from attnrewrite.verification.quality import divergences
 
 SINKS = 4
 _SLOT_STEP = 64

@@ -1,0 +1,1 @@
+"""`bench`: times a compiled model beside its peers."""

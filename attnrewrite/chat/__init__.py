@@ -1,0 +1,1 @@
+"""`chat`: a conversation that reuses its cache."""

@@ -1,1 +1,0 @@
-"""Tensor parallelism: the process group, the analysis behind the parallel pass, and loading one rank's weights."""

@@ -1,1 +1,0 @@
-"""Turns a plan, and the files that it names, into passes for one model."""

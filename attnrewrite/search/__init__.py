@@ -1,0 +1,1 @@
+"""`search`: chooses a span for each head."""
