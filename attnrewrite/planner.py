@@ -179,7 +179,7 @@ def _plan_window(planned: Planned, window: Window) -> None:
 
     kept = sinks + max(sizes - {FULL})
     windowed = (layer.spec for layer, heads in zip(planned.layers, spans, strict=True) if min(heads) < FULL)
-    native = min(min(spec.native_window, spec.native_chunk) for spec in windowed)
+    native = min(spec.mask_reach for spec in windowed)
     if sinks and native < (FULL if reason else kept):
         planned.warn(
             f"The model's own window of {native:,} tokens hides the sinks once a sequence is longer than that."

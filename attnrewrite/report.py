@@ -66,7 +66,7 @@ class Report:
         lowered = ops.spec_of(nodes[0])
         features = [*dict.fromkeys(map(backend.describe, nodes))]
         features += ["FP8 matmuls"] if lowered.fp8_scores or lowered.fp8_values else []
-        encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.slopes else ""]
+        encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.familiar.slopes else ""]
         return LayerReport(
             index=spec.layer,
             module=layer.module,
@@ -158,12 +158,12 @@ def index_ranges(indices: list[int]) -> str:
 
 
 def _mask(layer: Layer, spans: tuple[int, ...], sinks: int) -> str:
-    spec, parts = layer.spec, []
+    own, parts = layer.spec.familiar, []
     if min(spans) < FULL:
         widest = "full" if max(spans) == FULL else max(spans)
         sizes = f"window {widest}" if min(spans) == max(spans) else f"spans {min(spans)} to {widest}"
         parts.append(f"{sinks} sinks + {sizes}" if sinks else sizes)
-    parts += [f"own window {spec.native_window}"] if spec.native_window < FULL else []
-    parts += [f"own chunks {spec.native_chunk}"] if spec.native_chunk < FULL else []
-    extras = ([f"softcap {spec.softcap:g}"] if spec.softcap else []) + (["sink logits"] if layer.sink_logits else [])
+    parts += [f"own window {own.window}"] if own.window < FULL else []
+    parts += [f"own chunks {own.chunk}"] if own.chunk < FULL else []
+    extras = ([f"softcap {own.softcap:g}"] if own.softcap else []) + (["sink logits"] if layer.sink_logits else [])
     return ", ".join((parts or ["causal"]) + extras)

@@ -24,11 +24,11 @@ _OPTIONS = {"emulate_precision_casts": True}
 _ONE_ROW_OPTIONS = _OPTIONS | {"size_asserts": False, "cpp.min_chunk_size": 4096}
 
 
-def fused(graph: fx.Graph, device: torch.device) -> fx.Graph:
-    """An equivalent graph that calls compiled stretches. Nodes marked `eager` stay as they are."""
+def fused(graph: fx.Graph, kept: set[Node], device: torch.device) -> fx.Graph:
+    """An equivalent graph that calls compiled stretches. The nodes in `kept` stay as they are."""
     if device.type == "cpu":
         _check_compiler()
-    rounds, compiled, eager = _schedule(graph)
+    rounds, compiled, eager = _schedule(graph, kept)
     result, copies = fx.Graph(), dict[Node, Node]()
     stretches: dict[Any, Stretch] = {}
 
@@ -41,7 +41,7 @@ def fused(graph: fx.Graph, device: torch.device) -> fx.Graph:
         copy_of(node)
     for index in range(rounds):
         if members := compiled[index]:
-            module, inputs, outputs = _extract(members)
+            module, inputs, outputs = _extract(members, kept)
             key = (module.code, *((shape_of(n), value_of(n).dtype) for n in inputs if is_tensor(n)))
             if key not in stretches:
                 stretches[key] = Stretch(module, inputs, device)
@@ -62,25 +62,25 @@ def _check_compiler() -> None:
         raise BackendUnavailable("fuse = true needs a C++ compiler on a CPU. Install g++, or remove the key.") from None
 
 
-def _is_repeated(node: Node) -> bool:
+def _is_repeated(node: Node, kept: set[Node]) -> bool:
     """Sizes, and what is made from weights alone, are worked out again by each stretch that needs them."""
-    if node.op != "call_function" or node.meta.get("eager"):
+    if node.op != "call_function" or node in kept:
         return False
     return varies(node) <= Varies.WITH_WEIGHTS or isinstance(value_of(node), int | float)
 
 
-def _schedule(graph: fx.Graph) -> tuple[int, dict[int, list[Node]], dict[int, list[Node]]]:
+def _schedule(graph: fx.Graph, kept: set[Node]) -> tuple[int, dict[int, list[Node]], dict[int, list[Node]]]:
     """Rounds of one compiled stretch followed by eager nodes. Each node runs as early as it can."""
     compiled, eager = defaultdict(list), defaultdict(list)
     ready: dict[Node, int] = {}
     """The first round whose stretch can use the node."""
     latest, outside = 0, set[Node]()
     for node in graph.nodes:
-        if node.op not in ("call_function", "call_module") or _is_repeated(node):
+        if node.op not in ("call_function", "call_module") or _is_repeated(node, kept):
             continue
         used = [other for other in node.all_input_nodes if other in ready]
         unpacks = node.target is operator.getitem and node.args[0] in outside
-        if node.meta.get("eager") or node.op == "call_module" or unpacks:
+        if node in kept or node.op == "call_module" or unpacks:
             # These keep their order, since an append must come before the attention that reads its store.
             latest = max([latest, *(ready[other] - (other in outside) for other in used)])
             eager[latest].append(node)
@@ -92,10 +92,12 @@ def _schedule(graph: fx.Graph) -> tuple[int, dict[int, list[Node]], dict[int, li
     return max(ready.values()) + 1, compiled, eager
 
 
-def _extract(members: list[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
+def _extract(members: list[Node], kept: set[Node]) -> tuple[fx.GraphModule, list[Node], list[Node]]:
     inside = set(members)
     outputs = [node for node in members if not inside.issuperset(node.users)]
-    inside |= ancestors((used for node in members for used in node.all_input_nodes), stop=lambda n: not _is_repeated(n))
+    inside |= ancestors(
+        (used for node in members for used in node.all_input_nodes), stop=lambda n: not _is_repeated(n, kept)
+    )
     nodes = sorted(inside)
     inputs = list(dict.fromkeys(used for node in nodes for used in node.all_input_nodes if used not in inside))
     graph = fx.Graph()

@@ -1,7 +1,7 @@
 """Swaps a backend's functions in for our ops, and makes the graph cheap to run from Python."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
@@ -10,19 +10,10 @@ from torch.fx import Node, map_arg
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.fusion import fused
-from attnrewrite.ir import ops, reference
+from attnrewrite.backends.table import Lowers, refuse_the_unlisted
+from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Varies, aten
 from attnrewrite.ir.program import Program
-
-_PLAIN: dict[Any, Any] = {
-    ops.rope: reference.rope,
-    ops.angles: reference.angles,
-    ops.expand_heads: reference.expand_heads,
-    ops.absmax_scale: reference.absmax_scale,
-    ops.quantize: reference.quantize,
-}
-"""Ops whose definition is already as good as eager torch gets. Calling it directly skips the dispatcher."""
-
 
 _BOUND: dict[Any, Any] = {
     aten.reshape.default: torch.reshape,
@@ -39,8 +30,11 @@ _BOUND: dict[Any, Any] = {
 class Lowering:
     """A copy of a planned program whose inputs `start` and `count` give way to one `step`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, fuse: bool = False) -> None:
         self.program = program.copy()
+        self.fuse = fuse
+        self.from_python: set[Node] = set()
+        """The nodes that stay out of compiled stretches."""
         pin_dtypes(self.program)
         graph = self.program.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
@@ -50,19 +44,28 @@ class Lowering:
     def call(self, node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Make `node` a call of `function`, which then runs from Python even in a fused graph."""
         node.target, node.args, node.kwargs = _named(function), args, kwargs
-        node.meta["eager"] = True
+        self.from_python.add(node)
 
-    def finish(self, fuse: bool) -> Executable:
+    def apply(self, table: "Table", backend: str) -> Self:
+        """Lower each op that the table lists. It must list all of ours, and may list others."""
+        refuse_the_unlisted(self.program, table, backend)
+        for node in list(self.program.graph.nodes):
+            if node.target in table:
+                table[node.target].lower(self, node)
+        return self
+
+    def finish(self) -> Executable:
         program, graph = self.program, fx.Graph()
         tokens, *others = program.graph.find_nodes(op="placeholder")
         first = [tokens, program.input("positions"), program.input("keep"), self.step]
         stores = [node for node in others if node not in first and node.target not in ("start", "count")]
         copies = {node: graph.node_copy(node) for node in first + stores}
         needed = _needed(program.graph)
+        eager: set[Node] = set()
         for index, name in enumerate(("start", "count")):
             if (extent := program.input(name)) in needed:
                 copies[extent] = graph.call_function(_extent, (copies[self.step], index))
-                copies[extent].meta["eager"] = True
+                eager.add(copies[extent])
         attributes = {}
         for node in program.graph.nodes:
             if node.op == "placeholder" or node not in needed:
@@ -71,12 +74,37 @@ class Lowering:
             if node.op in ("get_attr", "call_module"):
                 # Flat names: looking a weight up through six nested modules costs as much as a small op.
                 attributes[copy.name], copy.target = program.attributes[node.target], copy.name
-            if node.target in (ops.all_reduce, ops.observe):
-                copy.meta["eager"] = True
-            copy.target = _PLAIN.get(copy.target) or _BOUND.get(copy.target, copy.target)
-        module = fx.GraphModule(attributes, fused(graph, program.device) if fuse else graph, "Lowered")
+            if node in self.from_python or ops.only_writes(node):
+                eager.add(copy)
+            copy.target = _BOUND.get(copy.target, copy.target)
+        module = fx.GraphModule(attributes, fused(graph, eager, program.device) if self.fuse else graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward
+
+
+Table = Mapping[Any, Lowers[Lowering]]
+
+
+def as_defined(lowering: Lowering, node: Node) -> None:
+    """For an op whose definition is as good as eager torch gets, and can be fused. This skips the dispatcher."""
+    node.target = ops.TRAITS[node.target].definition
+
+
+def from_python(lowering: Lowering, node: Node) -> None:
+    """The op runs as it is defined, and is never fused."""
+    lowering.from_python.add(node)
+
+
+COMMON: Table = {
+    ops.rope: Lowers(as_defined),
+    ops.angles: Lowers(as_defined),
+    ops.expand_heads: Lowers(as_defined),
+    ops.absmax_scale: Lowers(as_defined),
+    ops.quantize: Lowers(as_defined, "clipped"),
+    ops.all_reduce: Lowers(from_python),
+    ops.observe: Lowers(from_python, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
+}
+"""What a backend's table can start from."""
 
 
 class ReferenceBackend(Backend):
@@ -85,7 +113,7 @@ class ReferenceBackend(Backend):
     name = "reference"
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        return Lowering(program).finish(fuse=False)
+        return Lowering(program).finish()
 
 
 def _extent(step: Step, index: int) -> Tensor:

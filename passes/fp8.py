@@ -13,10 +13,6 @@ from attnrewrite.passes.base import Pass
 
 CLIPPED = "clipped_0"
 """The attribute that counts values saturated under static scales."""
-TENSOR_SCALE = "tensor_scale"
-"""In the `meta` of a static scale that all heads share: its value."""
-PROBABILITY_SCALE = "probability_scale"
-"""In an attention's `meta`: its probabilities' static scale, for kernels that cannot choose one for each query."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,6 @@ class Quantize(Pass):
             chosen = tuple(scales[head] for head in heads)
             if chosen not in constants:
                 constants[chosen] = editor.constant("scales", torch.tensor(chosen).view(1, -1, 1, 1))
-                if len(set(chosen)) == 1:
-                    constants[chosen].meta[TENSOR_SCALE] = chosen[0]
             return constants[chosen]
 
         for node in program.attentions():
@@ -71,6 +65,9 @@ class Quantize(Pass):
             if layer.matmul_qk and layer.q_scales:
                 node.update_kwarg("q_scale", static(editor, layer.q_scales, heads))
                 node.update_kwarg("clipped", clipped)
+            by_operand = {"q_scale": layer.q_scales, "k_scale": layer.k_scales, "v_scale": layer.v_scales}
+            static_ones = {name: scales for name, scales in by_operand.items() if scales and name in node.kwargs}
+            shared = tuple(name for name, scales in static_ones.items() if len({scales[head] for head in heads}) == 1)
+            ops.update_spec(node, fp8_scores=layer.matmul_qk, fp8_values=layer.matmul_av, shared_scales=shared)
             if layer.matmul_av and layer.probability_scales:
-                node.meta[PROBABILITY_SCALE] = max(layer.probability_scales[head] for head in heads)
-            ops.update_spec(node, fp8_scores=layer.matmul_qk, fp8_values=layer.matmul_av)
+                ops.update_spec(node, probability_scale=max(layer.probability_scales[head] for head in heads))

@@ -138,10 +138,7 @@ def _rewrite(program: Program, region: Region) -> None:
         elif node.target is ops.expand_heads:
             node.update_arg(1, shape[1] // shape_of(operand(node))[1])
         elif node.target is ops.attention:
-            slopes = tuple(ops.spec_of(node).slopes[head] for head in part.kept) if ops.spec_of(node).slopes else ()
-            ops.update_spec(
-                node, heads=shape[1], kv_heads=shape_of(operand(node, 1))[1], head_ids=part.kept, slopes=slopes
-            )
+            ops.update_spec(node, heads=shape[1], kv_heads=shape_of(operand(node, 1))[1], head_ids=part.kept)
 
 
 def _narrowed(editor: Editor, node: Node, held: Part | None, needed: Part) -> Node:

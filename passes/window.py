@@ -90,7 +90,7 @@ def _split_by_memory(program: Program, node: Node) -> None:
     by_slots = defaultdict(list)
     for kv_head in range(spec.kv_heads):
         longest = max(spec.spans[kv_head * spec.group : (kv_head + 1) * spec.group])
-        by_slots[ring_slots(spec.sinks, min(longest, spec.native_window, spec.native_chunk))].append(kv_head)
+        by_slots[ring_slots(spec.sinks, min(longest, spec.mask_reach))].append(kv_head)
     if len(by_slots) == 1:
         return
 
@@ -103,13 +103,11 @@ def _split_by_memory(program: Program, node: Node) -> None:
     for kv_heads in by_slots.values():
         heads = [kv_head * spec.group + member for kv_head in kv_heads for member in range(spec.group)]
         spans = tuple(spec.spans[head] for head in heads)
-        slopes = tuple(spec.slopes[head] for head in heads) if spec.slopes else ()
         part = replace(
             spec,
             heads=len(heads),
             kv_heads=len(kv_heads),
             head_ids=tuple(spec.model_heads[head] for head in heads),
-            slopes=slopes,
             spans=spans,
         )
         if min(spans) == FULL:

@@ -7,16 +7,22 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, aten
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.ir.variants import Familiar
 from attnrewrite.passes.fp8 import Quantize
 from attnrewrite.plan import Buckets
 from attnrewrite.planner import EXACT_PASSES, apply_passes
 from attnrewrite.runtime.runner import Runner
 
 
-def make_spec(heads=4, kv_heads=2, size=16, value_size=None, span=None, **fields):
-    spans = {"spans": (span,) * heads} if span else {}
-    return AttentionSpec(0, heads, kv_heads, size, value_size or size, size**-0.5, **spans | fields)
+def make_spec(
+    heads=4, kv_heads=2, size=16, value_size=None, span=None, native_window=FULL, native_chunk=FULL, **fields
+):
+    """`mask` and `score`, if given, take the place of the familiar ones."""
+    bias = {name: fields.pop(name) for name in ("softcap", "slopes", "rounded_slopes_gain") if name in fields}
+    familiar = Familiar(native_window, native_chunk, **bias)
+    defaults = {"mask": familiar.mask, "score": familiar.score} | ({"spans": (span,) * heads} if span else {})
+    return AttentionSpec(0, heads, kv_heads, size, value_size or size, size**-0.5, **defaults | fields)
 
 
 def widths(spec):
@@ -61,17 +67,21 @@ def feed(runner, qkv, sizes, cache=None):
     return torch.cat([runner(piece, None, cache).cpu() for piece in qkv.split(sizes, 1)], 1)
 
 
-def dense(spec, qkv, sink_logits=None):
-    """The same in float64, from the definition, with absolute positions."""
-    counts = (spec.heads, spec.kv_heads, spec.kv_heads)
+def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None):
+    """The same in float64, from the definition, with absolute positions. The two functions are as FlexAttention's."""
+    counts, own = (spec.heads, spec.kv_heads, spec.kv_heads), spec.familiar
     parts = zip(qkv.double().split(widths(spec), -1), counts, strict=True)
     q, k, v = (x.unflatten(-1, (n, -1)).transpose(1, 2).repeat_interleave(spec.heads // n, 1) for x, n in parts)
-    t, j = torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
+    h, t, j = torch.arange(spec.heads)[:, None, None], torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
     scores = q @ k.mT * spec.scale
-    scores = spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores
-    scores = scores - torch.tensor(spec.slopes or [0.0])[:, None, None] * (t - j)
+    if score_mod:
+        scores = score_mod(scores, None, h, t, j).double().expand_as(scores)
+    else:
+        scores = own.softcap * (scores / own.softcap).tanh() if own.softcap else scores
+        scores = scores - torch.tensor(own.slopes or [0.0])[:, None, None] * (t - j)
     seen = (j <= t) & ((j < spec.sinks) | (t - j < torch.tensor(spec.spans or [len(j)])[:, None, None]))
-    seen &= (t - j < spec.native_window) & (t // spec.native_chunk == j // spec.native_chunk)
-    weights = scores.exp() * seen
-    total = weights.sum(-1, keepdim=True) + (0 if sink_logits is None else sink_logits.double().exp()[:, None, None])
-    return (weights / total @ v).transpose(1, 2).flatten(2)
+    seen = seen & (mask_mod(None, h, t, j) if mask_mod else (t - j < own.window) & (t // own.chunk == j // own.chunk))
+    scores = torch.where(seen, scores, -torch.inf)
+    column = torch.full((spec.heads,), -1e300, dtype=torch.float64) if sink_logits is None else sink_logits.double()
+    weights = torch.cat([scores, column[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
+    return (weights @ v).transpose(1, 2).flatten(2)

@@ -105,7 +105,7 @@ def test_any_spec_and_chunking(name):
     ],
 )
 def test_the_native_decode_kernel(spec, options, tolerance, monkeypatch):
-    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, device: graph)  # Just the kernel.
+    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)  # Just the kernel.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     qkv, outputs = random_qkv(spec, 3, 200, options.get("dtype", torch.float32)), []
     mask = torch.rand(3, 200, generator=torch.Generator().manual_seed(0)) < torch.tensor([[1], [0.7], [0]])

@@ -39,7 +39,7 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
 
     With `kept` tokens in the cache, the model only ever sees that many positions, and each of them is checked.
     """
-    if any(ops.spec_of(node).rounded_slopes_gain is not None for node in program.attentions()):
+    if any(ops.spec_of(node).familiar.rounded_slopes_gain is not None for node in program.attentions()):
         return "the model rounds absolute positions to bfloat16 in its ALiBi"
     longest = min(program.limit.tokens, max(kept, _USUAL_FIT), _MOST_CHECKED)
     rotations: dict[tuple[Node, Node], Rotation | None] = {}

@@ -17,6 +17,6 @@ def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
         spec = ops.spec_of(node)
         found = [shape_of(operand(node, index))[1::2] for index in range(3)]
         expected = [(spec.heads, spec.key_size), (spec.kv_heads, spec.key_size), (spec.kv_heads, spec.value_size)]
-        per_head = {len(values) for values in (spec.spans, spec.slopes, spec.head_ids) if values}
+        per_head = {len(values) for values in (spec.spans, spec.head_ids) if values}
         if found != expected or spec.heads % spec.kv_heads or per_head - {spec.heads}:
             raise AssertionError(f"{culprit} left layer {spec.layer} with operands {found} that do not fit {spec}")

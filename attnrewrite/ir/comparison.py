@@ -11,9 +11,10 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions
+from attnrewrite.ir.expressions import TRUE
+from attnrewrite.ir.intervals import Intervals
 from attnrewrite.ir.nodes import Varies, ancestors, varies
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL
 
 
 class Comparison:
@@ -98,7 +99,7 @@ def _split(node: Node, length: int) -> tuple[str, list[Node]]:
     if node.target is ops.attention:
         # A window or a chunk as long as the input hides nothing.
         spec = ops.spec_of(node)
-        window, chunk = (FULL if reach >= length else reach for reach in (spec.native_window, spec.native_chunk))
-        args[3] = replace(spec, native_window=window, native_chunk=chunk).dumps()
+        hides_nothing = Intervals(spec.heads, length)(spec.mask)[0] == 1
+        args[3] = replace(spec, mask=TRUE if hides_nothing else spec.mask).dumps()
     inputs: list[Node] = []
     return repr(map_arg((args, node.kwargs), inputs.append)), inputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import torch
@@ -82,6 +83,36 @@ def arguments(node: Node) -> dict[str, Any]:
         given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
         named[argument.name] = given
     return named
+
+
+class Operands:
+    """Reads and sets a node's arguments by their names in its op's schema, as in `Operands(node).v = scaled`."""
+
+    _node: Node
+
+    def __init__(self, node: Node) -> None:
+        object.__setattr__(self, "_node", node)
+
+    def __getattr__(self, name: str) -> Any:
+        place = self._place(name)
+        return self._node.args[place] if place < len(self._node.args) else arguments(self._node)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (place := self._place(name)) < len(self._node.args):
+            self._node.update_arg(place, value)
+        else:
+            self._node.update_kwarg(name, value)
+
+    def _place(self, name: str) -> int:
+        names = _argument_names(self._node.target)
+        if name not in names:
+            raise AttributeError(f"{op_name(self._node)} has no operand {name}. It has {', '.join(names)}.")
+        return names.index(name)
+
+
+@cache
+def _argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
 
 
 def operand(node: Node, index: int = 0) -> Node:

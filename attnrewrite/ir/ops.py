@@ -1,47 +1,96 @@
-"""Our ops, registered with torch.library so that a graph runs as it is after any pass."""
+"""Our ops and their traits. They are registered with torch.library, so a graph runs as it is after any pass."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.ir import reference
+from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
 
+NAMESPACE = "attnrewrite"
 
-def _define(
-    function: Callable[..., Any], shape: Callable[..., Any] | None = None, mutates: tuple[str, ...] = ()
-) -> Any:
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of the compiler needs to know of an op. Each default is the cautious one."""
+
+    definition: Callable[..., Any]
+    """The plain function that says what the op computes."""
+    writes: tuple[str, ...] = ()
+    """The operands that it changes in place."""
+    mixes_tokens: bool = True
+    """Whether one token's result may depend on another token."""
+    waits_for_host: bool = True
+    """Whether a backend may have to wait for the host in it, which a recorded step cannot do."""
+    shards: Literal["heads", "elements", "outputs"] | None = None
+    """What ranks can divide among them. With None, every rank runs the whole op."""
+
+
+TRAITS: dict[Any, Traits] = {}
+
+
+def _define(definition: Callable[..., Any], shape: Callable[..., Any] | None = None, **declared: Any) -> Any:
     # Not custom_op, which in torch 2.11 fails on a call that leaves out an optional argument that it may mutate.
-    name = f"attnrewrite::{function.__name__}"
-    torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutates))
-    torch.library.impl(name, "default", function)
-    torch.library.register_fake(name, shape or function)
-    return getattr(torch.ops.attnrewrite, function.__name__).default
+    name, traits = f"{NAMESPACE}::{definition.__name__}", Traits(definition, **declared)
+    torch.library.define(name, torch.library.infer_schema(definition, mutates_args=traits.writes))
+    torch.library.impl(name, "default", definition)
+    torch.library.register_fake(name, shape or definition)
+    op = getattr(torch.ops.attnrewrite, definition.__name__).default
+    TRAITS[op] = traits
+    return op
 
 
 def _attention_shape(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
     return q.new_empty(*q.shape[:3], v.shape[3])
 
 
-attention = _define(reference.attention, _attention_shape, mutates=("clipped",))
-observe = _define(reference.observe, lambda *_, **__: None, mutates=("largest",))
-append = _define(reference.append, lambda *_: None, mutates=("stores",))
-rope = _define(reference.rope)
-angles = _define(reference.angles)
-expand_heads = _define(reference.expand_heads)
-absmax_scale = _define(reference.absmax_scale)
-quantize = _define(reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), mutates=("clipped",))
-all_reduce = _define(reference.all_reduce, torch.empty_like)
-routed_linear = _define(reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]))
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+_PLAIN = {"mixes_tokens": False, "waits_for_host": False}
+
+attention = _define(reference.attention, _attention_shape, writes=("clipped",), waits_for_host=False, shards="heads")
+observe = _define(reference.observe, _nothing, writes=("largest",))
+append = _define(reference.append, _nothing, writes=("stores",), waits_for_host=False)
+rope = _define(reference.rope, shards="elements", **_PLAIN)
+angles = _define(reference.angles, None, **_PLAIN)
+expand_heads = _define(reference.expand_heads, shards="heads", **_PLAIN)
+absmax_scale = _define(reference.absmax_scale, None, **_PLAIN)
+quantize = _define(
+    reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), writes=("clipped",), **_PLAIN
+)
+all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
+routed_linear = _define(
+    reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]), shards="outputs", **_PLAIN
+)
+
+
+def is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == NAMESPACE
+
+
+def only_writes(node: Node) -> bool:
+    """Whether the node is a call of an op with no result, which is there for its effect and must not be removed."""
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and not schema.returns and (schema.is_mutable or is_ours(node))
+
+
+def waits_for_host(node: Node) -> bool:
+    """Modules and other libraries' ops declare nothing, so they may."""
+    if node.target in TRAITS:
+        return TRAITS[node.target].waits_for_host
+    return node.op == "call_module" or getattr(node.target, "namespace", "aten") not in ("aten", "prims")
 
 
 def spec_of(node: Node) -> AttentionSpec:
-    return AttentionSpec.loads(str(node.args[3]))
+    return AttentionSpec.loads(Operands(node).spec)
 
 
 def update_spec(node: Node, **changes: Any) -> None:
-    node.update_arg(3, replace(spec_of(node), **changes).dumps())
+    Operands(node).spec = replace(spec_of(node), **changes).dumps()

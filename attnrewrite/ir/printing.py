@@ -9,6 +9,7 @@ import networkx
 from torch.fx import Node
 
 from attnrewrite.ir import ops
+from attnrewrite.ir.expressions import from_json
 from attnrewrite.ir.nodes import TOKENS, dtype_of, grows, is_tensor, module_of, op_name, shape_of
 from attnrewrite.ir.program import Program
 
@@ -61,6 +62,8 @@ class Listing:
     def _argument(self, value: Any) -> str:
         if isinstance(value, Node):
             return self._name(value)
+        if isinstance(value, dict):
+            return repr(from_json(value["steps"]))
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._argument, value))}]"
         if isinstance(value, str) and value.startswith("{"):

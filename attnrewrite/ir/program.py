@@ -129,4 +129,4 @@ def varies_from_inputs(node: Node) -> Varies:
 
 
 def _has_effect(node: Node) -> bool:
-    return node.op in ("placeholder", "output") or node.target in (ops.append, ops.observe, aten._assert_async.msg)
+    return node.op in ("placeholder", "output") or ops.only_writes(node) or node.target is aten._assert_async.msg

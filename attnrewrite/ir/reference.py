@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite import ranks
+from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 FP8 = torch.float8_e4m3fn
@@ -87,23 +88,14 @@ def probabilities(
         scores = q[0, :, columns] @ keys
         if sink_query is not None:
             scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].to(q.dtype) @ keys, scores)
-        if layer.softcap:
-            scores = layer.softcap * torch.tanh(scores / layer.softcap)
-        if layer.slopes:
-            scores = scores + alibi(layer, queries, tokens, q.dtype)
-        scores = scores.masked_fill(~layer.visible(queries, tokens), -math.inf)
+        places = torch.arange(layer.heads, device=q.device)[:, None, None], queries[:, None], tokens
+        changed = Formula(layer.for_all.score, q.device, q.dtype)(*places, scores).expand_as(scores)
+        scores = changed.masked_fill(~Formula(layer.for_all.mask, q.device)(*places), -math.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sink_logits is not None:
             total = torch.logaddexp(total, sink_logits.to(q.dtype)[:, None, None])
+        total = total.masked_fill(total == -math.inf, 0)  # A query that sees no key gives zeros.
         yield row, columns, slots, (scores - total).exp(), total
-
-
-def alibi(layer: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """The layer's bias [heads, queries, keys], worked out in the dtype of the scores."""
-    if layer.rounded_slopes_gain is not None:
-        return layer.bias(queries, keys).to(dtype)
-    query_at, key_at = layer.positions_in_use(queries[:, None], keys)
-    return torch.tensor(layer.slopes, dtype=dtype, device=keys.device)[:, None, None] * (key_at - query_at)
 
 
 def observe(

@@ -15,7 +15,7 @@ _SHAPE_ONLY = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, ate
 def simplify(program: Program) -> None:
     seen: dict[Any, Node] = {}
     for node in list(program.graph.nodes):
-        if node.op not in ("call_function", "get_attr") or node.target in (ops.append, ops.observe):
+        if node.op not in ("call_function", "get_attr") or ops.only_writes(node):
             continue
         _merge_with_operand(program, node)
         key = (node.target, _hashable(node.args), _hashable(sorted(node.kwargs.items())))

@@ -1,15 +1,17 @@
 """What each op computes, as frozen values that travel inside the graph as JSON."""
 
 import json
-from dataclasses import dataclass, fields
-from functools import cache, cached_property
-from typing import Literal, Self
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-FULL = 2**30
-"""The span of a head that forgets nothing. No row holds more tokens, so positions fit in 32 bits."""
+from attnrewrite.ir.expressions import FULL as FULL
+from attnrewrite.ir.expressions import SCORE, TRUE, Expr, H, K, Q, apply, from_json, lookup, substitute, to_json, where
+from attnrewrite.ir.key_ranges import KeyRange, key_range, reach_of
+from attnrewrite.ir.variants import Familiar
 
 Pairing = Literal["half", "interleaved"]
 
@@ -21,9 +23,14 @@ def ring_slots(sinks: int, reach: int) -> int:
 
 @dataclass(frozen=True)
 class Spec:
+    @cached_property
+    def options(self) -> set[str]:
+        """The fields that have a default, and another value."""
+        return {f.name for f in fields(self) if f.default is not MISSING and getattr(self, f.name) != f.default}
+
     def dumps(self) -> str:
         chosen = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
-        return json.dumps(chosen, separators=(",", ":"))
+        return json.dumps(chosen, separators=(",", ":"), default=lambda x: {"steps": to_json(x)})
 
     @classmethod
     def loads(cls, text: str) -> Self:
@@ -32,9 +39,21 @@ class Spec:
         return spec
 
 
-@cache
+@lru_cache(maxsize=2048)
 def _parse(kind: type[Spec], text: str) -> Spec:
-    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text).items()})
+    return kind(**{key: _field(value) for key, value in json.loads(text).items()})
+
+
+def _field(value: Any) -> Any:
+    return from_json(value["steps"]) if isinstance(value, dict) else tuple(value) if isinstance(value, list) else value
+
+
+class Variant(NamedTuple):
+    """What a backend computes for some keys. Here `q` and `k` are token numbers, and `h` is a head of this op."""
+
+    mask: Expr
+    """Whether the query sees the key. Causality and the plan's window are part of it."""
+    score: Expr
 
 
 @dataclass(frozen=True)
@@ -47,14 +66,10 @@ class AttentionSpec(Spec):
     key_size: int
     value_size: int
     scale: float
-    softcap: float | None = None
-    native_window: int = FULL
-    native_chunk: int = FULL
-    """A query sees only the keys in its own block of this many positions."""
-    slopes: tuple[float, ...] = ()
-    """ALiBi: each head adds `slope * (key position - query position)`."""
-    rounded_slopes_gain: float | None = None
-    """Set where the model adds `gain * bfloat16(slope * bfloat16(key position))` instead."""
+    mask: Expr = TRUE
+    """Which earlier keys a query sees. `h` is the model's head, and `q` and `k` are the positions that it sees."""
+    score: Expr = SCORE
+    """What becomes of a scaled score, with the same `h`, `q` and `k`."""
 
     sinks: int = 0
     spans: tuple[int, ...] = ()
@@ -64,6 +79,10 @@ class AttentionSpec(Spec):
     """The model's query heads that this op computes, where a layer was split by memory or among ranks."""
     fp8_scores: bool = False
     fp8_values: bool = False
+    shared_scales: tuple[str, ...] = ()
+    """Of `q_scale`, `k_scale` and `v_scale`, those that are static and equal for all heads."""
+    probability_scale: float | None = None
+    """A static scale for the probabilities, for kernels that cannot choose one for each query."""
 
     @property
     def group(self) -> int:
@@ -78,45 +97,63 @@ class AttentionSpec(Spec):
         return self.spans or (FULL,) * self.heads
 
     @cached_property
+    def familiar(self) -> Familiar:
+        """For reports and saved files. What is computed comes from the expressions alone."""
+        return Familiar.among(self.mask, self.score, max(self.model_heads) + 1)
+
+    @property
+    def is_familiar(self) -> bool:
+        """Then every query sees its own key, with a finite score."""
+        return self.familiar.mask is self.mask and self.familiar.score is self.score
+
+    @cached_property
+    def mask_reach(self) -> int:
+        """The most recent keys that `mask` shows to a query."""
+        return reach_of(self.mask, max(self.model_heads) + 1)
+
+    @cached_property
     def reach(self) -> int:
         """The most recent keys that any head sees, which is what the cache must keep beside the sinks."""
-        return min(max(self.head_spans), self.native_window, self.native_chunk)
+        return min(max(self.head_spans), self.mask_reach)
 
     @cached_property
     def last_position(self) -> int:
         """Where a query's position stops advancing."""
         return self.sinks + self.spans[0] - 1 if self.cache_positions else FULL
 
-    def first_visible(self, token: int, span: int) -> tuple[int, int]:
-        """The first sink and the first other key that query `token` sees. Neither falls as `token` grows."""
-        position = min(token, self.last_position)
-        first_native = max(position - self.native_window + 1, position - position % self.native_chunk)
-        return first_native, max(first_native + token - position, token - span + 1, self.sinks)
+    @cached_property
+    def for_sinks(self) -> Variant:
+        """For the keys below `sinks`."""
+        return self._variant(K, TRUE)
 
-    def positions_in_use(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Token numbers [queries, 1] and [keys] as the positions that the model's own mask and bias see."""
-        positions = queries.clamp(max=self.last_position)
-        return positions, torch.where(keys < self.sinks, keys, keys - (queries - positions))
+    @cached_property
+    def for_recent(self) -> Variant:
+        """For the keys from `sinks` on. Under cache positions, they move down as older ones are forgotten."""
+        in_span = lookup(self.spans, H) > Q - K if self.spans else TRUE
+        return self._variant(K - (Q - self._position), in_span)
 
-    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Which keys each query sees, as [heads or 1, queries, keys]."""
-        queries = queries[:, None]
-        spans = self.head_spans if len(set(self.head_spans)) > 1 else self.head_spans[:1]
-        in_span = queries - keys < torch.tensor(spans, device=keys.device)[:, None, None]
-        seen = (keys <= queries) & (in_span | (keys < self.sinks))
-        if min(self.native_window, self.native_chunk) < FULL:
-            query_at, key_at = self.positions_in_use(queries, keys)
-            seen &= query_at - key_at < self.native_window
-            seen &= query_at // self.native_chunk == key_at // self.native_chunk
-        return seen
+    @cached_property
+    def for_all(self) -> Variant:
+        """For any key."""
+        if not self.sinks:
+            return self.for_recent
+        in_span = lookup(self.head_spans, H) > Q - K
+        return self._variant(where(self.sinks > K, K, K - (Q - self._position)), (self.sinks > K) | in_span)
 
-    def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """ALiBi as float32 [heads, queries, keys]."""
-        query_at, key_at = self.positions_in_use(queries[:, None], keys)
-        slopes = torch.tensor(self.slopes, dtype=torch.float32, device=keys.device)[:, None, None]
-        if self.rounded_slopes_gain is None:
-            return slopes * (key_at - query_at)
-        return (slopes.bfloat16() * key_at.bfloat16()).float() * self.rounded_slopes_gain
+    @cached_property
+    def recent_keys(self) -> KeyRange:
+        """The range of `for_recent.mask`. Both ends are from `sinks` on, and within the reach."""
+        oldest = apply("maximum", Q - (self.reach - 1), self.sinks) if self.reach < FULL else self.sinks
+        return KeyRange(*(apply("maximum", end, oldest) for end in key_range(self.for_recent.mask, self.heads)))
+
+    @cached_property
+    def _position(self) -> Expr:
+        return apply("minimum", Q, self.last_position) if self.cache_positions else Q
+
+    def _variant(self, key_position: Expr, kept: Expr) -> Variant:
+        as_the_model_sees = {H: lookup(self.head_ids, H) if self.head_ids else H, Q: self._position, K: key_position}
+        mask, score = (substitute(x, as_the_model_sees) for x in (self.mask, self.score))
+        return Variant((K <= Q) & kept & mask, score)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
@@ -146,6 +146,7 @@ def _attention(match: Match, qkv: list[Node], scores: _Scores, sinks: Node | Non
         match.memo[key] = explain_mask(match.program, scores.terms, scores.scale, dtype_of(v), shifts_matter=key[1])
     mask = match.memo[key]
     slopes = mask.slopes * heads if len(mask.slopes) == 1 else mask.slopes
+    familiar = replace(mask, softcap=scores.softcap, slopes=slopes)
     spec = AttentionSpec(
         layer=0,
         heads=heads,
@@ -153,11 +154,8 @@ def _attention(match: Match, qkv: list[Node], scores: _Scores, sinks: Node | Non
         key_size=key_size,
         value_size=shape_of(v)[-1],
         scale=scores.scale,
-        softcap=scores.softcap,
-        native_window=mask.window,
-        native_chunk=mask.chunk,
-        slopes=slopes,
-        rounded_slopes_gain=mask.rounded_slopes_gain,
+        mask=familiar.mask,
+        score=familiar.score,
     )
     # Models widen q and k to keep their scores precise. Our backends do that themselves, and the cache stays narrow.
     q, k = (match.cast(x, dtype_of(v)) for x in (q, k))

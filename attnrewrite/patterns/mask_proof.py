@@ -14,7 +14,8 @@ from attnrewrite.ir.elements import Elements, UnknownOp
 from attnrewrite.ir.evaluate import Evaluator, last_holding
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
-from attnrewrite.patterns.mask_terms import HIDDEN, Mask, Term
+from attnrewrite.ir.variants import Familiar
+from attnrewrite.patterns.mask_terms import HIDDEN, Term
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def _after(last: int) -> list[tuple[int, int]]:
     return [(0, 1), (0, last), (last - 1, last)] if last else []
 
 
-def _regions(mask: Mask, longest: int) -> Iterator[_Region]:
+def _regions(mask: Familiar, longest: int) -> Iterator[_Region]:
     last = longest - 1
     if mask.chunk < longest:
         size, final = mask.chunk, last // mask.chunk
@@ -72,7 +73,7 @@ class MaskProof:
         by_head = (term for term in terms if term.table and math.prod(shape_of(term.table)[:-2]) > 1)
         self.heads = max((math.prod(term.outer) for term in by_head), default=1)
 
-    def longest(self, mask: Mask, wanted: int) -> int:
+    def longest(self, mask: Familiar, wanted: int) -> int:
         """The greatest length, up to `wanted`, for which the proof goes through."""
 
         def holds(length: int) -> bool:
@@ -94,7 +95,7 @@ class MaskProof:
             return not elements.read_length
         return False
 
-    def _holds(self, mask: Mask, head: int, region: _Region) -> bool:
+    def _holds(self, mask: Familiar, head: int, region: _Region) -> bool:
         elements = Elements(self.constants, region.length, region.chunks)
         bias, gain = self._bias(elements, head, region.query, region.key)
         own = FALSE if self.shifts_matter else self._bias(elements, head, region.query, region.query)[0]

@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from attnrewrite.ir.evaluate import Evaluator, last_holding, thresholds
+from attnrewrite.ir.expressions import K, Q
+from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.variants import Familiar
 from attnrewrite.patterns.mask_proof import MaskProof
-from attnrewrite.patterns.mask_terms import HIDDEN, Mask, Term
+from attnrewrite.patterns.mask_terms import HIDDEN, Term
 from attnrewrite.patterns.rows import NeedsWholeMask, RowEvaluator
 from attnrewrite.patterns.rules import Mismatch
 
@@ -27,7 +30,7 @@ _ELEMENTS_AT_ONCE = 2**18
 
 def explain_mask(
     program: Program, terms: Sequence[Term], scale: float, dtype: torch.dtype, shifts_matter: bool
-) -> Mask:
+) -> Familiar:
     """`shifts_matter` where sink logits make a bias count even if it is the same for a whole row."""
     tables = [term.table for term in terms if term.table]
     program.consult(tables)
@@ -44,7 +47,7 @@ def explain_mask(
     return mask
 
 
-def _check_past_the_proof(program: Program, mask: Mask, proved: int, trial: "_Trial", proof: MaskProof) -> None:
+def _check_past_the_proof(program: Program, mask: Familiar, proved: int, trial: "_Trial", proof: MaskProof) -> None:
     wanted = program.limit.tokens
     longest = min(wanted, program.trial_length if trial.by_rows else _LONGEST_WHOLE_MASK)
     # Under a fixed plan, the model's mask for the traced length is the one that counts.
@@ -77,7 +80,7 @@ class _Trial:
     shifts_matter: bool
     by_rows: bool = True
 
-    def fit(self, length: int, scale: float) -> Mask:
+    def fit(self, length: int, scale: float) -> Familiar:
         whole = Evaluator(self.program, min(length, self.program.limit.tokens))
         mask = self._fit_reach(whole, self._fit_slopes())
         candidates = [mask]
@@ -95,7 +98,7 @@ class _Trial:
             problems.append(problem)
         raise _not_explained(problems[0])
 
-    def check_every_row(self, mask: Mask, length: int) -> None:
+    def check_every_row(self, mask: Familiar, length: int) -> None:
         if problem := self._difference(mask, Evaluator(self.program, length), torch.arange(length)):
             raise _not_explained(problem)
 
@@ -120,12 +123,16 @@ class _Trial:
                 bias, gain = _apply(term, table.reshape(-1, *table.shape[-2:]), bias, gain)
         return bias, gain
 
-    def _fit_slopes(self) -> Mask:
+    def _fit_slopes(self) -> Familiar:
         bias, _ = self._bias(Evaluator(self.program, self.program.start.tokens), torch.tensor([1]))
         slopes = bias[:, 0, 1] - bias[:, 0, 0]
-        return Mask(slopes=tuple(slopes.tolist())) if slopes.any() and bool((slopes.abs() < -HIDDEN).all()) else Mask()
+        return (
+            Familiar(slopes=tuple(slopes.tolist()))
+            if slopes.any() and bool((slopes.abs() < -HIDDEN).all())
+            else Familiar()
+        )
 
-    def _fit_reach(self, whole: Evaluator, mask: Mask) -> Mask:
+    def _fit_reach(self, whole: Evaluator, mask: Familiar) -> Familiar:
         def seen(row: int) -> Tensor:
             bias = self._bias(whole, torch.tensor([row]))[0][-1, 0, : row + 1]
             return bias - bias[row] - (mask.slopes or (0,))[-1] * torch.arange(-row, 1).float() > HIDDEN
@@ -143,19 +150,20 @@ class _Trial:
         near = [mark * times + step for mark in self.marks | {length - 1} for times in (1, 2) for step in (-1, 0, 1)]
         return torch.tensor(sorted({row for row in near if row < length}))
 
-    def _difference(self, mask: Mask, whole: Evaluator, rows: Tensor) -> str | None:
+    def _difference(self, mask: Familiar, whole: Evaluator, rows: Tensor) -> str | None:
         parts = rows.split(max(1, _ELEMENTS_AT_ONCE // whole.length))
         return next(filter(None, (self._difference_in(mask, whole, part) for part in parts)), None)
 
-    def _difference_in(self, mask: Mask, whole: Evaluator, rows: Tensor) -> str | None:
-        spec, keys = mask.as_spec(), torch.arange(whole.length)
+    def _difference_in(self, mask: Familiar, whole: Evaluator, rows: Tensor) -> str | None:
+        cpu, keys = torch.device("cpu"), torch.arange(whole.length)
+        places = torch.arange(len(mask.slopes) or 1)[:, None, None], rows[:, None], keys
         bias, gain = self._bias(whole, rows)
-        expected = spec.bias(rows, keys) if mask.slopes else bias.new_zeros(1, len(rows), whole.length)
+        expected = Formula(mask.score, cpu)(*places, bias.new_zeros(1, len(rows), whole.length))
         own, expected_own = (x.gather(2, rows[:, None].expand(len(x), -1, 1)) for x in (bias, expected))
         tolerance = 4 * torch.finfo(self.dtype).eps * (bias.abs() + own.abs())
         if not self.shifts_matter:
             bias, expected = bias - own, expected - expected_own
-        visible = spec.visible(rows, keys)
+        visible = Formula((K <= Q) & mask.mask, cpu)(*places)[None]
         agrees = ((bias - expected).abs() <= tolerance) & (gain == 1) & (own > -math.inf) & (tolerance < -HIDDEN)
         # Steep ALiBi hides far keys by itself, and half precision may have overflowed there.
         right = torch.where(visible, agrees | ((expected < HIDDEN) & (bias < HIDDEN)), bias < HIDDEN)

@@ -59,7 +59,18 @@ class Owner:
         return [hashlib.sha256(json.dumps(plan).encode()).hexdigest() for plan in plans]
 
     def attention(self) -> list[dict[str, Any]]:
-        return [{field: getattr(layer.spec, field) for field in _ATTENTION} for layer in self.planned.layers]
+        return [
+            {
+                "heads": spec.heads,
+                "kv_heads": spec.kv_heads,
+                "native_window": spec.familiar.window,
+                "native_chunk": spec.familiar.chunk,
+                "softcap": spec.familiar.softcap,
+                "slopes": spec.familiar.slopes,
+                "rounded_slopes_gain": spec.familiar.rounded_slopes_gain,
+            }
+            for spec in (layer.spec for layer in self.planned.layers)
+        ]
 
     def imprint(self, length: int) -> Tensor:
         return take_imprint(self.planned.program, self.known_ids, length)

@@ -5,36 +5,54 @@ from typing import Any
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import Lowering
+from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Append, Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.linear import choose_linear
 from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, has_native_decode
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
+from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
+
+
+def _attention(lowering: Lowering, node: Node) -> None:
+    spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
+    kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
+    extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
+    lowering.call(node, kind(spec, device), given.q, given.k, given.v, lowering.step, **extras)
+
+
+def _append(lowering: Lowering, node: Node) -> None:
+    given, kind = Operands(node), NativeAppend if _is_native(lowering) else Append
+    lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
+
+
+def _is_native(lowering: Lowering) -> bool:
+    return lowering.fuse and lowering.program.device.type == "cpu"
+
+
+_TABLE: Table = {
+    **COMMON,
+    ops.attention: Lowers(
+        _attention,
+        "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "
+        "head_ids fp8_scores fp8_values shared_scales probability_scale",
+    ),
+    ops.append: Lowers(_append),
+    ops.routed_linear: Lowers(lambda lowering, node: lowering.call(node, routed_linear, *node.args)),
+}
 
 
 class TorchBackend(Backend):
     name = "torch"
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        lowering, on_cpu = Lowering(program), program.device.type == "cpu"
-        for node in lowering.program.graph.nodes:
-            if node.target is ops.attention:
-                spec = ops.spec_of(node)
-                kind = NativeAttention if fuse and on_cpu and has_native_decode(spec, dtype_of(node)) else Attention
-                extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
-                lowering.call(node, kind(spec, program.device), *node.args[:3], lowering.step, **extras)
-            elif node.target is ops.append:
-                append = NativeAppend if fuse and on_cpu else Append
-                lowering.call(node, append(StoreSpec.loads(node.args[4])), *node.args[:2], lowering.step)
-            elif node.target is ops.routed_linear:
-                lowering.call(node, routed_linear, *node.args)
-        if on_cpu and not fuse:
+        lowering = Lowering(program, fuse).apply(_TABLE, self.name)
+        if program.device.type == "cpu" and not fuse:
             _tune_linears(lowering.program)
-        return lowering.finish(fuse)
+        return lowering.finish()
 
     def describe(self, attention: Node) -> str:
         return ""

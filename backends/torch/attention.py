@@ -1,19 +1,22 @@
 """Attention tile by tile, merged through each tile's log-sum-exp. Slots that no query sees are never read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.torch.tiles import Cover, Tile, plan_tiles
-from attnrewrite.ir.reference import alibi, at_least_float, through_fp8, weights_through_fp8
+from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
+from attnrewrite.ir.expressions import SCORE, number
+from attnrewrite.ir.formula import Formula
+from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+from attnrewrite.ir.variants import split_bias
 
 _HIDDEN = -1e30
 """Finite, so that a query with no key in some tile gives that tile no weight instead of NaN."""
 _LONGEST_COPIED_TILE = 1024
+_LONGEST_KEPT_MASK = 8192
 _QUERY_BLOCK = 512
 _BANDED_QUERY_BLOCK = 256
 
@@ -45,10 +48,21 @@ def _unpacked(packed: Tensor, batch: int) -> Tensor:
 class Attention:
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         self.spec = spec
-        self.geometry = replace(spec, layer=0, scale=1.0, head_ids=()).dumps()
+        self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all)
         """Equal for layers whose tiles and masks are equal."""
-        self.fused = device.type == "cpu" and spec.key_size == spec.value_size and not (spec.softcap or spec.fp8_values)
-        self.small_masks = not spec.slopes and len(set(spec.head_spans)) == 1
+        self.tiler = Tiler(spec)
+        self.heads = torch.arange(spec.heads, device=device)[:, None, None]
+        self.mask = Formula(spec.for_all.mask, device)
+        changed, bias = split_bias(spec.for_all.score)
+        self.changed, self.bias = (
+            {} if x is usual else {dtype: Formula(x, device, dtype) for dtype in dtypes}
+            for x, usual in ((changed, SCORE), (bias, number(0.0)))
+            for dtypes in [(torch.float32, torch.float64) if device.type in ("cpu", "cuda") else (torch.float32,)]
+        )
+        """The two parts of the score function, by the dtype of the scores. A part that does nothing is empty."""
+        self.flash = device.type == "cpu" and spec.key_size == spec.value_size and not (self.changed or spec.fp8_values)
+        self.small_masks = "h" not in spec.for_all.mask.variables | bias.variables
+        self.may_see_nothing = not spec.is_familiar
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
     def __call__(
@@ -89,43 +103,55 @@ class Attention:
         k, _, *scales = stores
         assert k is not None
         stop, capacity = first + queries[0].shape[2], k.shape[2]
-        copies = not (self.fused and self.small_masks) or scales[0] is not None or scales[1] is not None
+        copies = not self.flash or not self.small_masks or bool(self.bias) or any(x is not None for x in scales)
         key = (self.geometry, first, stop, capacity, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
-            step.memo[key] = plan_tiles(self.spec, first, stop, capacity, longest, len(queries) > 1)
+            step.memo[key] = self.tiler(first, stop, capacity, longest, len(queries) > 1)
 
         wide = torch.promote_types(queries[0].dtype, torch.float32)
         out, total = None, None
         for tile in step.memo[key]:
             parts = [x if x is None else x.narrow(2, tile.slot, tile.keys) for x in stores]
-            part, weight = self._tile(queries[tile.sink], tile, self._bias(first, stop, tile, step, wide), *parts)
+            part, weight = self._tile(
+                queries[tile.sink], first, tile, self._bias(first, stop, tile, step, wide), *parts
+            )
             if out is None or total is None:
                 out, total = part, weight
             else:
                 out = torch.lerp(out.to(wide), part.to(wide), torch.sigmoid(weight - total).unsqueeze(-1))
                 total = torch.logaddexp(total, weight)
-        assert out is not None and total is not None
+        if out is None or total is None:
+            return queries[0].new_zeros(*queries[0].shape[:3], self.spec.value_size)
+        if self.may_see_nothing:
+            out = out.masked_fill((total < _HIDDEN / 2).unsqueeze(-1), 0)
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
     def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:
         """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""
-        if not self.spec.slopes and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.fused)):
+        if not self.bias and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.flash)):
             return None
         key = (self.geometry, first, stop, tile, dtype)
         if key in step.memo:
             return step.memo[key]  # type: ignore[no-any-return]
-        queries = torch.arange(first, stop, device=step.device)
-        keys = torch.arange(tile.token, tile.token + tile.keys, device=step.device)
-        bias = alibi(self.spec, queries, keys, dtype) if self.spec.slopes else keys.new_zeros((), dtype=dtype)
-        masked = torch.where(self.spec.visible(queries, keys), bias, _HIDDEN)[None]
-        if self.small_masks or stop - first == 1:
+        places = self._places(first, stop, tile)
+        bias = self.bias[dtype](*places).clamp(min=_HIDDEN) if self.bias else places[2].new_zeros((), dtype=dtype)
+        if tile.cover is not Cover.OPEN:
+            bias = torch.where(self.mask(*places), bias, _HIDDEN)
+        masked = bias.expand(1, len(bias) if bias.dim() == 3 else 1, stop - first, tile.keys).contiguous()
+        if (self.small_masks and not self.bias and tile.keys <= _LONGEST_KEPT_MASK) or stop - first == 1:
             step.memo[key] = masked
         return masked
+
+    def _places(self, first: int, stop: int, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
+        """Heads, queries and keys, which broadcast to [heads, queries, keys]."""
+        queries = torch.arange(first, stop, device=self.heads.device)[:, None]
+        return self.heads, queries, torch.arange(tile.token, tile.token + tile.keys, device=self.heads.device)
 
     def _tile(
         self,
         q: Tensor,
+        first: int,
         tile: Tile,
         bias: Tensor | None,
         k: Tensor | None,
@@ -139,7 +165,7 @@ class Attention:
         rows, heads, count, _ = q.shape
         # With a group's heads stacked as extra queries, each KV head is read once.
         stacked = (rows, spec.kv_heads, spec.group * count, -1)
-        if self.fused:
+        if self.flash:
             k, v = _widened(k, k_scale, q.dtype), _widened(v, v_scale, q.dtype)
             if bias is not None or tile.cover is Cover.CAUSAL:
                 return _flash(q, k, v, 0.0, bias is None, attn_mask=bias, scale=spec.scale)  # type: ignore[no-any-return]
@@ -148,10 +174,14 @@ class Attention:
 
         q = at_least_float(q)
         scores = (q.reshape(stacked) * spec.scale) @ _widened(k, k_scale, q.dtype).mT
-        if spec.softcap:
-            scores = scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
+        if self.changed:
+            by_head, places = scores.view(rows, heads, count, -1), self._places(first, first + count, tile)
+            changed = self.changed[q.dtype](*places, by_head)
+            by_head.copy_(changed if tile.cover is Cover.OPEN else torch.where(self.mask(*places), changed, 0))
         if bias is not None:
             scores.view(rows, heads, count, -1).add_(bias)
+        if self.may_see_nothing:
+            scores.clamp_(min=_HIDDEN)
         peak = scores.amax(-1, keepdim=True)
         weights = scores.sub_(peak).exp_()
         mass = weights.sum(-1, keepdim=True)

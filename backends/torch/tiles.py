@@ -1,16 +1,26 @@
 """Cuts the keys that a block of queries can see into tiles, most of which need no mask."""
 
 from enum import Enum, auto
+from itertools import groupby
 from typing import NamedTuple
 
+import torch
+
+from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+
+_HOST = torch.device("cpu")
+_GRAIN = 128
+"""Between the ends that the mask's analysis gives, keys are skipped or left unmasked this many at a time."""
+_LONGEST_UNEXAMINED = 4 * _GRAIN
+_PAIRS_AT_ONCE = 2**20
 
 
 class Cover(Enum):
     OPEN = auto()
     """Every query sees every key."""
     CAUSAL = auto()
-    """The keys are the queries themselves."""
+    """The keys are the queries themselves, and only causality hides any."""
     MASKED = auto()
 
 
@@ -23,35 +33,70 @@ class Tile(NamedTuple):
     """Scored with the sink query."""
 
 
-def plan_tiles(spec: AttentionSpec, first: int, stop: int, capacity: int, longest: int, sink_query: bool) -> list[Tile]:
-    """Tiles of at most `longest` keys for the queries from `first` to `stop`."""
-    first_sink, first_key = spec.first_visible(first, max(spec.head_spans))
-    shared_sink, shared_key = spec.first_visible(stop - 1, min(spec.head_spans))
-    sinks_open = shared_sink == first_sink and (spec.sinks <= first + 1 or stop - first == 1)
-    # Until a key has been forgotten, the sink query equals the ordinary one.
-    apart = sink_query and stop - 1 > spec.last_position
-    ranges = [(first_sink, min(spec.sinks, stop), Cover.OPEN if sinks_open else Cover.MASKED, apart)]
-    if shared_key > first:
-        ranges.append((first_key, stop, Cover.MASKED, False))
-    else:
-        diagonal = Cover.CAUSAL if stop - first > 1 else Cover.OPEN
-        ranges += [(first_key, shared_key, Cover.MASKED, False), (shared_key, first, Cover.OPEN, False)]
-        ranges.append((first, stop, diagonal, False))
+class Tiler:
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.spec = spec
+        self.heads = torch.arange(spec.heads, device=_HOST)[:, None, None]
+        self.first_seen, self.first_open = (Formula(end, _HOST) for end in spec.recent_keys)
+        self.mask = Formula(spec.for_all.mask, _HOST)
+        self.masks_at_once = spec.heads if "h" in spec.for_all.mask.variables else 1
+        self.in_order = "k" in spec.for_all.score.variables
 
-    tiles = []
-    for low, high, cover, sink in ranges:
-        runs = StoreSpec(spec.sinks).runs(low, high, capacity)
-        whole = len(runs) == 1 and high - low <= longest
-        tiles += [Tile(*run, Cover.MASKED if cover is Cover.CAUSAL and not whole else cover, sink) for run in runs]
-    return [
-        tile._replace(token=tile.token + offset, slot=tile.slot + offset, keys=min(longest, tile.keys - offset))
-        for tile in _joined(tiles, in_order=bool(spec.slopes))
-        for offset in range(0, tile.keys, longest)
-    ]
+    def __call__(self, first: int, stop: int, capacity: int, longest: int, sink_query: bool) -> list[Tile]:
+        """Tiles of at most `longest` keys for the queries from `first` to `stop`."""
+        spec, queries = self.spec, torch.arange(first, stop, device=_HOST)[:, None]
+        first_key = int(self.first_seen(self.heads, queries).min())
+        shared_key = max(int(self.first_open(self.heads, queries).max()), first_key)
+        if shared_key > first:
+            recent = self._edge(queries, first_key, stop)
+        else:
+            diagonal = Cover.CAUSAL if stop - first > 1 else Cover.OPEN
+            recent = self._edge(queries, first_key, shared_key)
+            recent += [(shared_key, first, Cover.OPEN), (first, stop, diagonal)]
+        # Until a key has been forgotten, the sink query equals the ordinary one.
+        apart = sink_query and stop - 1 > spec.last_position
+        ranges = [(*found, apart) for found in self._examined(queries, 0, min(spec.sinks, stop))]
+        ranges += [(*found, False) for found in recent]
+
+        tiles = []
+        for low, high, cover, sink in ranges:
+            runs = StoreSpec(spec.sinks).runs(low, high, capacity)
+            whole = len(runs) == 1 and high - low <= longest
+            tiles += [Tile(*run, Cover.MASKED if cover is Cover.CAUSAL and not whole else cover, sink) for run in runs]
+        return [
+            tile._replace(token=tile.token + offset, slot=tile.slot + offset, keys=min(longest, tile.keys - offset))
+            for tile in _joined(tiles, self.in_order)
+            for offset in range(0, tile.keys, longest)
+        ]
+
+    def _edge(self, queries: torch.Tensor, low: int, high: int) -> list[tuple[int, int, Cover]]:
+        """A window's edge is no wider than the block of queries, and has nothing to skip."""
+        if high - low <= max(len(queries), _LONGEST_UNEXAMINED):
+            return [(low, high, Cover.MASKED)]
+        return self._examined(queries, low, high)
+
+    def _examined(self, queries: torch.Tensor, low: int, high: int) -> list[tuple[int, int, Cover]]:
+        """The runs of keys that some query sees, found by computing the mask. All equal layers share the answer."""
+        covers: list[Cover | None] = []
+        at_once = max(_PAIRS_AT_ONCE // (self.masks_at_once * len(queries) * _GRAIN), 1) * _GRAIN
+        for start in range(low, high, at_once):
+            count = min(at_once, high - start)
+            grain = min(_GRAIN, count)
+            keys = (start + torch.arange(-(-count // grain) * grain, device=_HOST)).clamp(max=high - 1)
+            seen = self.mask(self.heads, queries, keys)
+            seen = seen.expand(*seen.shape[:-1], len(keys)).reshape(-1, len(keys)).view(torch.uint8)
+            every, some = seen.amin(0).view(-1, grain).amin(1).tolist(), seen.amax(0).view(-1, grain).amax(1).tolist()
+            covers += [Cover.OPEN if a else Cover.MASKED if b else None for a, b in zip(every, some, strict=True)]
+        runs = []
+        for cover, equal in groupby(covers):
+            end = min(low + len(list(equal)) * _GRAIN, high)
+            runs += [(low, end, cover)] if cover else []
+            low = end
+        return runs
 
 
 def _joined(tiles: list[Tile], in_order: bool) -> list[Tile]:
-    """Joins open tiles that touch in memory. Without a bias their order is free, so a ring is one tile."""
+    """Joins open tiles that touch in memory. If the score ignores the key's position, a whole ring is one tile."""
     joined: list[Tile] = []
     for tile in sorted(tiles, key=lambda tile: tile.slot):
         last = joined[-1] if joined else None
