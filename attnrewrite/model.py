@@ -19,6 +19,7 @@ from attnrewrite.passes.observe import share_observations
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.engine import Engine
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import load_cache
@@ -209,6 +210,11 @@ class CompiledModel(Generator):
 
     def _agreed(self, token: Tensor) -> Tensor:
         return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token
+
+
+def engine_of(fast: CompiledModel) -> Engine:
+    """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
+    return Engine(fast._planned, fast._runner)
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.text import Decoder
+from attnrewrite.model import engine_of
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
 from tests.test_replies import compiled, space_mark_tokenizer
 
@@ -26,7 +27,7 @@ class Scripted:
     def __init__(self, monkeypatch, says, template=None, system=None):
         self.tokenizer, self.fed = byte_tokenizer(), []
         self.fast = compiled("window")
-        script, step = iter(self.tokenizer(says).input_ids), self.fast._runner.step
+        script, step = iter(self.tokenizer(says).input_ids), engine_of(self.fast).runner.step
 
         def force(_, scores):
             if (token := next(script)) == self.tokenizer.pad_token_id:
@@ -34,7 +35,9 @@ class Scripted:
             return scores.index_fill(1, torch.tensor([token]), 1e9)
 
         monkeypatch.setattr(
-            self.fast._runner, "step", lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest)
+            engine_of(self.fast).runner,
+            "step",
+            lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest),
         )
         self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12, logits_processor=[force])
 

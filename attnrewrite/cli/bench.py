@@ -67,6 +67,7 @@ def bench(
     import torch
 
     from attnrewrite.bench import timing as tool
+    from attnrewrite.model import engine_of
 
     model = (
         source.checkpoint().random_model(source.torch_device(), source.torch_dtype())
@@ -76,7 +77,9 @@ def bench(
     began = time.perf_counter()
     fast = source.compile(plan, model)
     setup = time.perf_counter() - began
-    layout, longest = fast._runner.layout, max(contexts) + steps + tool.SETTLING_STEPS
+    runner = engine_of(fast).runner
+    layout = runner.layout
+    longest = max(contexts) + steps + tool.SETTLING_STEPS
     layout.check_fits(longest)
     layout.check_memory(layout.nbytes(longest, max(batches)), longest, max(batches))
 
@@ -84,9 +87,7 @@ def bench(
     rows, failures, generator = list["Row"](), list[str](), torch.Generator().manual_seed(0)
     with progress() as update:
         for shape in product(batches, contexts):
-            ids = torch.randint(fast._runner.known_ids or fast._runner.vocabulary, shape, generator=generator).to(
-                fast.device
-            )
+            ids = torch.randint(runner.id_count, shape, generator=generator).to(fast.device)
             found, failed = tool.bench(entrants, ids, steps, repeats, 0 if rows else setup, update)
             rows, failures = rows + found, failures + failed
 

@@ -18,7 +18,7 @@ from attnrewrite.exporting.portable import refuse_the_unportable, trace
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
-from attnrewrite.model import CompiledModel
+from attnrewrite.model import CompiledModel, engine_of
 from attnrewrite.plan import Plan
 from attnrewrite.tracing_lock import TRACING
 
@@ -43,7 +43,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 
 
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
-    program, interface = fast._planned.program, interface_of(fast._planned)
+    program, interface = engine_of(fast).program, interface_of(engine_of(fast).planned)
     refuse_the_unportable(program)
     refuse_a_long_check(interface)
     target.refuse_what_it_cannot_hold(program)
@@ -82,8 +82,8 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
 
 
 def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
-    refuse_the_unportable(fast._planned.program)
-    manifest, expected = Manifest.load(folder.expanduser()), interface_of(fast._planned)
+    refuse_the_unportable(engine_of(fast).program)
+    manifest, expected = Manifest.load(folder.expanduser()), interface_of(engine_of(fast).planned)
     names = (field.name for field in fields(Interface))
     if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
         raise ExportMismatch(f"the export is not of this model, dtype and plan: they differ in {', '.join(unlike)}")

@@ -31,6 +31,11 @@ class Runner:
         self.shapes: set[tuple[int, int, int]] = set()
         """The batch size, class of width and bucket of every step so far."""
 
+    @property
+    def id_count(self) -> int:
+        """Every token id below this is a valid input."""
+        return self.known_ids or self.vocabulary
+
     def new_cache(self, batch_size: int) -> Cache:
         return Cache(self.layout, check_count("batch_size", batch_size, MOST_ROWS))
 

@@ -169,7 +169,7 @@ class _Trial:
         self.found, self.layers, self.length = planned.found, planned.layers, length
         self.backend = load_backend(base.backend, self.found.device)
         self.layer_of_head = [index for index, layer in enumerate(self.layers) for _ in range(layer.kv_heads)]
-        self.dense = self._runner(None)
+        self.dense = self._runner_for(None)
         self.dense.layout.check_fits(length)
         # Profiling holds float32 logits, their softmax and their gradient.
         self.dense.layout.check_memory(3 * length * self.dense.vocabulary * 4, length, 1)
@@ -183,7 +183,7 @@ class _Trial:
         remaining = iter(spans)
         return tuple(tuple(next(remaining) for _ in range(layer.kv_heads)) for layer in self.layers)
 
-    def _runner(self, choice: Choice | None) -> Runner:
+    def _runner_for(self, choice: Choice | None) -> Runner:
         passes = list(EXACT_PASSES)
         if choice:
             groups = [layer.spec.heads // layer.kv_heads for layer in self.layers]
@@ -203,7 +203,7 @@ class _Trial:
         scores, expected = list[Score](), list[Tensor]()
         for choice in (None, *choices):
             progress(stage, len(scores), len(choices) + 1)
-            runner, kl, recall = self._runner(choice) if choice else self.dense, 0.0, 0.0
+            runner, kl, recall = self._runner_for(choice) if choice else self.dense, 0.0, 0.0
             for index, probe in enumerate(probes):
                 logits = runner(probe.ids[None], None, runner.new_cache(1))[0].cpu()
                 expected += [] if choice else [logits]

@@ -14,6 +14,7 @@ from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
 from attnrewrite.devices import choose_device
 from attnrewrite.ir import ops
+from attnrewrite.model import engine_of
 from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
 from tests.tiny_models import tiny_model
@@ -160,7 +161,7 @@ def test_inspect_shows_the_lowering(model_folder):
 def test_collectives_in_hpu_graphs_need_habanas_switch(monkeypatch):
     monkeypatch.delenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", raising=False)
     with gaudi(None, "lazy"):
-        program = attnrewrite.compile(shared_model("llama").to(DEVICE), {"backend": "hpu"})._planned.program.copy()
+        program = engine_of(attnrewrite.compile(shared_model("llama").to(DEVICE), {"backend": "hpu"})).program.copy()
         with program.graph.inserting_after(program.logits):
             program.graph.call_function(ops.all_reduce, (program.logits,))
         backend = load_backend("hpu", program.device)

@@ -1,0 +1,27 @@
+"""What the features (verify, export, bench, chat) may know of a compiled model. Users see none of it."""
+
+from dataclasses import dataclass
+
+from attnrewrite.ir.program import Program
+from attnrewrite.planner import Planned
+from attnrewrite.runtime.layout import Layout
+from attnrewrite.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The working parts of a compiled model, without its transformers interface. `model.engine_of` gives it."""
+
+    planned: Planned
+    """The model, the plan, and the program before and after the passes."""
+    runner: Runner
+    """Runs the planned program on token ids."""
+
+    @property
+    def program(self) -> Program:
+        return self.planned.program
+
+    @property
+    def layout(self) -> Layout:
+        """The shape and the limits of every cache of this model."""
+        return self.runner.layout
