@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from attnrewrite.ir.expressions import COMPARISONS, FULL, Expr, K, Q, Sum, steps
+from attnrewrite.ir.expressions import COMPARISONS, FULL, Expr, K, Q, Sum, steps, substitute
 
 Interval = tuple[float, float]
 
@@ -77,6 +77,17 @@ class Intervals:
             gap = self.of_sum(Sum.of(x.args[0]) - Sum.of(x.args[1])) if exact else _added(args[0], _negated(args[1]))
             return _compared(x.op, *gap)
         return _combined(x, args)
+
+
+def for_heads(root: Expr, heads: int) -> Expr:
+    """`root` without the clamps on `h` that change nothing for this many heads."""
+    intervals = Intervals(heads)
+    for step in steps(root):
+        if step.op in ("minimum", "maximum") and step.kind == "int" and step.variables == {"h"}:
+            least, most = intervals.of_sum(Sum.of(step.args[0]) - Sum.of(step.args[1]))
+            if (most <= 0) if step.op == "minimum" else (least >= 0):
+                return for_heads(substitute(root, {step: step.args[0]}), heads)
+    return root
 
 
 def _compared(op: str, least: float, most: float) -> Interval:
