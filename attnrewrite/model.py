@@ -12,7 +12,7 @@ from attnrewrite import ranks
 from attnrewrite.backends.base import Backend, without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
-from attnrewrite.hf.generation import Generator, given_cache, output
+from attnrewrite.generation.generator import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.passes.fp8 import CLIPPED
 from attnrewrite.passes.observe import share_observations

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from attnrewrite.analysis.layers import Layer
+from attnrewrite.analysis.own_cache import OwnCache
 from attnrewrite.backends.base import Backend
-from attnrewrite.hf.own_cache import OwnCache
 from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import dtype_of, operand

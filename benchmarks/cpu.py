@@ -4,8 +4,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import attnrewrite
+from attnrewrite.bench.peers import Eager
 from attnrewrite.bench.timing import Ours, bench
-from attnrewrite.hf.peers import Eager
 
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 plans = {

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import attnrewrite
+from attnrewrite.bench.peers import StaticCompiled
 from attnrewrite.bench.timing import Ours, bench
-from attnrewrite.hf.peers import StaticCompiled
 from benchmarks.kernels import DEVICE, DTYPE, copy_bandwidth
 
 FULL_SIZE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}

@@ -227,7 +227,7 @@ def test_a_decode_step_notices_a_new_hook():
 def test_generate_checks_each_step_only_if_the_callers_code_runs_between_them():
     model = PlainGPT()
     fast = attnrewrite.compile(model)
-    with mock.patch.object(fast._watch, "check", wraps=fast._watch.check) as check:
+    with mock.patch.object(watch.Watch, "check", autospec=True, side_effect=watch.Watch.check) as check:
         fast.generate(IDS, max_new_tokens=20)
     assert 0 < check.call_count <= 3
 

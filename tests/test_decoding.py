@@ -23,7 +23,7 @@ def failing_at(step):
 
 def own_lines(lines):
     """The last run of each line outside `forward`, which has a test of its own."""
-    ours = ("hf/generation.py", "hf/decoding.py", "hf/drafts.py", "attnrewrite/model.py")
+    ours = ("generation/generator.py", "generation/decoding.py", "generation/drafts.py", "attnrewrite/model.py")
     return {line: index for index, line in enumerate(lines) if line[0].co_filename.endswith(ours)}.values()
 
 

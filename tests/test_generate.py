@@ -10,7 +10,7 @@ import transformers
 
 import attnrewrite
 from attnrewrite import InputError
-from attnrewrite.hf.generation import CACHE_KEY
+from attnrewrite.hf.internals import CACHE_KEY
 from tests.helpers import assert_close, byte_tokenizer, own_logits, random_ids, shared_model
 from tests.plain_gpt import PlainGPT
 from tests.tiny_models import tiny_model

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnrewrite
-from attnrewrite.hf.own_cache import OwnCache
+from attnrewrite.analysis.own_cache import OwnCache
 from tests.helpers import random_ids, real_cache_bytes, run_cli, shared_model
 from tests.plain_gpt import PlainGPT
 from tests.tiny_models import tiny_config, tiny_model

@@ -2,9 +2,76 @@
 
 import ast
 
+import networkx
 import pytest
 
-from tests.sources import PACKAGE, parsed
+from tests.sources import PACKAGE, imported, parsed
+
+ORDER = """
+    errors  tracing_lock  torch_private
+    limits  ranks  devices  identity
+    files
+    hf
+    ir  corpus
+    capture
+    patterns
+    analysis
+    plan
+    passes  backends
+    planning
+    planner
+    runtime
+    generation  selfcheck  report
+    model
+    compiler
+    calibration  verification  exporting  bench  chat  dynamo
+    search
+    __init__  tools
+    cli
+    __main__
+"""
+"""Every module and folder of `attnrewrite`. Each may import from the lines above its own, and from no other."""
+
+LEVELS = {name: level for level, line in enumerate(ORDER.splitlines()) for name in line.split()}
+
+
+def part_of(path):
+    return path.removeprefix("attnrewrite/").removesuffix(".py").split("/")[0]
+
+
+def imports_between_parts():
+    """The importing part, the imported one, and where. A name such as `attnrewrite.compile` comes from `__init__`."""
+    for path, tree in parsed(*PACKAGE).items():
+        for line, name in imported(tree):
+            package, _, rest = name.partition(".")
+            assert package not in ("passes", "backends"), f"{path}:{line}: it is installed as attnrewrite.{package}"
+            part = rest.split(".")[0]
+            part = part if part in LEVELS else "__init__"
+            if package == "attnrewrite" and part != part_of(path):
+                yield part_of(path), part, f"{path}:{line} imports {name}"
+
+
+def test_the_order_names_every_part():
+    assert set(map(part_of, parsed(*PACKAGE))) == set(LEVELS)
+
+
+def test_imports_follow_the_order():
+    wrong = [where for user, used, where in imports_between_parts() if LEVELS[used] >= LEVELS[user]]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_no_two_packages_import_each_other():
+    """The order says nothing of the packages inside a part, such as the backends."""
+    packages = {path.rpartition("/")[0] for path in parsed(*PACKAGE)} - {"attnrewrite"}
+    names = {"attnrewrite." + folder.removeprefix("attnrewrite/").replace("/", "."): folder for folder in packages}
+    graph = networkx.DiGraph((user, used) for user, used, _ in imports_between_parts())
+    for path, tree in parsed(*PACKAGE).items():
+        user = path.rpartition("/")[0]
+        for _, name in imported(tree):
+            used = max((folder for known, folder in names.items() if f"{name}.".startswith(f"{known}.")), default=user)
+            if user.count("/") and used.count("/") and used != user:
+                graph.add_edge(user, used)
+    assert not next(networkx.simple_cycles(graph), None)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +86,7 @@ from tests.sources import PACKAGE, parsed
         (
             {"_layout", "_state"},
             PACKAGE,
-            ("attnrewrite/runtime/", "attnrewrite/hf/generation.py", "attnrewrite/cli/inspect.py"),
+            ("attnrewrite/runtime/", "attnrewrite/generation/generator.py", "attnrewrite/cli/inspect.py"),
             "engine_of(fast).layout, or the cache's public methods",
         ),
     ],

@@ -16,8 +16,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.bench.peers import Eager, StaticCompiled
 from attnrewrite.corpus import Progress, no_progress
-from attnrewrite.hf.peers import Eager, StaticCompiled
 from attnrewrite.model import CompiledModel
 
 FORMAT_VERSION = 1

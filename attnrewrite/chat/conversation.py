@@ -5,8 +5,8 @@ from typing import Any
 
 from attnrewrite.chat.cache import ChatCache
 from attnrewrite.errors import InputError
+from attnrewrite.generation.replies import Reply
 from attnrewrite.hf.endings import reply_ending
-from attnrewrite.hf.replies import Reply
 from attnrewrite.hf.text import Message, encode_chat, message, render_chat, shared_start
 from attnrewrite.model import CompiledModel
 

@@ -84,8 +84,8 @@ def generate(
     settings = sampling(temperature, top_p)
     plan = source.load_plan()
 
+    from attnrewrite.generation.replies import Reply
     from attnrewrite.hf.endings import reply_ending
-    from attnrewrite.hf.replies import Reply
     from attnrewrite.hf.text import encode, encode_chat, message
 
     tokenizer = source.load_tokenizer()

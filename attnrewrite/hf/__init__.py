@@ -1,1 +1,1 @@
-"""Everything that touches transformers."""
+"""What we ask of transformers before anything is compiled: models, tokenizers, configs and settings."""

@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import nn
 from transformers import PretrainedConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+"""transformers renamed it between 5.17 and 5.27."""
 
 
 def choose_traceable_code(twin: nn.Module) -> None:

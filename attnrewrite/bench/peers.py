@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
-from attnrewrite.hf.generation import CACHE_KEY
-from attnrewrite.hf.own_cache import held_bytes
+from attnrewrite.analysis.own_cache import held_bytes
+from attnrewrite.hf.internals import CACHE_KEY
 
 
 class Eager:

@@ -13,7 +13,7 @@ from attnrewrite.hf.settings import reading_settings
 from attnrewrite.runtime.cache import Cache
 
 if TYPE_CHECKING:
-    from attnrewrite.hf.generation import Generator
+    from attnrewrite.generation.generator import Generator
 
 _COUNT_TOKENS = (
     transformers.ExponentialDecayLengthPenalty,

@@ -8,9 +8,9 @@ import torch
 from transformers import StoppingCriteriaList
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.decoding import Decoding, check_one_sequence
+from attnrewrite.generation.decoding import Decoding, check_one_sequence
+from attnrewrite.generation.generator import Generator
 from attnrewrite.hf.endings import Ending
-from attnrewrite.hf.generation import Generator
 from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import Decoder, Message, message
 from attnrewrite.runtime.cache import Cache

@@ -11,13 +11,11 @@ from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.decoding import Decoding, check_one_sequence
-from attnrewrite.hf.drafts import cut_drafts
+from attnrewrite.generation.decoding import Decoding, check_one_sequence
+from attnrewrite.generation.drafts import cut_drafts
+from attnrewrite.hf.internals import CACHE_KEY
 from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
 from attnrewrite.runtime.cache import Cache
-
-CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-"""transformers renamed it between 5.17 and 5.27."""
 
 _STREAM_HISTORY = 1024
 _NOT_IN_A_STREAM = {

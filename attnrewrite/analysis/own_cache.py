@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnrewrite.capture.twin import device_of
 from attnrewrite.capture.untouched import trial_twin
-from attnrewrite.hf.generation import CACHE_KEY
-from attnrewrite.hf.internals import choose_traceable_code
+from attnrewrite.hf.internals import CACHE_KEY, choose_traceable_code
 
 _TOKENS = 2
 _LARGE = 2**20

@@ -1,0 +1,1 @@
+"""Decoding with our cache: transformers' `generate`, streams and replies."""
