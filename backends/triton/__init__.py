@@ -1,14 +1,20 @@
 """The Triton backend: one generated kernel for each attention spec, so a feature that is off costs nothing."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import Lowering
+from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.operands import append_call, attention_call
 from attnrewrite.backends.triton.replay import Replay
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
 
 
@@ -19,21 +25,29 @@ class TritonBackend(Backend):
         self.target = target
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        lowering = Lowering(program)
-        for node in list(lowering.program.graph.nodes):
-            if node.target in (ops.attention, ops.append):
-                prepare = attention_call if node.target is ops.attention else append_call
-                launcher, pointers = prepare(lowering.program, node, self.target)
-                lowering.call(node, launcher, lowering.step, **pointers)
-            elif node.target is ops.routed_linear:
-                lowering.call(node, RoutedLinear(self.target), *node.args, lowering.step)
-        execute = lowering.finish(fuse)
-        # Opaque modules, observers and collectives may wait for the host, which a captured graph cannot do.
-        waits = (
-            program.graph.find_nodes(op="call_module") or program.calls(ops.observe) or program.calls(ops.all_reduce)
-        )
+        execute = Lowering(program, fuse).apply(self._table(), self.name).finish()
         on_card = program.device.type == "cuda" and not self.target.interpreted
+        waits = any(map(ops.waits_for_host, program.graph.nodes))
         return Replay(execute, program.device) if on_card and not waits else execute
+
+    def _table(self) -> Table:
+        return {
+            **COMMON,
+            ops.attention: Lowers(
+                partial(self._launch, attention_call),
+                "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
+                "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale",
+            ),
+            ops.append: Lowers(partial(self._launch, append_call)),
+            ops.routed_linear: Lowers(self._routed_linear),
+        }
+
+    def _launch(self, prepare: Callable[..., Any], lowering: Lowering, node: Node) -> None:
+        launcher, pointers = prepare(lowering.program, node, self.target)
+        lowering.call(node, launcher, lowering.step, **pointers)
+
+    def _routed_linear(self, lowering: Lowering, node: Node) -> None:
+        lowering.call(node, RoutedLinear(self.target), *node.args, lowering.step)
 
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:
@@ -44,8 +58,7 @@ class TritonBackend(Backend):
     def source(self, program: Program, layer: int) -> str:
         program = program.copy()
         attentions = [node for node in program.attentions() if ops.spec_of(node).layer == layer]
-        appends = [
-            node for node in program.calls(ops.append) if any(a.args[1] in node.all_input_nodes for a in attentions)
-        ]
+        stores = {Operands(node).k for node in attentions}
+        appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
         sources = [append_call(program, node, self.target)[0].source for node in appends]
         return "\n\n".join(sources + [attention_call(program, node, self.target)[0].source for node in attentions])

@@ -24,7 +24,8 @@ _TEMPLATES.globals.update(FULL=FULL, LOG2_E=math.log2(math.e))
 def render(template: str, **options: Any) -> str:
     body = _TEMPLATES.get_template(f"{template}.jinja").render(options).strip()
     body = re.sub(r"\n\s*\n(?=\s)", "\n\n", body)
-    return f"import triton\nimport triton.language as tl\n\n\n{body}\n"
+    extra = "from triton.language.extra import libdevice\n" if "libdevice." in body else ""
+    return f"import triton\nimport triton.language as tl\n{extra}\n\n{body}\n"
 
 
 @cache

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.triton.generate import load, render
+from attnrewrite.backends.triton.printer import table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, Target
+from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
@@ -61,14 +64,13 @@ class Attention:
         target: Target,
         device: torch.device,
     ) -> None:
-        self.spec, self.target, self.dtype = spec, target, dtype
+        self.spec = spec
+        self.target = target
+        self.dtype = dtype
         self.size = max(keys.block, values.block)
-        self.heavy = bool(spec.softcap or spec.slopes or keys.scales or values.scales)
-        self.constants = (
-            {"Slopes": torch.tensor(spec.slopes, dtype=torch.float32, device=device)} if spec.slopes else {}
-        )
-        if len(set(spec.spans)) > 1:
-            self.constants["Spans"] = torch.tensor(spec.spans, dtype=torch.int32, device=device)
+        variant = VariantSource(spec, target.interpreted)
+        self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
+        self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
         self.source = render(
             "attention",
             spec=spec,
@@ -77,8 +79,10 @@ class Attention:
             key_block=keys.block,
             value_block=values.block,
             q_pairing=q_pairing,
-            pointers=[*pointers, *self.constants, "Extents", "Out", "Totals"],
-            per_head_spans="Spans" in self.constants,
+            pointers=[*pointers, *self.tables, "Extents", "Out", "Totals"],
+            variant=variant,
+            ops=variant.printer.ops,
+            interpreted=target.interpreted,
             sink_query="SinkQ" in pointers,
             sink_logits="SinkLogits" in pointers,
             q_scale="QScale" in pointers,
@@ -88,12 +92,20 @@ class Attention:
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
-        spec, kernels, pointers = self.spec, load(self.source), _pointers(tensors)
-        q, (batch, _, capacity, _) = pointers["Q"], pointers["K"].shape
+        if not self.target.interpreted:
+            return self._launch(step, _pointers(tensors))
+        with np.errstate(all="ignore"):  # A hidden key's score may be anything, and numpy would warn of it.
+            return self._launch(step, _pointers(tensors))
+
+    def _launch(self, step: Step, pointers: dict[str, Tensor]) -> Tensor:
+        spec = self.spec
+        kernels = load(self.source)
+        q = pointers["Q"]
+        batch, _, capacity, _ = pointers["K"].shape
         decode = step.width == 1 or step.width * spec.group <= _LONGEST_DECODE
         pack = spec.group if decode else 1
         tiles = self.target.tiles(decode, self.size, self.dtype, self.heavy, spec.fp8_values)
-        grid = (batch * spec.heads // pack, -(-step.width * pack // tiles.rows))
+        grid = (batch * spec.heads // pack, -(-step.width * pack // tiles.pairs))
         splits = self.target.splits(grid[0] * grid[1], min(step.bucket, spec.reach), tiles) if decode else 1
 
         out = q.new_empty(q.shape[2], spec.heads, spec.value_size, dtype=self.target.output_dtype(self.dtype))
@@ -104,14 +116,14 @@ class Attention:
         strides = _strides("q", q) | (_strides("sink", pointers["SinkQ"]) if "SinkQ" in pointers else {})
         kernels.attention[(*grid, splits)](
             **pointers,
-            **self.constants,
+            **self.tables,
             **strides,
             Extents=step.extents,
             Out=parts,
             Totals=totals,
             width=step.width,
             capacity=capacity,
-            BLOCK_M=tiles.rows,
+            BLOCK_M=tiles.pairs,
             BLOCK_N=max(tiles.keys, 32) if spec.fp8_values else tiles.keys,  # The least for an FP8 product.
             PACK=pack,
             SPLIT=splits > 1,

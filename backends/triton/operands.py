@@ -11,7 +11,7 @@ from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of
+from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
@@ -20,7 +20,8 @@ LARGEST_HEAD = 256
 
 
 def attention_call(program: Program, node: Node, target: Target) -> tuple[Attention, dict[str, Node]]:
-    spec, dtype = ops.spec_of(node), dtype_of(node)
+    spec = ops.spec_of(node)
+    dtype = dtype_of(node)
     if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
         raise BackendUnavailable(
             f'the Triton kernels take heads of up to {LARGEST_HEAD} channels. Use backend = "torch".'
@@ -33,11 +34,12 @@ def attention_call(program: Program, node: Node, target: Target) -> tuple[Attent
             "fp8.kv alone works here."
         )
     extras: Any = node.kwargs
+    given = Operands(node)
     editor = Editor(program, node)
-    pairing, pointers = _unrotated(editor, operand(node), "Q")
+    pairing, pointers = _unrotated(editor, given.q, "Q")
     if "sink_query" in extras:
         pointers |= _unrotated(editor, extras["sink_query"], "SinkQ")[1]
-    pointers |= {"K": operand(node, 1), "V": operand(node, 2)}
+    pointers |= {"K": given.k, "V": given.v}
     names = {
         "k_scale": "KScale",
         "v_scale": "VScale",
@@ -51,10 +53,11 @@ def attention_call(program: Program, node: Node, target: Target) -> tuple[Attent
 
 
 def append_call(program: Program, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
-    args: Any = node.args
-    stores, chunks, _, _, spec = args
+    given = Operands(node)
+    stores, chunks = given.stores, given.chunks
     pointers: dict[str, Any] = {}
-    sides, scale_stores = [], iter(stores[2:])
+    sides = []
+    scale_stores = iter(stores[2:])
     for name, store, chunk in zip("KV", stores, chunks, strict=False):
         narrow = operand(chunk) if chunk.target is aten.to.dtype and dtype_of(operand(chunk)) == FP8 else chunk
         if narrow.target is ops.quantize:
@@ -65,7 +68,8 @@ def append_call(program: Program, node: Node, target: Target) -> tuple[Append, d
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
     heads = shape_of(stores[0])[1]
-    return Append(StoreSpec.loads(spec), heads, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
+    spec = StoreSpec.loads(given.spec)
+    return Append(spec, heads, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
 
 
 def _side(store: Node, scale: Node | None) -> Side:

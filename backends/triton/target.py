@@ -15,7 +15,8 @@ _LEAST_SHARED_BYTES = 101_376
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int
+    pairs: int
+    """Of a token and a head."""
     keys: int
     warps: int = 4
     stages: int = 3
