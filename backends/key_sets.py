@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from attnrewrite.backends.source import LONGEST
-from attnrewrite.ir.expressions import ZERO, Expr, K, Q, Sum, apply
+from attnrewrite.ir.expressions import FULL, ZERO, Expr, K, Q, Sum, apply
 from attnrewrite.ir.intervals import Intervals
 from attnrewrite.ir.specs import AttentionSpec
+
+LONGEST = FULL + 1024
+"""A tile may reach past the last token, and its hidden keys are computed too."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 
-from attnrewrite.ir.expressions import FULL, Expr, steps
+from attnrewrite.ir.expressions import Expr, steps
 from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals
-
-LONGEST = FULL + 1024
-"""A tile may reach past the last token, and its hidden keys are computed too."""
 
 
 def varies_with_key(x: Expr) -> bool:
@@ -24,8 +20,7 @@ def constant(x: Expr) -> Any:
 class Printer:
     """One statement for each op. A subclass says how its language spells them."""
 
-    def __init__(self, heads: int) -> None:
-        self.intervals = Intervals(heads, LONGEST, reach=None)
+    def __init__(self) -> None:
         self.names: dict[Expr, str] = {}
 
     def before_keys(self, *roots: Expr) -> list[str]:

@@ -1,9 +1,12 @@
 // One decode step's attention on a CPU. Each KV head is read once for its whole group, in the store's own type.
-// native.py puts the constants and the types Value, KeyStore and ValueStore in front of this file.
+// In front of this file, native.py puts the sizes, the types Value, KeyStore and ValueStore, functions.cpp, and the
+// types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -27,15 +30,13 @@ inline float widen(uint8_t e4m3) {
   return e4m3 & 0x80 ? -value : value;
 }
 
-// Rows of SIZE values as float rows of padded(SIZE), copied to `buffer` only if they are not that already.
+// SIZE values as padded(SIZE) floats, copied to `buffer` only if they are not that already.
 template <int64_t SIZE, typename T>
-const float* as_floats(const T* rows, int64_t count, float* buffer) {
-  if constexpr (std::is_same_v<T, float> && SIZE == padded(SIZE)) return rows;
-  for (int64_t row = 0; row < count; row++) {
+const float* as_floats(const T* stored, float* buffer) {
+  if constexpr (std::is_same_v<T, float> && SIZE == padded(SIZE)) return stored;
 #pragma omp simd
-    for (int64_t i = 0; i < SIZE; i++) buffer[row * padded(SIZE) + i] = widen(rows[row * SIZE + i]);
-    std::fill(buffer + row * padded(SIZE) + SIZE, buffer + (row + 1) * padded(SIZE), 0.0f);
-  }
+  for (int64_t i = 0; i < SIZE; i++) buffer[i] = widen(stored[i]);
+  std::fill(buffer + SIZE, buffer + padded(SIZE), 0.0f);
   return buffer;
 }
 
@@ -46,7 +47,7 @@ inline float largest(Vec x) { return at::vec::vec_reduce_all<float>([](Vec a, Ve
 struct Partial {
   float peak = HIDDEN, mass = 0, out[VALUE] = {};
 
-  void add(float* scores, int64_t count, const float* values, const float* value_scales, int64_t scale_step) {
+  void add(float* scores, int64_t count, const float* const* values, const float* value_scales) {
     std::fill(scores + count, scores + padded(count), -INFINITY);
     Vec top(peak), total(0.0f);
     for (int64_t j = 0; j < count; j += LANES) top = at::vec::maximum(top, Vec::loadu(scores + j));
@@ -59,7 +60,7 @@ struct Partial {
     peak = new_peak;
     mass = mass * decay + sum(total);
     if (VALUES_SCALED)
-      for (int64_t j = 0; j < count; j++) scores[j] *= value_scales[j * scale_step];
+      for (int64_t j = 0; j < count; j++) scores[j] *= value_scales[j];
 
     constexpr int64_t VECTORS = VALUE / LANES, AT_ONCE = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1;
     for (int64_t first = 0; first < VALUE; first += AT_ONCE * LANES) {
@@ -69,7 +70,7 @@ struct Partial {
       for (int64_t j = 0; j < count; j++) {
 #pragma GCC unroll 8
         for (int64_t i = 0; i < AT_ONCE; i++)
-          sums[i] = at::vec::fmadd(Vec(scores[j]), Vec::loadu(values + j * VALUE + first + i * LANES), sums[i]);
+          sums[i] = at::vec::fmadd(Vec(scores[j]), Vec::loadu(values[j] + first + i * LANES), sums[i]);
       }
 #pragma GCC unroll 8
       for (int64_t i = 0; i < AT_ONCE; i++) sums[i].store(out + first + i * LANES);
@@ -90,58 +91,91 @@ void prefetch(const T* first, int64_t count) {
   for (int64_t byte = 0; byte < count * int64_t(sizeof(T)); byte += 64) __builtin_prefetch((const char*)first + byte);
 }
 
+// One Sinks or Recent for each head of a group.
+template <typename Keys, size_t... G>
+std::array<Keys, GROUP> for_group(Constants constants, int64_t first_head, int64_t token, std::index_sequence<G...>) {
+  return {Keys{constants, first_head + int64_t(G), token}...};
+}
+
+// The next tokens that some head of a group sees, and their slots.
+struct Tile {
+  int64_t count, tokens[TILE], slots[TILE];
+
+  // Looks from `token` to `last`, and returns the token at which it stopped.
+  template <typename Keys>
+  int64_t fill(const std::array<Keys, GROUP>& heads, int64_t token, int64_t last, int64_t sinks, int64_t capacity) {
+    const auto sees = [&](const Keys& head) { return head.sees(token); };
+    int64_t slot = token < capacity ? token : sinks + (token - sinks) % (capacity - sinks);
+    for (count = 0; count < TILE && token < last; token++) {
+      tokens[count] = token;
+      slots[count] = slot;
+      count += !Keys::MAY_HAVE_GAPS || std::any_of(heads.begin(), heads.end(), sees);
+      slot = slot + 1 < capacity ? slot + 1 : sinks;
+    }
+    return token;
+  }
+};
+
 }  // namespace
 
-// bounds: for each row and query head, [stop, first sink, first other key, the query's position for the sinks].
+// extents: each row's earlier tokens, then whether each row has a real token.
 // A scale step is 1 where each slot has its own scale, and 0 where each head has one.
 extern "C" void kernel(
     const Value* q, const Value* sink_q, const KeyStore* k, const ValueStore* v, const float* k_scales,
-    const float* v_scales, const float* slopes, const float* sink_logits, const int64_t* bounds, float* out,
-    int64_t batch, int64_t kv_heads, int64_t capacity, int64_t sinks, int64_t k_scale_step, int64_t v_scale_step,
-    int64_t threads) {
+    const float* v_scales, const float* sink_logits, const int64_t* numbers, const int64_t* int_tables,
+    const float* float_tables, const int64_t* extents, float* out, int64_t batch, int64_t kv_heads, int64_t capacity,
+    int64_t sinks, int64_t k_scale_step, int64_t v_scale_step, int64_t threads) {
+  const Constants constants{numbers, int_tables, float_tables};
   const int64_t stores = batch * kv_heads, splits = stores % threads == 0 || stores > 8 * threads ? 1 : threads;
   std::vector<Partial> partials(stores * splits * GROUP);
 
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int64_t task = 0; task < stores * splits; task++) {
     const int64_t store = task / splits, split = task % splits, row = store / kv_heads, kv_head = store % kv_heads;
-    const int64_t* bound = bounds + store * GROUP * 4;
-    const int64_t stop = bound[0];
-    float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[TILE * KEY], value_buffer[TILE * VALUE];
+    if (!extents[batch + row]) continue;
+    const int64_t stop = extents[row] + 1, first_slot = store * capacity;
+    float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_buffer[TILE][VALUE], value_scales[TILE];
+    const float* values[TILE];
+    Tile tile;
 
-    auto attend = [&](const Value* query, int64_t first, int64_t last, int64_t lowest_at, int64_t position) {
+    auto attend = [&](const Value* query, const auto& heads, int64_t first, int64_t last) {
       for (int64_t g = 0; g < GROUP; g++) {
         const Value* own = query + ((kv_head * GROUP + g) * batch + row) * KEY_SIZE;
         for (int64_t i = 0; i < KEY; i++) queries[g][i] = i < KEY_SIZE ? widen(own[i]) * SCALE : 0;
       }
-      for (int64_t token = first, count; token < last; token += count) {
-        const int64_t slot = token < capacity ? token : sinks + (token - sinks) % (capacity - sinks);
-        const int64_t at = store * capacity + slot;
-        count = std::min({TILE, last - token, capacity - slot});
-        const float* keys = as_floats<KEY_SIZE>(k + at * KEY_SIZE, count, key_buffer);
+      for (int64_t token = first; token < last;) {
+        token = tile.fill(heads, token, last, sinks, capacity);
+        const int64_t count = tile.count;
+        if (count == 0) break;
         for (int64_t j = 0; j < count; j++) {
-          prefetch(v + (at + j) * VALUE_SIZE, VALUE_SIZE);
-          prefetch(k + (at + j + TILE) * KEY_SIZE, KEY_SIZE);
-          for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], keys + j * KEY);
+          const int64_t at = first_slot + tile.slots[j];
+          prefetch(v + at * VALUE_SIZE, VALUE_SIZE);
+          prefetch(k + (at + token - tile.tokens[0]) * KEY_SIZE, KEY_SIZE);  // If the next tile is like this one.
+          const float* key = as_floats<KEY_SIZE>(k + at * KEY_SIZE, key_buffer);
+          const float key_scale = KEYS_SCALED ? k_scales[k_scale_step ? at : kv_head] : 1;
+          for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
         }
-        const float* values = as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, count, value_buffer);
+        for (int64_t j = 0; j < count; j++) {
+          const int64_t at = first_slot + tile.slots[j];
+          values[j] = as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, value_buffer[j]);
+          if (VALUES_SCALED) value_scales[j] = v_scales[v_scale_step ? at : kv_head];
+        }
         for (int64_t g = 0; g < GROUP; g++) {
-          for (int64_t j = 0; j < count; j++) {
-            float score = KEYS_SCALED ? scores[g][j] * k_scales[k_scale_step ? at + j : kv_head] : scores[g][j];
-            if (SOFTCAP > 0) score = SOFTCAP * std::tanh(score / SOFTCAP);
-            if (ALIBI) score += slopes[kv_head * GROUP + g] * (token + j - position);
-            scores[g][j] = score;
-          }
-          std::fill(scores[g], scores[g] + std::clamp(bound[g * 4 + lowest_at] - token, int64_t(0), count), -INFINITY);
-          partials[task * GROUP + g].add(scores[g], count, values, v_scales + (v_scale_step ? at : kv_head), v_scale_step);
+          for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.tokens[j]);
+          for (int64_t j = 0; j < count && tile.tokens[j] < heads[g].first_open; j++)
+            if (!heads[g].sees(tile.tokens[j])) scores[g][j] = -INFINITY;
+          partials[task * GROUP + g].add(scores[g], count, values, value_scales);
         }
       }
     };
 
-    if (split == 0 && sinks > 0) attend(sink_q, bound[1], std::min(sinks, stop), 1, bound[3]);
+    constexpr auto members = std::make_index_sequence<GROUP>();
+    if (split == 0 && sinks > 0)
+      attend(sink_q, for_group<Sinks>(constants, kv_head * GROUP, stop - 1, members), 0, std::min(sinks, stop));
+    const auto heads = for_group<Recent>(constants, kv_head * GROUP, stop - 1, members);
     int64_t low = stop;
-    for (int64_t g = 0; g < GROUP; g++) low = std::min(low, bound[g * 4 + 2]);
-    attend(q, low + (stop - low) * split / splits, low + (stop - low) * (split + 1) / splits, 2, stop - 1);
+    for (const Recent& head : heads) low = std::min(low, head.first_seen);
+    attend(q, heads, low + (stop - low) * split / splits, low + (stop - low) * (split + 1) / splits);
   }
 
   for (int64_t head = 0; head < stores * GROUP; head++) {
@@ -157,7 +191,7 @@ extern "C" void kernel(
       mass += share * part.mass;
       for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] += share * part.out[i];
     }
-    // A row of padding has no keys.
+    // A row of padding has no keys, and a mask may hide them all.
     for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] = mass == 0 ? 0 : result[i] / mass;
   }
 }

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.key_sets import recent_keys, sink_keys
 from attnrewrite.backends.torch.attention import Append, Attention
+from attnrewrite.backends.torch.printer import CppPrinter
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.tracing_lock import TRACING
@@ -18,7 +20,8 @@ _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
 _APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 4)
 _DECODE_PARAMETERS = (
     *("const Value*", "const Value*", "const KeyStore*", "const ValueStore*"),
-    *["const float*"] * 4,
+    *["const float*"] * 3,
+    *("const int64_t*", "const int64_t*", "const float*"),
     *("const int64_t*", "float*"),
     *["int64_t"] * 7,
 )
@@ -26,14 +29,18 @@ _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
 def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
-    return dtype in _C_TYPES and not (spec.fp8_scores or spec.fp8_values or spec.rounded_slopes_gain)
+    return dtype in _C_TYPES and not (spec.fp8_scores or spec.fp8_values)
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / name).read_text()
 
 
 @cache
 def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Callable[..., None]:
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{(files(__package__) / name).read_text()}"
+    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{_read(name)}"
     with TRACING:  # Inductor's caches and settings belong to the process.
         kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, source)
     return kernel
@@ -55,7 +62,9 @@ class NativeAppend(Append):
 class NativeAttention(Attention):
     def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self.slopes = torch.tensor(spec.slopes, dtype=torch.float32) if spec.slopes else _UNUSED
+        printer = CppPrinter()
+        self.structs = [printer.struct("Sinks", sink_keys(spec)), printer.struct("Recent", recent_keys(spec))]
+        self.constants = printer.constants()
         self.kernel: Callable[..., None] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:  # type: ignore[override]
@@ -63,28 +72,18 @@ class NativeAttention(Attention):
             return super().__call__(q, k, v, step, **extras)
         if self.kernel is None:
             self.kernel = _build("decode.cpp", _DECODE_PARAMETERS, self._definitions(q, k, v, extras))
-        if (bounds := step.memo.get(self.geometry)) is None:
-            bounds = step.memo[self.geometry] = self._bounds(step)
-        spec, (batch, kv_heads, capacity, _) = self.spec, k.shape
+        spec = self.spec
+        batch, kv_heads, capacity, _ = k.shape
         k_scale, v_scale = extras.get("k_scale", _UNUSED), extras.get("v_scale", _UNUSED)
         q = q.contiguous()
         sink_query = extras["sink_query"].contiguous() if "sink_query" in extras else q
         sink_logits = extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED
-        size, strides = spec.value_size, (0, spec.value_size, spec.heads * spec.value_size, 1)
-        out = torch.empty_strided((1, spec.heads, batch, size), strides, dtype=torch.float32)
-        tensors = q, sink_query, k, v, k_scale, v_scale, self.slopes, sink_logits, bounds, out
+        strides = (0, spec.value_size, spec.heads * spec.value_size, 1)
+        out = torch.empty_strided((1, spec.heads, batch, spec.value_size), strides, dtype=torch.float32)
+        tensors = q, sink_query, k, v, k_scale, v_scale, sink_logits, *self.constants, step.extents, out
         scale_steps = int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)
         self.kernel(*tensors, batch, kv_heads, capacity, spec.sinks, *scale_steps, torch.get_num_threads())
         return out if q.dtype == torch.float32 else out.to(q.dtype)
-
-    def _bounds(self, step: Step) -> Tensor:
-        spec, rows = self.spec, []
-        for token, count in zip(step.starts, step.counts, strict=True):
-            by_span = {span: spec.first_visible(token, span) for span in set(spec.head_spans)}
-            rows.append(
-                [((token + 1) * count, *by_span[span], min(token, spec.last_position)) for span in spec.head_spans]
-            )
-        return torch.tensor(rows)
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
         spec = self.spec
@@ -94,11 +93,11 @@ class NativeAttention(Attention):
             "int64_t KEY_SIZE": spec.key_size,
             "int64_t VALUE_SIZE": spec.value_size,
             "float SCALE": spec.scale,
-            "float SOFTCAP": spec.softcap or 0.0,
-            "bool ALIBI": int(bool(spec.slopes)),
             "bool SINK_LOGITS": int("sink_logits" in extras),
             "bool KEYS_SCALED": int("k_scale" in extras),
             "bool VALUES_SCALED": int("v_scale" in extras),
         }
         lines = [f"using {name} = {_C_TYPES[dtype]};" for name, dtype in types.items()]
-        return "\n".join(lines + [f"constexpr {name} = {value};" for name, value in constants.items()])
+        lines += [f"constexpr {name} = {value};" for name, value in constants.items()]
+        # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
+        return "\n".join([*lines, _read("functions.cpp"), "namespace {", *self.structs, "}"])

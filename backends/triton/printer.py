@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from attnrewrite.backends.key_sets import LONGEST
 from attnrewrite.backends.source import Printer, constant
 from attnrewrite.ir.expressions import COMPARISONS, Expr, Table, steps
+from attnrewrite.ir.intervals import Intervals
 
 _VARIABLES = {"score": "s", "h": "head", "q": "t", "k": "key"}
 _SIGNS = {
@@ -59,7 +61,8 @@ def literal(value: float) -> str:
 
 class TritonPrinter(Printer):
     def __init__(self, heads: int, roots: list[Expr], interpreted: bool) -> None:
-        super().__init__(heads)
+        super().__init__()
+        self.intervals = Intervals(heads, LONGEST, reach=None)
         self.calls = _CALLS | _INTERPRETED if interpreted else _CALLS
         self.precise = set() if interpreted else _needing_precision(roots)
         self.tables: dict[Table, str] = {}
