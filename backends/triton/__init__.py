@@ -25,14 +25,15 @@ class TritonBackend(Backend):
         self.target = target
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        execute = Lowering(program, fuse).apply(self._table(), self.name).finish()
+        execute = Lowering(program, fuse).apply(self._table(), self.name).apply(COMMON, self.name).finish()
         on_card = program.device.type == "cuda" and not self.target.interpreted
         waits = any(map(ops.waits_for_host, program.graph.nodes))
         return Replay(execute, program.device) if on_card and not waits else execute
 
     def _table(self) -> Table:
         return {
-            **COMMON,
+            # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
+            **{op: Lowers(lambda *_: None, entry.honours) for op, entry in COMMON.items()},
             ops.attention: Lowers(
                 partial(self._launch, attention_call),
                 "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "

@@ -113,11 +113,11 @@ class TritonPrinter(Printer):
         return self.calls[x.op].format(*args)
 
     def _divided(self, x: Expr, a: str, b: str) -> str:
-        dividend, divisor = x.args
+        divisor = x.args[1]
         size = 0 if divisor.variables else constant(divisor)
         if 0 < size <= _INT32_MAX and size.bit_count() == 1:
             return f"{a} >> {size.bit_length() - 1}" if x.op == "floor_divide" else f"{a} & {size - 1}"
-        if self.intervals(dividend)[0] >= 0 and self.intervals(divisor)[0] >= 0:
+        if all(least >= 0 and most < 2**63 for least, most in map(self.intervals, x.args)):
             return f"{a} {'//' if x.op == 'floor_divide' else '%'} {_bare(divisor, b)}"
         return f"floor_divide({a}, {b})" if x.op == "floor_divide" else f"{a} - floor_divide({a}, {b}) * {b}"
 
