@@ -54,11 +54,9 @@ def numbers(folder):
         alone, shared = pair(model, plan)
         assert mean_kl(alone(ids).logits, in_chunks(shared, ids, [70, 1])) < 2e-3
 
-    os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
-    for mode in ("lazy", "eager"):
-        with running("GAUDI2", mode):
-            shared = attnrewrite.compile(model, TWO | {"backend": "hpu"})
-            assert_close(in_chunks(shared, ids, [70, 1, 1, 1, 1]), own_logits(model, ids), 2e-4)
+    with running("GAUDI2"):
+        shared = attnrewrite.compile(model, TWO | {"backend": "hpu"})
+        assert_close(in_chunks(shared, ids, [70, 1, 1, 1, 1]), own_logits(model, ids), 2e-4)
 
     alone, shared = pair(model, {})
     assert shared(ids).past_key_values.nbytes == alone(ids).past_key_values.nbytes / 2

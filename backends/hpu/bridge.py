@@ -1,6 +1,5 @@
 """Everything that we use of Habana's PyTorch bridge. It is imported only when the backend is asked for."""
 
-import os
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -16,29 +15,26 @@ _FP8_MAX = {"GAUDI2": 240.0, "GAUDI3": 448.0}
 @dataclass(frozen=True)
 class Bridge:
     fp8_max: float
-    lazy: bool
     fused_sdpa: Any
     fp8_fused_sdpa: Any
-    mark_step: Any
-    wrap_in_hpu_graph: Any
-    """None in eager mode."""
-
-    @property
-    def captures_collectives(self) -> bool:
-        return os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("true", "1")
 
 
 def load_bridge(device: torch.device) -> Bridge:
     try:
-        core, hpu, kernels, internal = (
-            import_module(f"habana_frameworks.torch.{name}")
-            for name in ("core", "hpu", "hpex.kernels", "utils.internal")
-        )
+        import_module("habana_frameworks.torch.core")  # Makes "hpu" a device.
+        hpu = import_module("habana_frameworks.torch.hpu")
+        kernels = import_module("habana_frameworks.torch.hpex.kernels")
+        internal = import_module("habana_frameworks.torch.utils.internal")
     except (ImportError, OSError, AssertionError) as error:  # The bridge asserts the version of torch.
         raise BackendUnavailable(
             f"the hpu backend cannot import habana_frameworks ({error}). Install the Intel Gaudi software with its "
             f'PyTorch bridge, habana-torch-plugin, built for torch {torch.__version__}; or use backend = "torch".'
         ) from None
+    if internal.is_lazy():  # The default differs between releases of the bridge.
+        raise BackendUnavailable(
+            "the hpu backend does not run in Habana's lazy mode, in which torch cannot trace a model. "
+            "Set PT_HPU_LAZY_MODE=0 before Python starts."
+        )
     if not hpu.is_available():
         raise BackendUnavailable('the hpu backend finds no Gaudi card. Check the driver, or use backend = "torch".')
     if (chip := hpu.get_device_name()) not in _FP8_MAX:
@@ -50,9 +46,7 @@ def load_bridge(device: torch.device) -> Bridge:
             f"Habana's operators do not run on {device}, where the model is. "
             'Move it with model.to("hpu"), or use backend = "torch".'
         )
-    lazy = bool(internal.is_lazy())  # The default differs between releases of the bridge.
-    wrap = hpu.wrap_in_hpu_graph if lazy else None
-    return Bridge(_FP8_MAX[chip], lazy, kernels.FusedSDPA, kernels.fp8_fused_sdpa, core.mark_step, wrap)
+    return Bridge(_FP8_MAX[chip], kernels.FusedSDPA, kernels.fp8_fused_sdpa)
 
 
 def _has_operators(device: torch.device) -> bool:

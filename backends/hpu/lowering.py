@@ -1,84 +1,127 @@
-"""Chooses each attention's lowering, and swaps Gaudi's functions in for our ops."""
+"""The Gaudi backend's table: a function of Habana's operators for each of our ops."""
 
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from attnrewrite.backends.base import Executable
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.attention import Fused, FusedFp8
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.experts import routed_linear
+from attnrewrite.backends.hpu.masks import Masks
+from attnrewrite.backends.hpu.obstacles import why_unfused
 from attnrewrite.backends.hpu.slots import Append
 from attnrewrite.backends.hpu.unfused import Observer, Unfused
-from attnrewrite.backends.lowering import Lowering
+from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.table import Lowers
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import aten, describe, dtype_of, is_tensor, operand
+from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-from attnrewrite.passes.fp8 import PROBABILITY_SCALE, TENSOR_SCALE
+from attnrewrite.ir.specs import StoreSpec
 
-_SCALES = ("q_scale", "k_scale", "v_scale")
-
-
-def why_unfused(attention: Node) -> list[str]:
-    """What the fused kernels cannot express in this attention."""
-    spec, given = ops.spec_of(attention), attention.kwargs
-    any_fp8 = spec.fp8_scores or spec.fp8_values
-    one_scale_each = all(isinstance(_scale(given.get(name)), float) for name in _SCALES)
-    obstacles = {
-        "softcap": spec.softcap,
-        "sink logits": given.get("sink_logits"),
-        "sinks at cache positions": given.get("sink_query"),
-        "ALiBi, which a bfloat16 mask would round": spec.slopes and (any_fp8 or dtype_of(attention) != torch.float32),
-        "FP8 in only one matmul": spec.fp8_scores != spec.fp8_values,
-        "FP8 scales for each token or head": spec.fp8_scores and spec.fp8_values and not one_scale_each,
-    }
-    return [reason for reason, present in obstacles.items() if present]
+_VARIANT = "sink_query sink_logits mask score sinks spans cache_positions head_ids"
+_FP8 = "q_scale k_scale v_scale clipped fp8_scores fp8_values shared_scales probability_scale"
 
 
-def _scale(argument: Any) -> Any:
-    """A static scale that all heads share, as a number."""
-    return argument.meta.get(TENSOR_SCALE, argument) if isinstance(argument, Node) else argument
-
-
-def lower_ops(program: Program, bridge: Bridge) -> Lowering:
+def lower_ops(program: Program, bridge: Bridge) -> Executable:
     """The lowered graph takes a Frame as its step."""
     _refuse_unsupported(program)
     lowering = Lowering(program)
-    frame = lowering.step
-    for node in list(lowering.program.graph.nodes):
-        args: Any = node.args
-        extras = {name: _scale(value) for name, value in node.kwargs.items() if name not in ("start", "count")}
-        if node.target is ops.attention:
-            spec = ops.spec_of(node)
-            kind = Unfused if why_unfused(node) else FusedFp8 if spec.fp8_scores else Fused
-            if kind is FusedFp8:
-                extras["probability_scale"] = node.meta[PROBABILITY_SCALE]
-            lowering.call(node, kind(spec, bridge, program.device), *args[:3], frame, **extras)
-        elif node.target is ops.append:
-            lowering.call(node, Append(StoreSpec.loads(args[4])), *args[:2], frame)
-        elif node.target is ops.observe:
-            observer = Observer(AttentionSpec.loads(args[3]), bridge, program.device)
-            lowering.call(node, observer, *args[:3], frame, **extras)
-        elif node.target is ops.routed_linear:
-            lowering.call(node, routed_linear, *args)
-        elif node.target is ops.angles:
-            tables = angle_tables(program.attributes[args[1].target])
-            lowering.call(node, angles, args[0], Editor(lowering.program, node).constant("angles", tables))
-        elif node.target is ops.absmax_scale:
-            lowering.call(node, fp8.absmax_scale, args[0], bridge.fp8_max)
-        elif node.target is ops.quantize and len(args) > 2:
-            lowering.call(node, fp8.quantize_counting, args[0], _scale(args[1]), args[2], bridge.fp8_max, frame)
-        elif node.target is ops.quantize:
-            lowering.call(node, fp8.quantize, *args)
-        elif node.target is aten.to.dtype and dtype_of(operand(node)) == FP8:
-            lowering.call(node, fp8.widen, args[0], None, args[1])
-    return lowering
+    return lowering.apply(_Lowerer(lowering.program, bridge).table(), "hpu").finish()
+
+
+class _Lowerer:
+    """The table's entries, with what they share within one program."""
+
+    def __init__(self, program: Program, bridge: Bridge) -> None:
+        self.bridge = bridge
+        self.masks = Masks(program.device)
+        self.numbers = _shared_scales(program)
+        stores = {store for node in program.calls(ops.append) for store in Operands(node).stores}
+        self.stores = [node for node in program.graph.find_nodes(op="placeholder") if node in stores]
+
+    def table(self) -> Table:
+        return {
+            **COMMON,
+            ops.attention: Lowers(self._attention, f"start count {_VARIANT} {_FP8}"),
+            ops.observe: Lowers(self._observe, _VARIANT),
+            ops.append: Lowers(self._append),
+            ops.angles: Lowers(_angles),
+            ops.routed_linear: Lowers(_routed_linear),
+            ops.absmax_scale: Lowers(self._absmax_scale),
+            ops.quantize: Lowers(self._quantize, "clipped"),
+            aten.to.dtype: Lowers(_cast),
+        }
+
+    def _attention(self, lowering: Lowering, node: Node) -> None:
+        spec = ops.spec_of(node)
+        given = Operands(node)
+        extras = self._extras(node)
+        function: Any
+        if why_unfused(node):
+            function = Unfused(spec, self.bridge, self.masks(spec))
+        elif spec.fp8_scores:
+            scales = {name: extras.pop(name) for name in spec.shared_scales}
+            function = FusedFp8(spec, self.bridge, self.masks(spec), lowering.program.device, **scales)
+        else:
+            function = Fused(spec, self.bridge, self.masks(spec))
+        lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
+
+    def _observe(self, lowering: Lowering, node: Node) -> None:
+        spec = ops.spec_of(node)
+        given = Operands(node)
+        observer = Observer(spec, self.bridge, self.masks(spec))
+        lowering.call(node, observer, given.largest, given.chunks, given.keys, lowering.step, **self._extras(node))
+
+    def _append(self, lowering: Lowering, node: Node) -> None:
+        given = Operands(node)
+        append = Append(StoreSpec.loads(given.spec), [self.stores.index(store) for store in given.stores])
+        lowering.call(node, append, given.chunks, lowering.step)
+
+    def _absmax_scale(self, lowering: Lowering, node: Node) -> None:
+        lowering.call(node, fp8.absmax_scale, Operands(node).x, self.bridge.fp8_max)
+
+    def _quantize(self, lowering: Lowering, node: Node) -> None:
+        given = Operands(node)
+        scale = self.numbers.get(given.scale, given.scale)
+        if given.clipped is None:
+            lowering.call(node, fp8.quantize, given.x, scale)
+        else:
+            largest = self.bridge.fp8_max
+            lowering.call(node, fp8.quantize_counting, given.x, scale, given.clipped, largest, lowering.step)
+
+    def _extras(self, node: Node) -> dict[str, Any]:
+        """The optional operands that the frame does not stand for."""
+        given: dict[str, Any] = {name: x for name, x in node.kwargs.items() if name not in ("start", "count")}
+        return {name: self.numbers.get(x, x) for name, x in given.items() if x is not None}
+
+
+def _shared_scales(program: Program) -> dict[Node, float]:
+    """The static scales that all heads share, as numbers."""
+    nodes = (getattr(Operands(node), name) for node in program.attentions() for name in ops.spec_of(node).shared_scales)
+    return {node: float(program.attributes[node.target].flatten()[0]) for node in nodes}
+
+
+def _angles(lowering: Lowering, node: Node) -> None:
+    given = Operands(node)
+    tables = angle_tables(lowering.program.attributes[given.frequencies.target])
+    lowering.call(node, angles, given.positions, Editor(lowering.program, node).constant("angles", tables))
+
+
+def _routed_linear(lowering: Lowering, node: Node) -> None:
+    given = Operands(node)
+    lowering.call(node, routed_linear, given.x, given.weight, given.experts)
+
+
+def _cast(lowering: Lowering, node: Node) -> None:
+    if dtype_of(operand(node)) == FP8:
+        lowering.call(node, fp8.widen, operand(node), None, dtype_of(node))
 
 
 def _refuse_unsupported(program: Program) -> None:

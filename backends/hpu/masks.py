@@ -1,56 +1,80 @@
-"""One additive mask a bucket, which carries causality, windows, spans, sinks, ALiBi and padding."""
+"""A layer's mask and score function over the slots of one bucket, computed from their expressions."""
 
-from dataclasses import replace
+import math
 
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.hpu.slots import Frame, held_tokens, may_wrap
-from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+from attnrewrite.ir.expressions import Expr
+from attnrewrite.ir.formula import Formula
+from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.variants import split_bias
 
 _HIDDEN = -1e9
-"""As in Intel's tests: -inf over a whole slice of a row can break the fused softmax."""
+"""As in Intel's tests: -inf over a whole slice of a query's keys can break Habana's softmax."""
 
 
 class Mask:
-    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
-        self.spec, self.store = spec, StoreSpec(spec.sinks, spec.reach)
-        self.last_position = spec.last_position
-        self.geometry = replace(spec, layer=0, scale=1.0, head_ids=()).dumps()
-        """Equal for layers that can share a mask."""
-        # Made here, since a captured graph must not copy from the host.
-        spans = spec.head_spans if len(set(spec.head_spans)) > 1 else spec.head_spans[:1]
-        self.spans = torch.tensor(spans, device=device)[:, None, None]
-        self.slopes = (
-            torch.tensor(spec.slopes, dtype=torch.float32, device=device)[:, None, None] if spec.slopes else None
-        )
+    """Its tensors are [batch, heads or 1, width, slots]. Layers that share one compute it once in a step."""
+
+    def __init__(self, spec: AttentionSpec, device: torch.device, name: int) -> None:
+        self.name = name
+        self.store = StoreSpec(spec.sinks, spec.reach)
+        # The constants are made here, since a compiled step must not copy from the host.
+        self.heads = torch.arange(spec.heads, device=device)[:, None, None]
+        self.sees = Formula(spec.for_all.mask, device)
+        self.score = Formula(spec.for_all.score, device)
+        self.bias = Formula(split_bias(spec.for_all.score)[1], device)
 
     def attended(self, store: Tensor, frame: Frame) -> Tensor:
         """The slots that this bucket reads."""
         return store if may_wrap(self.store, frame.bucket) else store[:, :, : frame.bucket]
 
-    def __call__(self, frame: Frame, slots: int, dtype: torch.dtype) -> Tensor:
-        """[batch, heads or 1, width, slots]"""
-        key = (self.geometry, slots, dtype)
-        if key not in frame.masks:
-            frame.masks[key] = self._make(frame, slots).to(dtype)
-        return frame.masks[key]
+    def applied(self, scores: Tensor, frame: Frame) -> Tensor:
+        """float32 `scores` after the score function, with -inf for each hidden key."""
+        slots = scores.shape[3]
+        changed = self.score(*self._places(frame, slots), scores).expand(scores.shape)
+        return torch.where(self._seen(frame, slots), changed, -math.inf)
 
-    def _make(self, frame: Frame, slots: int) -> Tensor:
-        spec = self.spec
-        queries, keys = frame.tokens[:, None, :, None], held_tokens(self.store, frame.last, slots)[:, None, None]
-        seen = (keys <= queries) & ((queries - keys < self.spans) | (keys < spec.sinks))
-        # As `spec.positions_in_use`, whose cached property Dynamo cannot trace under Python 3.11.
-        query_at = queries.clamp(max=self.last_position)
-        key_at = torch.where(keys < spec.sinks, keys, keys - (queries - query_at)) if spec.cache_positions else keys
-        if spec.native_window < FULL:
-            seen = seen & (query_at - key_at < spec.native_window)
-        if spec.native_chunk < FULL:
-            seen = seen & (query_at // spec.native_chunk == key_at // spec.native_chunk)
-        if self.slopes is None:
-            return (~seen).float() * _HIDDEN
-        if spec.rounded_slopes_gain is None:
-            return torch.where(seen, self.slopes * (key_at - query_at), _HIDDEN)
-        return torch.where(
-            seen, (self.slopes.bfloat16() * key_at.bfloat16()).float() * spec.rounded_slopes_gain, _HIDDEN
-        )
+    def additive(self, frame: Frame, slots: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """For a score function that only adds a bias: a finite mask to add, and which queries see no key.
+
+        Such a query is shown every key, so the caller must replace its result with zeros.
+        """
+        key = (self.name, slots, dtype)
+        if key not in frame.masks:
+            bias = torch.where(self._seen(frame, slots), self.bias(*self._places(frame, slots)), -math.inf)
+            largest = bias.amax(-1, keepdim=True)
+            blind = largest == -math.inf
+            # Softmax ignores a shift. With the largest at zero, no bias can sink the visible keys to the hidden ones.
+            shifted = (bias - largest).clamp(min=_HIDDEN)
+            frame.masks[key] = torch.where(blind, 0.0, shifted).to(dtype), blind
+        return frame.masks[key]  # type: ignore[no-any-return]
+
+    def _seen(self, frame: Frame, slots: int) -> Tensor:
+        key = (self.name, slots)
+        if key not in frame.masks:
+            seen = self.sees(*self._places(frame, slots))
+            batch, width = frame.tokens.shape
+            frame.masks[key] = seen.expand(torch.broadcast_shapes(seen.shape, (batch, 1, width, slots)))
+        return frame.masks[key]  # type: ignore[no-any-return]
+
+    def _places(self, frame: Frame, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The expressions' `h`, `q` and `k`."""
+        keys = held_tokens(self.store, frame.last, slots)
+        return self.heads, frame.tokens[:, None, :, None], keys[:, None, None]
+
+
+class Masks:
+    """Gives layers that are alike one Mask."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.known: dict[tuple[Expr, Expr, int, int, int], Mask] = {}
+
+    def __call__(self, spec: AttentionSpec) -> Mask:
+        key = (*spec.for_all, spec.heads, spec.sinks, spec.reach)
+        if key not in self.known:
+            self.known[key] = Mask(spec, self.device, len(self.known))
+        return self.known[key]

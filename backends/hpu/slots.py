@@ -12,8 +12,10 @@ from attnrewrite.ir.specs import StoreSpec
 class Frame:
     """A step as the compiled graph sees it. Only its shapes and `bucket` are fixed."""
 
-    def __init__(self, extents: Tensor, width: int, bucket: int) -> None:
-        self.extents, self.bucket = extents, bucket
+    def __init__(self, extents: Tensor, width: int, bucket: int, memory: Sequence[Tensor] = ()) -> None:
+        self.bucket = bucket
+        self.memory = memory
+        """Each of the graph's stores, `flat`."""
         start, count = extents[0, :, None], extents[1, :, None]
         columns = torch.arange(width, device=extents.device)
         self.real = columns < count
@@ -21,10 +23,10 @@ class Frame:
         self.last = (start + count - 1).clamp(min=0)
         """[batch, 1]: each row's newest token."""
         self.tokens = torch.minimum(start + columns, self.last)
-        """[batch, width]: padding repeats the newest token, so that every query has a key to see."""
+        """[batch, width]: padding repeats the newest token, so that it writes nothing else to a store."""
         self.columns = (self.tokens - start).clamp(min=0)
         """[batch, width]: the column that each of `tokens` comes from."""
-        self.masks: dict[Any, Tensor] = {}
+        self.masks: dict[Any, Any] = {}
 
     def unpacked(self, packed: Tensor) -> Tensor:
         """[1, heads, batch * width, size] as [batch, heads, width, size]."""
@@ -48,31 +50,52 @@ def held_tokens(spec: StoreSpec, last: Tensor, slots: int) -> Tensor:
     return torch.where(slot < spec.sinks, slot, slot + turns * ring)
 
 
-def _index(store: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rows, heads = (torch.arange(size, device=store.device) for size in store.shape[:2])
-    return rows[:, None, None], heads[:, None], slots[:, None]
+def flat(store: Tensor) -> Tensor:
+    """The same memory as [batch * heads * slots, size].
+
+    Gaudi's `index_select` and `index_copy_` take FP8, and they index one axis. Its `index_put_` takes none.
+    """
+    return store.view(-1, store.shape[3])
 
 
 def read(spec: StoreSpec, store: Tensor, tokens: Tensor) -> Tensor:
     """Tokens [batch, count] of a store, as [batch, heads, count, size]."""
-    return store[_index(store, _slots(spec, store, tokens))]
+    return _selected(flat(store), _places(spec, tokens, store.shape[1], store.shape[2]))
 
 
-def write(spec: StoreSpec, store: Tensor, values: Tensor, frame: Frame) -> None:
-    """Put `values` where `frame.tokens` belong. Repeated tokens carry equal values, so their order is of no account."""
-    index = _index(store, _slots(spec, store, frame.tokens))
-    store.index_put_(index, torch.where(frame.real[:, :1, None, None], values, store[index]))
+def write(spec: StoreSpec, memory: Tensor, values: Tensor, frame: Frame) -> None:
+    """Put `values` [batch, heads, width, size] into a `flat` store, where `frame.tokens` belong."""
+    batch, heads, _, size = values.shape
+    places = _places(spec, frame.tokens, heads, memory.shape[0] // (batch * heads))
+    # A row of nothing but padding writes back what is there.
+    values = torch.where(frame.real[:, :1, None, None], values, _selected(memory, places))
+    # Repeated tokens carry equal values, so their order is of no account.
+    memory.index_copy_(0, places.flatten(), values.reshape(-1, size))
 
 
-def _slots(spec: StoreSpec, store: Tensor, tokens: Tensor) -> Tensor:
+def _places(spec: StoreSpec, tokens: Tensor, heads: int, slots: int) -> Tensor:
+    """Where tokens [batch, count] lie in a `flat` store, as [batch, heads, count]."""
+    batch = tokens.shape[0]
+    firsts = torch.arange(batch * heads, device=tokens.device).view(batch, heads, 1) * slots
     # A young store can be smaller than its sinks.
-    return spec.slots(tokens, store.shape[2]).clamp(max=store.shape[2] - 1)
+    return firsts + spec.slots(tokens, slots).clamp(max=slots - 1)[:, None]
+
+
+def _selected(vectors: Tensor, places: Tensor) -> Tensor:
+    return vectors.index_select(0, places.flatten()).view(*places.shape, vectors.shape[1])
 
 
 class Append:
-    def __init__(self, spec: StoreSpec) -> None:
-        self.spec = spec
+    """Writes chunks to the stores that have these numbers in `frame.memory`."""
 
-    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], frame: Frame) -> None:
-        for store, chunk in zip(stores, chunks, strict=True):
-            write(self.spec, store, frame.unpacked(chunk)[_index(store, frame.columns)], frame)
+    def __init__(self, spec: StoreSpec, stores: Sequence[int]) -> None:
+        self.spec = spec
+        self.stores = stores
+
+    def __call__(self, chunks: Sequence[Tensor], frame: Frame) -> None:
+        batch, width = frame.tokens.shape
+        for store, chunk in zip(self.stores, chunks, strict=True):
+            _, heads, _, size = chunk.shape
+            firsts = torch.arange(heads * batch, device=chunk.device).view(heads, batch, 1).transpose(0, 1) * width
+            values = _selected(chunk.reshape(-1, size), firsts + frame.columns[:, None])
+            write(self.spec, frame.memory[store], values, frame)

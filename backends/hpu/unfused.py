@@ -8,8 +8,11 @@ from torch import Tensor
 
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.attention import Attention
+from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.fp8 import Scale
+from attnrewrite.backends.hpu.masks import Mask
 from attnrewrite.backends.hpu.slots import Frame, packed
+from attnrewrite.ir.specs import AttentionSpec
 
 
 class _Softmax(Attention):
@@ -34,12 +37,13 @@ class _Softmax(Attention):
             sink_scale = k_scale[:, :, : spec.sinks] if isinstance(k_scale, Tensor) else k_scale
             of_sinks = self._scores(sink_query, k[:, :, : spec.sinks], frame, q_scale, sink_scale, None)
             scores = torch.cat([of_sinks, scores[..., spec.sinks :]], -1)
-        if spec.softcap:
-            scores = spec.softcap * torch.tanh(scores / spec.softcap)
-        scores = scores + self.mask(frame, k.shape[2], torch.float32)
+        scores = self.mask.applied(scores, frame)
         if sink_logits is not None:
             scores = torch.cat([scores, sink_logits.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
-        return scores.softmax(-1)[..., : k.shape[2]], scores.logsumexp(-1, keepdim=True)
+        # A query that sees no key gives zeros.
+        blind = scores.amax(-1, keepdim=True) == -math.inf
+        scores = torch.where(blind, 0.0, scores)
+        return torch.where(blind, 0.0, scores.softmax(-1)[..., : k.shape[2]]), scores.logsumexp(-1, keepdim=True)
 
     def _scores(
         self, q: Tensor, k: Tensor, frame: Frame, q_scale: Scale, k_scale: Scale, clipped: Tensor | None
@@ -97,6 +101,10 @@ class Unfused(_Softmax):
 class Observer(_Softmax):
     """`reference.observe` without a wait for the host."""
 
+    def __init__(self, spec: AttentionSpec, bridge: Bridge, mask: Mask) -> None:
+        super().__init__(spec, bridge, mask)
+        self.first_token_sees_itself = spec.is_familiar
+
     def __call__(
         self,
         largest: Tensor,
@@ -110,8 +118,8 @@ class Observer(_Softmax):
             most = torch.where(frame.real[:, None], x.abs().amax(-1).float(), 0).amax((0, 2))
             return most[:, None].expand(-1, self.spec.heads // most.shape[0]).flatten()
 
-        if sink_logits is None:
-            # A row's first token reaches 1, and nothing can pass that.
+        if sink_logits is None and self.first_token_sees_itself:
+            # A row's first token then reaches 1, and nothing can pass that.
             probabilities = frame.real.any().float().expand(self.spec.heads)
         else:
             probabilities = among_real(self._weights(chunks[0], keys, frame, sink_query, sink_logits)[0])

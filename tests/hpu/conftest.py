@@ -1,7 +1,7 @@
 import pytest
 
-from attnrewrite.plan import planner
-from tests.hpu.gaudi import CHIPS, MODES, gaudi
+from attnrewrite import planner
+from tests.hpu.gaudi import CHIPS, gaudi
 
 _captured = {}
 
@@ -25,8 +25,8 @@ def chip(request):
     return request.param
 
 
-@pytest.fixture(params=MODES)
-def card(request):
-    """Either mode, on whichever chip."""
-    with gaudi(None, request.param) as card:
+@pytest.fixture
+def card():
+    """On whichever chip."""
+    with gaudi() as card:
         yield card

@@ -10,7 +10,7 @@ from tests.tiny_models import tiny_model
 
 @cache
 def _model(test, family, **overrides):
-    """Each test has models of its own to change. Its four runs share them, and with them the capture."""
+    """Each test has models of its own to change. Its two runs share them, and with them the capture."""
     return tiny_model(family, **overrides)
 
 
@@ -21,24 +21,18 @@ class HpuContract(BackendContract):
     @pytest.fixture(autouse=True)
     def _gaudi(self, request):
         self.test = request.node.originalname
-        with gaudi(self.chip, self.mode):
+        with gaudi(self.chip):
             yield
 
     def model(self, family, **overrides):
         return _model(self.test, family, **overrides).to(self.device)
 
 
-class TestGaudi2Lazy(HpuContract):
-    chip, mode, fp8_max = "GAUDI2", "lazy", 240
+class TestGaudi2(HpuContract):
+    chip = "GAUDI2"
+    fp8_max = 240
 
 
-class TestGaudi3Lazy(HpuContract):
-    chip, mode, fp8_max = "GAUDI3", "lazy", 448
-
-
-class TestGaudi2Eager(HpuContract):
-    chip, mode, fp8_max = "GAUDI2", "eager", 240
-
-
-class TestGaudi3Eager(HpuContract):
-    chip, mode, fp8_max = "GAUDI3", "eager", 448
+class TestGaudi3(HpuContract):
+    chip = "GAUDI3"
+    fp8_max = 448

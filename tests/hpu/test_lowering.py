@@ -13,8 +13,6 @@ from attnrewrite.backends import load_backend
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
 from attnrewrite.devices import choose_device
-from attnrewrite.ir import ops
-from attnrewrite.model import engine_of
 from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
 from tests.tiny_models import tiny_model
@@ -37,7 +35,7 @@ UNFUSED = "matmul and softmax for "
     ],
 )
 def test_the_report_names_the_lowering_and_dynamo_takes_it_whole(family, plan, lowering):
-    with gaudi("GAUDI3", "eager", dynamo=True) as card:
+    with gaudi("GAUDI3", dynamo=True) as card:
         model, ids = tiny_model(family).to(DEVICE), random_ids(1, 20)
         model.set_attn_implementation("eager")  # In transformers 5.17, the default leaves Gemma 2's cap out.
         fast = attnrewrite.compile(model, plan | {"backend": "hpu"})
@@ -51,7 +49,7 @@ def test_the_report_names_the_lowering_and_dynamo_takes_it_whole(family, plan, l
 
 
 def test_alibi_stays_out_of_a_bfloat16_mask():
-    with gaudi(None, "lazy"):
+    with gaudi():
         model, ids = tiny_model("bloom").to(DEVICE, torch.bfloat16), random_ids(1, 70)
         fast = attnrewrite.compile(model, {"backend": "hpu"})
         assert UNFUSED + "ALiBi" in fast.report.layers[0].backend
@@ -63,7 +61,7 @@ def test_alibi_stays_out_of_a_bfloat16_mask():
 def test_angles_stay_precise_without_float64():
     frequencies = 10_000 ** -torch.linspace(0, 1, 8, dtype=torch.float64)
     positions = torch.tensor([0, 1, 1023, 1024, 4_000_001, 2**30 - 1])
-    with gaudi(None, "eager"):
+    with gaudi():
         got = angles(positions.to(DEVICE), angle_tables(frequencies).to(DEVICE)).cpu()
     assert got.dtype == torch.float32
     error = torch.remainder(got - positions[:, None] * frequencies + math.pi, math.tau) - math.pi
@@ -127,7 +125,7 @@ class InFloat64(nn.Module):
 
 
 def test_float16_and_float64_are_refused():
-    with gaudi(None, "lazy"):
+    with gaudi():
         model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
         model.model.norm = InFloat64()
         with pytest.raises(attnrewrite.BackendUnavailable, match=r"float64.*model\.norm"):
@@ -145,7 +143,7 @@ class ByData(nn.Module):
 
 
 def test_a_module_that_runs_its_own_python_is_refused():
-    with gaudi(None, "lazy"):
+    with gaudi():
         model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
         model.model.layers[0].mlp = ByData()
         with pytest.raises(attnrewrite.BackendUnavailable, match=r"mlp.* runs as the model's own Python"):
@@ -153,19 +151,15 @@ def test_a_module_that_runs_its_own_python_is_refused():
 
 
 def test_inspect_shows_the_lowering(model_folder):
-    with gaudi(None, "lazy"):
+    with gaudi():
         outcome = run_cli("inspect", model_folder, "--backend", "hpu", "--device", DEVICE, "--json")
     assert [layer["backend"] for layer in json.loads(outcome.out)["layers"]] == ["hpu (FusedSDPA)"] * 2
 
 
-def test_collectives_in_hpu_graphs_need_habanas_switch(monkeypatch):
-    monkeypatch.delenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", raising=False)
-    with gaudi(None, "lazy"):
-        program = engine_of(attnrewrite.compile(shared_model("llama").to(DEVICE), {"backend": "hpu"})).program.copy()
-        with program.graph.inserting_after(program.logits):
-            program.graph.call_function(ops.all_reduce, (program.logits,))
-        backend = load_backend("hpu", program.device)
-        with pytest.raises(attnrewrite.BackendUnavailable, match="PT_HPU_ENABLE_LAZY_COLLECTIVES"):
-            backend.lower(program, fuse=False)
-        monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
-        assert callable(backend.lower(program, fuse=False))
+@needs_standin
+def test_lazy_mode_is_refused_with_the_way_out(monkeypatch):
+    from tests.hpu.standin import installed
+
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    with installed(), pytest.raises(attnrewrite.BackendUnavailable, match="Set PT_HPU_LAZY_MODE=0"):
+        attnrewrite.compile(shared_model("llama"), {"backend": "hpu"})

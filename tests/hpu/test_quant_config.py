@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 import attnrewrite
 from tests.contract import FP8_KL
 from tests.helpers import in_chunks, mean_kl, own_logits, random_ids, shared_model
-from tests.hpu.gaudi import CHIPS, DEVICE, MODES, compilations, gaudi
+from tests.hpu.gaudi import CHIPS, DEVICE, compilations, gaudi
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not applied from")
 BUCKETS = {"size": 128, "max_length": 256, "chunk": 128}
@@ -59,9 +59,8 @@ def generate(fast, prompt, tokens):
     return fast.generate(ids, attention_mask=mask, max_new_tokens=tokens, min_new_tokens=tokens)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_mixtral_measures_quantizes_and_generates(chip, mode, compiled, measured):
-    with gaudi(chip, mode) as card:
+def test_mixtral_measures_quantizes_and_generates(chip, compiled, measured):
+    with gaudi(chip) as card:
         model = shared_model("mixtral").to(DEVICE)
         compiled(model, "hpu", "MEASURE")(CALIBRATION)
         fast = compiled(model, "hpu", scale_method="maxabs_hw")
@@ -75,7 +74,7 @@ def test_mixtral_measures_quantizes_and_generates(chip, mode, compiled, measured
         for prompt, tokens in [(1, 3), (37, 5), (120, 12), (129, 2), (140, 7)]:
             assert generate(fast, prompt, tokens).shape == (2, prompt + tokens)
         assert mean_kl(expected, logits) < FP8_KL
-        # The kernel rounds probabilities after it normalises them and torch before, so each has noise of its own.
+        # The stand-in rounds probabilities after it normalises them and torch before, so each has noise of its own.
         assert mean_kl(on_torch, logits) < mean_kl(exact, on_torch)
         if card:  # A card also counts the small ops around the model, whose shapes follow the prompt.
             assert compilations() == warm
@@ -97,7 +96,7 @@ def test_measuring_sees_what_the_torch_backend_sees(card, family, compiled, meas
 
 @pytest.mark.parametrize("blocked", [["matmul_qk"], ["matmul_av", "k_cache"], ["k_cache", "matmul_qk"]])
 def test_fp8_in_one_matmul_agrees_with_the_torch_backend(blocked, compiled):
-    with gaudi("GAUDI2", "lazy"):
+    with gaudi("GAUDI2"):
         model = shared_model("llama").to(DEVICE)
         fast, on_torch = (compiled(model, x, blocked=blocked, scale_method="unit_scale") for x in ("hpu", "torch"))
         assert "FP8 in only one matmul" in fast.report.layers[0].backend
@@ -105,7 +104,7 @@ def test_fp8_in_one_matmul_agrees_with_the_torch_backend(blocked, compiled):
 
 
 def test_scales_for_each_head_agree_with_the_torch_backend(compiled, tmp_path):
-    with gaudi("GAUDI3", "lazy"):
+    with gaudi("GAUDI3"):
         model = shared_model("llama").to(DEVICE)
         compiled(model, "hpu", "MEASURE")(CALIBRATION)
         plan = {"fp8": {"attention": True, "scales": tmp_path / "out_attnrewrite.json"}}
@@ -114,7 +113,7 @@ def test_scales_for_each_head_agree_with_the_torch_backend(compiled, tmp_path):
 
 
 def test_values_saturate_at_the_chips_maximum_and_only_real_ones_count(chip, compiled, measured, tmp_path):
-    with gaudi(chip, "eager", dynamo=True):
+    with gaudi(chip, dynamo=True):
         model, ids = shared_model("llama", num_hidden_layers=1).to(DEVICE), IDS[:, :40]
         compiled(model, "hpu", "MEASURE")(ids)
         stats = json.loads((path := tmp_path / "out_attnrewrite.json").read_text())

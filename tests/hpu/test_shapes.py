@@ -1,4 +1,4 @@
-"""What compiles, what is replayed, and that a replay harms nothing."""
+"""What compiles, and that a compiled step serves any cache."""
 
 import pytest
 import torch
@@ -23,15 +23,13 @@ def generate(model, ids, tokens, **options):
 
 
 @pytest.mark.parametrize("buckets", [{"size": 16}, {"size": 16, "max_length": 64}])
-def test_changing_the_number_of_new_tokens_replays_the_right_graphs(card, llama, buckets):
+def test_changing_the_number_of_new_tokens_reuses_the_compiled_steps(card, llama, buckets):
     fast, ids, counts = compiled(llama, buckets=buckets), random_ids(1, 10), []
     expected = generate(llama, ids, 50)
     for tokens in (20, 50, 20):
         assert torch.equal(generate(fast, ids, tokens), expected[:, : 10 + tokens])
-        counts.append((compilations(), card and card.captures))
+        counts.append(compilations())
     assert counts[0] != counts[1] == counts[2]
-    if card and card.lazy:
-        assert (card.captures, card.replays) == (4, 19 + 49 + 19 - 4)
 
 
 @needs_standin
@@ -39,7 +37,6 @@ def test_the_kernel_reads_one_bucket_of_unrepeated_heads(card, llama):
     fast = compiled(llama, buckets={"size": 16, "max_length": 256})
     in_chunks(fast, random_ids(2, 33), [16, 1, 15])
     assert list(dict.fromkeys(card.attended)) == [(2, 2, length, 16) for length in (16, 32, 48)]
-    assert card.calls["mark_step"] == (8 if card.lazy else 0)
 
 
 def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
@@ -54,11 +51,10 @@ def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
     assert torch.equal(given, ids)
     if card:
         assert card.compilations == 1
-        assert card.captures == card.lazy
 
 
 def test_steps_from_ids_and_from_embeddings_share_caches(llama):
-    with gaudi(None, "lazy"):
+    with gaudi():
         fast, ids = compiled(llama), random_ids(2, 4).to(DEVICE)
         caches, embedded, expected = (
             [fast.new_cache(), fast.new_cache()],
@@ -101,7 +97,7 @@ def test_nothing_compiles_after_warm_up(llama, spans, buckets):
     window = {"size": [span or "full" for span in spans], "sinks": 2, "positions": "absolute"}
     ids = random_ids(1, 192)
     expected = dense_logits(llama, ids, [[span] * 4 for span in spans], sinks=2)
-    with gaudi(None, "eager") as card:
+    with gaudi() as card:
         fast = compiled(llama, window=window, buckets=buckets | {"chunk": 128})
         fast.warmup(length=192)
         warm = card.compilations
@@ -116,7 +112,7 @@ def test_nothing_compiles_after_warm_up(llama, spans, buckets):
 @needs_standin
 def test_dynamo_compiles_each_shape_once_however_many_there_are():
     model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 4)
-    with gaudi(None, "eager", dynamo=True) as card, torch._dynamo.config.patch(recompile_limit=2):
+    with gaudi(dynamo=True) as card, torch._dynamo.config.patch(recompile_limit=2):
         fast = compiled(model, buckets={"size": 1})
         for inference in (False, True):
             with torch.inference_mode(inference):

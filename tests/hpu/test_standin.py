@@ -1,8 +1,5 @@
 """The stand-in's own behaviour. A refusal that is missing here would let the backend's tests pass in vain."""
 
-import os
-from importlib import import_module
-
 import pytest
 import torch
 from torch import nn
@@ -12,7 +9,7 @@ from tests.hpu.gaudi import CHIPS, ON_CARD
 if ON_CARD:
     pytest.skip("the stand-in would take the names of the bridge's operators", allow_module_level=True)
 
-from tests.hpu.standin import installed, running
+from tests.hpu.standin import running
 from tests.hpu.standin.operators import E4M3, E5M2, FusedSDPA, fp8_fused_sdpa
 
 ops = torch.ops.hpu
@@ -20,84 +17,24 @@ Q, K, V = (torch.randn(2, heads, 3, 8, generator=torch.Generator().manual_seed(h
 Q8, K8, V8 = (x.to(E4M3) for x in (Q, K, V))
 MASK, LENGTHS = torch.zeros(2, 1, 3, 3), torch.tensor([3, 3])
 TRAINED = Q.clone().requires_grad_()
-SCALES = {"d_scale_q": 2.0, "d_scale_k": 0.5, "d_scale_v": 4.0, "q_scale_s": 16.0, "d_scale_s": 1 / 16}
+INDEX = torch.tensor([1])
+NUMBERS = {"d_scale_q": 2.0, "d_scale_k": 0.5, "d_scale_v": 4.0, "q_scale_s": 16.0, "d_scale_s": 1 / 16}
+SCALES = {name: torch.tensor([number]) for name, number in NUMBERS.items()}
 sdpa = FusedSDPA.apply
 
 
-@pytest.fixture
-def lazy():
-    with running("GAUDI2", "lazy") as card:
-        yield card
-
-
-def wrapped(function, **options):
-    module = nn.Module()
-    module.forward = function
-    return import_module("habana_frameworks.torch.hpu").wrap_in_hpu_graph(module, **options)
-
-
-@pytest.mark.parametrize("default", [True, False])
-@pytest.mark.parametrize("setting", [None, "0", "1", "2"])
-def test_the_mode_is_fixed_at_import(monkeypatch, default, setting):
-    monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
-    if setting:
-        monkeypatch.setenv("PT_HPU_LAZY_MODE", setting)
-    expected = default if setting is None else setting != "0"
-    with installed(lazy_by_default=default):
-        monkeypatch.setitem(os.environ, "PT_HPU_LAZY_MODE", "0" if expected else "1")
-        assert import_module("habana_frameworks.torch.utils.internal").is_lazy() == expected
-        assert hasattr(import_module("habana_frameworks.torch.hpu"), "wrap_in_hpu_graph") == expected
-        assert import_module("habana_frameworks.torch.core").mark_step() is None
-
-
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_hpu_backend_is_refused_in_lazy_mode(dynamo):
-    with running("GAUDI2", "lazy", dynamo), pytest.raises(RuntimeError, match="eager mode only"):
-        torch.compile(lambda x: x + 1, backend="hpu_backend", dynamic=False)(Q)
+def compiled(function):
+    return torch.compile(function, backend="hpu_backend", dynamic=False)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_hpu_backend_counts_shapes_and_refuses_float64(dynamo):
-    with running("GAUDI2", "eager", dynamo) as card:
-        doubled = torch.compile(lambda x: x * 2, backend="hpu_backend", dynamic=False)
+    with running("GAUDI2", dynamo) as card:
+        doubled = compiled(lambda x: x * 2)
         assert all(torch.equal(doubled(x), x + x) for x in (Q, K, V + 1))
         assert card.compilations == 2
         with pytest.raises(RuntimeError, match="float64"):
-            torch.compile(lambda x: x.double().float(), backend="hpu_backend", dynamic=False)(Q)
-
-
-def test_a_replay_skips_python_and_reuses_its_inputs_and_output(lazy):
-    calls, first_input = [], torch.ones(2)
-    graph = wrapped(lambda x: calls.append(1) or x * len(calls) + 1)
-    first = graph(first_input)
-    assert graph(torch.full((2,), 5.0)) is first
-    assert (first.tolist(), first_input.tolist(), calls) == ([6, 6], [5, 5], [1])
-    assert (lazy.captures, lazy.replays, lazy.compilations) == (1, 1, 1)
-
-
-def test_a_replay_writes_to_the_memory_it_was_captured_with(lazy):
-    state = torch.zeros(1)
-    memory, graph = state.data, wrapped(lambda x: state.add_(x) * 1)
-    graph(torch.ones(1))
-    state.data = torch.zeros(1)
-    graph(torch.ones(1))
-    assert (memory.item(), state.item()) == (2, 0)
-
-
-def test_graphs_are_keyed_on_shape_layout_and_plain_values(lazy):
-    graph = wrapped(lambda x, position: x + position)
-    for x, position in [(torch.ones(2, 2), 0), (torch.ones(2, 2), 1), (torch.ones(2, 2).T, 1), (torch.ones(3), 1)] * 2:
-        graph(x, position)
-    assert (lazy.captures, lazy.replays) == (4, 4)
-
-
-def test_uncaptured_calls_run_python_and_still_compile_each_shape(lazy):
-    calls = []
-    graph = wrapped(lambda x: calls.append(1) or x + 1, max_graphs=1)
-    graph(Q, bypass_hpu_graphs=True)
-    for x in (Q, K, K):
-        graph(x)
-    assert (len(calls), lazy.captures, lazy.compilations) == (4, 1, 2)
+            compiled(lambda x: x.double().float())(Q)
 
 
 @pytest.mark.parametrize(
@@ -109,11 +46,14 @@ def test_uncaptured_calls_run_python_and_still_compile_each_shape(lazy):
         (lambda x: x[x > 0], "host"),
         (lambda x: x.tolist(), "host"),
         (lambda x: x + torch.tensor(1), "host"),
+        (lambda x: x.to(E4M3).index_put_((INDEX,), Q8[:1]), "no FP8"),
+        (lambda x: x.index_put_((INDEX,), Q[:1]), "copy the whole input"),
+        (lambda x: x.view(-1).index_copy_(0, INDEX, torch.ones(1)), "copy the whole input"),
     ],
 )
-def test_a_graph_refuses(lazy, function, message):
-    with pytest.raises(RuntimeError, match=message):
-        wrapped(function)(Q)
+def test_a_graph_refuses(function, message):
+    with running("GAUDI2"), pytest.raises(RuntimeError, match=message):
+        compiled(function)(Q.clone())
 
 
 def fp8_sdpa(**changes):
@@ -133,8 +73,8 @@ REFUSALS = {
     "causal decode": (lambda: sdpa(Q[:, :, :1], K, V, None, 0.0, True), RuntimeError, "top-left"),
     "float16": (lambda: sdpa(Q.half(), K.half(), V.half()), RuntimeError, "bfloat16"),
     "mask dtype": (lambda: sdpa(Q, K, V, MASK.bfloat16()), RuntimeError, "mask must"),
-    "masked row": (lambda: sdpa(Q, K, V, MASK.index_fill(2, torch.tensor(1), -1e9)), RuntimeError, "fully masked"),
-    "masked boolean row": (lambda: sdpa(Q, K, V, MASK.bool()), RuntimeError, "fully masked"),
+    "masked query": (lambda: sdpa(Q, K, V, MASK.index_fill(2, torch.tensor(1), -1e9)), RuntimeError, "fully masked"),
+    "masked by booleans": (lambda: sdpa(Q, K, V, MASK.bool()), RuntimeError, "fully masked"),
     "-inf": (lambda: sdpa(Q, K, V, MASK.index_fill(3, torch.tensor(1), -torch.inf)), RuntimeError, "infinite"),
     "lengths, not causal": (lambda: sdpa(Q, K, V, *DEFAULTS[:6], LENGTHS), AssertionError, "valid_seq_len"),
     "lengths and a mask": (lambda: sdpa(Q, K, V, MASK, 0.0, True, *DEFAULTS[3:6], LENGTHS), AssertionError, "valid"),
@@ -156,6 +96,14 @@ REFUSALS = {
         RuntimeError,
         "schema",
     ),
+    "a number and None": (
+        lambda: ops.fp8_gemm_v2(K8, False, V8, True, None, torch.float32, 2.0),
+        RuntimeError,
+        "schema",
+    ),
+    "numbers, but none for the output": (lambda: fp8_sdpa(**NUMBERS), RuntimeError, "schema"),
+    "a number among tensors": (lambda: fp8_sdpa(d_scale_k=0.5), RuntimeError, "schema"),
+    "bfloat16 scale": (lambda: fp8_sdpa(d_scale_k=torch.ones(1).bfloat16()), RuntimeError, "float32"),
     "wide FP8 attention": (lambda: fp8_sdpa(q=Q), RuntimeError, "E4M3"),
     "missing scale": (lambda: fp8_sdpa(d_scale_s=None), RuntimeError, "missing"),
     "scale for each head": (lambda: fp8_sdpa(**dict.fromkeys(SCALES, torch.ones(2))), RuntimeError, "one number"),
@@ -165,23 +113,23 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("case", REFUSALS)
-def test_an_operator_refuses(lazy, case):
+def test_an_operator_refuses(card, case):
     call, error, message = REFUSALS[case]
     with pytest.raises(error, match=message):
         call()
 
 
-def test_attention_equals_torchs_own(lazy):
+def test_attention_equals_torchs_own(card):
     own = nn.functional.scaled_dot_product_attention
     torch.testing.assert_close(sdpa(Q, K, V, None, 0.0, True), own(Q, K, V, is_causal=True, enable_gqa=True))
     out, largest, _ = fp8_sdpa(is_amax_s=True)
-    assert (out.dtype, largest.shape, fp8_sdpa(q_scale_o=1.0)[0].dtype) == (torch.bfloat16, (1,), E4M3)
+    assert (out.dtype, largest.shape, fp8_sdpa(**NUMBERS, q_scale_o=1.0)[0].dtype) == (torch.bfloat16, (1,), E4M3)
     expected = own(Q8.float() * 2, K8.float() / 2, V8.float() * 4, enable_gqa=True)
     assert (out - expected).norm() < expected.norm() / 16  # The most that three bits of mantissa lose.
 
 
 def test_fp8_operators_multiply_and_saturate(chip):
-    with running(chip, "eager"):
+    with running(chip):
         narrow, amax = ops.cast_to_fp8_v2(torch.tensor([8.5, 9.5, -500]), 2.0, False, True, E4M3)
         assert (narrow.float().tolist(), amax.item()) == ([16, 20, -CHIPS[chip]], 500)
         assert ops.cast_to_fp8_v2(Q, None, False, False, E4M3)[1].numel() == 0

@@ -1,4 +1,4 @@
-"""A strict stand-in for Habana's PyTorch bridge 1.19, which computes on the CPU.
+"""A strict stand-in for Habana's PyTorch bridge in eager mode, which computes on the CPU.
 
 It refuses what the bridge refuses, and also what the bridge lets through unchecked or Intel leaves untested.
 """
@@ -18,28 +18,25 @@ from tests.hpu.standin.card import Card, cards
 
 
 @contextmanager
-def installed(chip="GAUDI2", lazy_by_default=True):
+def installed(chip="GAUDI2"):
     """As importing the bridge does, this reads PT_HPU_LAZY_MODE once. No `chip` means no card."""
-    card = Card(chip, lazy=os.environ.get("PT_HPU_LAZY_MODE", "1" if lazy_by_default else "0") != "0")
-
-    def mark_step(device_str="", sync=False):
-        card.calls["mark_step"] += 1
+    card = Card(chip)
+    lazy = os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
     def metric_global(name):
         assert name == "graph_compilation"
         return SimpleNamespace(stats=lambda: [("TotalNumber", card.compilations)])
 
-    graph_api = {"wrap_in_hpu_graph": partial(graphs.wrap_in_hpu_graph, card)} if card.lazy else {}
     contents = {
         "": {},
         ".torch": {},
-        ".torch.core": {"mark_step": mark_step},
-        ".torch.hpu": {"is_available": lambda: bool(chip), "get_device_name": lambda: chip, **graph_api},
+        ".torch.core": {},
+        ".torch.hpu": {"is_available": lambda: bool(chip), "get_device_name": lambda: chip},
         ".torch.hpu.metrics": {"metric_global": metric_global},
         ".torch.hpex": {},
         ".torch.hpex.kernels": {"FusedSDPA": operators.FusedSDPA, "fp8_fused_sdpa": operators.fp8_fused_sdpa},
         ".torch.utils": {},
-        ".torch.utils.internal": {"is_lazy": lambda: card.lazy},
+        ".torch.utils.internal": {"is_lazy": lambda: lazy},
     }
     modules = {}
     for suffix, names in contents.items():
@@ -53,7 +50,8 @@ def installed(chip="GAUDI2", lazy_by_default=True):
     sys.modules.update(modules)
     cards.append(card)
     try:
-        yield card
+        with operators.index_copy_for_fp8():
+            yield card
     finally:
         cards.pop()
         for name in modules:
@@ -62,11 +60,11 @@ def installed(chip="GAUDI2", lazy_by_default=True):
 
 
 @contextmanager
-def running(chip, mode, dynamo=False):
-    """Under `dynamo`, eager mode goes through the real `torch.compile`, and a graph break is an error."""
+def running(chip, dynamo=False):
+    """Under `dynamo`, each step goes through the real `torch.compile`, and a graph break is an error."""
     compile = partial(torch.compile, fullgraph=True) if dynamo else graphs.compile_without_dynamo
     with (
-        mock.patch.dict(os.environ, PT_HPU_LAZY_MODE=str(int(mode == "lazy"))),
+        mock.patch.dict(os.environ, PT_HPU_LAZY_MODE="0"),
         mock.patch.object(torch, "compile", compile),
         installed(chip) as card,
     ):

@@ -7,12 +7,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Card:
     chip: str
-    lazy: bool
-    captures: int = 0
-    replays: int = 0
     compilations: int = 0
-    recipes: set = field(default_factory=set)
-    """The sequences of ops and shapes that lazy mode has compiled."""
     calls: Counter = field(default_factory=Counter)
     attended: list = field(default_factory=list)
     """The shape of the keys in each call of a fused kernel."""

@@ -1,4 +1,4 @@
-"""HPU graphs and `hpu_backend`. A captured graph is a list of ops, bound to the memory it was recorded with."""
+"""`hpu_backend`: what a compiled step may do, and a quick substitute for Dynamo that records and replays ops."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.hpu.standin.card import cards, require
+from tests.hpu.standin.operators import E4M3, E5M2
 
+aten = torch.ops.aten
+_WITHOUT_FP8 = (aten.index_put, aten.index_put_, aten.gather)
+"""The ways to move tokens for which Intel's table of operators lists no FP8."""
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -40,22 +44,40 @@ class _NoHostTraffic(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Recording(TorchDispatchMode):
-    def __init__(self, inputs=()):
+class _OnTheCard(TorchDispatchMode):
+    """Refuses the ops that a compiled step cannot run, or would run at a great cost."""
+
+    def __init__(self, inputs):
         super().__init__()
-        self.ops, self.recipe, self.results = [], [], list(inputs)
+        self.inputs = inputs
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is aten.index.Tensor:
+            require(all(x.dtype != torch.bool for x in _tensors(args[1])), "a boolean index waits for the host")
+        else:
+            require(not any(tag in op.tags for tag in _READS_VALUES), f"{op} waits for the host inside a graph")
+        if op.overloadpacket in _WITHOUT_FP8:
+            require(args[0].dtype not in (E4M3, E5M2), f"{op} takes no FP8")
+        if op.overloadpacket in (aten.index_put_, aten.index_copy_):
+            written = args[0].untyped_storage().data_ptr()
+            owners = [x for x in self.inputs if x.untyped_storage().data_ptr() == written]
+            in_place = op.overloadpacket is aten.index_copy_ and any(x is args[0] for x in owners)
+            require(in_place or not owners, f"{op} would copy the whole input: only index_copy_ on it stays in place")
+        result = op(*args, **kwargs or {})
+        _refuse_float64(_tensors(args) + _tensors(result))
+        return result
+
+
+class _Recording(_OnTheCard):
+    def __init__(self, inputs):
+        super().__init__(inputs)
+        self.ops, self.results = [], list(inputs)
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op is torch.ops.aten.index.Tensor:
-            require(all(x.dtype != torch.bool for x in _tensors(args[1])), "a boolean index waits for the host")
-        else:
-            require(not any(tag in op.tags for tag in _READS_VALUES), f"{op} waits for the host inside a graph")
         self.ops.append((op, _mapped(self.bound, args), {name: self.bound(value) for name, value in kwargs.items()}))
-        self.recipe.append(str((op, _mapped(lambda x: (x.shape, x.dtype) if isinstance(x, Tensor) else x, args))))
-        result = op(*args, **kwargs)
-        _refuse_float64(_tensors(args) + _tensors(result))
+        result = super().__torch_dispatch__(op, types, args, kwargs)
         for tensor in _tensors(result):
             self.numbers[id(tensor)] = len(self.results)
             self.results.append(tensor)
@@ -79,61 +101,18 @@ def _run(ops, inputs, outputs):
     return [value(output) for output in outputs]
 
 
-def _traced(card, function, args, kwargs):
-    with _NoHostTraffic(), _Recording() as recording:
-        output = function(*args, **kwargs)
-    recipe = hash(tuple(recording.recipe))
-    card.compilations += recipe not in card.recipes
-    card.recipes.add(recipe)
-    return recording, output
-
-
-class _Graph:
-    def __init__(self, card, function, args, kwargs):
-        recording, self.output = _traced(card, function, args, kwargs)
-        self.ops, self.inputs = recording.ops, _tensors(tree_leaves((args, kwargs)))
-        self.outputs = [recording.bound(tensor) for tensor in _tensors(self.output)]
-
-    def replay(self, args, kwargs):
-        for captured, given in zip(self.inputs, _tensors(tree_leaves((args, kwargs))), strict=True):
-            captured.copy_(given)
-        for captured, computed in zip(_tensors(self.output), _run(self.ops, [], self.outputs), strict=True):
-            captured.copy_(computed)
-        return self.output
-
-
-def _key(args, kwargs):
-    leaves = tree_leaves((args, kwargs))
-    layouts = ((x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x for x in leaves)
-    return (torch.is_autocast_enabled("cpu"), *kwargs, *layouts)
-
-
-def wrap_in_hpu_graph(card, module, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
-    function, captured = module.forward, {}
-
-    def forward(*args, bypass_hpu_graphs=False, **kwargs):
-        key = None if bypass_hpu_graphs else _key(args, kwargs)
-        if key in captured:
-            card.replays += 1
-            return captured[key].replay(args, kwargs)
-        if bypass_hpu_graphs or len(captured) == max_graphs:
-            return _traced(card, function, args, kwargs)[1]
-        captured[key] = _Graph(card, function, args, kwargs)
-        card.captures += 1
-        return captured[key].output
-
-    module.forward, module.clear_cache = forward, captured.clear
-    return module
+def _key(args):
+    layouts = ((x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x for x in tree_leaves(args))
+    return (torch.is_autocast_enabled("cpu"), *layouts)
 
 
 def compile_without_dynamo(function, *, backend, dynamic):
     """Stands for `torch.compile` where Dynamo's seconds for each shape would add up. `function` returns one tensor."""
     card, compiled = cards[-1], {}
     require(backend == "hpu_backend" and dynamic is False, "expected static shapes under hpu_backend")
-    require(not card.lazy, "hpu_backend is for eager mode only")
 
     def run(*args):
-        key, inputs = _key(args, {}), _tensors(tree_leaves(args))
+        key, inputs = _key(args), _tensors(tree_leaves(args))
         if key in compiled:
             return _run(compiled[key][0], inputs, compiled[key][1])[0]
         with _NoHostTraffic(), _Recording(inputs) as recording:
@@ -147,8 +126,10 @@ def compile_without_dynamo(function, *, backend, dynamic):
 
 @register_backend
 def hpu_backend(module, example_inputs):
-    card = cards[-1]
-    require(not card.lazy, "hpu_backend is for eager mode only")
-    _refuse_float64(_tensors([node.meta.get("example_value") for node in module.graph.nodes]))
-    card.compilations += 1
-    return module.forward
+    cards[-1].compilations += 1
+
+    def run(*args):
+        with _OnTheCard(_tensors(args)):
+            return module.forward(*args)
+
+    return run

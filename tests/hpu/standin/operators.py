@@ -1,6 +1,9 @@
 """Habana's attention kernels and FP8 operators. They are torch ops, so a graph holds each as one node."""
 
 import math
+import re
+import warnings
+from contextlib import contextmanager
 
 import torch
 
@@ -9,21 +12,40 @@ from tests.hpu.standin.card import cards, require
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WIDE = (torch.float32, torch.bfloat16)
 _library = torch.library.Library("hpu", "DEF")
+_SCALES = {"": "Tensor?", ".scalar": "float", ".scalar_list": "float[]"}
 
 
-def _operator(schema, shapes):
-    """SCALE stands for a tensor, a float or a list of floats, with an overload each."""
+@contextmanager
+def index_copy_for_fp8():
+    """Gaudi's `index_copy_` takes FP8, and the CPU's does not."""
+
+    def index_copy_(target, axis, index, source):
+        require(target.dtype == source.dtype, "index_copy_ takes one dtype")
+        into, values = (x.view(torch.uint8) if x.dtype in (E4M3, E5M2) else x for x in (target, source))
+        torch.index_copy(into, axis, index, values, out=into)
+        return target
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+            library.impl("index_copy_", index_copy_, "CPU")
+        yield
+
+
+def _operator(schema, shapes, others=(".scalar", ".scalar_list")):
+    """SCALE stands for an optional tensor, a float or a list of floats, with an overload each.
+
+    As in the bridge's schemas, the kinds cannot be mixed, and only a tensor may be None or left out.
+    """
 
     def register(function):
-        overloads = {"": "Tensor?", ".scalar": "float?", ".scalar_list": "float[]?"} if "SCALE" in schema else {"": ""}
-
         def counted(*args):
             cards[-1].calls[function.__name__] += 1
             return function(*args)
 
-        for overload, kind in overloads.items():
+        for overload in ("", *others) if "SCALE" in schema else ("",):
             name = function.__name__ + overload
-            _library.define(name + schema.replace("SCALE", kind))
+            required = re.sub(r"(SCALE \w+)=None", r"\1", schema) if overload else schema
+            _library.define(name + required.replace("SCALE", _SCALES[overload]))
             _library.impl(name, counted, "CPU")
             torch.library.register_fake(f"hpu::{name}", shapes, lib=_library)
         return getattr(torch.ops.hpu, function.__name__)
@@ -94,7 +116,6 @@ def fp8_gemm_v2(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, bi
 
 
 def _probabilities(q, k, mask, mask_dtype, dropout, causal, scale, mode):
-
     require(mode.lower() in ("none", "fast"), f"unknown softmax_mode {mode}")
     require(dropout == 0, "the stand-in has no dropout")
     require(q.shape[-3] % k.shape[-3] == 0, "the KV heads do not divide the query heads")
@@ -110,7 +131,7 @@ def _probabilities(q, k, mask, mask_dtype, dropout, causal, scale, mode):
         require(mask.dtype in (torch.bool, mask_dtype), f"the mask must be bool or {mask_dtype}")
     if mask is not None:
         bias = torch.where(mask, 0.0, -1e9) if mask.dtype == torch.bool else mask.float()
-        require(bool((bias > -1e8).any(-1).all()), "a row is fully masked")
+        require(bool((bias > -1e8).any(-1).all()), "a query is fully masked")
         require(bool(bias.isfinite().all()), "an infinite mask can break the softmax")
         scores = scores + bias
     return scores.softmax(-1)
@@ -137,11 +158,13 @@ def _fp8_sdpa_shapes(q, k, v, *rest):
 @_operator(
     f"({_ATTENTION}, SCALE d_q, SCALE d_k, SCALE d_v, SCALE q_s, SCALE d_s, SCALE q_o) -> (Tensor, Tensor, Tensor)",
     _fp8_sdpa_shapes,
+    others=(".scalar",),
 )
 def fp8_sdpa(q, k, v, mask, dropout, causal, scale, mode, *scales):
     require(q.dtype == k.dtype == v.dtype == E4M3, "FP8 attention takes E4M3")
     require(all(x is not None for x in scales[:-1]), "a scale is missing")
     d_q, d_k, d_v, q_s, d_s, q_o = factors = [_factor(x) for x in scales]
+    require(all(x.dtype == torch.float32 for x in scales if torch.is_tensor(x)), "a scale must be float32")
     require(all(x.numel() == 1 for x in factors), "each scale must be one number")
     weights = _probabilities(_values(q) * d_q, _values(k) * d_k, mask, torch.bfloat16, dropout, causal, scale, mode)
     out = (_saturated(weights * q_s).float() * d_s) @ _repeated(_values(v) * d_v, q)
@@ -172,7 +195,7 @@ class FusedSDPA:
         return_probabilities=False,
         /,
     ):
-        """Release 1.19 has no `window_size` or `sink`, so they are refused with or without recompute."""
+        """Later releases add `window_size` and `sink`, which one path of theirs ignores. They are refused."""
         mode, recompute = mode.lower(), recompute is None or recompute
         training = q.requires_grad or k.requires_grad or v.requires_grad
         _check_lengths(lengths, causal, mask, training)
