@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from attnrewrite.compiler import compile
 from attnrewrite.errors import Error, InputError, UnsupportedModel
 from attnrewrite.model import CompiledModel
 from attnrewrite.plan import Plan
+from attnrewrite.torch_private import frame_being_compiled
 
 _compiled: weakref.WeakValueDictionary[Any, CompiledModel] = weakref.WeakValueDictionary()
 """Dynamo calls us again for each new shape, and one compilation serves them all."""
@@ -89,8 +89,8 @@ def _is_current(fast: CompiledModel) -> bool:
 
 def _traced_call() -> tuple[nn.Module, dict[str, Any]]:
     """The module whose call Dynamo is compiling, and that call's arguments by name."""
-    frame = InstructionTranslator.current_tx()
-    names, declared = frame.f_locals, inspect.getargs(frame.f_code)
+    code, names = frame_being_compiled()
+    declared = inspect.getargs(code)
     # The frame is forward itself, or a wrapper that has the module among its arguments or in its closure.
     positional = [*(names[name] for name in declared.args), *names.get(declared.varargs or "", ())]
     owners = (getattr(value, "__self__", value) for value in (*positional, *names.values()))

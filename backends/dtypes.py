@@ -8,12 +8,13 @@ from torch.fx import Node
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import aten, dtype_of, is_pointwise, is_tensor, op_name
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import schema_of
 
 
 def pin_dtypes(program: Program) -> None:
     """The default decides wherever an op makes floats without being given any, as in `arange(n) / 2` or `ones(n)`."""
     for node in list(program.graph.nodes):
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         if schema is None or not _is_inexact(node) or any(map(_is_inexact, node.all_input_nodes)):
             continue
         editor, dtype = Editor(program, node), dtype_of(node)

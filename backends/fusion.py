@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, is_tensor, shape_of, token_axes, value_of, varies
 from attnrewrite.ir.reference import at_least_float
+from attnrewrite.torch_private import cpp_compiler, inductor_compile, mark_dynamic, trace_to_aten
 from attnrewrite.tracing_lock import TRACING
 
 # Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
@@ -54,10 +54,8 @@ def fused(graph: fx.Graph, kept: set[Node], device: torch.device) -> fx.Graph:
 
 
 def _check_compiler() -> None:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
     try:
-        get_cpp_compiler()
+        cpp_compiler()
     except RuntimeError:
         raise BackendUnavailable("fuse = true needs a C++ compiler on a CPU. Install g++, or remove the key.") from None
 
@@ -139,7 +137,7 @@ class Stretch:
         with torch.inference_mode(False), torch.no_grad():
             for place, axis, _ in self.moving:
                 inputs[place] = inputs[place].clone(memory_format=torch.contiguous_format)
-                torch._dynamo.maybe_mark_dynamic(inputs[place], axis)
+                mark_dynamic(inputs[place], axis)
             # Any call may compile, and Dynamo refuses to run even compiled code while another thread traces.
             with TRACING:
                 return self.for_any(*inputs)
@@ -154,9 +152,8 @@ class Stretch:
 
         with torch.inference_mode(False), torch.no_grad():
             examples: list[Any] = [x.clone() if x.is_inference() else x.detach() for x in inputs]
-            traced = make_fx(lambda *values: Rewriter(self.module).run(*values), tracing_mode="fake")(*examples)
-            compiled: Any = torch._inductor.compile(traced, examples, _ONE_ROW_OPTIONS)
-        return compiled  # type: ignore[no-any-return]
+            traced = trace_to_aten(lambda *values: Rewriter(self.module).run(*values), examples)
+            return inductor_compile(traced, examples, _ONE_ROW_OPTIONS)
 
 
 def _as_reduction(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

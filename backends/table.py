@@ -10,6 +10,7 @@ from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, op_name
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import schema_of
 
 Context = TypeVar("Context")
 
@@ -35,7 +36,7 @@ def refuse_the_unlisted(program: Program, table: Mapping[Any, Lowers[Any]], back
 
 def _options(node: Node) -> set[str]:
     """The optional operands that the node has, and the fields of its spec that differ from their defaults."""
-    schema = node.target._schema  # type: ignore[union-attr]
+    schema = schema_of(node.target)
     given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
     found = {x.name for x in schema.arguments if x.has_default_value() and given.get(x.name) is not None}
     if node.target in (ops.attention, ops.observe):

@@ -40,7 +40,7 @@ def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
     assert torch._inductor.metrics.generated_kernel_count == generated
 
 
-@pytest.mark.parametrize("route", [linear._in_slabs, linear._through_onednn])
+@pytest.mark.parametrize("route", [linear._in_slabs, linear.onednn_linear])
 def test_every_route_for_a_linear_is_right(route, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     generator = torch.Generator().manual_seed(0)

@@ -29,6 +29,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import schema_of
 
 _INDEX_OPERAND = {"embedding": 1, "gather": 2, "index_select": 2, "index": 1}
 
@@ -49,7 +50,7 @@ def shorten_spare_rows(program: Program) -> None:
     def shortened(node: Node, size: int) -> Node:
         if not is_tensor(node):
             return program.length if value_of(node) == size else node
-        if size not in shape_of(node) or not hasattr(node.target, "_schema"):
+        if size not in shape_of(node) or schema_of(node.target) is None:
             return node
         editor, given = Editor(program, node), arguments(node)
         args, kwargs = map_arg((node.args, node.kwargs), lambda used: shortened(used, size))

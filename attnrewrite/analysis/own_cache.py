@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnrewrite.capture.twin import device_of
 from attnrewrite.capture.untouched import trial_twin
 from attnrewrite.hf.internals import CACHE_KEY, choose_traceable_code
+from attnrewrite.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 _TOKENS = 2
 _LARGE = 2**20

@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.ir import ops
@@ -31,6 +30,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import schema_of, tree_leaves
 
 _SHAPES = ("reshape", "permute", "expand", "repeat", "tile", "repeat_interleave", "slice", "cat", "stack", "full")
 """These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""
@@ -118,7 +118,7 @@ def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
 
 def _named_axes(node: Node) -> list[int] | None:
     """The axes along which an op works, if it names them."""
-    given = arguments(node) if hasattr(node.target, "_schema") else {}
+    given = arguments(node) if schema_of(node.target) else {}
     axes = given.get("dim", given.get("dims"))
     return [axes] if isinstance(axes, int) else axes or None
 

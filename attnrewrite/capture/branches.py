@@ -9,8 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from attnrewrite.capture.sites import calling_site
 from attnrewrite.ir.evaluate import Evaluator
-from attnrewrite.ir.nodes import aten, operand
+from attnrewrite.ir.nodes import operand
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import ASSERT
 
 
 class Branches(TorchFunctionMode):
@@ -26,14 +27,14 @@ class Branches(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.latest = calling_site()
         guess = self.guesses.setdefault(self.latest, False)
-        aten._assert_async.msg(args[0] != 0 if guess else args[0] == 0, self.latest)
+        ASSERT(args[0] != 0 if guess else args[0] == 0, self.latest)
         return guess
 
     def flip(self, site: str) -> None:
         self.guesses[site] = not self.guesses[site]
 
     def assertions(self, program: Program) -> list[Node]:
-        return [node for node in program.calls(aten._assert_async.msg) if node.args[1] in self.guesses]
+        return [node for node in program.calls(ASSERT) if node.args[1] in self.guesses]
 
 
 def holds(program: Program, assertion: Node, length: int) -> bool:

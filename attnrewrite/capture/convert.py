@@ -24,6 +24,7 @@ from attnrewrite.ir.nodes import (
     value_of,
 )
 from attnrewrite.ir.program import Program, varies_from_inputs
+from attnrewrite.torch_private import formula_of, traced_value
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "_guards_fn")
@@ -56,9 +57,9 @@ class Converter:
         graph, source = self.program.graph, _token_input(exported)
         tokens = graph.placeholder("inputs_embeds" if source.meta["val"].is_floating_point() else "input_ids")
         length = source.meta["val"].shape[1]
-        if not isinstance(length, torch.SymInt) or length.node.expr.is_number:
+        if not isinstance(length, torch.SymInt) or formula_of(length).is_number:
             raise one_length_only(source, self.program.traced_length)
-        self.symbol = length.node.expr
+        self.symbol = formula_of(length)
         self.assumptions = {guard.formula: guard for guard in length_guards(length)}
         self._annotate(tokens, source, Varies.WITH_TOKENS)
         graph.call_function(aten.sym_size.int, (tokens, 1)).meta.update(val=TOKENS, varies=Varies.WITH_POSITION)
@@ -114,7 +115,7 @@ class Converter:
         value = source.meta.get("val")
         node.meta["val"] = self._value(node, value)
         if isinstance(value, _SYMBOLIC):
-            self.formulas[node] = value.node.expr
+            self.formulas[node] = formula_of(value)
         if isinstance(value, Tensor):
             node.meta["storage"] = StorageWeakRef(value.untyped_storage())
 
@@ -125,21 +126,21 @@ class Converter:
             return torch.empty([self._size(node, size) for size in value.shape], dtype=value.dtype, device="meta")
         if not isinstance(value, _SYMBOLIC):
             return value
-        expression = value.node.expr
+        expression = formula_of(value)
         if expression.free_symbols - {self.symbol}:
             raise Unexplained(node, "its result is read on the host, or its shape depends on the data", routing=True)
         if not isinstance(value, torch.SymInt) or (slope := self._slope(expression)) is None:
-            return value.node.hint
-        return int(value.node.hint) + slope * (TOKENS - self.program.traced_length)
+            return traced_value(value)
+        return int(traced_value(value)) + slope * (TOKENS - self.program.traced_length)
 
     def _size(self, node: Node, size: int | torch.SymInt) -> int:
         found: int = self._value(node, size)
         if isinstance(size, torch.SymInt):
-            slope = self._slope(size.node.expr)
+            slope = self._slope(formula_of(size))
             if slope is None or (slope and not grows(found)):
-                reason = f"it has an axis of {shown(size.node.expr)}, which is not a count of entries for each token"
+                reason = f"it has an axis of {shown(formula_of(size))}, which is not a count of entries for each token"
                 raise Unexplained(node, reason, routing=True)
-            self._assume_straight(size.node.expr, slope, f"the shape of {describe(node)}")
+            self._assume_straight(formula_of(size), slope, f"the shape of {describe(node)}")
         return found
 
     def _slope(self, formula: Any) -> int | None:

@@ -8,6 +8,7 @@ from attnrewrite.capture.convert import Unexplained
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Varies, aten, dtype_of, op_name, operand, shape_of, value_of, varies
 from attnrewrite.ir.program import Program
+from attnrewrite.torch_private import overload_name, schema_of
 
 
 def remove_mutations(program: Program) -> None:
@@ -16,7 +17,8 @@ def remove_mutations(program: Program) -> None:
 
 
 def _mutates(node: Node) -> bool:
-    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+    schema = schema_of(node.target)
+    return schema is not None and bool(schema.is_mutable)
 
 
 def _share_memory(a: Node, b: Node) -> bool:
@@ -53,8 +55,8 @@ class _Rewriter:
     def _pure(self, node: Node, editor: Editor) -> Node:
         name = op_name(node)
         packet = getattr(aten, name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_"), None)
-        op = getattr(packet, node.target._overloadname, None)  # type: ignore[union-attr]
-        if node not in self.viewed or op is None or op._schema.is_mutable:
+        op = getattr(packet, overload_name(node.target), None)
+        if node not in self.viewed or op is None or schema_of(op).is_mutable:
             raise Unexplained(node, "it writes in place, and has no pure form", routing=True)
         if name == "copy_" and isinstance(node.args[1], Node):
             return editor.expand(editor.cast(operand(node, 1), dtype_of(node)), shape_of(node))

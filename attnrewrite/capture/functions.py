@@ -11,12 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnrewrite.errors import Error
 from attnrewrite.ir.expressions import SCORE, Expr, H, K, Q, cast, number
 from attnrewrite.ir.pointwise import Condition, Inexpressible, Translator, Value
+from attnrewrite.torch_private import (
+    NO_TORCH_FUNCTION,
+    TorchDispatchMode,
+    overload_name,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    without_values,
+)
 
 _BRANCH = (
     "a Python branch on a tensor, or its number (if, and, or, not, min, max, int, math). Use torch.where, &, | and ~"
@@ -48,7 +55,7 @@ class _Element(Tensor):
 
     def __new__(cls, value: Value | None) -> "_Element":
         dtype = value.dtype if value else torch.int64
-        element: _Element = Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device="cpu")
+        element = without_values(cls, dtype)
         element.value = value
         return element
 
@@ -56,7 +63,7 @@ class _Element(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Error("a mask or score function kept one of its arguments, which have no values outside it")
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.value.expr) if self.value else "b"
@@ -115,7 +122,7 @@ class _Tracer(TorchDispatchMode):
             args = (_Element(Value(number(0), args[0].dtype)), *args[1:])
             if name.startswith("new_") and args[1]:
                 raise Inexpressible(f"{name} with axes")
-        schema = op._schema
+        schema = schema_of(op)
         if schema.is_mutable:
             return self._in_place(op, args, kwargs)
         names = [argument.name for argument in schema.arguments]
@@ -127,9 +134,9 @@ class _Tracer(TorchDispatchMode):
         """`score += bias`. As in torch, every name for the element sees the change."""
         name = op.overloadpacket.__name__
         plain = getattr(torch.ops.aten, name.removesuffix("_"), None)
-        if not isinstance(args[0], _Element) or "out" in kwargs or not hasattr(plain, op._overloadname):
+        if not isinstance(args[0], _Element) or "out" in kwargs or not hasattr(plain, overload_name(op)):
             raise Inexpressible(f"{name}, which writes into a tensor")
-        result = self.__torch_dispatch__(getattr(plain, op._overloadname), (), args, kwargs)
+        result = self.__torch_dispatch__(getattr(plain, overload_name(op)), (), args, kwargs)
         args[0].value = self.translator.held_in(args[0].dtype, result.value.expr)
         return args[0]
 

@@ -6,24 +6,23 @@ from pathlib import Path
 import sympy
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from attnrewrite.capture.formulas import Assumption, shown
 from attnrewrite.capture.sites import module_path
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.nodes import arguments, descendants, op_name, operand, shape_of, value_of
+from attnrewrite.torch_private import shape_guards, symbol_of, tree_leaves
 
 
 def length_guards(length: torch.SymInt) -> list[Assumption]:
     """What the model's Python, and torch's own, took the length to be."""
     found = {}
-    for guard in length.node.shape_env.guards:
-        if guard.expr.free_symbols == {length.node._expr}:
-            place = guard.sloc.framework_loc
+    for formula, place in shape_guards(length):
+        if formula.free_symbols == {symbol_of(length)}:
             in_torch = isinstance(place, str) or Path(place.filename).is_relative_to(Path(torch.__file__).parent)
             code = "the model's code" if in_torch else f"{Path(place.filename).name}, line {place.lineno}"
-            what = f"{code} (it assumed {shown(guard.expr)})"
-            found[guard.expr] = Assumption(guard.expr, what, in_torch and isinstance(guard.expr, sympy.Ne))
+            what = f"{code} (it assumed {shown(formula)})"
+            found[formula] = Assumption(formula, what, in_torch and isinstance(formula, sympy.Ne))
     return list(found.values())
 
 
@@ -48,8 +47,7 @@ def one_length_only(source: Node, length: int) -> UnsupportedModel:
             f"{Counter(map(module_path, picks)).most_common(1)[0][0] or 'the model'} takes the tokens one by one in "
             "a Python loop. A cache of keys and values cannot hold the state of a recurrence."
         )
-    guards = value_of(source).fake_mode.shape_env.guards
-    places = (guard.sloc.framework_loc for guard in guards if isinstance(guard.expr, sympy.Eq))
+    places = (place for formula, place in shape_guards(value_of(source)) if isinstance(formula, sympy.Eq))
     code = next(
         (f"{Path(at.filename).name}, line {at.lineno}" for at in places if not isinstance(at, str)), "the model"
     )

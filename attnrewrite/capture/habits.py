@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._export.verifier import Verifier
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from attnrewrite.torch_private import symbolic_log2, tree_map_only, without_export_verifier
 
 
 class DataAssignments(TorchFunctionMode):
@@ -42,18 +42,18 @@ def symbolic_math() -> Iterator[None]:
     def is_symbol(x: Any) -> bool:
         return isinstance(x, torch.SymInt | torch.SymFloat)
 
-    def symbolic_log2(x: Any) -> Any:
-        return torch._sym_log2(torch.sym_float(x)) if is_symbol(x) else log2(x)  # type: ignore[attr-defined]
+    def any_log2(x: Any) -> Any:
+        return symbolic_log2(x) if is_symbol(x) else log2(x)
 
-    def symbolic_log(x: Any, *base: Any) -> Any:
-        return symbolic_log2(x) / log2(*base or [math.e]) if is_symbol(x) else log(x, *base)
+    def any_log(x: Any, *base: Any) -> Any:
+        return any_log2(x) / log2(*base or [math.e]) if is_symbol(x) else log(x, *base)
 
-    def symbolic_sqrt(x: Any) -> Any:
+    def any_sqrt(x: Any) -> Any:
         return torch.sym_sqrt(x) if is_symbol(x) else sqrt(x)
 
     with (
-        mock.patch.multiple(math, log=symbolic_log, log2=symbolic_log2, sqrt=symbolic_sqrt),
+        mock.patch.multiple(math, log=any_log, log2=any_log2, sqrt=any_sqrt),
         # Export traces the logarithm well, and then finds that its file format has no such operator.
-        mock.patch.object(Verifier, "_check_graph_module", lambda *_: None),
+        without_export_verifier(),
     ):
         yield

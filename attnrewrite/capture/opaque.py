@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from attnrewrite.capture.token_guard import NotTokenwise, TokenGuard
 from attnrewrite.capture.twin import device_of, plain_logits, quantised_modules
 from attnrewrite.capture.untouched import trial_twin
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
+from attnrewrite.torch_private import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 _TRIAL_LENGTHS = (7, 11)
 _NOT_A_ROW_EACH = "does not take and give one row for each token"
@@ -33,20 +33,18 @@ _marker.register_fake(lambda inputs, blanks, path: [torch.empty_like(blank) for 
 class _Tree:
     """Nested arguments or results, with their tensors taken out."""
 
-    structure: pytree.TreeSpec
+    structure: TreeSpec
     leaves: tuple[Any, ...]
 
     @staticmethod
     def split(tree: Any) -> tuple["_Tree", list[Tensor]]:
-        leaves, structure = pytree.tree_flatten(tree)
+        leaves, structure = tree_flatten(tree)
         blanks = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         return _Tree(structure, blanks), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def join(self, tensors: list[Tensor]) -> Any:
         remaining = iter(tensors)
-        return pytree.tree_unflatten(
-            [next(remaining) if leaf is Tensor else leaf for leaf in self.leaves], self.structure
-        )
+        return tree_unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self.leaves], self.structure)
 
 
 class OpaqueCall(nn.Module):
@@ -146,7 +144,7 @@ def _recorded_calls(twin: nn.Module, paths: Collection[str], ids: list[Tensor]) 
 
     def record(path: str, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         # Copies, since the model may go on to write into them.
-        given, returned = pytree.tree_map_only(Tensor, Tensor.clone, ((args, kwargs), result))
+        given, returned = tree_map_only(Tensor, Tensor.clone, ((args, kwargs), result))
         trials[path].append(_Trial(*_Tree.split(given), *_Tree.split(returned)))
 
     with ExitStack() as hooks:

@@ -28,9 +28,10 @@ from attnrewrite.capture.untouched import attributes_restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code
 from attnrewrite.hf.own_code import transformers_4_advice
-from attnrewrite.ir.nodes import Varies, aten, describe, operand, varies
+from attnrewrite.ir.nodes import Varies, describe, operand, varies
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
 from attnrewrite.ir.simplify import simplify
+from attnrewrite.torch_private import ASSERT
 
 TRACED_LENGTH = 20
 _MOST_GUESSES = 8
@@ -91,7 +92,7 @@ def capture(request: Request) -> Program:
                 narrow_to_assumptions(program, assumptions)
                 for node in assertions:
                     narrow_to_steady(program, operand(node), f"a branch ({describe(operand(node))})")
-                for node in program.calls(aten._assert_async.msg):
+                for node in program.calls(ASSERT):
                     program.graph.erase_node(node)
                 program.prune()
                 return program

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from attnrewrite.capture.twin import make_twin, quantised_modules
+from attnrewrite.torch_private import MEMBER_TABLES, TorchDispatchMode, schema_of, tree_leaves
 from attnrewrite.tracing_lock import TRACING
 
 _LARGEST_COPY = 2**16
@@ -78,7 +77,7 @@ class State:
                 if not isinstance(value, dict | list):
                     yield f"{path}.{name}", value
                     continue
-                prefix = path if name in ("_parameters", "_buffers", "_modules") else f"{path}.{name}"
+                prefix = path if name in MEMBER_TABLES else f"{path}.{name}"
                 yield from ((f"{prefix}.{key}", item) for key, item in _entries(value))
 
 
@@ -98,7 +97,8 @@ class UndoneWrites(TorchDispatchMode):
         self.copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        kwargs = kwargs or {}
+        schema = schema_of(func)
         for index, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
             for tensor in filter(_is_plain, tree_leaves(given) if argument.is_write else ()):

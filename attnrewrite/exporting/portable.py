@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental import _config as shape_config
 from torch.fx.node import map_aggregate
 
 from attnrewrite.errors import PlanError, UnsupportedModel
@@ -17,6 +16,7 @@ from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
+from attnrewrite.torch_private import sizes_may_be_one
 
 _STANDARD: dict[Any, Callable[..., Tensor]] = {
     ops.rope: reference.rope,
@@ -53,7 +53,7 @@ def trace(program: Program, interface: Interface) -> ExportedProgram:
         example[port.name] = torch.zeros(shape, dtype=getattr(torch, port.dtype))
         dynamic[port.name] = {index: Dim.DYNAMIC for index, size in enumerate(port.shape) if size in sizes}
     # Otherwise torch assumes that no axis has size 1, as batch and tokens have in most calls.
-    with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with torch.no_grad(), sizes_may_be_one():
         return torch.export.export(_Portable(program, interface), (example,), dynamic_shapes=(dynamic,), strict=False)
 
 

@@ -11,9 +11,9 @@ from unittest import mock
 
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnrewrite.errors import InputError
+from attnrewrite.torch_private import TENSOR_TABLES, tree_leaves, tree_map_only
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def fill_unsaved(loaded: nn.Module, built: nn.Module) -> list[str]:
     device = next(loaded.parameters()).device
     for path, module in loaded.named_modules():
         unsaved = [name for name, buffer in module.named_buffers(recurse=False) if not _was_loaded(buffer)]
-        plain = [name for name in vars(module) if name not in ("_parameters", "_buffers")]
+        plain = [name for name in vars(module) if name not in TENSOR_TABLES]
         for name in [*unsaved, *(name for name in plain if _is_blank(getattr(module, name)))]:
             value = getattr(built.get_submodule(path), name)
             if _is_blank(value):

@@ -29,6 +29,7 @@ from attnrewrite.ir.nodes import (
     token_axes,
     varies,
 )
+from attnrewrite.torch_private import schema_of
 
 Index = tuple[Bounds, ...]
 
@@ -113,7 +114,7 @@ class Elements:
                 value = self._reduced(node, index)
             elif moved := getattr(self, f"_op_{name}", None):
                 value = moved(node, list(index), arguments(node))
-            elif is_pointwise(node) or not hasattr(node.target, "_schema"):
+            elif is_pointwise(node) or schema_of(node.target) is None:
                 value = self._pointwise(node, index)
             else:
                 raise UnknownOp(describe(node))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from attnrewrite.torch_private import schema_of
+
 aten: Any = torch.ops.aten
 
 TOKENS = 7_368_787
@@ -79,7 +81,7 @@ def op_name(node: Node) -> str:
 def arguments(node: Node) -> dict[str, Any]:
     """An op's arguments by their names in its schema, defaults included."""
     named = {}
-    for index, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+    for index, argument in enumerate(schema_of(node.target).arguments):
         given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
         named[argument.name] = given
     return named
@@ -112,7 +114,7 @@ class Operands:
 
 @cache
 def _argument_names(op: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in op._schema.arguments)
+    return tuple(argument.name for argument in schema_of(op).arguments)
 
 
 def operand(node: Node, index: int = 0) -> Node:

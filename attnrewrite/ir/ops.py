@@ -11,6 +11,7 @@ from torch.fx import Node
 from attnrewrite.ir import reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.torch_private import schema_of
 
 NAMESPACE = "attnrewrite"
 
@@ -77,7 +78,7 @@ def is_ours(node: Node) -> bool:
 
 def only_writes(node: Node) -> bool:
     """Whether the node is a call of an op with no result, which is there for its effect and must not be removed."""
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return schema is not None and not schema.returns and (schema.is_mutable or is_ours(node))
 
 

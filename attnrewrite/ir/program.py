@@ -11,6 +11,7 @@ from torch.fx import Node
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Varies, ancestors, aten, varies
 from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.torch_private import ASSERT
 
 
 @dataclass(frozen=True, order=True)
@@ -129,4 +130,4 @@ def varies_from_inputs(node: Node) -> Varies:
 
 
 def _has_effect(node: Node) -> bool:
-    return node.op in ("placeholder", "output") or ops.only_writes(node) or node.target is aten._assert_async.msg
+    return node.op in ("placeholder", "output") or ops.only_writes(node) or node.target is ASSERT

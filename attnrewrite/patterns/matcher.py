@@ -18,6 +18,7 @@ from attnrewrite.ir.nodes import (
     shape_of,
     varies,
 )
+from attnrewrite.torch_private import schema_of
 
 _COMMUTATIVE = ("add", "mul")
 _NEUTRAL_OPTIONS = {"alpha": 1, "beta": 1, "rounding_mode": None}
@@ -142,7 +143,7 @@ class Call(Pattern):
         if not isinstance(value, Node) or op_name(value) != self.name:
             progress.fail(state, self.name, value)
             return
-        given: dict[Any, Any] = arguments(value) if hasattr(value.target, "_schema") else dict(enumerate(value.args))
+        given: dict[Any, Any] = arguments(value) if schema_of(value.target) else dict(enumerate(value.args))
         if "dim" in given and is_tensor(first := value.all_input_nodes[0]):
             rank = len(shape_of(first)) + (self.name == "stack")
             given["dim"] = _from_the_end(given["dim"], rank)

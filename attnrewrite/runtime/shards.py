@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from attnrewrite import ranks
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
 from attnrewrite.planner import Planned
+from attnrewrite.torch_private import tree_map_only
 
 
 def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:

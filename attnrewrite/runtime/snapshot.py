@@ -9,25 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version
-from torch.nn.modules import module as registry
 from torch.utils.hooks import RemovableHandle
 
 from attnrewrite.identity import tensor_summary, words_of
+from attnrewrite.torch_private import HOOK_TABLES, MEMBER_TABLES, dict_version, global_hooks, write_count
 
 Path = tuple[Any, ...]
 """The attribute names and keys that lead from the model to a value."""
 
 MISSING: Any = object()
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_MEMBERS = ("_modules", "_parameters", "_buffers")
-_UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", *HOOKS, *_MEMBERS}
+_UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", *HOOK_TABLES, *MEMBER_TABLES}
 """What a forward pass without gradients does not read."""
 _DEEPEST, _LONGEST = 4, 4096
 """Bounds on the plain objects that are followed from a module, such as its config."""
 _BYTES_EACH_STEP = 2**20
 
-_dtype, _version, _forward, _contents = map(attrgetter, ("dtype", "_version", "forward", "cell_contents"))
+_dtype = attrgetter("dtype")
+_forward = attrgetter("forward")
+_contents = attrgetter("cell_contents")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class Held:
             tensor,
             (tensor.device, tensor.dtype, tensor.shape, tensor.stride() if plain else None),
             tensor.data_ptr() if plain else None,
-            None if tensor.is_inference() else tensor._version,
+            None if tensor.is_inference() else write_count(tensor),
             tensor_summary(tensor) if plain and with_values else None,
         )
 
@@ -75,11 +74,11 @@ class Snapshot:
         for kind in self._classes:
             self._containers.append(vars(kind))
             self.values |= {(kind, name): value for name, value in vars(kind).items() if not name.startswith("__")}
-        for name in HOOKS:
-            self._add(("every module", name), getattr(registry, f"_global{name}"), 0)
+        for name in HOOK_TABLES:
+            self._add(("every module", name), global_hooks(name), 0)
 
         # Over a thousand of the modules' own tables are empty, and in a decode step only a new hook fills one.
-        tables = {id(vars(module).get(name)) for module in self._modules for name in (*HOOKS, *_MEMBERS)}
+        tables = {id(vars(module).get(name)) for module in self._modules for name in (*HOOK_TABLES, *MEMBER_TABLES)}
         self._empty = [container for container in self._containers if not container and id(container) not in tables]
         self._empty_tables = [container for container in self._containers if not container and id(container) in tables]
         self._next_hook = RemovableHandle.next_id
@@ -142,14 +141,14 @@ class Snapshot:
             list(map(_forward, self._classes)),
             list(map(_contents, self._cells)),
             list(map(Tensor.data_ptr, self._plain)),
-            list(map(_version, self._counted_watched)),
+            list(map(write_count, self._counted_watched)),
         ]
 
     def _read_details(self) -> list[list[Any]]:
         return [
             list(map(Tensor.stride, self._plain)),
             list(map(_dtype, self._plain)),
-            list(map(_version, self._counted)),
+            list(map(write_count, self._counted)),
         ]
 
     def _add(self, path: Path, value: Any, depth: int) -> None:
@@ -190,7 +189,7 @@ class Snapshot:
         self._containers.append(vars(module))
         self.values[path] = (type(module), type(module).forward)
         for name, value in vars(module).items():
-            if name in _MEMBERS:
+            if name in MEMBER_TABLES:
                 self._containers.append(value)
                 for key, member in value.items():
                     self._add((*path, key), member, 0)

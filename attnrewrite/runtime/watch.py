@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from attnrewrite.errors import InputError
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
-from attnrewrite.runtime.snapshot import HOOKS, MISSING, Held, Path, Snapshot
+from attnrewrite.runtime.snapshot import MISSING, Held, Path, Snapshot
+from attnrewrite.torch_private import HOOK_TABLES
 from attnrewrite.tracing_lock import TRACING
 
 _MOST_NAMED = 3
@@ -65,7 +66,7 @@ class Watch:
                 _refuse(f"{_name(path[:-1])} is in training mode", "Call model.eval(), or compile the model again.")
             return True
         # transformers adds hooks of its own when it is first asked for hidden states.
-        if len(path) > 1 and path[-2] in HOOKS and not any(map(_is_from_transformers, (old, new))):
+        if len(path) > 1 and path[-2] in HOOK_TABLES and not any(map(_is_from_transformers, (old, new))):
             _refuse(f"a hook was {'removed from' if new is MISSING else 'added to'} {_name(path[:-2])}")
         if not isinstance(old, Held) or not isinstance(new, Held):
             return False

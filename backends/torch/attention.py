@@ -12,6 +12,7 @@ from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 from attnrewrite.ir.variants import split_bias
+from attnrewrite.torch_private import cpu_flash_attention
 
 _HIDDEN = -1e30
 """Finite, so that a query with no key in some tile gives that tile no weight instead of NaN."""
@@ -20,7 +21,7 @@ _LONGEST_KEPT_MASK = 8192
 _QUERY_BLOCK = 512
 _BANDED_QUERY_BLOCK = 256
 
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_flash = cpu_flash_attention()
 
 
 class Append:

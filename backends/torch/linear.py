@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from attnrewrite.torch_private import onednn_linear
+
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _SMALLEST_MODEL = 2**25
@@ -28,16 +30,11 @@ def _in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
-def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return product
-
-
 def choose_linear(weights: Sequence[Tensor]) -> Route:
     """A replacement for `linear`, timed on the model's own weights."""
     if sum(weight.nbytes for weight in weights) < _SMALLEST_MODEL:
         return linear
-    onednn = [_through_onednn] if torch.backends.mkldnn.is_available() and weights[0].dtype == torch.float32 else []
+    onednn = [onednn_linear] if torch.backends.mkldnn.is_available() and weights[0].dtype == torch.float32 else []
     one_row = _timed([linear, _in_slabs, *onednn], weights, 1, _ONE_ROW_BYTES)
     # Without the hardware for it, a half-precision matmul of many rows is too slow to time, and has one route anyway.
     many_rows = _timed([linear, *onednn], weights, _MANY_ROWS, _MANY_ROWS_BYTES) if onednn else linear

@@ -14,6 +14,7 @@ from attnrewrite.backends.torch.attention import Append, Attention
 from attnrewrite.backends.torch.printer import CppPrinter
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.torch_private import build_cpp
 from attnrewrite.tracing_lock import TRACING
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
@@ -38,12 +39,9 @@ def _read(name: str) -> str:
 
 @cache
 def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Callable[..., None]:
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
-    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{definitions}\n{_read(name)}"
+    source = f"{definitions}\n{_read(name)}"
     with TRACING:  # Inductor's caches and settings belong to the process.
-        kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, source)
-    return kernel
+        return build_cpp(parameters, source)
 
 
 class NativeAppend(Append):

@@ -1,0 +1,164 @@
+"""Everything of torch's that we use and that torch does not promise to keep. No other file names any of it.
+
+tests/test_torch_private.py says what each is for, and fails when one moves or changes. The compilers take seconds to
+import, so they are imported where they are used. So are names that only one feature needs, which then fails alone.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._C._dynamo.guards import dict_version as dict_version
+from torch.nn.modules import module as _modules
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import TreeSpec as TreeSpec
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+# Ops.
+
+ASSERT: Any = torch.ops.aten._assert_async.msg
+"""Raises with a message unless a tensor is true. A trace keeps it."""
+
+
+def schema_of(op: Any) -> Any:
+    """An op's signature, or None for what is not a torch op."""
+    return getattr(op, "_schema", None)
+
+
+def overload_name(op: Any) -> str:
+    """`Tensor` for aten.add.Tensor."""
+    return str(op._overloadname)
+
+
+def cpu_flash_attention() -> Any:
+    """Unlike scaled_dot_product_attention, this op also gives the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
+
+
+# Modules and tensors.
+
+TENSOR_TABLES = ("_parameters", "_buffers")
+MEMBER_TABLES = ("_modules", *TENSOR_TABLES)
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+"""The names of the dicts in which a module keeps each kind of thing."""
+
+write_count = attrgetter("_version")
+"""How often a tensor has been written in place. Not a Python function, since each decode step calls it many times."""
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""As a subclass's `__torch_function__`, it leaves every op to `__torch_dispatch__`."""
+
+
+def without_values(kind: type[Subclass], dtype: torch.dtype) -> Subclass:
+    """An instance of a tensor subclass that has no axes and no memory."""
+    return Tensor._make_wrapper_subclass(kind, (), dtype=dtype, device="cpu")
+
+
+def global_hooks(table: str) -> dict[int, Any]:
+    """The hooks of one of `HOOK_TABLES` that run for every module."""
+    hooks: dict[int, Any] = getattr(_modules, f"_global{table}")
+    return hooks
+
+
+# Tracing.
+
+
+def symbolic_log2(x: Any) -> Any:
+    return torch._sym_log2(torch.sym_float(x))  # type: ignore[attr-defined]
+
+
+def formula_of(number: Any) -> Any:
+    """A symbolic number as a sympy expression."""
+    return number.node.expr
+
+
+def symbol_of(number: Any) -> Any:
+    """As `formula_of`, before torch has substituted what it has learnt."""
+    return number.node._expr
+
+
+def traced_value(number: Any) -> Any:
+    """What a symbolic number was for the example input."""
+    return number.node.hint
+
+
+def shape_guards(traced: Any) -> list[tuple[Any, Any]]:
+    """What the trace of a symbolic number or fake tensor assumed: each a formula, and a frame or torch's own words."""
+    shapes = (traced.fake_mode if isinstance(traced, Tensor) else traced.node).shape_env
+    return [(guard.expr, guard.sloc.framework_loc) for guard in shapes.guards]
+
+
+def without_export_verifier() -> AbstractContextManager[Any]:
+    """Lets torch.export return a graph with operators that its file format lacks."""
+    from torch._export.verifier import Verifier
+
+    return mock.patch.object(Verifier, "_check_graph_module", lambda *_: None)
+
+
+def sizes_may_be_one() -> AbstractContextManager[Any]:
+    """Stops torch.export from assuming that no dynamic axis has size 1."""
+    from torch.fx.experimental import _config
+
+    patch: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch
+
+
+def trace_to_aten(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake")(*examples)
+
+
+# Dynamo and Inductor.
+
+
+def frame_being_compiled() -> tuple[Any, dict[str, Any]]:
+    """From inside a torch.compile backend: the code object that Dynamo is compiling, and its local variables."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame = InstructionTranslator.current_tx()
+    return frame.f_code, frame.f_locals
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """Asks Dynamo to compile for any size of this axis, where it can."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, axis)
+
+
+def inductor_compile(graph: fx.GraphModule, examples: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor import compile
+
+    compiled: Any = compile(graph, examples, options)
+    return compiled  # type: ignore[no-any-return]
+
+
+def cpp_compiler() -> str:
+    """The compiler that Inductor would use. Raises RuntimeError if there is none."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def build_cpp(parameters: Sequence[str], source: str) -> Callable[..., None]:
+    """The function `kernel` of C++ source, built and cached by Inductor, with its vector types in scope."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    prefixed = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{source}"
+    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, prefixed)
+    return kernel
