@@ -4,7 +4,9 @@
 It needs a process of its own, since Triton's interpreter is all or nothing.
 """
 
+import functools
 import itertools
+import operator
 import re
 import subprocess
 import sys
@@ -19,13 +21,25 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.target import Target
+from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
 from attnrewrite.passes.fp8 import LayerFp8
+from tests.every_op import PAIRS, each_op_once
 from tests.single_layer import make_spec, random_qkv, single_layer
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 PREFILL_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+SINE_STACK = 32
+"""CUDA's sine and cosine keep an array of this many bytes, to reduce a large angle."""
 STREAMING = {"sinks": 4, "span": 1020, "cache_positions": True}
 STATIC = dict.fromkeys(("q_scales", "k_scales", "v_scales"), (0.1,) * 8)
+DISTANCE = apply("minimum", apply("maximum", Q - K, 0), 127)
+RELATIVE_BIAS = lookup(torch.linspace(-1, 1, 8 * 128), H * 128 + DISTANCE)
+
+
+def every_op(index):
+    return functools.reduce(operator.add, [cast(x, "float") for x in each_op_once(index % PAIRS)])
+
+
 VARIANTS = {
     "dense": (make_spec(8, 2, 128), {"rope": "half"}),
     "streaming fp8": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8()}),
@@ -44,6 +58,10 @@ VARIANTS = {
     "static fp8": (make_spec(8, 1, 192, 128), {"fp8": LayerFp8(**STATIC)}),
     "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
     "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
+    "dilated": (make_spec(8, 2, 64, mask=((Q - K) % 3).equals(0)), {}),
+    "relative bias": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {}),
+    # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
+    "every op": (make_spec(8, 2, 16, mask=every_op(Q) < K, score=SCORE + every_op(H)), {}),
 }
 SIZES = {
     f"{size} {dtype} {fp8 and 'fp8'}": (
@@ -105,7 +123,8 @@ def launch(spec, options, target, launched):
 
 def faults(kernel, phase, capability, is_half):
     used = resources(kernel)
-    yield from [f"spills {used['STACK']} bytes"] if used["STACK"] else []
+    spilled = used["STACK"] - (SINE_STACK if "math.sin" in kernel.asm["ttir"] else 0)
+    yield from [f"spills {spilled} bytes"] if spilled > 0 else []
     on_tensor_cores = kernel.name == "attention" and phase == "prefill" and is_half
     if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
         yield f"lacks {PREFILL_INSTRUCTION[capability]}"

@@ -1,5 +1,7 @@
 """Each backend's attention against a dense float64 formula."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,20 +9,37 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite.backends import load_backend
+from attnrewrite.backends.key_sets import recent_keys
 from attnrewrite.backends.lowering import ReferenceBackend
+from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
+from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import Target, find_target
+from attnrewrite.ir.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
+from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.fp8 import LayerFp8
+from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 
 pytestmark = pytest.mark.gpu
 on_each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA card")
+needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="the kernel is for CPUs")
+on_each_generated_kernel = pytest.mark.parametrize("name", ["triton", pytest.param("native", marks=needs_cpu)])
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """`fuse` then only brings in the C++ kernels."""
+    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
 
 def layer(name, spec, **options):
+    if name == "native":
+        return layer("torch", spec, fuse=True, **options)
     backend = load_backend(name, DEVICE)
     if name == "triton" and backend.target.interpreted:
         backend = TritonBackend(Target(None, processors=8))  # As if on a card, so that decoding splits its keys.
@@ -83,7 +102,7 @@ def test_any_spec_and_chunking(name):
     check()
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the kernel is for CPUs")
+@needs_cpu
 @pytest.mark.parametrize(
     ("spec", "options", "tolerance"),
     [
@@ -98,21 +117,89 @@ def test_any_spec_and_chunking(name):
             1e-5,
         ),
         (
-            make_spec(),
+            make_spec(slopes=(0.3, 0.1, 0.03, 0.01), rounded_slopes_gain=0.25),
             {"dtype": torch.bfloat16, "fp8": LayerFp8(v_cache=False, k_scales=(0.01, 0.01, 0.02, 0.02))},
             2e-2,
         ),
     ],
 )
-def test_the_native_decode_kernel(spec, options, tolerance, monkeypatch):
-    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)  # Just the kernel.
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+def test_the_native_decode_kernel(spec, options, tolerance, without_inductor):
     qkv, outputs = random_qkv(spec, 3, 200, options.get("dtype", torch.float32)), []
     mask = torch.rand(3, 200, generator=torch.Generator().manual_seed(0)) < torch.tensor([[1], [0.7], [0]])
-    for runner in (layer("torch", spec, fuse=True, **options), single_layer(spec, ReferenceBackend(), **options)):
+    for runner in (layer("native", spec, **options), single_layer(spec, ReferenceBackend(), **options)):
         cache = runner.new_cache(3)
         outputs.append(torch.cat([runner(qkv[:, [t]], mask[:, [t]], cache) for t in range(200)], 1))
     assert_close(*outputs, tolerance)
+
+
+def agrees(x, expected):
+    if x.kind != "float":
+        return x.equals(expected)
+    both_nan = ~x.equals(x) & ~expected.equals(expected)
+    return x.equals(expected) | both_nan | (apply("abs", x / expected - 1.0) < 2e-6)
+
+
+@on_each_generated_kernel
+def test_every_op_equals_torch(name, without_inductor):
+    """After PAIRS tokens each query tries one expression, and sees the keys at whose operands it agrees with torch."""
+    index = (K + Q) % PAIRS
+    cases = [*each_op_once(index), *special_cases(index)]
+    pairs = torch.arange(PAIRS)
+    expected = [lookup(Formula(x, torch.device("cpu"))(None, pairs * 0, pairs), index) for x in cases]
+    checks = [*map(agrees, cases, expected), agrees(cases[-3], expected[-3] + 0.01)]  # The last one must fail.
+    score = SCORE + H
+    for place, check in enumerate(checks):
+        score = where(Q.equals(PAIRS + place) & ~check, -math.inf, score)
+    assert {x.op for x in steps(score)} == set(OPS)
+
+    spec = make_spec(1, 1, 16, PAIRS, score=score)
+    qkv = torch.zeros(1, PAIRS + len(checks), 32 + PAIRS)
+    qkv[0, :PAIRS, 32:] = torch.eye(PAIRS)
+    sizes = [PAIRS] + [1] * len(checks) if name == "native" else [PAIRS + len(checks)]
+    seen = feed(layer(name, spec), qkv, sizes)[0, PAIRS:] > 0
+    assert [x for x, keys in zip(cases, seen, strict=False) if not keys.all()] == []
+    assert not seen[-1].any()
+
+
+@on_each_generated_kernel
+def test_gaps_in_a_mask_are_not_read(name, without_inductor):
+    def mask_mod(_, h, q, k):
+        return (((q - k) % 3 == 0) & (q - k < 20 + 10 * h) | (k < 6)) & (q % 8 != h)  # Some queries see nothing.
+
+    def score_mod(score, _, h, q, k):
+        return score + bias[h, (q - k).clamp(0, 9)] + (q - k).double().sqrt()  # NaN after the query.
+
+    bias = torch.randn(4, 10, generator=torch.Generator().manual_seed(0))
+    bias[1, 3] = -math.inf
+    mask = (((Q - K) % 3).equals(0) & (Q - K < H * 10 + 20) | (K < 6)) & ~(Q % 8).equals(H)
+    learned = lookup(bias.flatten(), H * 10 + apply("minimum", apply("maximum", Q - K, 0), 9))
+    spec = make_spec(sinks=2, mask=mask, score=SCORE + learned + apply("sqrt", Q - K))
+    qkv = random_qkv(spec, 1, 324)
+    runner = layer(name, spec)
+    cache = runner.new_cache(1)
+    prefilled = feed(runner, qkv[:, :320], [320], cache)
+    gap = slice(130, 258) if name == "triton" else slice(6, 270)  # Triton skips whole tiles.
+    for tensor in cache._state.stores[0]:
+        tensor[:, :, gap] = torch.nan
+    decoded = feed(runner, qkv[:, 320:], [1] * 4, cache)
+    assert_close(torch.cat([prefilled, decoded], 1), dense(spec, qkv, None, mask_mod, score_mod))
+
+
+def test_layers_that_differ_in_their_tables_share_a_kernel():
+    layers = [
+        make_spec(sinks=4, spans=spans, slopes=(0.5, 0.4, 0.3, 0.2, 0.1, 0.05), head_ids=head_ids)
+        for spans, head_ids in [((5, 70, 9, 9), (0, 1, 2, 3)), ((300, 8, 8, 41), (2, 3, 4, 5))]
+    ]
+    assert len({tuple(NativeAttention(spec, DEVICE).structs) for spec in layers}) == 1
+    side = Side(16)
+    sources = {Attention(spec, side, side, None, [], torch.float32, Target(90), DEVICE).source for spec in layers}
+    assert len(sources) == 1
+
+
+@pytest.mark.parametrize("own", [{}, {"native_window": 70}, {"native_chunk": 48}])
+@pytest.mark.parametrize("plan", [{}, {"sinks": 4, "span": 60, "cache_positions": True}, {"spans": (1, 9, 80, FULL)}])
+def test_familiar_masks_are_not_searched_for_gaps(own, plan):
+    assert not recent_keys(make_spec(**own, **plan)).may_have_gaps
 
 
 @on_each_backend
