@@ -6,19 +6,29 @@ cannot pass the request on, it runs whole on every rank and the part is cut from
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import arguments, aten, grows, is_pointwise, is_tensor, op_name, operand, shape_at, shape_of
+from attnrewrite.ir.nodes import (
+    Operands,
+    arguments,
+    aten,
+    grows,
+    is_pointwise,
+    is_tensor,
+    op_name,
+    operand,
+    shape_at,
+    shape_of,
+)
 
 PROJECTIONS = {
     aten.linear.default: (0, 1, 2, -2),
-    ops.routed_linear: (0, 1, None, -2),
     aten.addmm.default: (1, 2, 0, -1),
     aten.matmul.default: (0, 1, None, -1),
+    **{op: (0, 1, None, -2) for op, traits in ops.TRAITS.items() if traits.shards == "outputs"},
 }
 """Where each op has its input, weight and bias, and the weight's axis of outputs."""
 
@@ -43,30 +53,26 @@ def demands(node: Node, part: Part) -> Demands | None:
     """What `node` needs in order to compute just `part`, or None if it cannot."""
     inputs = [used for used in node.all_input_nodes if is_tensor(used)]
     whole: Demands = dict.fromkeys(inputs)
-    name, rank = op_name(node), len(shape_of(node))
+    name = op_name(node)
+    rank = len(shape_of(node))
+    shards = ops.TRAITS[node.target].shards if node.target in ops.TRAITS else None
     if node.op == "get_attr":
         return {}
     if node.op != "call_function":
         return None
-    if is_pointwise(node) or name == "expand" or (node.target is ops.rope and part.axis != -1):
+    if is_pointwise(node) or name == "expand" or (shards == "elements" and part.axis != -1):
         return {used: part if _spans(used, part.axis) else None for used in inputs}
     if node.target in PROJECTIONS and part.axis == -1:
         _, weight, bias, outputs = PROJECTIONS[node.target]
         biases = [node.args[bias]] if bias is not None and bias < len(node.args) else []
         return whole | {operand(node, weight): part.along(outputs)} | {x: part for x in biases if isinstance(x, Node)}
-    if node.target is ops.attention and part.axis == -3:
-        shared = _groups(part, ops.spec_of(node).group)
-        per_head = {x: part.along(-1) for x in node.kwargs.values() if isinstance(x, Node)}
-        return {operand(node): part, operand(node, 1): shared, operand(node, 2): shared, **per_head} if shared else None
-    if node.target is ops.expand_heads and part.axis == -3:
-        shared = _groups(part, int(str(node.args[1])))
-        return {inputs[0]: shared} if shared else None
+    if shards == "heads" and part.axis == -3:
+        return _by_head(node, part, inputs)
     if name == "reshape":
         before = _before_reshape(node, part)
         return {inputs[0]: before} if before else None
     if name == "permute":
-        order: Any = node.args[1]
-        return {inputs[0]: part.along(order[part.axis] - rank)}
+        return {inputs[0]: part.along(Operands(node).dims[part.axis] - rank)}
     if name == "index" and len(arguments(node)["indices"]) == 1 and -part.axis < len(shape_of(inputs[0])):
         return whole | {inputs[0]: part}
     if name in ("layer_norm", "rms_norm") and -part.axis > len(arguments(node)["normalized_shape"]):
@@ -76,8 +82,21 @@ def demands(node: Node, part: Part) -> Demands | None:
     return None
 
 
+def _by_head(node: Node, part: Part, inputs: list[Node]) -> Demands | None:
+    """Each operand is [1, heads, tokens, size], perhaps with fewer heads than the result, or has a number a head."""
+    needs: Demands = {}
+    for used in inputs:
+        if len(shape_of(used)) == 1:
+            needs[used] = part.along(-1)
+        else:
+            needs[used] = _groups(part, shape_of(node)[-3] // shape_of(used)[-3])
+    return needs if all(needs.values()) else None
+
+
 def _along_an_axis(node: Node, part: Part, inputs: list[Node]) -> Demands | None:
-    name, given, rank = op_name(node), arguments(node), len(shape_of(inputs[0]))
+    name = op_name(node)
+    given = arguments(node)
+    rank = len(shape_of(inputs[0]))
     dims = given.get("dim")
     dims = [dims] if isinstance(dims, int) else dims
     if not dims or not given.get("keepdim", True):

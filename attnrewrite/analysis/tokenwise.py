@@ -14,6 +14,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, call_on_cpu, random_like
 from attnrewrite.ir.nodes import (
     TOKENS,
+    Operands,
     Varies,
     arguments,
     aten,
@@ -36,8 +37,12 @@ _SHAPES = ("reshape", "permute", "expand", "repeat", "tile", "repeat_interleave"
 """These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""
 _TRIED_ANYWAY = ("scaled_dot_product_attention",)
 _ROUTING = ("sort", "argsort", "histc", "bincount", "index", "index_add", "index_put", "index_copy", "one_hot")
-_OURS = (ops.attention, ops.rope, ops.expand_heads)
-_ROW_OPERAND = {aten.linear.default: 0, aten.matmul.default: 0, aten.addmm.default: 1, aten.embedding.default: 1}
+_TOKEN_OPERAND = {
+    aten.linear.default: "input",
+    aten.matmul.default: "self",
+    aten.addmm.default: "mat1",
+    aten.embedding.default: "indices",
+}
 
 Run = int
 """How many neighbouring entries of a token axis belong to one token. An axis can hold several entries a token,
@@ -95,24 +100,27 @@ def _is_used_as_it_is(node: Node) -> bool:
 
 def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
     """The run of ops that need no trial, among them all that read large weights. 0 if the op is sure to mix."""
-    if node.op != "call_function" or node.target in _OURS:
+    if node.op != "call_function" or node.target is ops.attention:
         return 1
     moving = [used for used in node.all_input_nodes if used in runs]
-    if op_name(node) == "getitem" or node.target is ops.routed_linear:
+    traits = ops.TRAITS.get(node.target)
+    if traits and traits.mixes_tokens:
+        return 0
+    if traits or op_name(node) == "getitem":
         return runs[moving[0]] if len({runs[used] for used in moving}) == 1 else 0
     others = [used for used in node.all_input_nodes if used not in runs]
     reads_length = not all(map(is_tensor, others))
     if op_name(node) not in _SHAPES and (reads_length or _works_along_tokens(node)):
         return 0
-    if op_name(node) == "full" and isinstance(node.args[1], Node):
+    if op_name(node) == "full" and isinstance(Operands(node).fill_value, Node):
         return 0
     if is_pointwise(node) and len({runs[used] for used in moving}) == 1:
         return runs[moving[0]]
-    if node.target in _ROW_OPERAND and all(varies(used) <= Varies.WITH_WEIGHTS for used in others):
-        rows = operand(node, _ROW_OPERAND[node.target])
-        by_row = node.target is aten.embedding.default or not token_axes(shape_of(rows)[-1:])
-        if moving == [rows] and by_row:
-            return runs[rows]
+    if node.target in _TOKEN_OPERAND and all(varies(used) <= Varies.WITH_WEIGHTS for used in others):
+        tokens = arguments(node)[_TOKEN_OPERAND[node.target]]
+        by_token = node.target is aten.embedding.default or not token_axes(shape_of(tokens)[-1:])
+        if moving == [tokens] and by_token:
+            return runs[tokens]
     return None
 
 
@@ -155,7 +163,7 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
         if is_tensor(used)
     }
     if op_name(node) in ("gather", "scatter") and shape_of(operand(node))[arguments(node)["dim"]] == 1:
-        whole[operand(node, 2)].zero_()  # A router with one group of experts has only one valid index.
+        whole[Operands(node).index].zero_()  # A router with one group of experts has only one valid index.
 
     def call(tensors: dict[Node, Tensor], length: int) -> list[Tensor]:
         sizes = Evaluator(program, length)

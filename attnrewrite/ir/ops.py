@@ -29,7 +29,8 @@ class Traits:
     waits_for_host: bool = True
     """Whether a backend may have to wait for the host in it, which a recorded step cannot do."""
     shards: Literal["heads", "elements", "outputs"] | None = None
-    """What ranks can divide among them. With None, every rank runs the whole op."""
+    """What ranks can divide among them: the heads of [1, heads, tokens, size], the elements along any axis but the
+    last, or the outputs of a weight [..., outputs, inputs] that is the second operand. With None, nothing."""
 
 
 TRAITS: dict[Any, Traits] = {}

@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 from attnrewrite.backends.base import without_autocast
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.ir import ops, reference
-from attnrewrite.ir.nodes import ancestors
+from attnrewrite.ir.nodes import Operands, ancestors
 from attnrewrite.ir.program import Program
 
 _FIRST_TOKENS, _SPREAD_TOKENS = 8, 24
@@ -47,7 +47,8 @@ def take_imprint(program: Program, known_ids: int, length: int) -> Tensor:
                 continue
             args, kwargs = map_arg((node.args, node.kwargs), values.get)  # type: ignore[arg-type]
             if node.target is ops.append:
-                values.update(zip(node.args[0], args[1], strict=True))
+                new_tokens = map(values.get, Operands(node).chunks)
+                values.update(zip(Operands(node).stores, new_tokens, strict=True))
             elif node.target is ops.attention:
                 values[node], operands = _attend(node, args[:3], kwargs)
                 imprint.append(torch.stack([_shortened(operand) for operand in operands]))
@@ -64,8 +65,6 @@ def _compute(program: Program, node: Node, args: Any, kwargs: Any) -> Any:
         return args[0] / args[1]
     if node.target is ops.all_reduce:  # A rank saves its cache without the others.
         return args[0]
-    if node.target is ops.angles:  # Not every device has float64.
-        return reference.angles(args[0].cpu(), args[1].cpu()).to(program.device)
     assert callable(node.target)
     return node.target(*args, **kwargs)
 
@@ -81,9 +80,9 @@ def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[
 
 def _shortened(heads: Tensor) -> Tensor:
     """[1, heads, tokens, size] as [tokens, numbers], by a fixed projection that keeps distances roughly."""
-    rows = heads[0].transpose(0, 1).flatten(1).cpu().double()
-    places = torch.arange(1, rows.shape[1] * _NUMBERS + 1, dtype=torch.float64).view(-1, _NUMBERS)
-    return (rows @ places.square().sin()).float()
+    tokens = heads[0].transpose(0, 1).flatten(1).cpu().double()
+    places = torch.arange(1, tokens.shape[1] * _NUMBERS + 1, dtype=torch.float64).view(-1, _NUMBERS)
+    return (tokens @ places.square().sin()).float()
 
 
 def first_difference(saved: Tensor, own: Tensor, length: int, precision: float) -> tuple[int, str] | None:

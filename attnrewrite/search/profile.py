@@ -44,7 +44,8 @@ class Profiler(fx.Interpreter):
 
     def __init__(self, program: Program, spans: Sequence[int], sinks: int) -> None:
         super().__init__(program.module())
-        self.device, self.sinks = program.device, sinks
+        self.device = program.device
+        self.sinks = sinks
         self.spans = torch.tensor(spans, device=self.device)
         blanks = [torch.zeros(ops.spec_of(node).kv_heads, len(spans)) for node in program.attentions()]
         self.losses = Losses(blanks, [blank.clone() for blank in blanks])
@@ -56,10 +57,8 @@ class Profiler(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is ops.attention:
             return self._attention(*args, **kwargs)
-        if (
-            getattr(target, "namespace", None) == "attnrewrite"
-        ):  # Our ops have gradients only through their definitions.
-            target = getattr(reference, target.overloadpacket.__name__)
+        if target in ops.TRAITS:  # Our ops have gradients only through their definitions.
+            target = ops.TRAITS[target].definition
         return super().call_function(target, args, kwargs)
 
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, spec: str, sink_logits: Tensor | None = None) -> Tensor:
@@ -72,7 +71,8 @@ class Profiler(fx.Interpreter):
         return out
 
     def measure(self, probe: Probe, generator: torch.Generator) -> None:
-        ids, self.seen = probe.ids.to(self.device), []
+        ids = probe.ids.to(self.device)
+        self.seen = []
         with torch.enable_grad():
             logits = self.run(ids[None], torch.arange(len(ids), device=self.device))[0, : probe.repeat].float()
             # With labels drawn from the model itself, squared gradients estimate the curvature of the KL.
@@ -99,7 +99,8 @@ class Profiler(fx.Interpreter):
             """Sums over the keys that each span hides, as [heads, queries, spans]."""
             return torch.nn.functional.pad((amounts * (keys >= self.sinks)).cumsum(-1), (1, 0)).gather(2, first_kept)
 
-        whole, lost = (weights * pull).sum(-1, keepdim=True), cut_off(weights)
+        whole = (weights * pull).sum(-1, keepdim=True)
+        lost = cut_off(weights)
         change = (whole * lost - cut_off(weights * pull)) / (1 - lost).clamp(min=1e-3)
         by_kv_head = (spec.kv_heads, spec.group)
         self.losses.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (

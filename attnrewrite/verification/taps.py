@@ -1,13 +1,12 @@
 """Checks each attention of a backend by itself: its outputs against the reference on its own inputs, with no cache."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 from torch.linalg import vector_norm
 
 from attnrewrite.ir import ops, reference
-from attnrewrite.ir.nodes import Varies, varies
+from attnrewrite.ir.nodes import Operands, Varies, arguments, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 
@@ -30,7 +29,8 @@ class Tap(nn.Module):
     def errors(self) -> Tensor:
         """For each token, the error of the output as a share of its size."""
         seen = {name: torch.cat([piece[name].float() for piece in self.pieces], 2) for name in self.pieces[0]}
-        got, expected = seen.pop("out"), []
+        got = seen.pop("out")
+        expected = []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
             block = {
                 name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen
@@ -44,15 +44,17 @@ class Tap(nn.Module):
 
 
 def with_taps(program: Program) -> tuple[Program, list[Tap]]:
-    program, taps = program.copy(), list[Tap]()
-    appends: list[Any] = [node.args for node in program.calls(ops.append)]
-    written = {store: chunk for stores, chunks, *_ in appends for store, chunk in zip(stores, chunks, strict=True)}
+    program = program.copy()
+    taps: list[Tap] = []
+    written = {}
+    for append in map(Operands, program.calls(ops.append)):
+        written.update(zip(append.stores, append.chunks, strict=True))
+    # A tap runs the attention again without a cache, and must not write to what the real one does.
+    left_out = ("start", "count", *ops.TRAITS[ops.attention].writes)
     for node in program.attentions():
-        given: dict[str, Any] = dict(zip("qkv", node.args, strict=False)) | dict(node.kwargs) | {"out": node}
+        operands = arguments(node) | {"out": node}
         given = {
-            name: written.get(value, value)
-            for name, value in given.items()
-            if name not in ("start", "count", "clipped")
+            name: written.get(x, x) for name, x in operands.items() if isinstance(x, Node) and name not in left_out
         }
         by_token = {name: value for name, value in given.items() if varies(value) is Varies.WITH_TOKENS}
         fixed = {name: value for name, value in given.items() if name not in by_token}
@@ -60,6 +62,6 @@ def with_taps(program: Program) -> tuple[Program, list[Tap]]:
         taps.append(Tap(ops.spec_of(node)))
         program.attributes[name] = taps[-1]
         with program.graph.inserting_after(node):
-            call = program.graph.create_node("call_module", name, (node.kwargs["count"], by_token, fixed))
+            call = program.graph.create_node("call_module", name, (operands["count"], by_token, fixed))
         call.meta.update(val=None, varies=Varies.WITH_TOKENS)
     return program, taps
