@@ -1,7 +1,9 @@
-"""Chooses the device for the command line."""
+"""Chooses a device, and turns its autocast off."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -25,6 +27,12 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "meta":
         raise InputError("the meta device computes nothing. Try --device cpu.")
     return device
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A graph has the dtypes that it was traced with, and has lost the model's own exemptions from autocast."""
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def _why_no_gaudi() -> str | None:

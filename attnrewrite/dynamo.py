@@ -7,6 +7,7 @@ what the call takes and returns; the module that it came from goes through the u
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from attnrewrite.compiler import compile
 from attnrewrite.errors import Error, InputError, UnsupportedModel
 from attnrewrite.model import CompiledModel
 from attnrewrite.plan import Plan
+from attnrewrite.runtime.watch import ModelChanged
 from attnrewrite.torch_private import frame_being_compiled
 
 _compiled: weakref.WeakValueDictionary[Any, CompiledModel] = weakref.WeakValueDictionary()
@@ -70,21 +72,18 @@ class _Call:
             raise UnsupportedModel(f"the model ignores {missing[0]}; leave it out of the call")
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
-        key = (id(self.model), self.plan, tuple(map(id, self.rules)))
-        self.fast = _compiled.get(key)  # The cache holds it weakly.
-        if self.fast is None or not _is_current(self.fast):
-            self.fast = _compiled[key] = compile(self.model, self.plan, rules=self.rules)
-        result = self.fast(**self.fixed | {name: inputs[place] for name, place in self.places.items()}, use_cache=False)
+        given = self.fixed | {name: inputs[place] for name, place in self.places.items()}
+        result = self._run(given | {"use_cache": False})
         return tuple(result.logits if rank else result.loss for rank in self.ranks)
 
-
-def _is_current(fast: CompiledModel) -> bool:
-    """Under torch.compile, a model that has changed is compiled again without being asked."""
-    try:
-        fast._check_model()
-    except InputError:
-        return False
-    return True
+    def _run(self, given: dict[str, Any]) -> Any:
+        key = (id(self.model), self.plan, tuple(map(id, self.rules)))
+        self.fast = _compiled.get(key)  # The cache holds it weakly.
+        if self.fast is not None:
+            with suppress(ModelChanged):  # Under torch.compile, it is compiled again without being asked.
+                return self.fast(**given)
+        self.fast = _compiled[key] = compile(self.model, self.plan, rules=self.rules)
+        return self.fast(**given)
 
 
 def _traced_call() -> tuple[nn.Module, dict[str, Any]]:

@@ -23,7 +23,7 @@ from attnrewrite.runtime.engine import Engine
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import load_cache
-from attnrewrite.runtime.uncounted import check_hidden, check_only_trailing
+from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.selfcheck import SelfCheck
@@ -44,8 +44,7 @@ class CompiledModel(Generator):
         self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
         self._watch = Watch(planned)
         self._traces = 0
-        known_ids = self._runner.known_ids or self._runner.vocabulary
-        self._runner.layout.owner = Owner(planned, self._watch, backend.fp8_max, known_ids)
+        self._runner.layout.owner = Owner(planned, self._watch, backend.fp8_max, self._runner.id_count)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -106,11 +105,11 @@ class CompiledModel(Generator):
         is_step = tokens.shape[1] == 1 and cache.get_seq_length() > 0
         if not (is_step and getattr(self._generating, "undisturbed", False)):
             self._check_model(thorough=not is_step)
-        self._check_uncounted(tokens, attention_mask, cache)
+        generated = self._follows_the_prompt(tokens, cache)
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
 
         def run() -> Any:
-            logits = runner(tokens, attention_mask, cache, logits_to_keep)
+            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated)
             loss = None if labels is None else _loss(logits, labels)
             if not getattr(self._generating, "active", False):
                 self._save_measurements()
@@ -174,7 +173,7 @@ class CompiledModel(Generator):
             again = plan_model(
                 planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
             )
-        SelfCheck(again, lambda ids: embed(ids.clamp(max=(runner.known_ids or runner.vocabulary) - 1))).run()
+        SelfCheck(again, lambda ids: embed(ids.clamp(max=runner.id_count - 1))).run()
         program = again.program
         share_observations(program, planned.program)
         if CLIPPED in program.attributes:
@@ -189,14 +188,14 @@ class CompiledModel(Generator):
             self.__dict__.pop("_embeddings_runner", None)
             self._traces = self._watch.traces
 
-    def _check_uncounted(self, tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
-        """Within `generate`, only the prompt is checked here, and the new tokens at the end."""
-        token, generating = self._runner.padding_id, getattr(self._generating, "active", False)
-        if token is None or (generating and self._generating.prompt is not None):
-            return
+    def _follows_the_prompt(self, tokens: Tensor, cache: Cache) -> bool:
+        """Whether `generate` is feeding tokens that it chose. On its first call, notes where the prompt ends."""
+        if not getattr(self._generating, "active", False):
+            return False
+        if self._generating.prompt is not None:
+            return True
         self._generating.prompt = 0 if tokens.is_floating_point() else cache.get_seq_length() + tokens.shape[1]
-        if not tokens.is_floating_point():
-            check_hidden(token, tokens, mask)
+        return False
 
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
         if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:

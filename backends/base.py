@@ -1,7 +1,6 @@
 """What the runtime and a backend expect of each other."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from attnrewrite.devices import without_autocast as without_autocast
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
 
@@ -47,12 +47,6 @@ def to_device(numbers: Any, device: torch.device) -> Tensor:
     """Without waiting for the device's queue, as a copy from ordinary memory would."""
     tensor = torch.as_tensor(numbers)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """A graph has the dtypes that it was traced with, and has lost the model's own exemptions from autocast."""
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 class Executable(Protocol):

@@ -11,8 +11,10 @@ from transformers import AttentionInterface
 import attnrewrite
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import Request
+from attnrewrite.corpus import no_progress
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
+from attnrewrite.verification.checks import verify_compiled
 from tests.helpers import assert_close, default_dtype, in_chunks, own_logits, random_ids
 from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model
@@ -101,6 +103,8 @@ def test_a_token_that_the_model_does_not_count_must_be_masked():
     ids[1, 4] = padding
     with pytest.raises(attnrewrite.InputError, match=f"token {padding} is in the input"):
         fast(ids)
+    with pytest.raises(attnrewrite.InputError, match=f"token {padding} is in the input"):
+        verify_compiled(fast, ids[1], None, None, no_progress)
     mask = ids != padding
     assert_close(fast(ids, mask).logits[mask], model(ids, mask).logits[mask])
 

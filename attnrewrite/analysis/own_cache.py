@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attnrewrite.capture.twin import device_of
 from attnrewrite.capture.untouched import trial_twin
+from attnrewrite.devices import without_autocast
 from attnrewrite.hf.internals import CACHE_KEY, choose_traceable_code
 from attnrewrite.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
@@ -58,7 +59,7 @@ def _filled(layer: Any, length: int, batch: int) -> Any:
 def _short_run(model: nn.Module) -> Any:
     device = device_of(model)
     ids = torch.zeros(1, _TOKENS, dtype=torch.long, device=device)
-    with trial_twin(model) as twin, torch.autocast(device.type, enabled=False):
+    with trial_twin(model) as twin, without_autocast(device):
         if not any(weight.is_meta for weight in model.parameters()):
             return twin(ids, use_cache=True)
         choose_traceable_code(twin)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import entry_points
 
-import torch
 from torch.fx import Node
 
 from attnrewrite.analysis.positions import lift_positions
@@ -16,6 +15,7 @@ from attnrewrite.capture.opaque import Stub, make_stubs
 from attnrewrite.capture.token_guard import NotTokenwise
 from attnrewrite.capture.trace import Request, Untraceable, capture
 from attnrewrite.capture.twin import device_of, quantised_modules
+from attnrewrite.devices import without_autocast
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
@@ -52,7 +52,7 @@ def all_rules(given: Sequence[Rule]) -> list[Rule]:
 
 
 def recognize(request: Request, rules: Sequence[Rule]) -> Program:
-    with TRACING, torch.autocast(device_of(request.model).type, enabled=False):
+    with TRACING, without_autocast(device_of(request.model)):
         program, request = _with_opaque_calls(request, rules)
         if not request.fixed:
             program = widest(program, lambda length: _elsewhere(replace(request, length=length), rules))

@@ -4,7 +4,7 @@ A twin is not enough: it shares the weights, and a closure, such as a wrapped `f
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -27,10 +27,26 @@ def _entries(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
+class _Contents:
+    """A model's modules and tensors, found once, since a large model has many."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A quantised layer may repack itself on its first call, and half of that cannot be undone.
+        paths = quantised_modules(model)
+        self.quantised = [model.get_submodule(path) for path in paths]
+        self.modules = [module for path, module in model.named_modules() if path not in paths]
+        owned = (chain(module.parameters(False), module.buffers(False)) for module in self.modules)
+        self.tensors = list(filter(_is_plain, chain.from_iterable(owned)))
+
+
+def attributes_restored(model: nn.Module) -> AbstractContextManager[None]:
+    return _restored(_Contents(model))
+
+
 @contextmanager
-def attributes_restored(model: nn.Module) -> Iterator[None]:
-    held = [(container, _entries(container)) for module in _plain_modules(model) for container in _containers(module)]
-    memory = [(tensor, tensor.data) for tensor in _plain_tensors(model)]
+def _restored(contents: _Contents) -> Iterator[None]:
+    held = [(container, _entries(container)) for module in contents.modules for container in _containers(module)]
+    memory = [(tensor, tensor.data) for tensor in contents.tensors]
     try:
         yield
     finally:
@@ -116,21 +132,12 @@ class UndoneWrites(TorchDispatchMode):
 @contextmanager
 def trial_twin(model: nn.Module) -> Iterator[nn.Module]:
     """A twin to run on real inputs. It is good inside the block only, since some models rewrite their weights."""
-    with TRACING, torch.no_grad(), attributes_restored(model):
-        twin = make_twin(model, [model.get_submodule(path) for path in quantised_modules(model)])
-        with UndoneWrites(_plain_tensors(model)):
-            yield twin
-
-
-def _plain_modules(model: nn.Module) -> list[nn.Module]:
-    # A quantised layer may repack itself on its first call, and half of that cannot be undone.
-    quantised = quantised_modules(model)
-    return [module for path, module in model.named_modules() if path not in quantised]
-
-
-def _plain_tensors(model: nn.Module) -> list[Tensor]:
-    owned = (chain(module.parameters(False), module.buffers(False)) for module in _plain_modules(model))
-    return list(filter(_is_plain, chain.from_iterable(owned)))
+    with TRACING, torch.no_grad():
+        contents = _Contents(model)
+        with _restored(contents):
+            twin = make_twin(model, contents.quantised)
+            with UndoneWrites(contents.tensors):
+                yield twin
 
 
 def _is_plain(value: Any) -> bool:

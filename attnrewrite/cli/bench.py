@@ -64,10 +64,9 @@ def bench(
             raise InputError("--plot needs a name ending in .png, .svg or .pdf, and matplotlib: pip install matplotlib")
         check_writable(plot, kind=PICTURES[plot.suffix.lower()])
 
-    import torch
-
     from attnrewrite.bench import timing as tool
     from attnrewrite.model import engine_of
+    from attnrewrite.selfcheck import random_ids
 
     model = (
         source.checkpoint().random_model(source.torch_device(), source.torch_dtype())
@@ -84,10 +83,11 @@ def bench(
     layout.check_memory(layout.nbytes(longest, max(batches)), longest, max(batches))
 
     entrants = tool.contenders(fast, model, {Peers.all: ["eager", "compiled"], Peers.none: []}.get(peers, [peers]))
-    rows, failures, generator = list["Row"](), list[str](), torch.Generator().manual_seed(0)
+    rows: list[Row] = []
+    failures: list[str] = []
     with progress() as update:
         for shape in product(batches, contexts):
-            ids = torch.randint(runner.id_count, shape, generator=generator).to(fast.device)
+            ids = random_ids(runner, *shape).to(fast.device)
             found, failed = tool.bench(entrants, ids, steps, repeats, 0 if rows else setup, update)
             rows, failures = rows + found, failures + failed
 

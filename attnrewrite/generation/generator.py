@@ -65,7 +65,7 @@ class Generator(PreTrainedModel, GenerationMixin):
         raise NotImplementedError
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """transformers' `generate`, with its arguments and its results."""
+        """transformers' `generate`. If this raises, it is for the subclass to take the cache back."""
         cache = given_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
 
         def option(name: str) -> Any:
@@ -89,17 +89,12 @@ class Generator(PreTrainedModel, GenerationMixin):
         check_sizes(setting, batch, length)
         if cache is not None and option("use_cache") is False:
             raise InputError("generate got both a cache and use_cache=False; drop one")
-        generate = super().generate
         keeps_recording = option("is_assistant") or (cache is not None and cache._state.mark is not None)
-
-        def run() -> Any:
-            result = generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
-            used = cache or getattr(result, CACHE_KEY, None)
-            if isinstance(used, Cache) and not keeps_recording:
-                used._stop_recording()
-            return result
-
-        return run() if cache is None else cache._all_or_nothing(run)
+        result = super().generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
+        used = cache or getattr(result, CACHE_KEY, None)
+        if isinstance(used, Cache) and not keeps_recording:
+            used._stop_recording()
+        return result
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,

@@ -13,6 +13,7 @@ from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.plan import Buckets
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.layout import Layout
+from attnrewrite.runtime.uncounted import check_absent
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
 
@@ -40,14 +41,21 @@ class Runner:
         return Cache(self.layout, check_count("batch_size", batch_size, MOST_ROWS))
 
     @torch.no_grad()
-    def __call__(self, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor = 0) -> Tensor:
-        """Append tokens [batch, columns] to the cache, and return the logits of the last `keep` columns (0: all)."""
+    def __call__(
+        self, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor = 0, generated: bool = False
+    ) -> Tensor:
+        """Append tokens [batch, columns] to the cache, and return the logits of the last `keep` columns (0: all).
+
+        `generated` tokens may hold `padding_id`, which `generate` feeds to rows that have ended and checks afterwards.
+        """
         batch, columns = tokens.shape[:2]
         self._check_cache(cache, batch)
         wanted = _wanted_columns(keep, columns).expand(batch, -1)
         real = _real_tokens(mask, batch, columns)
         if mask is not None:
             cache._check_past(mask, columns)
+        if self.padding_id is not None and not generated and not tokens.is_floating_point():
+            check_absent(self.padding_id, tokens, real)
         tokens = self._as_traced(tokens)
         if real is None:
             counts = [columns] * batch

@@ -5,10 +5,11 @@ from torch import Tensor
 from attnrewrite.errors import InputError
 
 
-def check_hidden(token: int, ids: Tensor, mask: Tensor | None) -> None:
+def check_absent(token: int, ids: Tensor, real: Tensor | None) -> None:
+    """`real` is None if no column is masked."""
     found = ids == token
-    if isinstance(mask, Tensor) and (own := mask[..., -ids.shape[1] :]).shape == ids.shape:
-        found &= own.to(ids.device) != 0
+    if real is not None:
+        found &= real.to(ids.device)
     if found.any():
         raise _error(token, "is in the input", "Hide it with attention_mask, or leave it out.")
 

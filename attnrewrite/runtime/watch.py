@@ -22,6 +22,10 @@ _MOST_NAMED = 3
 _UNDO = "Undo that, or compile the model again."
 
 
+class ModelChanged(InputError):
+    """The model no longer computes what was compiled from it."""
+
+
 class Watch:
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
@@ -113,8 +117,8 @@ def _name(path: Path) -> str:
     return ".".join(part.__name__ if isinstance(part, type) else str(part) for part in path) or "the model"
 
 
-def _error(what: str, advice: str = _UNDO) -> InputError:
-    return InputError(f"the model has changed since it was compiled: {what}. {advice}")
+def _error(what: str, advice: str = _UNDO) -> ModelChanged:
+    return ModelChanged(f"the model has changed since it was compiled: {what}. {advice}")
 
 
 def _refuse(what: str, advice: str = _UNDO) -> NoReturn:
