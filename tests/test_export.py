@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
 from attnrewrite import InputError, PlanError, UnsupportedModel
-from attnrewrite.exporting import ExportMismatch, check_export, formats, standard
+from attnrewrite.backends.portable.frame import Frame
+from attnrewrite.exporting import ExportMismatch, check_export, formats
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.manifest import Interface, Manifest
 from attnrewrite.model import engine_of
@@ -362,7 +363,7 @@ def test_check_tells_another_plan_and_a_damaged_file(streaming, tmp_path):
 
 
 def test_cache_that_is_never_written_fails_and_leaves_the_folder(streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(standard.Step, "append", lambda self, stored: stored.past.clone())
+    monkeypatch.setattr(Frame, "present", lambda self, stored: stored.past.clone())
     (tmp_path / "notes.txt").write_text("mine")
     outcome = run_cli("export", streaming[1], "--format", "pt2", "--out", tmp_path, "--device", "cpu")
     assert outcome.code == 1 and "decode: largest error" in outcome.err

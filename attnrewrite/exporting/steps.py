@@ -8,16 +8,19 @@ from typing import Any
 import torch
 
 from attnrewrite.backends.base import without_autocast
+from attnrewrite.backends.portable.lowering import refuse_the_unportable
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
 from attnrewrite.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.formats import Format, format_named
 from attnrewrite.exporting.interface import interface_of
 from attnrewrite.exporting.manifest import Interface, Manifest
-from attnrewrite.exporting.portable import refuse_the_unportable, trace
+from attnrewrite.exporting.tracing import trace
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
+from attnrewrite.ir import ops
+from attnrewrite.ir.program import Program
 from attnrewrite.model import CompiledModel, engine_of
 from attnrewrite.plan import Plan
 from attnrewrite.tracing_lock import TRACING
@@ -44,7 +47,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
     program, interface = engine_of(fast).program, interface_of(engine_of(fast).planned)
-    refuse_the_unportable(program)
+    _refuse_to_export(program)
     refuse_a_long_check(interface)
     target.refuse_what_it_cannot_hold(program)
     if (wanted := fast.plan.buckets.max_length or 0) > program.limit.tokens:
@@ -82,7 +85,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
 
 
 def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
-    refuse_the_unportable(engine_of(fast).program)
+    _refuse_to_export(engine_of(fast).program)
     manifest, expected = Manifest.load(folder.expanduser()), interface_of(engine_of(fast).planned)
     names = (field.name for field in fields(Interface))
     if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
@@ -94,6 +97,12 @@ def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
         raise ExportMismatch(f"{target.files[0]} does not load: {summary(error)}") from error
     with torch.autocast("cpu", enabled=False), without_autocast(fast.device):
         return compare(run, expected, fast)
+
+
+def _refuse_to_export(program: Program) -> None:
+    if program.calls(ops.observe):
+        raise PlanError("a plan that measures cannot be exported. Measure first, then export with the scales.")
+    refuse_the_unportable(program)
 
 
 def _loaded(tokenizer: Any) -> Any:

@@ -1,0 +1,116 @@
+"""The portable backend's table, and the module that runs a program lowered with it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from attnrewrite.backends.lowering import Lowering, Table, as_defined
+from attnrewrite.backends.portable import functions
+from attnrewrite.backends.portable.attention import Attention
+from attnrewrite.backends.portable.expressions import portable_formula
+from attnrewrite.backends.portable.frame import Frame, Stored, append
+from attnrewrite.backends.table import Lowers, refuse_the_unlisted
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import Operands, describe, dtype_of, module_of
+from attnrewrite.ir.program import Program
+
+_CPU = torch.device("cpu")
+_OWN_INPUTS = ("positions", "start", "count", "keep", "step")
+
+
+def _table() -> Table:
+    formula = cache(portable_formula)  # Layers that are alike share their constants and their masks.
+
+    def attention(lowering: Lowering, node: Node) -> None:
+        spec = ops.spec_of(node)
+        given = Operands(node)
+        dtype = torch.promote_types(dtype_of(node), torch.float32)
+        function = Attention(spec, formula(spec.for_all.mask, torch.float32), formula(spec.for_all.score, dtype))
+        extras = {name: x for name, x in node.kwargs.items() if name not in ("start", "count", "clipped")}
+        lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
+
+    return {
+        ops.attention: Lowers(
+            attention,
+            "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
+            "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale",
+        ),
+        ops.append: _calling(append, "stores", "chunks"),
+        ops.rope: Lowers(as_defined),
+        ops.expand_heads: Lowers(as_defined),
+        ops.absmax_scale: Lowers(as_defined),
+        ops.angles: _calling(functions.angles, "positions", "frequencies"),
+        # An export has no state beside its cache, so it does not count what is clipped.
+        ops.quantize: _calling(ops.TRAITS[ops.quantize].definition, "x", "scale", honours="clipped"),
+        ops.routed_linear: _calling(functions.routed_linear, "x", "weight", "experts"),
+    }
+
+
+def _calling(function: Callable[..., Any], *operands: str, honours: str = "") -> Lowers[Lowering]:
+    def lower(lowering: Lowering, node: Node) -> None:
+        lowering.call(node, function, *(getattr(Operands(node), name) for name in operands))
+
+    return Lowers(lower, honours)
+
+
+class Portable(nn.Module):
+    """The lowered graph. It runs on the CPU wherever the model is, so that a trace of it loads on any machine."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        refuse_the_unportable(program)
+        lowered = Lowering(program).apply(_table(), "portable").program
+        self.nodes = tuple(lowered.graph.nodes)
+        _, *others = lowered.graph.find_nodes(op="placeholder")
+        self.store_names = [node.name for node in others if node.target not in _OWN_INPUTS]
+        self.sinks = [store.spec.sinks for store in program.stores for _ in store.parts]
+        """One for each tensor of each store."""
+        self.weight_names: dict[str, str] = {}
+        first_names: dict[Any, str] = {}
+        for node in lowered.graph.find_nodes(op="get_attr"):
+            weight = lowered.attributes[node.target]
+            # Tied weights have two names, and are stored under the first.
+            identity = (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype)
+            self.weight_names[node.name] = first_names.setdefault(identity, node.name)
+            if first_names[identity] == node.name:
+                self.register_buffer(node.name, weight.detach().cpu().contiguous())
+
+    def forward(self, tokens: Tensor, positions: Tensor, keep: Tensor, frame: Frame, stores: Sequence[Stored]) -> Any:
+        """The logits. Afterwards `frame.present` gives each store's new content."""
+        inputs = {"positions": positions, "keep": keep, "step": frame}
+        values: dict[str, Any] = {self.nodes[0].name: tokens, **dict(zip(self.store_names, stores, strict=True))}
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                return values[argument.name]
+            return _CPU if isinstance(argument, torch.device) else argument
+
+        for node in self.nodes:
+            target: Any = node.target
+            if node.op == "placeholder" and target in inputs:
+                values[node.name] = inputs[target]
+            elif node.op == "get_attr":
+                values[node.name] = getattr(self, self.weight_names[node.name])
+            elif node.op == "call_function":
+                args, kwargs = map_aggregate((node.args, node.kwargs), resolve)
+                values[node.name] = target(*args, **kwargs)
+        return resolve(self.nodes[-1].args[0])
+
+
+def refuse_the_unportable(program: Program) -> None:
+    """Raises for whatever is neither a standard op nor in the table."""
+    for node in program.graph.nodes:
+        if node.op == "call_module":
+            raise UnsupportedModel(
+                f"{module_of(node) or node.target} runs as Python code, which an export cannot hold. "
+                "If it is quantised, load the model in full precision; otherwise add a rule that explains it."
+            )
+        if getattr(node.target, "namespace", "aten") not in ("aten", ops.NAMESPACE):
+            raise UnsupportedModel(f"{describe(node)} is not a standard op. Add a rule that replaces it.")
+    refuse_the_unlisted(program, _table(), "portable")
