@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from attnrewrite.calibration import calibrate
     from attnrewrite.compiler import compile
     from attnrewrite.exporting import export
-    from attnrewrite.plan import Plan
+    from attnrewrite.planning import Plan
     from attnrewrite.verification.checks import verify
 
 __version__ = "0.1.0"
@@ -34,7 +34,7 @@ if not (Path(__file__).parent / "passes").is_dir():
 
 # torch takes seconds to import, which `attnrewrite --help` should not wait for.
 _LAZY = {
-    "Plan": "plan",
+    "Plan": "planning",
     "calibrate": "calibration",
     "compile": "compiler",
     "export": "exporting",

@@ -11,11 +11,13 @@ from attnrewrite.compiler import prepare
 from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.files import PathLike, check_writable
 from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS, check_count
-from attnrewrite.passes.observe import Observe
+from attnrewrite.passes import Pass
+from attnrewrite.passes.observe import Observe, save_calibration
+from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.patterns import Rule
-from attnrewrite.plan import Plan, PlanLike
 from attnrewrite.plan.calibration import CALIBRATION_FILE
-from attnrewrite.planner import Planned, apply_passes
+from attnrewrite.planner import Planned
+from attnrewrite.planning import Plan, PlanLike
 from attnrewrite.runtime.runner import Runner
 
 
@@ -29,17 +31,19 @@ def calibrate(
     length: int = 1024,
     samples: int = 8,
     rules: Sequence[Rule] = (),
+    passes: Sequence[Pass] = (),
     progress: Progress = no_progress,
 ) -> None:
     """Record the largest q, k, v and attention probability of each head, for `fp8.scales`.
 
-    The model reads up to `samples` pieces of `length` tokens, in full precision and under the rest of `plan`.
+    The model reads up to `samples` pieces of `length` tokens, in full precision, under `passes` and the rest of
+    `plan`.
     """
     length = check_count("length", length, MOST_TOKENS)
     samples = check_count("samples", samples, MOST_SAMPLES)
     check_writable(out, kind=CALIBRATION_FILE)
     ids = token_ids(text, model, tokenizer, max(length * samples, 2))
-    measure(*prepare(model, replace(Plan.load(plan), fp8=None), rules), ids, length, out, progress)
+    measure(*prepare(model, replace(Plan.load(plan), fp8=None), rules, passes), ids, length, out, progress)
 
 
 def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:
@@ -50,4 +54,4 @@ def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: P
         progress("Calibrating", done, len(pieces))
         runner(piece[None], None, runner.new_cache(1), keep=1)
     progress("Calibrating", len(pieces), len(pieces))
-    planned.save_calibration(program, out)
+    save_calibration(planned, program, out)

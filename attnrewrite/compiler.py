@@ -14,30 +14,36 @@ from attnrewrite.backends.base import Backend
 from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.model import CompiledModel
+from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.plan import Plan, PlanLike
-from attnrewrite.planner import Planned, plan_fp8, plan_model
+from attnrewrite.planner import Planned, plan_model
+from attnrewrite.planning import Plan, PlanLike
 from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.selfcheck import SelfCheck
 
 
-def compile(model: nn.Module, plan: PlanLike = None, *, rules: Sequence[Rule] = ()) -> CompiledModel:
+def compile(
+    model: nn.Module, plan: PlanLike = None, *, rules: Sequence[Rule] = (), passes: Sequence[Pass] = ()
+) -> CompiledModel:
     """Rewrite a causal language model's attention as `plan` says. The result shares the model's weights.
 
     Args:
         model: A transformers causal LM, or any module that maps `input_ids` to logits. It is left unchanged.
         plan: A Plan, a dict, the path of a TOML or JSON file, a preset's name, or None for exactly what the model does.
         rules: Pattern rules to try before the built-in ones.
+        passes: Your own masks, score functions and changes to the graph. See `attnrewrite.passes`.
     """
-    return CompiledModel(*prepare(model, Plan.load(plan), rules))
+    return CompiledModel(*prepare(model, Plan.load(plan), rules, passes))
 
 
-def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule], to_verify: bool = False) -> tuple[Planned, Backend]:
+def prepare(
+    model: nn.Module, plan: Plan, rules: Sequence[Rule], passes: Sequence[Pass], to_verify: bool = False
+) -> tuple[Planned, Backend]:
     """`verify` checks the rest of the plan itself, and names the layer of a fault that would stop us here."""
     check_is_runnable(model)
     device = device_of(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
-    planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank)
+    planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
     if to_verify:
         SelfCheck(planned).run_exact_part()
     else:
@@ -46,18 +52,23 @@ def prepare(model: nn.Module, plan: Plan, rules: Sequence[Rule], to_verify: bool
 
 
 def prepare_shard(
-    skeleton: nn.Module, load: Callable[[], nn.Module], device: torch.device, plan: Plan, rules: Sequence[Rule]
+    skeleton: nn.Module,
+    load: Callable[[], nn.Module],
+    device: torch.device,
+    plan: Plan,
+    rules: Sequence[Rule],
+    passes: Sequence[Pass],
 ) -> tuple[Planned, Backend]:
     """Plan on a model without weights, then load only this rank's."""
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
-    planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
+    planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
     loaded = load_shard(planned, load)
     if adopt_buffers(skeleton, loaded):
-        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank)
+        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
     bind(planned.program, loaded, device)
     planned.model = loaded
     if plan.fp8:  # Only now can a calibration file be matched with the weights.
-        plan_fp8(replace(planned, passes=[], notes=[]), backend.fp8_max)
+        plan.fp8.choose_passes(replace(planned, notes=[]))
     whole_weights = partial(WholeWeights, planned.program, skeleton)
     SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device), whole_weights=whole_weights).run()
     return planned, backend

@@ -16,7 +16,8 @@ from torch import Tensor, fx, nn
 from attnrewrite.compiler import compile
 from attnrewrite.errors import Error, InputError, UnsupportedModel
 from attnrewrite.model import CompiledModel
-from attnrewrite.plan import Plan
+from attnrewrite.passes.pipeline import checked_passes
+from attnrewrite.planning import Plan
 from attnrewrite.runtime.watch import ModelChanged
 from attnrewrite.torch_private import frame_being_compiled
 
@@ -40,8 +41,11 @@ def backend(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any
 class _Call:
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> None:
         self.plan, self.rules = Plan.load(options.pop("plan", None)), tuple(options.pop("rules", ()))
+        self.passes = checked_passes(options.pop("passes", ()))
         if options:
-            raise InputError(f"the attnrewrite backend takes the options plan and rules, not {', '.join(options)}")
+            raise InputError(
+                f"the attnrewrite backend takes the options plan, rules and passes, not {', '.join(options)}"
+            )
         self.model, given = _traced_call()
         self.fast: CompiledModel | None = None
 
@@ -77,12 +81,12 @@ class _Call:
         return tuple(result.logits if rank else result.loss for rank in self.ranks)
 
     def _run(self, given: dict[str, Any]) -> Any:
-        key = (id(self.model), self.plan, tuple(map(id, self.rules)))
+        key = (id(self.model), self.plan, tuple(map(id, (*self.rules, *self.passes))))
         self.fast = _compiled.get(key)  # The cache holds it weakly.
         if self.fast is not None:
             with suppress(ModelChanged):  # Under torch.compile, it is compiled again without being asked.
                 return self.fast(**given)
-        self.fast = _compiled[key] = compile(self.model, self.plan, rules=self.rules)
+        self.fast = _compiled[key] = compile(self.model, self.plan, rules=self.rules, passes=self.passes)
         return self.fast(**given)
 
 

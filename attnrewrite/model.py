@@ -14,8 +14,6 @@ from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
 from attnrewrite.generation.generator import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
-from attnrewrite.passes.fp8 import CLIPPED
-from attnrewrite.passes.observe import share_observations
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
@@ -44,7 +42,7 @@ class CompiledModel(Generator):
         self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
         self._watch = Watch(planned)
         self._traces = 0
-        self._runner.layout.owner = Owner(planned, self._watch, backend.fp8_max, self._runner.id_count)
+        self._runner.layout.owner = Owner(planned, self._watch, self._runner.id_count)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -73,12 +71,11 @@ class CompiledModel(Generator):
     def warmup(self, batch_size: int = 1, length: int | None = None) -> int:
         """Run every shape up to `length` tokens, so that nothing compiles later. Returns `compiled_shapes`."""
         self._check_model()
-        if "observe" not in self._planned.stages:
-            clipped = self.report._clipped
-            before = None if clipped is None else clipped.clone()
-            warm_up(self._runner, batch_size, length)
-            if clipped is not None and before is not None:
-                clipped.copy_(before)
+        program = self._planned.program
+        counts = {name: program.attributes[name].clone() for name in program.counters()}
+        warm_up(self._runner, batch_size, length)
+        for name, count in counts.items():
+            program.attributes[name].copy_(count)
         return self.compiled_shapes
 
     def forward(
@@ -112,7 +109,7 @@ class CompiledModel(Generator):
             logits = runner(tokens, attention_mask, cache, logits_to_keep, generated)
             loss = None if labels is None else _loss(logits, labels)
             if not getattr(self._generating, "active", False):
-                self._save_measurements()
+                self._after_call()
             result = output(logits, None if use_cache is False and given is None else cache, loss)
             return result.to_tuple() if return_dict is False else result
 
@@ -138,7 +135,7 @@ class CompiledModel(Generator):
             self._check_model(thorough=False)
             if (token := self._runner.padding_id) is not None:
                 check_only_trailing(token, getattr(result, "sequences", result)[:, self._generating.prompt :])
-            self._save_measurements()
+            self._after_call()
             return result
 
         cache = given_cache(kwargs.get("cache"), kwargs.get("past_key_values"))
@@ -171,13 +168,18 @@ class CompiledModel(Generator):
             embed = self.get_input_embeddings()
             embedded = embed(torch.zeros(1, 1, dtype=torch.long, device=self.device))
             again = plan_model(
-                planned.model, planned.plan, planned.rules, runner.backend.fp8_max, embedded, planned.rank
+                planned.model,
+                planned.plan,
+                planned.rules,
+                runner.backend.fp8_max,
+                embedded,
+                planned.rank,
+                planned.given,
             )
         SelfCheck(again, lambda ids: embed(ids.clamp(max=runner.id_count - 1))).run()
         program = again.program
-        share_observations(program, planned.program)
-        if CLIPPED in program.attributes:
-            program.attributes[CLIPPED] = planned.program.attributes[CLIPPED]
+        for own, shared in zip(program.counters(), planned.program.counters(), strict=True):
+            program.attributes[own] = planned.program.attributes[shared]
         other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
         other.layout = runner.layout
         return other
@@ -203,9 +205,9 @@ class CompiledModel(Generator):
         if ((labels >= self._runner.vocabulary) | ((labels < 0) & (labels != _IGNORED_LABEL))).any():
             raise InputError(f"labels must be token ids, or {_IGNORED_LABEL} for none")
 
-    def _save_measurements(self) -> None:
-        if self._planned.stats:
-            self._planned.save_calibration(self._planned.program, self._planned.stats)
+    def _after_call(self) -> None:
+        for current in self._planned.passes:
+            current.after_call(self._planned, self._planned.program)
 
     def _agreed(self, token: Tensor) -> Tensor:
         return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token

@@ -1,6 +1,6 @@
 """What was found in a model and what the plan did to it, layer by layer."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -10,10 +10,11 @@ from attnrewrite.analysis.own_cache import OwnCache
 from attnrewrite.backends.base import Backend
 from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import dtype_of, operand
+from attnrewrite.ir.expressions import Expr
+from attnrewrite.ir.nodes import Operands, dtype_of, operand
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
-from attnrewrite.passes.fp8 import CLIPPED
+from attnrewrite.passes import Pass, Phase
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.layout import Layout
 
@@ -45,7 +46,7 @@ class Report:
     def __init__(self, planned: Planned, backend: Backend) -> None:
         program = planned.program
         self.model, self.plan, self.backend = model_name(planned.model), planned.plan, backend.name
-        self.positions = "cache" if planned.window and planned.window.cache_positions else "absolute"
+        self.positions = "cache" if planned.most_positions < FULL else "absolute"
         self.max_tokens = program.limit.tokens if program.limit.tokens < FULL else None
         """The longest context for which the model is defined, whatever the cache could hold."""
         self.notes = planned.notes + (
@@ -53,21 +54,21 @@ class Report:
         )
         self.passes = list(planned.stages)[1:]
         self.layers = [self._layer(planned, layer, backend) for layer in planned.layers]
-        self._found, self._clipped = planned.layers, program.attributes.get(CLIPPED)
+        self._found = planned.layers
+        counters = (Operands(node).clipped for node in program.calls(ops.quantize) + program.attentions())
+        self._clipped = next((program.attributes[counter.target] for counter in counters if counter), None)
         self._model = planned.model
         self._layout = Layout(program.stores, planned.plan.buckets, program.limit, program.device)
 
     def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
-        spec, window = layer.spec, planned.window
+        spec = layer.spec
         nodes = [node for node in planned.program.attentions() if ops.spec_of(node).layer == spec.layer]
-        spans = window.spans[spec.layer] if window else spec.head_spans
-        sinks = window.sinks if window and min(spans) < FULL else 0
         dtypes = dict.fromkeys(str(dtype_of(operand(nodes[0], index))).removeprefix("torch.") for index in (1, 2))
         lowered = ops.spec_of(nodes[0])
         features = [*dict.fromkeys(map(backend.describe, nodes))]
         features += ["FP8 matmuls"] if lowered.fp8_scores or lowered.fp8_values else []
         encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.familiar.slopes else ""]
-        return LayerReport(
+        unchanged = LayerReport(
             index=spec.layer,
             module=layer.module,
             rule=layer.rule,
@@ -75,14 +76,16 @@ class Report:
             kv_heads=sum(ops.spec_of(node).kv_heads for node in nodes),
             key_size=spec.key_size,
             value_size=spec.value_size,
-            mask=_mask(layer, spans, sinks),
-            sinks=sinks,
-            spans=["full" if span == FULL else span for span in spans],
+            mask=_mask(layer, planned.passes),
+            sinks=0,
+            spans=["full"] * spec.heads,
             encoding=", ".join(filter(None, encodings)) or "none",
             positions=self.positions,
             cache_dtype="/".join(dtypes),
             backend=f"{backend.name} ({', '.join(features)})" if any(features) else backend.name,
         )
+        decided = (current.report_fields(layer) for current in planned.passes)
+        return replace(unchanged, **{name: value for fields in decided for name, value in fields.items()})
 
     @property
     def clipped(self) -> int:
@@ -157,13 +160,19 @@ def index_ranges(indices: list[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _mask(layer: Layer, spans: tuple[int, ...], sinks: int) -> str:
-    own, parts = layer.spec.familiar, []
-    if min(spans) < FULL:
-        widest = "full" if max(spans) == FULL else max(spans)
-        sizes = f"window {widest}" if min(spans) == max(spans) else f"spans {min(spans)} to {widest}"
-        parts.append(f"{sinks} sinks + {sizes}" if sinks else sizes)
-    parts += [f"own window {own.window}"] if own.window < FULL else []
-    parts += [f"own chunks {own.chunk}"] if own.chunk < FULL else []
-    extras = ([f"softcap {own.softcap:g}"] if own.softcap else []) + (["sink logits"] if layer.sink_logits else [])
-    return ", ".join((parts or ["causal"]) + extras)
+def _mask(layer: Layer, passes: list[Pass]) -> str:
+    """Which keys a query sees, and then what happens to their scores."""
+    spec, own = layer.spec, layer.spec.familiar
+    seen = [current.report(layer) for current in passes if current.phase in (Phase.WINDOW, Phase.MASK)]
+    seen += [f"own window {own.window}"] if own.window < FULL else []
+    seen += [f"own chunks {own.chunk}"] if own.chunk < FULL else []
+    seen += [_short("own mask", spec.mask)] if spec.mask is not own.mask else []
+    extras = [f"softcap {own.softcap:g}"] if own.softcap else []
+    extras += [_short("own score", spec.score)] if spec.score is not own.score else []
+    extras += ["sink logits"] if layer.sink_logits else []
+    extras += [current.report(layer) for current in passes if current.phase not in (Phase.WINDOW, Phase.MASK)]
+    return ", ".join([*(list(filter(None, seen)) or ["causal"]), *filter(None, extras)])
+
+
+def _short(title: str, expression: Expr) -> str:
+    return f"{title} {expression.brief}".rstrip()

@@ -14,16 +14,14 @@ from attnrewrite.capture.untouched import State, trial_twin
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.fp8 import CLIPPED, Quantize
-from attnrewrite.passes.observe import Observe
-from attnrewrite.passes.window import SlideWindow
-from attnrewrite.plan import Buckets
-from attnrewrite.planner import Planned, apply_passes
+from attnrewrite.ir.specs import FULL
+from attnrewrite.passes.buckets import Buckets
+from attnrewrite.passes.pipeline import apply_passes
+from attnrewrite.planner import Planned
 from attnrewrite.runtime.runner import Runner
 
 _LENGTH, _FIRST_CHUNK = 13, 8
 _LONGEST_HORIZON = 512
-_COUNTERS = (CLIPPED, "largest_")
 
 
 def original_logits(model: nn.Module, ids: Tensor) -> Tensor:
@@ -52,24 +50,26 @@ class SelfCheck:
     def run(self) -> None:
         planned, kept, longest = self.planned, self.planned.kept_tokens, self.planned.program.limit.tokens
         length = planned.horizon or min(_LENGTH, kept, longest)
-        is_comparable = "fp8" not in planned.stages and length <= min(kept, _LONGEST_HORIZON, longest)
+        starts_exact = all(current.exact_tokens for current in planned.passes)
+        is_comparable = starts_exact and length <= min(kept, _LONGEST_HORIZON, longest)
         # Where the plan departs from the model on a short input, the graph is also checked without that part.
         if not is_comparable or kept < _LENGTH:
-            self.run_exact_part(with_window=kept >= _LENGTH)
+            self.run_exact_part(_LENGTH)
         if is_comparable:
             self._compare(*self._chunked(planned.program, length))
         elif not self._chunked(planned.program, min(_LENGTH, longest))[1].isfinite().all():
-            raise PlanError("under this plan the logits of a short input are not finite. Check its FP8 scales.")
+            suspects = "its FP8 scales" if planned.rounds and not planned.given else "what its passes compute"
+            raise PlanError(f"under this plan the logits of a short input are not finite. Check {suspects}.")
 
-    def run_exact_part(self, with_window: bool = False) -> None:
-        departures = (Quantize, Observe) if with_window else (Quantize, Observe, SlideWindow)
-        passes = [current for current in self.planned.passes if not isinstance(current, departures)]
+    def run_exact_part(self, tokens: int = FULL) -> None:
+        """Checks the graph under just those passes that change nothing for this many tokens."""
+        passes = [current for current in self.planned.passes if current.exact_tokens >= tokens]
         exact = self.bind(apply_passes(self.planned.found, passes))
         self._compare(*self._chunked(exact, min(_LENGTH, self.planned.found.limit.tokens)))
 
     def _chunked(self, program: Program, length: int) -> tuple[Tensor, Tensor]:
         """Random tokens, and the graph's logits for them."""
-        counters = {name: x.clone() for name, x in program.attributes.items() if name.startswith(_COUNTERS)}
+        counters = {name: program.attributes[name].clone() for name in program.counters()}
         runner = Runner(replace(program, attributes=program.attributes | counters), TorchBackend(), Buckets())
         with torch.no_grad(), without_autocast(program.device):
             tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
@@ -91,12 +91,15 @@ class SelfCheck:
         # In half precision a router can tip either way, which changes single tokens a lot.
         rough = bool(quantised_modules(model)) or any(dtype_of(x).itemsize < 4 for x in self.planned.found.attentions())
         error, allowed = (torch.cat(errors).median(), 0.15) if rough else (torch.cat(errors).max(), 2e-3)
-        if not error <= allowed:
-            raise UnsupportedModel(
-                f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input. "
-                "The model keeps state between calls, draws random numbers, treats a single token apart or behaves "
-                "differently when traced, or an added rule is wrong."
-            )
+        if error <= allowed:
+            return
+        finding = f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input."
+        if claims := [current.name for current in self.planned.given if current.exact]:
+            raise PlanError(f"{finding} Either {' or '.join(claims)} is wrong, or it should not be declared exact.")
+        raise UnsupportedModel(
+            f"{finding} The model keeps state between calls, draws random numbers, treats a single token apart or "
+            "behaves differently when traced, or an added rule is wrong."
+        )
 
     def _own_logits(self, twin: nn.Module, tokens: Tensor) -> Tensor:
         with self.whole_weights(), without_autocast(tokens.device):

@@ -1,37 +1,171 @@
-"""What a pass is, and the pipeline that orders passes and checks the graph after each."""
+"""What a pass is, and what a section of a plan is."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Any, ClassVar
 
-import networkx
+from torch import Tensor, nn
+from torch.fx import Node
 
-from attnrewrite.ir.check import check
+from attnrewrite.analysis.layers import Layer
+from attnrewrite.errors import PlanError
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.simplify import simplify
+from attnrewrite.ir.specs import FULL
+from attnrewrite.passes.fingerprints import plain_value, tensors_in
+from attnrewrite.patterns.matcher import Pattern
+from attnrewrite.patterns.rules import Match, Rule, apply_rules, forget_matching
 
 
-@dataclass(frozen=True)
+class Phase(IntEnum):
+    """Passes run in this order. Within a phase, they run in the order in which they were given."""
+
+    HEADS = auto()
+    GRAPH = auto()
+    """Each layer is one attention op over the whole input, with no window and no cache."""
+    RANKS = auto()
+    WINDOW = auto()
+    MASK = auto()
+    """From here on, a layer may be several attention ops that each have some of its heads."""
+    SCORE = auto()
+    PRECISION = auto()
+    CACHE = auto()
+    LOGITS = auto()
+    OBSERVE = auto()
+
+
+@dataclass
+class Planning:
+    """What a pass or a section may know of the model before any pass has run."""
+
+    model: nn.Module
+    found: Program
+    """The attention graph, exactly as the model computes it."""
+    layers: list[Layer]
+    fp8_max: float
+    rank: int
+    trained_length: int | None
+    notes: list[str] = field(default_factory=list)
+    passes: list["Pass"] = field(default_factory=list)
+    """Those chosen so far, in order."""
+
+    def warn(self, message: str) -> None:
+        self.notes.append(message)
+        warnings.warn(message, stacklevel=7)
+
+
 class Pass:
+    """One change to the attention graph. Subclass it, and give it either `apply`, or `pattern` and `rewrite`.
+
+    `class Scale(Pass, name="scale", phase=Phase.GRAPH)` sets the name that reports show and the place in the order.
+    Every declaration may be left out, and the default is always the cautious one.
+    """
+
     name: ClassVar[str]
-    follows: ClassVar[tuple[str, ...]] = ()
+    phase: ClassVar[Phase] = Phase.GRAPH
+    exact: ClassVar[bool] = False
+    """Whether the logits stay the model's own. `compile` and `verify` hold the pass to that."""
+    rounds: ClassVar[bool] = False
+    """Whether it rounds to a few bits, which makes the smallest difference between two runs visible."""
     makes: ClassVar[tuple[Any, ...]] = ()
-    """The ops of ours that it may add."""
+    """The ops of attnrewrite that it may add."""
+    pattern: ClassVar[Pattern | None] = None
+
+    def __init_subclass__(cls, name: str | None = None, phase: Phase | None = None) -> None:
+        super().__init_subclass__()
+        cls.name = name or vars(cls).get("name") or cls.__name__
+        cls.phase = cls.phase if phase is None else phase
+        if not isinstance(cls.phase, Phase):
+            raise PlanError(f"{cls.__name__} has the phase {cls.phase!r}. Use a member of Phase, such as Phase.GRAPH.")
+        if "exact" not in vars(cls):
+            cls.exact = False  # What held for its parent need not hold for it.
 
     def apply(self, program: Program) -> None:
+        """Change `program`, which is a copy, in place. By default, each match of `pattern` is rewritten."""
+        if self.pattern is None:
+            raise PlanError("it needs either an apply method, or a pattern and a rewrite method")
+        rewritten = apply_rules(program, [Rule(self.name, self.pattern, self.rewrite)])
+        _, misses = forget_matching(program)
+        if not rewritten:
+            nearest = max(misses, key=lambda miss: (miss.declined, miss.ops), default=None)
+            raise PlanError("its pattern matches nothing" + (f". Nearest miss: {nearest.reason}" if nearest else ""))
+
+    def rewrite(self, match: Match) -> Node:
+        """The node to use in place of the pattern's result."""
+        raise PlanError("it has a pattern, and so needs a rewrite method")
+
+    def report(self, layer: Layer) -> str:
+        """A few words on what it did to a layer, or nothing."""
+        return self.name
+
+    def fingerprint(self) -> Any:
+        """JSON that differs whenever the pass would fill a cache differently, or None if it never affects one."""
+        return plain_value(self)
+
+    def for_model(self, planning: Planning) -> "Pass":
+        """The pass that will run, for one that must first look at the model."""
+        return self
+
+    def report_fields(self, layer: Layer) -> dict[str, Any]:
+        """The fields of the layer's report that this pass decides."""
+        return {}
+
+    def after_call(self, planning: Planning, program: Program) -> None:
+        """Runs after each forward call or `generate` of the compiled model."""
+
+    @property
+    def exact_tokens(self) -> int:
+        """For how many tokens it changes nothing."""
+        return FULL if self.exact else 0
+
+    @property
+    def most_positions(self) -> int:
+        """How many positions the model ever sees under it."""
+        return FULL
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those whose values it was planned with. The compiled model refuses to run once one has changed."""
+        return tensors_in(self)
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
+
+
+class Silent(Pass):
+    """A pass that changes no result, and that neither a report nor a saved cache needs to know of."""
+
+    def report(self, layer: Layer) -> str:
+        return ""
+
+    def fingerprint(self) -> None:
+        return None
+
+
+SECTIONS: dict[str, type["Section"]] = {}
+
+
+class Section:
+    """One table of a plan, as a frozen dataclass whose fields are its keys. It checks them, and chooses passes."""
+
+    section: ClassVar[str]
+    phase: ClassVar[Phase]
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The keys that name files."""
+
+    def __init_subclass__(cls, section: str, phase: Phase) -> None:
+        if section in SECTIONS:
+            raise ValueError(f"the section {section} already belongs to {SECTIONS[section].__name__}")
+        cls.section = section
+        cls.phase = phase
+        SECTIONS[section] = cls
+
+    def choose_passes(self, planning: Planning) -> Sequence[Pass]:
         raise NotImplementedError
 
-
-def run_passes(program: Program, passes: Iterable[Pass]) -> Iterator[tuple[str, Program]]:
-    """Each pass's name and result, in order. `program` is left as it was."""
-    by_name = {current.name: current for current in passes}
-    order = networkx.DiGraph((earlier, name) for name, current in by_name.items() for earlier in current.follows)
-    order.add_nodes_from(by_name)
-    for name in networkx.lexicographical_topological_sort(order):
-        if current := by_name.get(name):
-            allowed = {node.target for node in program.graph.nodes} | set(current.makes)
-            program = program.copy()
-            current.apply(program)
-            simplify(program)
-            check(program, allowed, f"the {name} pass")
-            yield name, program
+    def _check(self, key: str, check: Callable[..., Any], *options: Any) -> None:
+        """Check a key, and keep its value in normal form. A key that is None by default may stay so."""
+        if (value := getattr(self, key)) is not None or getattr(type(self), key) is not None:
+            object.__setattr__(self, key, check(f"{self.section}.{key}", value, *options))

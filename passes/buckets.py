@@ -6,18 +6,58 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import Varies, dtype_of, operand, shape_of, varies
+from attnrewrite.ir.nodes import Operands, Varies, dtype_of, shape_of, varies
 from attnrewrite.ir.program import Program, Store
 from attnrewrite.ir.specs import FULL, StoreSpec
-from attnrewrite.passes.base import Pass
+from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
+from attnrewrite.passes.logits import SelectLogits
+from attnrewrite.plan import keys
 
 
 @dataclass(frozen=True)
-class InsertCache(Pass):
-    name = "buckets"
-    follows = ("gqa", "parallel", "window", "fp8")
+class Buckets(Section, section="buckets", phase=Phase.CACHE):
+    size: int | None = None
+    lengths: tuple[int, ...] | None = None
+    max_length: int | None = None
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("size", "max_length", "chunk"):
+            self._check(name, keys.tokens)
+        if self.size is not None and self.lengths is not None:
+            raise PlanError("[buckets] takes size or lengths, not both")
+        self._check("lengths", _lengths)
+
+    def choose_passes(self, planning: Planning) -> list[Pass]:
+        return [InsertCache(), SelectLogits()]
+
+    @property
+    def most_slots(self) -> int | None:
+        return self.max_length or (self.lengths[-1] if self.lengths else None)
+
+    def round_up(self, length: int) -> int:
+        """The bucket that holds `length` tokens."""
+        if self.lengths:
+            bucket = next((bucket for bucket in self.lengths if bucket >= length), self.max_length or length)
+        elif self.size:
+            bucket = -(-length // self.size) * self.size
+        else:
+            bucket = max(64, 1 << (length - 1).bit_length())
+        return min(bucket, self.most_slots or bucket)
+
+
+def _lengths(key: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        raise PlanError(f"{key} is {value!r}; use a list such as [256, 1024]")
+    return tuple(sorted({keys.tokens(f"an entry of {key}", length) for length in value}))
+
+
+@dataclass(frozen=True)
+class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
+    exact = True
     makes = (ops.append,)
 
     def apply(self, program: Program) -> None:
@@ -26,25 +66,22 @@ class InsertCache(Pass):
         # Layers that share their keys and values share a store.
         stored: dict[Any, dict[str, Node]] = {}
         for node in program.attentions():
-            spec = ops.spec_of(node)
+            spec, attention = ops.spec_of(node), Operands(node)
             layout = StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec()
-            chunks = {"k": operand(node, 1), "v": operand(node, 2)}
+            new = {"k": attention.k, "v": attention.v}
             for name in ("k_scale", "v_scale"):
-                if isinstance(scale := node.kwargs.get(name), Node) and varies(scale) is Varies.WITH_TOKENS:
-                    chunks[name] = scale
-            key = (layout, *chunks.values())
+                if (scale := getattr(attention, name)) is not None and varies(scale) is Varies.WITH_TOKENS:
+                    new[name] = scale
+            key = (layout, *new.values())
             if key not in stored:
                 stores = stored[key] = {
-                    name: inputs.add_input(
-                        f"{name}_{len(stored)}", shape_of(chunk), dtype_of(chunk), Varies.WITH_TOKENS
-                    )
-                    for name, chunk in chunks.items()
+                    name: inputs.add_input(f"{name}_{len(stored)}", shape_of(x), dtype_of(x), Varies.WITH_TOKENS)
+                    for name, x in new.items()
                 }
                 Editor(program, node).emit(
-                    ops.append, [*stores.values()], [*chunks.values()], start, count, layout.dumps()
+                    ops.append, [*stores.values()], [*new.values()], start, count, layout.dumps()
                 )
-                parts = tuple((name, shape_of(chunk)[-1], dtype_of(chunk)) for name, chunk in chunks.items())
+                parts = tuple((name, shape_of(x)[-1], dtype_of(x)) for name, x in new.items())
                 program.stores += (Store(spec.layer, layout, spec.kv_heads, parts),)
-            scales = dict(stored[key])
-            node.args = (node.args[0], scales.pop("k"), scales.pop("v"), node.args[3])
-            node.kwargs = {**node.kwargs, **scales, "start": start, "count": count}
+            for name, given in (stored[key] | {"start": start, "count": count}).items():
+                setattr(attention, name, given)

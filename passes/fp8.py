@@ -1,41 +1,90 @@
 """FP8 (e4m3) for the KV cache and for the operands of attention's two matmuls."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from attnrewrite.analysis.layers import Layer
+from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import dtype_of, operand
+from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass
-
-CLIPPED = "clipped_0"
-"""The attribute that counts values saturated under static scales."""
-
-
-@dataclass(frozen=True)
-class LayerFp8:
-    """What is FP8 in one layer. Scales have one entry a query head; without them, each token gets its own."""
-
-    k_cache: bool = True
-    v_cache: bool = True
-    matmul_qk: bool = False
-    matmul_av: bool = False
-    q_scales: tuple[float, ...] = ()
-    k_scales: tuple[float, ...] = ()
-    v_scales: tuple[float, ...] = ()
-    probability_scales: tuple[float, ...] = ()
+from attnrewrite.ir.reference import FP8_MAX
+from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.passes.observe import Observe
+from attnrewrite.plan import keys, precision
+from attnrewrite.plan.precision import LayerFp8
+from attnrewrite.plan.quant_config import QuantConfig, read_quant_config
 
 
 @dataclass(frozen=True)
-class Quantize(Pass):
+class Fp8(Section, section="fp8", phase=Phase.PRECISION):
+    """Keys left unset come from `quant_config`, or else mean an FP8 cache with dynamic scales."""
+
+    kv: bool | None = None
+    attention: bool | None = None
+    scales: str | None = None
+    quant_config: str | None = None
+
+    paths = ("scales", "quant_config")
+
+    def __post_init__(self) -> None:
+        self._check("kv", keys.flag)
+        self._check("attention", keys.flag)
+        self._check("scales", _scales)
+        self._check("quant_config", keys.path)
+
+    def choose_passes(self, planning: Planning) -> list[Pass]:
+        model, layers = planning.model, planning.layers
+        wishes = precision.Wishes(self.kv, self.attention, self.scales)
+        if self.quant_config is None:
+            chosen = precision.from_plan(wishes, model, layers, planning.fp8_max)
+        else:
+            config = read_quant_config(self.quant_config)
+            if unused := config.not_applied([layer.module for layer in layers], dict(model.named_modules())):
+                planning.warn(f"Not applied from {config.path}: {'; '.join(unused)}.")
+            if config.mode != "quantize":
+                return self._unquantized(config, planning)
+            chosen = precision.from_quant_config(config, wishes, model, layers, planning.fp8_max)
+        any_fp8 = any(layer.k_cache or layer.v_cache or layer.matmul_qk or layer.matmul_av for layer in chosen)
+        return [Quantize(tuple(chosen), planning.fp8_max)] if any_fp8 else []
+
+    def _unquantized(self, config: QuantConfig, planning: Planning) -> list[Pass]:
+        if self.kv or self.attention or self.scales:
+            raise PlanError(
+                f"{config.path} has mode {config.mode.upper()}, which conflicts with the plan's other fp8 keys"
+            )
+        if config.mode != "measure":
+            return []
+        planning.notes.append(f"Measuring in full precision, into {config.stats}.")
+        return [Observe(config.prepare_stats())]
+
+
+def _scales(key: str, value: Any) -> str:
+    return "dynamic" if (name := keys.path(key, value)).lower() == "dynamic" else name
+
+
+@dataclass(frozen=True)
+class Quantize(Pass, name="fp8", phase=Phase.PRECISION):
     layers: tuple[LayerFp8, ...]
+    largest: float = FP8_MAX
+    """The largest FP8 value on the hardware."""
 
-    name = "fp8"
-    follows = ("gqa", "parallel", "window")
+    rounds = True
     makes = (ops.absmax_scale, ops.quantize)
+
+    def report(self, layer: Layer) -> str:
+        """The report shows the cache's dtype anyway."""
+        return ""
+
+    def fingerprint(self) -> Any:
+        layers = [
+            [x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in self.layers
+        ]
+        return [*layers, [self.largest]]
 
     def apply(self, program: Program) -> None:
         clipped = Editor(program, program.length).constant("clipped", torch.zeros((), dtype=torch.int64))
@@ -50,21 +99,22 @@ class Quantize(Pass):
         for node in program.attentions():
             spec, editor = ops.spec_of(node), Editor(program, node)
             layer, heads = self.layers[spec.layer], spec.model_heads
+            attention = Operands(node)
             sides = (
-                (1, "k_scale", layer.k_cache, layer.matmul_qk, layer.k_scales),
-                (2, "v_scale", layer.v_cache, layer.matmul_av, layer.v_scales),
+                ("k", layer.k_cache, layer.matmul_qk, layer.k_scales),
+                ("v", layer.v_cache, layer.matmul_av, layer.v_scales),
             )
-            for index, keyword, in_cache, in_matmul, scales in sides:
+            for side, in_cache, in_matmul, scales in sides:
                 if not in_cache and not in_matmul:
                     continue
-                wide = operand(node, index)
+                wide = getattr(attention, side)
                 scale = static(editor, scales, heads[:: spec.group]) if scales else editor.emit(ops.absmax_scale, wide)
                 narrow = editor.emit(ops.quantize, wide, scale, *([clipped] if scales else []))
-                node.update_arg(index, narrow if in_cache else editor.cast(narrow, dtype_of(wide)))
-                node.update_kwarg(keyword, scale)
+                setattr(attention, side, narrow if in_cache else editor.cast(narrow, dtype_of(wide)))
+                setattr(attention, f"{side}_scale", scale)
             if layer.matmul_qk and layer.q_scales:
-                node.update_kwarg("q_scale", static(editor, layer.q_scales, heads))
-                node.update_kwarg("clipped", clipped)
+                attention.q_scale = static(editor, layer.q_scales, heads)
+                attention.clipped = clipped
             by_operand = {"q_scale": layer.q_scales, "k_scale": layer.k_scales, "v_scale": layer.v_scales}
             static_ones = {name: scales for name, scales in by_operand.items() if scales and name in node.kwargs}
             shared = tuple(name for name, scales in static_ones.items() if len({scales[head] for head in heads}) == 1)

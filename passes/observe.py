@@ -1,46 +1,51 @@
 """Observers for calibration: each attention records the largest magnitudes that pass through it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from attnrewrite import ranks
+from attnrewrite.files import PathLike
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import operand
+from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass
+from attnrewrite.passes.base import Phase, Planning, Silent
+from attnrewrite.plan.calibration import Calibration
 
 
 @dataclass(frozen=True)
-class Observe(Pass):
-    name = "observe"
-    follows = ("buckets", "rows")
+class Observe(Silent, name="observe", phase=Phase.OBSERVE):
+    stats: Path | None = None
+    """Where a MEASURE run writes what it has seen."""
+
+    exact = True
     makes = (ops.observe,)
 
     def apply(self, program: Program) -> None:
-        appends: list[Any] = [node.args for node in program.calls(ops.append)]
-        written = {store: chunk for stores, chunks, *_ in appends for store, chunk in zip(stores, chunks, strict=True)}
+        written = program.new_tokens()
         for node in program.attentions():
-            editor, keys = Editor(program, node), operand(node, 1)
+            editor, attention = Editor(program, node), Operands(node)
             largest = editor.constant("largest", torch.zeros(4, ops.spec_of(node).heads, dtype=torch.float32))
-            chunks = [operand(node), written[keys], written[operand(node, 2)]]
-            editor.emit(ops.observe, largest, chunks, keys, node.args[3], **node.kwargs)
+            new = [attention.q, written[attention.k], written[attention.v]]
+            editor.emit(ops.observe, largest, new, attention.k, attention.spec, **node.kwargs)
+
+    def after_call(self, planning: Planning, program: Program) -> None:
+        if self.stats:
+            save_calibration(planning, program, self.stats)
 
 
-def share_observations(program: Program, source: Program) -> None:
-    """Make `program` record into the tables of `source`, another graph of the same model and plan."""
-    for own, other in zip(program.calls(ops.observe), source.calls(ops.observe), strict=True):
-        program.attributes[str(operand(own).target)] = source.attributes[str(operand(other).target)]
-
-
-def observed(program: Program, heads: Sequence[int]) -> list[Tensor]:
-    """For each layer, the largest q, k, v and probability on any rank so far, as [4, its number of `heads`]."""
-    tables = [torch.zeros(4, count, dtype=torch.float32, device=program.device) for count in heads]
-    for node in program.calls(ops.observe):
+def save_calibration(planning: Planning, observing: Program, path: PathLike) -> None:
+    """What the observers in `observing` have seen on any rank. Every rank calls this, and the first writes."""
+    is_parallel = bool(observing.calls(ops.all_reduce))
+    tables = [torch.zeros(4, x.spec.heads, dtype=torch.float32, device=observing.device) for x in planning.layers]
+    for node in observing.calls(ops.observe):
         spec = ops.spec_of(node)
-        tables[spec.layer][:, spec.model_heads] = program.attributes[str(operand(node).target)]
-    return [(ranks.largest(table) if program.calls(ops.all_reduce) else table).cpu() for table in tables]
+        tables[spec.layer][:, spec.model_heads] = observing.attributes[Operands(node).largest.target]
+    largest = [(ranks.largest(table) if is_parallel else table).cpu() for table in tables]
+    calibration = Calibration.of(planning.model, planning.layers, largest)
+    if planning.rank == 0:
+        calibration.save(path)
+    if is_parallel:
+        ranks.from_first(torch.zeros(1, device=observing.device))  # Nobody goes on before the file exists.

@@ -5,11 +5,13 @@ them, which is some heads of an attention or some columns of an MLP, and one all
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.sharding import PROJECTIONS, Part, Region, find_region
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
@@ -28,17 +30,37 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass
+from attnrewrite.limits import MOST_RANKS, check_count
+from attnrewrite.passes.base import Pass, Phase, Planning, Section
 
 
 @dataclass(frozen=True)
-class Shard(Pass):
+class Parallel(Section, section="parallel", phase=Phase.RANKS):
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        self._check("tensor", check_count, MOST_RANKS, 1, PlanError)
+
+    def choose_passes(self, planning: Planning) -> list[Pass]:
+        if self.tensor == 1:
+            return []
+        planning.notes.append(f"KV heads and cache sizes are those of one rank in {self.tensor}.")
+        return [Shard(self.tensor, planning.rank)]
+
+
+@dataclass(frozen=True)
+class Shard(Pass, name="parallel", phase=Phase.RANKS):
     ranks: int
     rank: int
 
-    name = "parallel"
-    follows = ("gqa",)
+    exact = True
     makes = (ops.all_reduce,)
+
+    def report(self, layer: Layer) -> str:
+        return ""
+
+    def fingerprint(self) -> Any:
+        return [[self.ranks, self.rank]]
 
     def apply(self, program: Program) -> None:
         for spec in map(ops.spec_of, program.attentions()):
@@ -128,7 +150,7 @@ def _rewrite(program: Program, region: Region) -> None:
         node.meta["val"] = value_of(node).new_empty(shape)
         if node.op == "get_attr":
             program.attributes[str(node.target)] = take(program.attributes[str(node.target)], part)
-            node.meta["part"] = part
+            program.parts[str(node.target)] = (part.axis, part.kept)
         elif op_name(node) == "reshape":
             node.update_arg(1, editor.reshape_sizes(shape))
         elif op_name(node) == "expand":

@@ -6,28 +6,139 @@ only the sinks are scored with a second query, rotated as if the forgotten token
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
+from attnrewrite.analysis.distance import Rotation, fit_rotations, why_positions_are_absolute
+from attnrewrite.analysis.layers import Layer
+from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import TOKENS, ancestors, aten, descendants, dtype_of, operand, value_of
+from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL, ring_slots
-from attnrewrite.passes.base import Pass
+from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.passes.pipeline import apply_passes
+from attnrewrite.plan import keys
+from attnrewrite.plan.spans import SpanFile, Spans, read_spans, spans_by_head
+
+Span = int | str
+Sizes = int | str | tuple[Span | tuple[Span, ...], ...]
 
 
 @dataclass(frozen=True)
-class SlideWindow(Pass):
-    spans: tuple[tuple[int, ...], ...]
+class Window(Section, section="window", phase=Phase.WINDOW):
+    size: Sizes | None = None
+    sinks: int | None = None
+    positions: str | None = None
+    file: str | None = None
+    length: int | None = None
+    sparsity: float | None = None
+
+    paths = ("file",)
+
+    def __post_init__(self) -> None:
+        if (self.size is None) == (self.file is None):
+            raise PlanError("[window] needs either size or file, and not both")
+        self._check("size", _sizes)
+        if self.file is None and (self.length is not None or self.sparsity is not None):
+            raise PlanError("window.length and window.sparsity describe a window.file; remove them or give a file")
+        self._check("file", keys.path)
+        self._check("sinks", keys.tokens, 0)
+        self._check("positions", keys.choice, ("cache", "absolute"))
+        self._check("length", keys.tokens)
+        if self.sparsity is not None and (type(self.sparsity) not in (int, float) or not 0 <= self.sparsity <= 1):
+            raise PlanError(f"window.sparsity is {self.sparsity!r}; use the share of streaming heads, from 0 to 1")
+
+    def choose_passes(self, planning: Planning) -> list[Pass]:
+        if self.file is None:
+            spans, sinks = spans_by_head(self.size, planning.layers, "window.size"), self.sinks or 0
+        else:
+            spans, sinks = read_spans(SpanFile(self.file, self.sinks, self.length, self.sparsity), planning.layers)
+        sizes = {span for layer in spans for span in layer}
+        if sizes == {FULL}:
+            return []
+        reason = self._why_absolute(planning, sizes, sinks)
+        if reason and self.positions == "cache":
+            raise PlanError(
+                'window.positions = "cache" needs one size, and scores that depend on distance alone. '
+                f"Here they are absolute: {reason}."
+            )
+        if reason:
+            planning.notes.append(f"Positions are absolute: {reason}.")
+
+        kept = sinks + max(sizes - {FULL})
+        windowed = (layer for layer, heads in zip(planning.layers, spans, strict=True) if min(heads) < FULL)
+        own = min(layer.spec.mask_reach for layer in windowed)
+        if sinks and own < (FULL if reason else kept):
+            planning.warn(
+                f"The model's own window of {own:,} tokens hides the sinks once a sequence is longer than that."
+            )
+        if kept > (trained := planning.trained_length or FULL):
+            planning.warn(
+                f"Sinks and window keep {kept:,} tokens, more than the model's trained length of {trained:,}."
+            )
+        return [SlideWindow(spans, sinks, cache_positions=not reason)]
+
+    def _why_absolute(self, planning: Planning, sizes: set[int], sinks: int) -> str | None:
+        if self.positions == "absolute":
+            return "the plan says so"
+        if self.file:
+            return "MoA and DuoAttention plans are made for them"
+        if len(sizes) > 1:
+            return "the heads have different sizes"
+        kept = sinks + max(sizes)
+        reason = why_positions_are_absolute(planning.found, kept)
+        if reason is None and not all(earlier.is_built_in for earlier in planning.passes):
+            unsharded = [earlier for earlier in planning.passes if earlier.phase < Phase.RANKS]
+            return why_positions_are_absolute(apply_passes(planning.found, unsharded), kept)
+        return reason
+
+
+def _sizes(key: str, value: Any, depth: int = 0) -> Any:
+    if isinstance(value, list | tuple) and value and depth < 2:
+        return tuple(_sizes(f"{key}[{index}]", item, depth + 1) for index, item in enumerate(value))
+    if isinstance(value, str) and value.lower() == "full":
+        return "full"
+    return keys.tokens(key, value, alternative=', or "full"')
+
+
+@dataclass(frozen=True)
+class SlideWindow(Pass, name="window", phase=Phase.WINDOW):
+    spans: Spans
     """For each layer and query head, the recent keys that it sees, its own included."""
     sinks: int = 0
     cache_positions: bool = False
 
-    name = "window"
-    follows = ("gqa", "parallel")
     makes = (ops.angles,)
+
+    @property
+    def exact_tokens(self) -> int:
+        return self.sinks + min(map(min, self.spans))
+
+    @property
+    def most_positions(self) -> int:
+        return self.exact_tokens if self.cache_positions else FULL
+
+    def report(self, layer: Layer) -> str:
+        spans = self.spans[layer.spec.layer]
+        if min(spans) == FULL:
+            return ""
+        widest = "full" if max(spans) == FULL else max(spans)
+        sizes = f"window {widest}" if min(spans) == max(spans) else f"spans {min(spans)} to {widest}"
+        return f"{self.sinks} sinks + {sizes}" if self.sinks else sizes
+
+    def report_fields(self, layer: Layer) -> dict[str, Any]:
+        spans = self.spans[layer.spec.layer]
+        return {
+            "sinks": self.sinks if min(spans) < FULL else 0,
+            "spans": ["full" if span == FULL else span for span in spans],
+        }
+
+    def fingerprint(self) -> Any:
+        return [[self.spans, self.sinks, self.cache_positions]]
 
     def apply(self, program: Program) -> None:
         for node in program.attentions():
@@ -40,38 +151,37 @@ class SlideWindow(Pass):
             self._renumber(program)
 
     def _renumber(self, program: Program) -> None:
+        rotations = fit_rotations(program, self.most_positions)
         positions = program.input("positions")
         editor = Editor(program, program.length)
-        in_cache = editor.emit(aten.clamp.default, positions, None, self.sinks + self.spans[0][0] - 1)
+        in_cache = editor.emit(aten.clamp.default, positions, None, self.most_positions - 1)
         positions.replace_all_uses_with(in_cache, lambda user: user is not in_cache)
 
         tables: dict[tuple[int, Node], list[Node]] = {}
 
-        def rotate_at(rope: Node, at: Node) -> None:
-            key = (id(rope.meta["rotation"]), at)
+        def rotate_at(rope: Node, rotation: Rotation | None, at: Node) -> None:
+            assert rotation is not None, "cache positions were chosen for a model that cannot have them"
+            key = (id(rotation), at)
             if key not in tables:
-                tables[key] = _exact_tables(editor, rope, at)
-            rope.args = (rope.args[0], *tables[key], rope.args[3])
+                tables[key] = _exact_tables(editor, rope, rotation, at)
+            Operands(rope).cos, Operands(rope).sin = tables[key]
 
-        ropes = program.calls(ops.rope)
-        for rope in ropes:
-            rotate_at(rope, positions)
-        rotated = descendants(ropes, stop=lambda node: node.target is ops.attention)
-        for node in program.attentions():
-            if self.sinks and operand(node) in rotated:
+        for rope, rotation in rotations.items():
+            rotate_at(rope, rotation, positions)
+        rotated = descendants(rotations, stop=lambda node: node.target is ops.attention)
+        for attention in program.attentions():
+            if self.sinks and (q := Operands(attention).q) in rotated:
                 copies: dict[Node, Node] = {}
-                for step in sorted(ancestors([operand(node)], stop=lambda used: used not in rotated)):
+                for step in sorted(ancestors([q], stop=lambda used: used not in rotated)):
                     args, kwargs = map_arg((step.args, step.kwargs), lambda used: copies.get(used, used))  # noqa: B023
-                    copies[step] = Editor(program, node).emit_known(value_of(step), step.target, *args, **kwargs)
-                    if step.target is ops.rope:
-                        copies[step].meta["rotation"] = step.meta["rotation"]
-                        rotate_at(copies[step], in_cache)
-                node.update_kwarg("sink_query", copies[operand(node)])
+                    copies[step] = Editor(program, attention).emit_known(value_of(step), step.target, *args, **kwargs)
+                    if step in rotations:
+                        rotate_at(copies[step], rotations[step], in_cache)
+                Operands(attention).sink_query = copies[q]
 
 
-def _exact_tables(editor: Editor, rope: Node, positions: Node) -> list[Node]:
+def _exact_tables(editor: Editor, rope: Node, rotation: Rotation, positions: Node) -> list[Node]:
     """The model's float32 angles lose a digit for every tenfold position, and a stream's positions never stop."""
-    rotation = rope.meta["rotation"]
     frequencies = editor.constant("frequencies", rotation.frequencies)
     if dtype_of(operand(rope, 1)) == torch.float64:
         angles = editor.emit(aten.mul.Tensor, editor.reshape(positions, [TOKENS, 1]), frequencies)

@@ -34,3 +34,24 @@ def model_folder(tmp_path_factory):
     from tests.tiny_models import tiny_model
 
     return save_with_tokenizer(tiny_model("llama", vocab_size=259), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def _captured():
+    return {}
+
+
+@pytest.fixture
+def capture_each_model_once(monkeypatch, _captured):
+    """Capture takes most of a compile's time, and depends on neither the backend nor the passes."""
+    from attnrewrite import planner
+
+    recognize = planner.recognize
+
+    def remembered(request, rules):
+        key = (request.model, next(request.model.parameters()).dtype, request.length, request.embedded is None)
+        if key not in _captured:
+            _captured[key] = recognize(request, rules)
+        return _captured[key]
+
+    monkeypatch.setattr(planner, "recognize", remembered)

@@ -22,7 +22,7 @@ from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
-from attnrewrite.passes.fp8 import LayerFp8
+from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once
 from tests.single_layer import make_spec, random_qkv, single_layer
 

@@ -76,14 +76,30 @@ def kept_tokens_logits(model, row, step, sinks, size):
 
 
 def dense_logits(model, ids, spans, sinks=0, store=lambda x: x):
-    """The model with its attention replaced by a float64 formula. `spans` is [layer][query head], None for full."""
+    """The model under a window, by a float64 formula. `spans` is [layer][query head], None for full."""
+
+    def within(layer):
+        sizes = torch.tensor([span or ids.shape[1] for span in layer])
+        return lambda b, h, q, k: (k < sinks) | (q - k < sizes[h])
+
+    return modded_logits(model, ids, [within(layer) for layer in spans], store=store)
+
+
+def modded_logits(model, ids, mask_mod=None, score_mod=None, store=lambda x: x):
+    """The model with its attention replaced by a float64 formula.
+
+    Each of the two functions is as FlexAttention's, or a list with one for each layer.
+    """
 
     def attend(module, q, k, v, attention_mask, scaling, **_):
+        mask, change = (mod[module.layer_idx] if isinstance(mod, list) else mod for mod in (mask_mod, score_mod))
         k, v = (store(x).double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        t, j = torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
-        seen = torch.stack([(j <= t) & ((j < sinks) | (t - j < (span or len(j)))) for span in spans[module.layer_idx]])
-        scores = (q.double() @ k.mT * scaling).masked_fill(~seen.to(q.device), -torch.inf)
-        return (scores.softmax(-1) @ v).to(q.dtype).transpose(1, 2), None
+        h, t, j = torch.arange(q.shape[1])[:, None, None], torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
+        seen = (j <= t) & mask(None, h, t, j) if mask else j <= t
+        scores = (q.double() @ k.mT * scaling).cpu()
+        scores = torch.where(seen, change(scores, None, h, t, j) if change else scores, -torch.inf)
+        weights = torch.where(seen.any(-1, keepdim=True), scores.softmax(-1), 0)
+        return (weights.to(v) @ v).to(q.dtype).transpose(1, 2), None
 
     AttentionInterface.register("dense_oracle", attend)
     with mock.patch.object(model.config, "_attn_implementation_internal", "dense_oracle"):

@@ -9,9 +9,10 @@ from attnrewrite.ir.nodes import TOKENS, Varies, aten
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL, AttentionSpec
 from attnrewrite.ir.variants import Familiar
+from attnrewrite.passes.buckets import Buckets, InsertCache
 from attnrewrite.passes.fp8 import Quantize
-from attnrewrite.plan import Buckets
-from attnrewrite.planner import EXACT_PASSES, apply_passes
+from attnrewrite.passes.logits import SelectLogits
+from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.runtime.runner import Runner
 
 
@@ -54,7 +55,7 @@ def single_layer(
         heads[:2] = (edit.emit(ops.rope, x, cos, sin, rope) for x in heads[:2])
     out = edit.emit(ops.attention, *heads, spec.dumps(), **extras)
     output.args = (edit.reshape(edit.permute(out, [0, 2, 1, 3]), [1, TOKENS, spec.heads * spec.value_size]),)
-    planned = apply_passes(program, [*EXACT_PASSES, *([Quantize((fp8,))] if fp8 else [])])
+    planned = apply_passes(program, [InsertCache(), SelectLogits(), *([Quantize((fp8,))] if fp8 else [])])
     return Runner(planned, backend, Buckets(**buckets), fuse)
 
 

@@ -10,8 +10,8 @@ import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.files import check_writable, read_json, read_text
-from attnrewrite.plan import PLAN_FILE
 from attnrewrite.plan.quant_config import read_quant_config
+from attnrewrite.planning import PLAN_FILE
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 
 RELEASED = ROOT / "tests" / "released"

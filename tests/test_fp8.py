@@ -14,7 +14,6 @@ from attnrewrite import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.model import engine_of
 from attnrewrite.plan.quant_config import read_quant_config
-from attnrewrite.planner import plan_fp8
 from tests.helpers import DEVICE, dense_logits, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
 
@@ -197,8 +196,8 @@ def decided(planned, quant_config):
     def decide(keys, fp8_max=448.0, **fp8):
         plan = attnrewrite.Plan(fp8={"quant_config": quant_config(**keys), **fp8})
         with warnings.catch_warnings(action="ignore"):
-            plan_fp8(fresh := replace(planned, plan=plan, passes=[], notes=[]), fp8_max)
-        return fresh.passes[0].layers[0] if fresh.passes else None, " ".join(fresh.notes)
+            passes = plan.fp8.choose_passes(fresh := replace(planned, fp8_max=fp8_max, notes=[]))
+        return passes[0].layers[0] if passes else None, " ".join(fresh.notes)
 
     return decide
 

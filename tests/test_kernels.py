@@ -18,7 +18,7 @@ from attnrewrite.backends.triton.target import Target, find_target
 from attnrewrite.ir.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import FULL
-from attnrewrite.passes.fp8 import LayerFp8
+from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer

@@ -7,7 +7,7 @@ import attnrewrite
 from attnrewrite import Plan, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.model import engine_of
-from attnrewrite.plan import PRESETS
+from attnrewrite.plan.presets import PRESETS
 from attnrewrite.plan.spans import moa_span
 from tests.helpers import assert_close, dense_logits, random_ids, shared_model
 

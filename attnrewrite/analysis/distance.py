@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from attnrewrite.analysis.positions import position_tables
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions, random_like
 from attnrewrite.ir.nodes import (
+    Operands,
     Varies,
     ancestors,
     descendants,
@@ -35,21 +37,16 @@ class Rotation:
 
 
 def why_positions_are_absolute(program: Program, kept: int) -> str | None:
-    """The reason, or None after recording each rope's Rotation in its `meta["rotation"]`.
+    """The reason, or None if the model can have cache positions.
 
     With `kept` tokens in the cache, the model only ever sees that many positions, and each of them is checked.
     """
     if any(ops.spec_of(node).familiar.rounded_slopes_gain is not None for node in program.attentions()):
         return "the model rounds absolute positions to bfloat16 in its ALiBi"
-    longest = min(program.limit.tokens, max(kept, _USUAL_FIT), _MOST_CHECKED)
-    rotations: dict[tuple[Node, Node], Rotation | None] = {}
-    for node in program.calls(ops.rope):
-        tables = operand(node, 1), operand(node, 2)
-        if tables not in rotations:
-            rotations[tables] = _fit_rotation(program, *tables, longest)
-        if rotations[tables] is None:
+    for node, rotation in fit_rotations(program, kept).items():
+        if rotation is None:
             return f"the angles of {describe(node)} are not proportional to the position"
-        node.meta["rotation"] = rotations[tables]
+    longest = _checked_positions(program, kept)
 
     moving: set[Node] = set()
     for positions in torch.arange(longest).split(_AT_ONCE):
@@ -75,6 +72,16 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
     if longest < min(kept, program.limit.tokens):
         program.limit_to_trial(longest, "the model's use of positions")
     return None
+
+
+def fit_rotations(program: Program, kept: int) -> dict[Node, Rotation | None]:
+    """Each rope's Rotation, if it has one. Ropes that share their tables share the object."""
+    fit = cache(partial(_fit_rotation, program, longest=_checked_positions(program, kept)))
+    return {node: fit(Operands(node).cos, Operands(node).sin) for node in program.calls(ops.rope)}
+
+
+def _checked_positions(program: Program, kept: int) -> int:
+    return min(program.limit.tokens, max(kept, _USUAL_FIT), _MOST_CHECKED)
 
 
 def _fit_rotation(program: Program, cos: Node, sin: Node, longest: int) -> Rotation | None:

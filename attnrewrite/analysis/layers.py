@@ -1,14 +1,15 @@
 """The attention layers that the rules found."""
 
+import math
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Varies, ancestors, dtype_of, module_of, operand, shape_of, varies
+from attnrewrite.ir.nodes import Operands, Varies, ancestors, dtype_of, module_of, operand, shape_of, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
-from attnrewrite.passes.gqa import shared_group
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,14 @@ def find_layers(program: Program) -> list[Layer]:
         rope = None
         if ropes:
             rotated = sum(shape_of(used)[-1] for used in ropes)
-            rope = str(ropes[0].args[3]) + (f" {rotated}/{spec.key_size}" if rotated < spec.key_size else "")
+            rope = Operands(ropes[0]).pairing + (f" {rotated}/{spec.key_size}" if rotated < spec.key_size else "")
         kv_heads = spec.heads // shared_group(node)
-        layers.append(
-            Layer(
-                module_of(node), node.meta["rule"], spec, kv_heads, dtype_of(node), rope, "sink_logits" in node.kwargs
-            )
-        )
+        rule = program.rules[spec.layer]
+        layers.append(Layer(module_of(node), rule, spec, kv_heads, dtype_of(node), rope, "sink_logits" in node.kwargs))
     return layers
+
+
+def shared_group(attention: Node) -> int:
+    """How many query heads can share one KV head, in a graph whose KV heads are still repeated."""
+    given = Operands(attention)
+    return math.gcd(*(Operands(x).group if x.target is ops.expand_heads else 1 for x in (given.k, given.v)))

@@ -21,7 +21,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns import attention, experts, rope, spellings
-from attnrewrite.patterns.rules import Miss, Rule, apply_rules
+from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
 from attnrewrite.tracing_lock import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"
@@ -95,6 +95,8 @@ def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
     lift_positions(program)
     for layer, node in enumerate(program.attentions()):
         ops.update_spec(node, layer=layer)
+    made_by, _ = forget_matching(program)
+    program.rules = tuple(made_by[node] for node in program.attentions())
     return program
 
 

@@ -14,7 +14,7 @@ from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import read_text
 from attnrewrite.limits import MOST_NEW_TOKENS
-from attnrewrite.plan import Plan
+from attnrewrite.plan.presets import PRESETS
 
 _USUAL_LENGTH = 512
 _LONGEST_TURN = 2**24
@@ -44,7 +44,7 @@ def chat(
     from attnrewrite.chat.conversation import Chat, Template
 
     template = Template(source.load_tokenizer(), template_source, system)
-    window = plan.window if source.plan else Plan.load("streaming").window
+    window = plan.window if source.plan else replace(plan, **PRESETS["streaming"]).window
     if system and window:
         if window.file:
             raise PlanError(

@@ -1,7 +1,6 @@
 """`attnrewrite inspect`."""
 
 import difflib
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from attnrewrite.backends.base import Backend
     from attnrewrite.planner import Planned
 
-_MASK_CELLS = 32
-_SHADES = "·░▒▓█"
 _USUAL_CARD = 90
 
 
@@ -44,18 +41,20 @@ def inspect(
         check_writable(svg, kind=PICTURES[".svg"])
 
     from attnrewrite.analysis.recognize import all_rules
+    from attnrewrite.cli.masks import draw_masks
     from attnrewrite.ir.printing import as_svg, layer_nodes
     from attnrewrite.planner import plan_model
     from attnrewrite.report import Report
 
     backend, rules = _backend(plan.backend, source), all_rules(source.load_rules())
+    passes = source.load_passes()
     model = (
         source.load_model()
         if weights or source.load_in_4bit
         else source.checkpoint().weightless_model(source.torch_dtype())
     )
     with stderr.status("Capturing"):
-        planned = plan_model(model, plan, rules, backend.fp8_max)
+        planned = plan_model(model, plan, rules, backend.fp8_max, passes=passes)
     if layer >= len(planned.layers):
         raise InputError(f"--layer is {layer}, and the model has layers 0 to {len(planned.layers) - 1}")
     report = Report(planned, backend)
@@ -64,7 +63,7 @@ def inspect(
     content = report.to_dict(length or min(4096, report._layout.most_tokens), batch)
 
     views = {"diff": _diff(planned, layer)} if diff else {}
-    views |= {"mask": _mask(planned, layer, content["length"])} if mask else {}
+    views |= {"mask": draw_masks(planned.program, layer, content["length"])} if mask else {}
     views |= {"kernel": _kernel(planned, layer, backend)} if kernel else {}
     if svg:
         with replacing(svg, PICTURES[".svg"]) as scratch:
@@ -136,37 +135,6 @@ def _diff(planned: "Planned", layer: int) -> list[str]:
             f"{line[0]} {line[1:]}" for line in list(difflib.unified_diff(before, after, n=0))[2:] if line[0] in "+-"
         ]
         lines += ["", f"# the {name} pass", *(changes or ["  (no change in this layer)"])]
-    return lines
-
-
-def _mask(planned: "Planned", layer: int, length: int) -> list[str]:
-    """One picture for each distinct span. A cell's shade is the share of its pairs that are visible."""
-    import torch
-
-    from attnrewrite.ir import ops
-    from attnrewrite.report import index_ranges
-
-    heads_by_spec: dict[Any, list[int]] = {}
-    for spec in (spec for spec in map(ops.spec_of, planned.program.attentions()) if spec.layer == layer):
-        for head, span in zip(spec.model_heads, spec.head_spans, strict=True):
-            heads_by_spec.setdefault(
-                replace(spec, heads=1, kv_heads=1, spans=(span,), slopes=(), head_ids=()), []
-            ).append(head)
-    edges = torch.linspace(0, length, min(length, _MASK_CELLS) + 1, dtype=torch.float64).long().tolist()
-    lines = []
-    for spec, heads in heads_by_spec.items():
-        lines.append(
-            f"# layer {layer}, heads {index_ranges(sorted(heads))}: queries down, keys across, {length:,} tokens"
-        )
-        for stop in edges[1:]:
-            first_sink, first_key = spec.first_visible(stop - 1, spec.spans[0])
-            seen = ((first_sink, min(spec.sinks, stop)), (first_key, stop))
-            shares = (
-                sum(max(min(b, high) - max(a, low), 0) for low, high in seen) / (b - a) for a, b in pairwise(edges)
-            )
-            lines.append(
-                f"{stop - 1:>9} " + "".join(2 * _SHADES[-int(-share * (len(_SHADES) - 1) // 1)] for share in shares)
-            )
     return lines
 
 

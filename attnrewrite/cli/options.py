@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from attnrewrite.cli.console import note, stderr
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.plan import PRESETS, Fp8, Plan
+from attnrewrite.plan.presets import PRESETS
 
 if TYPE_CHECKING:
     import torch
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from attnrewrite.backends.base import Backend
     from attnrewrite.hf.loading import Checkpoint
     from attnrewrite.model import CompiledModel
+    from attnrewrite.passes import Pass
     from attnrewrite.patterns import Rule
     from attnrewrite.planner import Planned
+    from attnrewrite.planning import Plan
 
 
 class Dtype(StrEnum):
@@ -64,11 +66,17 @@ class Source:
     )
     load_in_4bit: Annotated[bool, _shared("Quantise the weights to NF4.", "--load-in-4bit")] = False
     rules: Annotated[list[Path] | None, _shared("A Python file of pattern rules, which is run.", metavar="FILE")] = None
+    passes: Annotated[
+        list[Path] | None, _shared("A Python file whose `passes` is a list of passes, which is run.", metavar="FILE")
+    ] = None
     quant_config: Annotated[
         str | None, _shared("An optimum-habana FP8 file. Default: $QUANT_CONFIG.", metavar="FILE")
     ] = None
 
-    def load_plan(self) -> Plan:
+    def load_plan(self) -> "Plan":
+        from attnrewrite.passes.fp8 import Fp8
+        from attnrewrite.planning import Plan
+
         plan = Plan.load(self.plan)
         if quant_config := self.quant_config or os.environ.get("QUANT_CONFIG"):
             fp8 = plan.fp8 or Fp8()
@@ -83,14 +91,23 @@ class Source:
 
         rules = []
         for path in self.rules or ():
-            try:
-                names = runpy.run_path(str(path))
-            except Exception as error:
-                raise InputError(f"cannot run the rules file {path}: {type(error).__name__}: {error}") from None
+            names = _run(path, "rules")
             if not (found := [value for value in names.values() if isinstance(value, Rule)]):
                 raise InputError(f"{path} defines no rule. Decorate a function with attnrewrite.patterns.rule.")
             rules += found
         return rules
+
+    def load_passes(self) -> list["Pass"]:
+        from attnrewrite.passes.pipeline import checked_passes
+
+        passes = []
+        for path in self.passes or ():
+            if "passes" not in (names := _run(path, "passes")):
+                raise InputError(
+                    f"{path} defines no `passes`. End it with a line such as passes = [MaskMod(function)]."
+                )
+            passes += checked_passes(names["passes"])
+        return passes
 
     def checkpoint(self) -> "Checkpoint":
         from attnrewrite.hf.loading import Checkpoint, quiet_transformers
@@ -121,27 +138,29 @@ class Source:
         return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
 
     def prepare(
-        self, plan: Plan, model: "torch.nn.Module | None" = None, to_verify: bool = False
+        self, plan: "Plan", model: "torch.nn.Module | None" = None, to_verify: bool = False
     ) -> tuple["Planned", "Backend"]:
         from attnrewrite import ranks
         from attnrewrite.backends import load_backend
         from attnrewrite.compiler import prepare, prepare_shard
 
         # These fail before the weights are read.
-        rules, device = self.load_rules(), self.torch_device()
+        rules = self.load_rules()
+        passes = self.load_passes()
+        device = self.torch_device()
         load_backend(plan.backend, device)
         ranks.check_world(plan.parallel.tensor)
         if model is None and plan.parallel.tensor > 1 and not self.load_in_4bit:
             skeleton = self.checkpoint().weightless_model(self.torch_dtype())
-            planned, backend = prepare_shard(skeleton, self.load_model, device, plan, rules)
+            planned, backend = prepare_shard(skeleton, self.load_model, device, plan, rules, passes)
         else:
             model = self.load_model() if model is None else model
             with stderr.status("Compiling"):
-                planned, backend = prepare(model, plan, rules, to_verify)
+                planned, backend = prepare(model, plan, rules, passes, to_verify)
         return planned, backend
 
     def compile(
-        self, plan: Plan | None = None, model: "torch.nn.Module | None" = None, to_verify: bool = False
+        self, plan: "Plan | None" = None, model: "torch.nn.Module | None" = None, to_verify: bool = False
     ) -> "CompiledModel":
         from attnrewrite.model import CompiledModel
 
@@ -149,6 +168,14 @@ class Source:
         for text in fast.report.notes:
             note(text)
         return fast
+
+
+def _run(path: Path, content: str) -> dict[str, Any]:
+    """The names that a Python file defines."""
+    try:
+        return runpy.run_path(str(path))
+    except Exception as error:
+        raise InputError(f"cannot run the {content} file {path}: {type(error).__name__}: {error}") from None
 
 
 def with_source(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,6 @@ from attnrewrite.cli.options import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import check_writable
 from attnrewrite.limits import MOST_COMPARED_TOKENS
-from attnrewrite.plan import PLAN_FILE
 
 
 def search(
@@ -30,6 +29,9 @@ def search(
         raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
     if out.suffix.lower() != ".json":
         raise InputError(f"--out is {out}; plans are written as JSON, so end the name in .json")
+
+    from attnrewrite.planning import PLAN_FILE
+
     check_writable(out, unlike=text, kind=PLAN_FILE)
 
     from attnrewrite.search.spans import SINKS, check_budget, search
@@ -37,7 +39,9 @@ def search(
     check_budget(length, budget)
     tokenizer, model = source.load_tokenizer(), source.load_model()
     with progress() as update:
-        found = search(model, content, length, budget, base, tokenizer, source.load_rules(), update)
+        found = search(
+            model, content, length, budget, base, tokenizer, source.load_rules(), update, source.load_passes()
+        )
     found.plan.save(out)
 
     stdout.print(f"Spans by layer and KV head, beside {SINKS} sinks", style="bold")

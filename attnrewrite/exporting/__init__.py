@@ -13,7 +13,7 @@ from attnrewrite.exporting.steps import check_folder, plan_to_check, plan_to_exp
 from attnrewrite.files import PathLike
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.plan import Plan, PlanLike
+from attnrewrite.planning import Plan, PlanLike
 
 __all__ = ["ExportMismatch", "check_export", "export"]
 

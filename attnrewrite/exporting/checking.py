@@ -159,7 +159,7 @@ def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tu
     live = expected.masked_fill(expected == floor, torch.nan)
     spread = (live - live.nanmean(-1, keepdim=True)).nan_to_num().norm(dim=-1)
     errors = (got - expected).norm(dim=-1) / spread.clamp(min=1e-6)
-    has_fp8 = "fp8" in engine_of(fast).planned.stages
+    has_fp8 = engine_of(fast).planned.rounds
     if fast.dtype.itemsize >= 4 and not has_fp8:
         yield "largest error", float(errors.max()), _FLOAT32_ERROR
         return

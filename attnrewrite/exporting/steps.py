@@ -22,7 +22,7 @@ from attnrewrite.hf.text import message
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 from attnrewrite.model import CompiledModel, engine_of
-from attnrewrite.plan import Plan
+from attnrewrite.planning import Plan
 from attnrewrite.tracing_lock import TRACING
 
 

@@ -8,12 +8,23 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir.nodes import TOKENS, Varies, aten, dtype_of, grows, shape_of, size_at, token_axes, value_of
+from attnrewrite.ir.nodes import (
+    TOKENS,
+    Varies,
+    ancestors,
+    aten,
+    dtype_of,
+    grows,
+    shape_of,
+    size_at,
+    token_axes,
+    value_of,
+)
 from attnrewrite.ir.program import Program, varies_from_inputs
 
 
 class Editor:
-    """Inserts nodes just before `anchor`, as part of the anchor's module."""
+    """Inserts nodes as part of the anchor's module: just before `anchor`, or else just after what they read."""
 
     def __init__(self, program: Program, anchor: Node) -> None:
         self.program = program
@@ -29,6 +40,8 @@ class Editor:
         graph = self.program.graph
         with graph.inserting_before(self.anchor):
             node = graph.call_function(op, args, kwargs)
+        if (latest := max(node.all_input_nodes, default=node)) > node:
+            latest.append(node)
         node.meta.update(val=value, varies=varies_from_inputs(node), module=self.anchor.meta.get("module", ""))
         return node
 
@@ -92,5 +105,6 @@ class Editor:
         return self.cast(self.reshape(node, shape_of(model)), dtype_of(model))
 
     def replace(self, replacement: Node) -> None:
-        """Give the anchor's users `replacement` instead."""
-        self.anchor.replace_all_uses_with(replacement, lambda user: user is not replacement)
+        """Give the anchor's users `replacement` instead, except those that it is itself made from."""
+        own = ancestors([replacement], stop=lambda node: node <= self.anchor)
+        self.anchor.replace_all_uses_with(replacement, lambda user: user not in own)

@@ -123,6 +123,11 @@ class Expr:
     def __repr__(self) -> str:
         return _text(self, depth=8)
 
+    @property
+    def brief(self) -> str:
+        """Its text if that fits in a table's cell, and otherwise nothing."""
+        return text if len(text := repr(self)) <= 48 else ""
+
     def __reduce__(self) -> Any:
         return _intern, (self.op, self.kind, self.args, self.value)
 

@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Varies, ancestors, aten, varies
+from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, varies
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.torch_private import ASSERT
 
@@ -64,11 +64,17 @@ class Program:
     notes: list[str] = field(default_factory=list)
     consulted: tuple[torch.Tensor, ...] = ()
     """Weights from whose values something was concluded, so that the graph cannot follow a change to them."""
+    rules: tuple[str, ...] = ()
+    """The name of the rule that found each layer."""
+    parts: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
+    """For each attribute that is one rank's share of a weight: the axis that was cut, and the indices kept."""
 
     def copy(self) -> "Program":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return replace(self, graph=graph, attributes=dict(self.attributes), notes=list(self.notes))
+        return replace(
+            self, graph=graph, attributes=dict(self.attributes), notes=list(self.notes), parts=dict(self.parts)
+        )
 
     def module(self) -> fx.GraphModule:
         return fx.GraphModule(self.attributes, self.copy().graph, "Planned")
@@ -78,6 +84,21 @@ class Program:
 
     def attentions(self) -> list[Node]:
         return self.calls(ops.attention)
+
+    def layers_in_order(self) -> list[int]:
+        """The layer of each attention op."""
+        return [ops.spec_of(node).layer for node in self.attentions()]
+
+    def new_tokens(self) -> dict[Node, Node]:
+        """For each store, the node that a step appends to it."""
+        appends: list[Any] = [node.args for node in self.calls(ops.append)]
+        return {store: new for stores, tokens, *_ in appends for store, new in zip(stores, tokens, strict=True)}
+
+    def counters(self) -> list[str]:
+        """The attributes that a run of the graph writes into."""
+        calls = (node for node in self.graph.nodes if node.target in ops.TRAITS)
+        written = (getattr(Operands(node), name) for node in calls for name in ops.TRAITS[node.target].writes)
+        return list(dict.fromkeys(str(x.target) for x in written if isinstance(x, Node) and x.op == "get_attr"))
 
     def input(self, name: str) -> Node:
         found: Node = self.graph.find_nodes(op="placeholder", target=name)[0]

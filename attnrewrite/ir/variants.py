@@ -46,7 +46,7 @@ class Familiar:
         tables = [x.value.values.tolist() for x in steps(score) if x.op == "lookup" and x.args[0] is H]
         scores = (
             replace(found, softcap=softcap, slopes=tuple(slopes), rounded_slopes_gain=gain)
-            for softcap in (None, *factors)
+            for softcap in (None, 1.0, *factors)
             for slopes in ([], *tables, *([factor] * heads for factor in factors))
             for gain in ((None, 1.0, *factors) if slopes else (None,))
         )

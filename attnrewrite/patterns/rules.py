@@ -68,15 +68,24 @@ class Miss:
     """The whole pattern matched, and then the rule said no."""
 
 
-def apply_rules(program: Program, rules: Iterable[Rule]) -> None:
-    """Run each rule over the graph in turn. A node where one came close keeps the misses in `meta["misses"]`."""
+def apply_rules(program: Program, rules: Iterable[Rule]) -> int:
+    """Run each rule over the graph in turn, and count the rewrites. Misses stay on nodes until `forget_matching`."""
+    rewrites = 0
     for current in rules:
         memo: dict[Any, Any] = {}
         candidates = [node for node in program.graph.nodes if _can_be_root(node)]
         outcomes = [_apply(program, current, node, memo) for node in candidates]
         if any(outcomes):
             simplify(program)
+        rewrites += sum(outcomes)
     program.prune()
+    return rewrites
+
+
+def forget_matching(program: Program) -> tuple[dict[Node, str], list[Miss]]:
+    """Take out of the graph what `apply_rules` noted in it: the rule that made each node, and the misses."""
+    made = {node: node.meta.pop("rule") for node in program.graph.nodes if "rule" in node.meta}
+    return made, [miss for node in program.graph.nodes for miss in node.meta.pop("misses", ())]
 
 
 def _can_be_root(node: Node) -> bool:

@@ -1,7 +1,9 @@
 """What is FP8 in each layer, and with which scales."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,8 +11,6 @@ from torch import nn
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir.reference import SMALLEST_SCALE
-from attnrewrite.passes.fp8 import LayerFp8
-from attnrewrite.plan import Fp8
 from attnrewrite.plan.calibration import Magnitudes, load_calibration
 from attnrewrite.plan.quant_config import FUSED, OPS, QuantConfig
 
@@ -18,7 +18,29 @@ _HEADROOM = 2.0
 """FP8 is a floating-point format, so room for values beyond those of the calibration text costs almost no precision."""
 
 
-def from_plan(fp8: Fp8, model: nn.Module, layers: Sequence[Layer], fp8_max: float) -> list[LayerFp8]:
+@dataclass(frozen=True)
+class LayerFp8:
+    """What is FP8 in one layer. Scales have one entry a query head; without them, each token gets its own."""
+
+    k_cache: bool = True
+    v_cache: bool = True
+    matmul_qk: bool = False
+    matmul_av: bool = False
+    q_scales: tuple[float, ...] = ()
+    k_scales: tuple[float, ...] = ()
+    v_scales: tuple[float, ...] = ()
+    probability_scales: tuple[float, ...] = ()
+
+
+class Wishes(NamedTuple):
+    """The plan's keys `fp8.kv`, `fp8.attention` and `fp8.scales`."""
+
+    kv: bool | None
+    attention: bool | None
+    scales: str | None
+
+
+def from_plan(fp8: Wishes, model: nn.Module, layers: Sequence[Layer], fp8_max: float) -> list[LayerFp8]:
     kv, attention = fp8.kv is not False, bool(fp8.attention)
     ops = {op: kv if kind == "KVCache" else attention for op, kind in OPS.items()}
     if fp8.scales in (None, "dynamic"):
@@ -32,7 +54,7 @@ def from_plan(fp8: Fp8, model: nn.Module, layers: Sequence[Layer], fp8_max: floa
 
 
 def from_quant_config(
-    config: QuantConfig, fp8: Fp8, model: nn.Module, layers: Sequence[Layer], fp8_max: float
+    config: QuantConfig, fp8: Wishes, model: nn.Module, layers: Sequence[Layer], fp8_max: float
 ) -> list[LayerFp8]:
     _check_setting(config, layers[0].dtype, fp8_max)
     chosen = [_admitted(config, layer.module, fp8.attention) for layer in layers]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,6 @@ from attnrewrite.errors import PlanError
 from attnrewrite.files import read_json, read_text
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
-from attnrewrite.plan import Window
 
 Spans = tuple[tuple[int, ...], ...]
 
@@ -20,17 +19,27 @@ _MOA_BLOCK = 64
 _DUO_GATES = "full_attention_heads.tsv"
 
 
-def resolve_spans(window: Window, layers: Sequence[Layer]) -> tuple[Spans, int]:
+class SpanFile(NamedTuple):
+    """The plan's keys `window.file`, `window.sinks`, `window.length` and `window.sparsity`."""
+
+    file: str
+    sinks: int | None
+    length: int | None
+    sparsity: float | None
+
+
+def read_spans(window: SpanFile, layers: Sequence[Layer]) -> tuple[Spans, int]:
     """The spans and the number of sinks."""
-    if window.file is None:
-        source, sinks, sizes = "window.size", window.sinks or 0, window.size
-    else:
-        path = Path(window.file).expanduser()
-        if not path.exists():
-            raise PlanError(f"window.file {path} does not exist")
-        is_duo = path.is_dir() or path.name == _DUO_GATES
-        sizes, sinks = _duo(path if path.is_dir() else path.parent, window) if is_duo else _moa(path, window)
-        source = str(path)
+    path = Path(window.file).expanduser()
+    if not path.exists():
+        raise PlanError(f"window.file {path} does not exist")
+    is_duo = path.is_dir() or path.name == _DUO_GATES
+    sizes, sinks = _duo(path if path.is_dir() else path.parent, window) if is_duo else _moa(path, window)
+    return spans_by_head(sizes, layers, str(path)), sinks
+
+
+def spans_by_head(sizes: Any, layers: Sequence[Layer], source: str) -> Spans:
+    """`sizes` is one size, or a list with a size or a list of sizes for each layer."""
     by_layer: Any = sizes if isinstance(sizes, list | tuple) else [sizes] * len(layers)
     if len(by_layer) != len(layers):
         raise PlanError(f"{source} has {len(by_layer)} layers and the model {len(layers)}; give one entry a layer")
@@ -44,7 +53,7 @@ def resolve_spans(window: Window, layers: Sequence[Layer]) -> tuple[Spans, int]:
             )
         repeats = layer.spec.heads // len(heads)
         spans.append(tuple(FULL if size == "full" else int(size) for size in heads for _ in range(repeats)))
-    return tuple(spans), sinks
+    return tuple(spans)
 
 
 def moa_span(alpha: float, beta: float, length: int) -> int:
@@ -52,7 +61,7 @@ def moa_span(alpha: float, beta: float, length: int) -> int:
     return _MOA_BLOCK * math.ceil(int(max(min(alpha + beta * length, length), 2 * _MOA_BLOCK)) / _MOA_BLOCK)
 
 
-def _moa(path: Path, window: Window) -> tuple[Any, int]:
+def _moa(path: Path, window: SpanFile) -> tuple[Any, int]:
     content = read_json(path, "the MoA plan", PlanError)
     if window.length is None or window.sparsity is not None:
         raise PlanError(
@@ -69,7 +78,7 @@ def _moa(path: Path, window: Window) -> tuple[Any, int]:
     ], _MOA_BLOCK
 
 
-def _duo(folder: Path, window: Window) -> tuple[Any, int]:
+def _duo(folder: Path, window: SpanFile) -> tuple[Any, int]:
     """DuoAttention (Xiao et al., arXiv 2410.10819). It breaks ties between gates at random; we keep them all full."""
     if window.sparsity is None or window.length is not None:
         raise PlanError("a DuoAttention folder takes window.sparsity, the share of streaming heads, and no length")

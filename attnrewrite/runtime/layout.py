@@ -12,7 +12,7 @@ from torch import Tensor
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Store
 from attnrewrite.ir.specs import FULL, ring_slots
-from attnrewrite.plan import Buckets
+from attnrewrite.passes.buckets import Buckets
 
 Tensors = tuple[Tensor, ...]
 

@@ -1,7 +1,7 @@
-"""What decides the contents of a cache: the weights, what attention computes, and the plan's window and FP8 settings.
+"""What decides the contents of a cache: the weights, what attention computes, and each pass's fingerprint.
 
 The backend, buckets and fusion do not. Everything is spelled out here, so that saved files survive a change to the
-fields of a spec or a pass.
+fields of a spec.
 """
 
 import hashlib
@@ -14,9 +14,8 @@ from torch import Tensor
 
 from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
 from attnrewrite.ir import ops
-from attnrewrite.passes.fp8 import Quantize
-from attnrewrite.passes.parallel import Shard
-from attnrewrite.passes.window import SlideWindow
+from attnrewrite.ir.expressions import to_json
+from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.imprint import first_difference, take_imprint
 from attnrewrite.runtime.watch import Watch
@@ -29,15 +28,17 @@ _ATTENTION = {
     "softcap": "cap on the scores",
     "slopes": "ALiBi",
     "rounded_slopes_gain": "ALiBi",
+    "expressions": "mask or bias",
 }
 """What a few tokens need not show."""
+_PLACED_FINGERPRINTS = ("window", "fp8", "parallel")
+"""The file format gives these passes a place each. The fingerprints of all others follow, with their names."""
 
 
 class Owner:
-    def __init__(self, planned: Planned, watch: Watch, fp8_max: float, known_ids: int) -> None:
+    def __init__(self, planned: Planned, watch: Watch, known_ids: int) -> None:
         self.planned = planned
         self.watch = watch
-        self.fp8_max = fp8_max
         self.known_ids = known_ids
         self.name = model_name(planned.model)
         self._weights = WeightsDigest(planned.model)
@@ -47,16 +48,13 @@ class Owner:
 
     def plan_digests(self, version: int) -> list[str]:
         """Those that a file of this version may hold. Version 1 held a length where later ones hold an imprint."""
-        passes = self.planned.passes
-        window = [[p.spans, p.sinks, p.cache_positions] for p in passes if isinstance(p, SlideWindow)]
-        layers = (layer for p in passes if isinstance(p, Quantize) for layer in p.layers)
-        fp8 = [[x.k_cache, x.v_cache, x.matmul_qk, x.matmul_av, x.q_scales, x.k_scales, x.v_scales] for x in layers]
-        fp8 += [[self.fp8_max]] if fp8 else []
-        shard = [[p.ranks, p.rank] for p in passes if isinstance(p, Shard)]
+        found = [(current.name, current.fingerprint()) for current in self.planned.passes]
+        window, fp8, shard = (dict(found).get(name, []) for name in _PLACED_FINGERPRINTS)
+        others = [pair for pair in found if pair[0] not in _PLACED_FINGERPRINTS and pair[1] is not None]
         # Version 1 also fixed the length for a table that grows with use, which changes no key.
         horizons = (self.planned.horizon, self.planned.horizon or self.planned.wanted_length)
         plans = [[window, fp8, horizon, shard] for horizon in horizons] if version == 1 else [[window, fp8, shard]]
-        return [hashlib.sha256(json.dumps(plan).encode()).hexdigest() for plan in plans]
+        return [hashlib.sha256(json.dumps(plan + others).encode()).hexdigest() for plan in plans]
 
     def attention(self) -> list[dict[str, Any]]:
         return [
@@ -68,6 +66,7 @@ class Owner:
                 "softcap": spec.familiar.softcap,
                 "slopes": spec.familiar.slopes,
                 "rounded_slopes_gain": spec.familiar.rounded_slopes_gain,
+                "expressions": None if spec.is_familiar else _digest_of_expressions(spec),
             }
             for spec in (layer.spec for layer in self.planned.layers)
         ]
@@ -91,7 +90,7 @@ class Owner:
             return "it has another number of layers"
         for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
             for field, words in _ATTENTION.items():
-                if not _close(theirs[field], ours[field]):
+                if not _close(theirs.get(field), ours[field]):
                     return f"layer {index} has another {words}"
         return None
 
@@ -105,9 +104,13 @@ class Owner:
         return None
 
 
+def _digest_of_expressions(spec: AttentionSpec) -> str:
+    return hashlib.sha256(json.dumps([to_json(spec.mask), to_json(spec.score)]).encode()).hexdigest()
+
+
 def _close(saved: Any, own: Any) -> bool:
     if isinstance(own, tuple):
-        return len(saved) == len(own) and all(map(_close, saved, own))
+        return saved is not None and len(saved) == len(own) and all(map(_close, saved, own))
     if isinstance(own, float) and isinstance(saved, float):
         return math.isclose(saved, own, rel_tol=1e-5)
     return bool(saved == own)

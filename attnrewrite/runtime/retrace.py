@@ -14,6 +14,7 @@ from attnrewrite.capture.twin import plain_logits
 from attnrewrite.capture.untouched import trial_twin
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
+from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.snapshot import Held, Snapshot
 
@@ -45,7 +46,7 @@ def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
     needed = planned.horizon or planned.found.limit.tokens
     if new.limit.tokens < needed:
         return None
-    comparison = Comparison(planned.stages["rules"], new, _positions(needed), same_module)
+    comparison = Comparison(planned.stages[FIRST_STAGE], new, _positions(needed), same_module)
     return comparison.fixed if comparison.agrees() else None
 
 

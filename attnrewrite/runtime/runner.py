@@ -10,7 +10,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.limits import MOST_ROWS, check_count
-from attnrewrite.plan import Buckets
+from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.uncounted import check_absent

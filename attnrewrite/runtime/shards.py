@@ -11,6 +11,7 @@ from torch.nn.modules import module as registry
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite import ranks
+from attnrewrite.analysis.sharding import Part
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
 from attnrewrite.planner import Planned
@@ -19,7 +20,7 @@ from attnrewrite.torch_private import tree_map_only
 
 def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:
     """Call `load`, cutting each weight down as it arrives, so that the whole model is never held."""
-    parts = {str(node.target): node.meta["part"] for node in planned.program.graph.nodes if "part" in node.meta}
+    parts = _parts(planned.program)
     places: dict[int, tuple[nn.Module, str]] = {}
 
     def path_of(module: nn.Module, name: str) -> str:
@@ -42,6 +43,10 @@ def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:
         return load()
 
 
+def _parts(program: Program) -> dict[str, Part]:
+    return {name: Part(*part) for name, part in program.parts.items() if name in program.attributes}
+
+
 def adopt_buffers(skeleton: nn.Module, loaded: nn.Module) -> bool:
     """Copy in the buffers that the checkpoint set. If there were any, what was proved from the old ones is void."""
     changed = False
@@ -61,7 +66,8 @@ def bind(program: Program, loaded: nn.Module, device: torch.device) -> Program:
             blank = program.attributes[node.target]
             tensor = tensors[node.target] if blank.is_meta else blank.to(device)
             # A weight that the loader set by another road arrives whole.
-            program.attributes[node.target] = tensor if tensor.shape == blank.shape else take(tensor, node.meta["part"])
+            is_cut = tensor.shape == blank.shape
+            program.attributes[node.target] = tensor if is_cut else take(tensor, Part(*program.parts[node.target]))
     program.device = device
     return program
 
@@ -72,9 +78,9 @@ class WholeWeights(TorchFunctionMode):
     def __init__(self, program: Program, skeleton: nn.Module) -> None:
         super().__init__()
         self.shards = {
-            id(program.attributes[node.target]): (node.meta["part"], skeleton.get_parameter(node.target).shape)
-            for node in program.graph.nodes
-            if "part" in node.meta and isinstance(program.attributes[node.target], nn.Parameter)
+            id(program.attributes[name]): (part, skeleton.get_parameter(name).shape)
+            for name, part in _parts(program).items()
+            if isinstance(program.attributes[name], nn.Parameter)
         }
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

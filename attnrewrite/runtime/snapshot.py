@@ -54,6 +54,11 @@ class Held:
     def has_its_values(self) -> bool:
         return self.summary is None or torch.equal(tensor_summary(self.tensor), self.summary)
 
+    def has_changed(self, thorough: bool) -> bool:
+        """Unless `thorough`, the values are read only after a write that torch has counted."""
+        now = Held.of(self.tensor, with_values=False)
+        return (thorough or (now.version, now.address) != (self.version, self.address)) and not self.has_its_values()
+
     def has_the_values_of(self, other: "Held") -> bool:
         return self.summary is not None and other.summary is not None and torch.equal(self.summary, other.summary)
 

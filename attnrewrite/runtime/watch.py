@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
+from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
 from attnrewrite.runtime.snapshot import MISSING, Held, Path, Snapshot
@@ -36,16 +37,23 @@ class Watch:
         running = planned.program.attributes.values()
         modules = [inner for value in running if isinstance(value, nn.Module) for inner in value.modules()]
         weights = [*running, *(weight for module in modules for weight in module.parameters(recurse=False))]
-        traced = planned.stages["rules"]
+        traced = planned.stages[FIRST_STAGE]
         consulted = set(map(id, traced.consulted))
         weights = [weight for weight in weights if isinstance(weight, nn.Parameter) and id(weight) not in consulted]
         self._followed = {id(value) for value in (*modules, *weights)}
         self._stale = _addresses([*traced.attributes.values(), *traced.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
         self._snapshot = Snapshot(planned.model, self._followed)
+        self._of_passes = [(step.name, Held.of(x, with_values=True)) for step in planned.passes for x in step.tensors]
 
     def check(self, thorough: bool = True) -> None:
         """Raise unless the compiled model still computes what the original does."""
+        for name, held in self._of_passes:
+            if held.has_changed(thorough):
+                raise ModelChanged(
+                    f"a tensor of shape {list(held.form[2])} that the pass {name} reads has changed since the model "
+                    f"was compiled, and the graph holds its old values. {_UNDO}"
+                )
         if not self._snapshot.is_current(thorough):
             with TRACING, torch.no_grad():
                 self._catch_up()

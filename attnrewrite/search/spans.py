@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.errors import InputError
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
-from attnrewrite.passes.gqa import ShareHeads
-from attnrewrite.passes.window import SlideWindow
+from attnrewrite.passes import Pass, Phase
+from attnrewrite.passes.buckets import Buckets
+from attnrewrite.passes.pipeline import apply_passes
+from attnrewrite.passes.window import SlideWindow, Window
 from attnrewrite.patterns import Rule
-from attnrewrite.plan import Buckets, Plan, Window
-from attnrewrite.planner import EXACT_PASSES, apply_passes, plan_model
+from attnrewrite.planner import plan_model
+from attnrewrite.planning import Plan
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.search.profile import Probe, Profiler
 from attnrewrite.selfcheck import SelfCheck
@@ -62,6 +65,7 @@ def search(
     tokenizer: Any = None,
     rules: Sequence[Rule] = (),
     progress: Progress = no_progress,
+    passes: Sequence[Pass] = (),
 ) -> Search:
     """`budget` is the share of the dense cache at `length` tokens. The result is `base` with the window found."""
     check_is_runnable(model)
@@ -72,11 +76,13 @@ def search(
             f"the text has {len(ids):,} tokens; a search at this length needs {2 * length:,}, as part is held out"
         )
     split = len(ids) - max(length, len(ids) // 4)
-    trial = _Trial(model, base, rules, length)
+    trial = _Trial(model, base, rules, passes, length)
     probes = _probes(ids[:split], length, _PROFILE_PROBES + _CHOICE_PROBES)
 
     candidates = _candidates(length)
-    profiler = Profiler(apply_passes(trial.found, [ShareHeads()]), candidates, SINKS)
+    profiler = Profiler(
+        apply_passes(trial.found, [x for x in trial.passes if x.phase < Phase.CACHE]), candidates, SINKS
+    )
     generator = torch.Generator().manual_seed(0)
     for done, probe in enumerate(probes[:_PROFILE_PROBES], start=1):
         progress("Profiling heads", done - 1, _PROFILE_PROBES)
@@ -163,8 +169,11 @@ def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
 class _Trial:
     """Runs the model under a choice of spans, through the passes and the backend that `compile` would use."""
 
-    def __init__(self, model: nn.Module, base: Plan, rules: Sequence[Rule], length: int) -> None:
-        planned = plan_model(model, Plan(), all_rules(rules))
+    def __init__(
+        self, model: nn.Module, base: Plan, rules: Sequence[Rule], passes: Sequence[Pass], length: int
+    ) -> None:
+        planned = plan_model(model, Plan(), all_rules(rules), passes=passes)
+        self.passes = planned.passes
         SelfCheck(planned).run()
         self.found, self.layers, self.length = planned.found, planned.layers, length
         self.backend = load_backend(base.backend, self.found.device)
@@ -173,6 +182,11 @@ class _Trial:
         self.dense.layout.check_fits(length)
         # Profiling holds float32 logits, their softmax and their gradient.
         self.dense.layout.check_memory(3 * length * self.dense.vocabulary * 4, length, 1)
+
+    @cached_property
+    def _by_distance(self) -> bool:
+        earlier = [current for current in self.passes if current.phase < Phase.WINDOW]
+        return not why_positions_are_absolute(apply_passes(self.found, earlier), self.length)
 
     def bytes(self, index: int, span: int) -> int:
         spec = self.layers[index].spec
@@ -184,18 +198,14 @@ class _Trial:
         return tuple(tuple(next(remaining) for _ in range(layer.kv_heads)) for layer in self.layers)
 
     def _runner_for(self, choice: Choice | None) -> Runner:
-        passes = list(EXACT_PASSES)
+        passes = list(self.passes)
         if choice:
             groups = [layer.spec.heads // layer.kv_heads for layer in self.layers]
             spans = tuple(
                 tuple(span for span in heads for _ in range(group)) for heads, group in zip(choice, groups, strict=True)
             )
             uniform = len({span for heads in spans for span in heads}) == 1
-            passes.append(
-                SlideWindow(
-                    spans, SINKS, cache_positions=uniform and not why_positions_are_absolute(self.found, self.length)
-                )
-            )
+            passes.append(SlideWindow(spans, SINKS, cache_positions=uniform and self._by_distance))
         return Runner(apply_passes(self.found, passes), self.backend, Buckets(size=_SLOT_STEP))
 
     def score(self, choices: Sequence[Choice], probes: Sequence[Probe], stage: str, progress: Progress) -> list[Score]:

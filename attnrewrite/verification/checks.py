@@ -16,8 +16,9 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel, engine_of
+from attnrewrite.passes import Pass
 from attnrewrite.patterns import Rule
-from attnrewrite.plan import Plan, PlanLike
+from attnrewrite.planning import Plan, PlanLike
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.selfcheck import original_logits, random_ids
 from attnrewrite.verification.quality import Quality, compare, divergences
@@ -117,6 +118,7 @@ def verify(
     tokenizer: Any = None,
     length: int | None = None,
     rules: Sequence[Rule] = (),
+    passes: Sequence[Pass] = (),
     progress: Progress = no_progress,
 ) -> Verification:
     """Compile `model` and check the result. The cost is taken on `length` tokens of `text`: by default 1,024 tokens,
@@ -124,7 +126,7 @@ def verify(
     """
     if length is not None:
         length = check_count("length", length, MOST_COMPARED_TOKENS)
-    fast = CompiledModel(*prepare(model, Plan.load(plan), rules, to_verify=True))
+    fast = CompiledModel(*prepare(model, Plan.load(plan), rules, passes, to_verify=True))
     return verify_compiled(fast, text, tokenizer, length, progress)
 
 
@@ -139,7 +141,7 @@ def verify_compiled(
     windows = {
         spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL
     }
-    wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.window else 0), _LONGEST_RUN)
+    wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.kept_tokens < FULL else 0), _LONGEST_RUN)
     wanted = min(wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.horizon is None else FULL)
     tokenizer = tokenizer or tokenizer_on_disk(planned.model)
     if text is None and tokenizer is None:
@@ -208,7 +210,7 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
     kl = float(divergences(logits[0], logits[1]).nan_to_num(torch.inf, torch.inf).mean())
     progress("Checking the lowering", len(runners) * len(cuts), len(runners) * len(cuts))
 
-    fp8 = "fp8" in planned.stages
+    fp8 = planned.rounds
     allowed = _LAYER_TOLERANCE[fast.dtype] + fp8 * _FP8_LAYER_TOLERANCE
     allowed_kl = _KL_TOLERANCE[fast.dtype] + fp8 * _FP8_KL_TOLERANCE
     errors = [(tap.spec.layer, tap.errors()) for tap in taps]

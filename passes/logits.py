@@ -9,15 +9,17 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, descendants, is_tensor, shape_of, token_axes, varies
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass
+from attnrewrite.passes.base import Phase, Silent
 
 
 @dataclass(frozen=True)
-class SelectRows(Pass):
-    """Adds the input `keep`, the indices of the packed tokens whose logits are wanted."""
+class SelectLogits(Silent, name="rows", phase=Phase.LOGITS):
+    """Adds the input `keep`, the indices of the packed tokens whose logits are wanted.
 
-    name = "rows"
-    follows = ("buckets",)
+    Reports of format version 1 know it by the name "rows".
+    """
+
+    exact = True
 
     def apply(self, program: Program) -> None:
         keep = Editor(program, program.logits).add_input("keep", [TOKENS], torch.int64, Varies.WITH_TOKENS)
@@ -38,7 +40,7 @@ def _earliest_cut(program: Program) -> tuple[set[Node], set[Node]]:
     while True:
         tail = {node for node in ancestors([program.logits], stop=before.__contains__) if _from_tokens(node)}
         cut = {used for node in tail for used in node.all_input_nodes if _from_tokens(used)} - tail
-        unfit = [user for node in cut if not _has_rows(node) for user in node.users if user in tail]
+        unfit = [user for node in cut if not _has_token_axis(node) for user in node.users if user in tail]
         if not unfit:
             return tail, cut if tail else {program.logits}
         before |= ancestors(unfit)
@@ -48,5 +50,5 @@ def _from_tokens(node: Node) -> bool:
     return node.op != "output" and varies(node) is Varies.WITH_TOKENS
 
 
-def _has_rows(node: Node) -> bool:
+def _has_token_axis(node: Node) -> bool:
     return is_tensor(node) and TOKENS in shape_of(node)

@@ -1,0 +1,115 @@
+"""The plan: what to do to a model's attention. docs/plans.md explains each key."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from attnrewrite.errors import PlanError
+from attnrewrite.files import FileKind, PathLike, read_json, read_text, write_json
+from attnrewrite.limits import MOST_SETTINGS_BYTES
+from attnrewrite.passes.base import SECTIONS, Section
+from attnrewrite.passes.buckets import Buckets
+from attnrewrite.passes.fp8 import Fp8
+from attnrewrite.passes.gqa import Gqa
+from attnrewrite.passes.parallel import Parallel
+from attnrewrite.passes.window import Window
+from attnrewrite.plan import keys
+from attnrewrite.plan.presets import PRESETS
+
+FORMAT_VERSION = 1
+BACKENDS = ("auto", "torch", "triton", "hpu")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sections may be given as dicts: `Plan(window={"size": 1020, "sinks": 4})`."""
+
+    backend: str = "auto"
+    fuse: bool = False
+    gqa: Gqa = Gqa()
+    window: Window | None = None
+    buckets: Buckets = Buckets()
+    fp8: Fp8 | None = None
+    parallel: Parallel = Parallel()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))
+        keys.flag("fuse", self.fuse)
+        for name, kind in SECTIONS.items():
+            object.__setattr__(self, name, _section(name, kind, getattr(self, name)))
+
+    @classmethod
+    def load(cls, source: "PlanLike") -> "Plan":
+        """From a Plan, a dict, a preset's name, the path of a TOML or JSON file, or None for the empty plan."""
+        if source is None or isinstance(source, Plan):
+            return source or cls()
+        if isinstance(source, Mapping):
+            given = dict(source)
+            if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise PlanError(f"the plan has format version {version!r}, and this release reads {FORMAT_VERSION}")
+            return cls(**keys.known(given, cls, ""))
+        if not isinstance(source, str | os.PathLike):
+            raise PlanError(f"a plan is a dict, a file's path or a preset's name, not {type(source).__name__}")
+        if isinstance(source, str) and source.lower() in PRESETS:
+            return cls.load(PRESETS[source.lower()])
+        return _read(Path(source))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        return dict(_plain(self))
+
+    def save(self, path: PathLike) -> None:
+        """Write the plan as JSON."""
+        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
+
+
+PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
+PLAN_FILE = FileKind("a plan in JSON", lambda path: bool(Plan.load(read_json(path, "the plan"))))
+
+
+def sections_of(plan: Plan) -> list[Section]:
+    return [section for name in SECTIONS if (section := getattr(plan, name)) is not None]
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if getattr(value, f.name) != f.default}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _section(name: str, kind: Any, given: Any) -> Any:
+    if given is None or (kind is Window and given == {}):
+        return getattr(Plan, name)
+    if isinstance(given, Mapping):
+        return kind(**keys.known(given, kind, f"{name}."))
+    if not isinstance(given, kind):
+        raise PlanError(f"{name} is {given!r}; it must be a section with keys such as {fields(kind)[0].name}")
+    return given
+
+
+def _read(path: Path) -> Plan:
+    if path.suffix.lower() == ".json":
+        given = read_json(path, "the plan", PlanError)
+    elif path.suffix.lower() == ".toml":
+        text = read_text(path, "the plan", PlanError, MOST_SETTINGS_BYTES)
+        try:
+            given = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:  # An integer of thousands of digits is a plain ValueError.
+            raise PlanError(f"the plan {path} is not valid TOML: {error}") from None
+    else:
+        raise PlanError(f"the plan {str(path)!r} is not a .toml or .json file, nor a preset ({', '.join(PRESETS)})")
+    plan = Plan.load(given)
+
+    def beside(name: str | None) -> str | None:
+        """Paths in a plan file start from its folder, unless they exist only from the working directory."""
+        if name in (None, "dynamic"):
+            return name
+        named = Path(str(name)).expanduser()
+        return name if named.exists() and not (path.parent / named).exists() else str(path.parent / named)
+
+    sections: list[Any] = sections_of(plan)
+    moved = {x.section: replace(x, **{key: beside(getattr(x, key)) for key in x.paths}) for x in sections}
+    return replace(plan, **moved)

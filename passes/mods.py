@@ -1,0 +1,145 @@
+"""Masks and score functions that users write, with the signatures of FlexAttention (Dong et al., arXiv 2412.05496)."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Self
+
+from torch import Tensor
+
+from attnrewrite.analysis.layers import Layer
+from attnrewrite.capture.functions import Traced, trace_mask, trace_score
+from attnrewrite.errors import PlanError
+from attnrewrite.ir import ops
+from attnrewrite.ir.domain import domain_of
+from attnrewrite.ir.expressions import FALSE, SCORE, Expr, K, Q, substitute, to_json
+from attnrewrite.ir.intervals import for_heads
+from attnrewrite.ir.pointwise import Inexpressible
+from attnrewrite.ir.program import SHORTEST, Limit, Program
+from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.limits import check_count
+from attnrewrite.passes.base import Pass, Phase, Planning
+from attnrewrite.tracing_lock import TRACING
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """A function as an expression, and the number of query heads in each layer that it applies to."""
+
+    function: Traced
+    heads: dict[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class _Mod(Pass):
+    function: Callable[..., Any]
+    layers: Sequence[int] | None = None
+    _traced: _Traced | None = field(default=None, repr=False, kw_only=True)
+
+    def for_model(self, planning: Planning) -> Self:
+        last = len(planning.layers) - 1
+        chosen = range(last + 1) if self.layers is None else self.layers
+        if not isinstance(chosen, list | tuple | range | set) or not chosen:
+            raise PlanError(f"{self._title} has layers={chosen!r}. Give a list of layers from 0 to {last}, or None.")
+        indices = sorted({check_count(f"a layer of {self._title}", x, last, 0, PlanError) for x in chosen})
+        try:
+            with TRACING:
+                function = self._trace()
+        except Inexpressible as error:
+            raise PlanError(f"{self._title} uses {error}. docs/passes.md lists what a function may use.") from error
+        except Exception as error:  # Its code can raise anything.
+            raise PlanError(f"{self._title} raised {type(error).__name__}: {error}") from error
+        heads = {index: planning.layers[index].spec.heads for index in indices}
+        return replace(self, _traced=_Traced(function, heads))
+
+    def apply(self, program: Program) -> None:
+        limit = cache(lambda seen, heads: self._limit_context(program, seen, heads))
+        for node in program.attentions():
+            spec = ops.spec_of(node)
+            if heads := self._found.heads.get(spec.layer):
+                limit(_seen(spec), heads)
+                ops.update_spec(node, **self._changes(spec, for_heads(self._found.function.result, heads)))
+
+    def _limit_context(self, program: Program, seen: Expr, heads: int) -> None:
+        """The context ends where torch would raise an error in the function, such as at the end of a table."""
+        for holds, problem in dict.fromkeys(self._found.function.conditions):
+            domain = domain_of(holds, seen, heads, program.limit.tokens, program.trial_length)
+            if domain.tokens < SHORTEST.tokens:
+                doubt = problem if domain.fails else f"cannot be shown to avoid this: it {problem}"
+                raise PlanError(
+                    f"{self._title} {doubt}, with {heads} query heads and {domain.tokens + 1} tokens. "
+                    "Check its tensors' sizes, or clamp the value."
+                )
+            if domain.fails:
+                program.limit = min(program.limit, Limit(domain.tokens, f"with more, {self._title} {problem}"))
+            elif domain.tokens < program.limit.tokens:
+                program.limit_to_trial(domain.tokens, f"whether {self._title} {problem}")
+
+    def report(self, layer: Layer) -> str:
+        if layer.spec.layer not in self._found.heads:
+            return ""
+        text = for_heads(self._found.function.result, layer.spec.heads).brief
+        return f"{self.name} {text or self._function_name}".rstrip()
+
+    def fingerprint(self) -> Any:
+        digest = hashlib.sha256(json.dumps(to_json(self._found.function.result)).encode()).hexdigest()
+        return [digest, list(self._found.heads)]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self._found.function.tensors)
+
+    @property
+    def _found(self) -> _Traced:
+        assert self._traced is not None, "for_model comes first"
+        return self._traced
+
+    @property
+    def _function_name(self) -> str:
+        name = str(getattr(self.function, "__name__", ""))
+        return name if name.isidentifier() else ""
+
+    @property
+    def _title(self) -> str:
+        return f"the {type(self).__name__} {self._function_name}".rstrip()
+
+    def _trace(self) -> Traced:
+        raise NotImplementedError
+
+    def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
+        raise NotImplementedError
+
+
+class MaskMod(_Mod, name="mask", phase=Phase.MASK):
+    """Hides each key for which `function(b, h, q, k)` is false, in `layers` or else in all of them.
+
+    It applies on top of causality, the model's mask and the plan's window. A query that sees no key gives zeros.
+    """
+
+    def _trace(self) -> Traced:
+        return trace_mask(self.function)
+
+    def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
+        return {"mask": spec.mask & own}
+
+
+class ScoreMod(_Mod, name="score", phase=Phase.SCORE):
+    """Puts `function(score, b, h, q, k)` in the place of each score, in `layers` or else in all of them.
+
+    The function gets the scaled, capped and biased score. What it returns for a hidden key is ignored.
+    """
+
+    def _trace(self) -> Traced:
+        return trace_score(self.function)
+
+    def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
+        return {"score": substitute(own, {SCORE: spec.score})}
+
+
+def _seen(spec: AttentionSpec) -> Expr:
+    """A mask of positions that shows at least the keys that the op's queries see."""
+    if not spec.spans:
+        return spec.mask
+    return spec.mask & ((max(spec.spans) > Q - K) | (spec.sinks > K if spec.sinks else FALSE))
