@@ -1,4 +1,4 @@
-"""Each op of an expression keeps torch's values in an exported file."""
+"""The portable backend follows the definition, and each op of an expression keeps its values in an exported file."""
 
 import math
 
@@ -6,15 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from attnrewrite.backends.portable import PortableBackend
 from attnrewrite.backends.portable.expressions import portable_formula
 from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.manifest import Interface, Port
 from attnrewrite.ir import expressions as ex
 from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup, where
 from attnrewrite.ir.formula import Formula
-
-pytest.importorskip("onnxscript")
-pytest.importorskip("onnxruntime")
+from tests.hard_variants import HARD_VARIANTS, check_variant
 
 INTEGERS = [0, 1, -1, 7, -7, 3, 2**24 + 1, -(2**24) - 3, 2**31 + 5, -(2**31) - 9, 2**32 - 1, 2**40 + 1, 2**53 + 1]
 ODD = [0.0, 1.0, -1.0, 0.3, -2.7, 1e-9, 1 + 2**-8, 1 + 3 * 2**-11, -30.0, 65520.0, math.inf, -math.inf, math.nan]
@@ -65,6 +64,8 @@ def ports(tensors):
 
 @pytest.mark.parametrize("format", ["onnx", "pt2"])
 def test_every_op_keeps_its_values(format, tmp_path):
+    pytest.importorskip("onnxscript")
+    pytest.importorskip("onnxruntime")
     assert {step.op for step in ex.steps(*CASES.values())} == set(ex.OPS)
     inputs = {
         "h": torch.arange(len(ODD))[:, None],
@@ -82,3 +83,12 @@ def test_every_op_keeps_its_values(format, tmp_path):
         error = 0 if op in EXACT else 4 * torch.finfo(wanted.dtype).eps
         near_zero = error if op in ("sin", "cos") else 0
         torch.testing.assert_close({name: outputs[name]}, {name: wanted}, rtol=error, atol=near_zero, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", HARD_VARIANTS)
+def test_hard_variants(name):
+    check_variant(name, PortableBackend())
+
+
+def test_a_query_that_sees_only_its_sink_logit():
+    check_variant("queries that see no key", PortableBackend(), sink_logits=torch.tensor([0.5, -1, 2, 0]))

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from attnrewrite.backends import load_backend
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
 from attnrewrite.devices import choose_device
+from tests.hard_variants import HARD_VARIANTS, check_variant
 from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
+from tests.single_layer import make_spec, single_layer
 from tests.tiny_models import tiny_model
 
 UNFUSED = "matmul and softmax for "
@@ -56,6 +59,29 @@ def test_alibi_stays_out_of_a_bfloat16_mask():
         logits, own = in_chunks(fast, ids, [60, 1, 1]), own_logits(model, ids)
         exact = own_logits(model.float(), ids)
         assert (logits - exact).norm() < 1.5 * (own - exact).norm()
+
+
+@pytest.mark.parametrize("name", HARD_VARIANTS)
+def test_hard_variants_match_and_any_bias_takes_habanas_kernel(name):
+    with gaudi() as card:
+        check_variant(name, load_backend("hpu", torch.device(DEVICE)), DEVICE)
+        if card:
+            assert bool(card.calls["sdpa"]) == ("scores" not in name)
+
+
+@pytest.mark.parametrize(
+    ("name", "lowering"),
+    [
+        ("a bias that hides", "FusedSDPA"),
+        ("a bias that is NaN for hidden keys", UNFUSED + "a bias, which a bfloat16 mask would round"),
+        ("clamped scores with gaps", UNFUSED + "a score function that is not a bias"),
+    ],
+)
+def test_the_report_gives_the_reason_for_any_score_function_in_bfloat16(card, name, lowering):
+    backend = load_backend("hpu", torch.device(DEVICE))
+    with mock.patch.object(backend, "lower") as lower:
+        single_layer(make_spec(**HARD_VARIANTS[name][0]), backend, torch.bfloat16, DEVICE)
+    assert [backend.describe(node) for node in lower.call_args.args[0].attentions()] == [lowering]
 
 
 def test_angles_stay_precise_without_float64():
