@@ -14,6 +14,8 @@ from attnrewrite.torch_private import overload_name, schema_of
 def remove_mutations(program: Program) -> None:
     if any(map(_mutates, program.graph.nodes)):
         _Rewriter(program).run()
+    for node in program.graph.nodes:  # In a pure graph it no longer matters which tensors share memory.
+        node.meta.pop("storage", None)
 
 
 def _mutates(node: Node) -> bool:
