@@ -65,7 +65,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 def without_values(kind: type[Subclass], dtype: torch.dtype) -> Subclass:
     """An instance of a tensor subclass that has no axes and no memory."""
-    return Tensor._make_wrapper_subclass(kind, (), dtype=dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(kind, (), dtype=dtype, device=torch.device("cpu"))
 
 
 def global_hooks(table: str) -> dict[int, Any]:
@@ -98,7 +98,7 @@ def traced_value(number: Any) -> Any:
 
 def shape_guards(traced: Any) -> list[tuple[Any, Any]]:
     """What the trace of a symbolic number or fake tensor assumed: each a formula, and a frame or torch's own words."""
-    shapes = (traced.fake_mode if isinstance(traced, Tensor) else traced.node).shape_env
+    shapes = (traced.node if isinstance(traced, torch.SymInt) else traced.fake_mode).shape_env
     return [(guard.expr, guard.sloc.framework_loc) for guard in shapes.guards]
 
 

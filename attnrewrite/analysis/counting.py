@@ -44,8 +44,8 @@ def _is_uniform(node: Node) -> bool:
     return all(is_pointwise(used) or op_name(used) in ("full", "expand", "reshape", "permute") for used in sources)
 
 
-def shorten_spare_rows(program: Program) -> None:
-    """Build `table(2 * length)[:length]` as `table(length)`. That its rows do not interact is checked after lifting."""
+def shorten_spare_entries(program: Program) -> None:
+    """Build `table(2 * length)[:length]` as `table(length)`. Lifting checks that its entries do not interact."""
 
     def shortened(node: Node, size: int) -> Node:
         if not is_tensor(node):
@@ -83,9 +83,9 @@ def from_positions(program: Program, node: Node, positions: Node) -> Node | None
     if name == "slice" and not token_axes(shape_of(operand(node))):
         first = arguments(node)["start"] or 0
         if isinstance(first, int) and first >= 0 and arguments(node)["step"] == 1:
-            rows = editor.emit(aten.add.Tensor, positions, first) if first else positions
-            return editor.emit(aten.index_select.default, operand(node), axes[0], rows)
-    if _reads_own_rows(program, node):
+            places = editor.emit(aten.add.Tensor, positions, first) if first else positions
+            return editor.emit(aten.index_select.default, operand(node), axes[0], places)
+    if _reads_own_entries(program, node):
         return editor.emit_known(
             value_of(node), aten.reshape.default, operand(node), editor.reshape_sizes(shape_of(node))
         )
@@ -105,8 +105,8 @@ def _index_of(node: Node) -> Node | None:
     return index if isinstance(index, Node) else None
 
 
-def _reads_own_rows(program: Program, node: Node) -> bool:
-    """Whether `node` looks positions up in a table that has just one row a token, as in cos[:length][positions]."""
+def _reads_own_entries(program: Program, node: Node) -> bool:
+    """Whether `node` looks positions up in a table that has just one entry a token, as in cos[:length][positions]."""
 
     def around_tokens(node: Node) -> list[tuple[int, int]]:
         shape = shape_of(node)
@@ -116,10 +116,10 @@ def _reads_own_rows(program: Program, node: Node) -> bool:
     if index is None or value_of(index).numel() != TOKENS or around_tokens(operand(node)) != around_tokens(node):
         return False
     last = program.limit.tokens - 1
-    row, lengths = exactly([0, 0, last]), exactly([1, last + 1, last + 1])
+    token, lengths = exactly([0, 0, last]), exactly([1, last + 1, last + 1])
     with suppress(UnknownOp):
         elements = Elements(Evaluator(program, program.traced_length), lengths)
         return (
-            elements.at(index, tuple(row if grows(size) else FALSE for size in shape_of(index))) - row
+            elements.at(index, tuple(token if grows(size) else FALSE for size in shape_of(index))) - token
         ).constant == 0
     return False

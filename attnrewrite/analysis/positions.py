@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.analysis.counting import from_positions, shorten_spare_rows
+from attnrewrite.analysis.counting import from_positions, shorten_spare_entries
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.lengths import narrow_to_steady
@@ -44,7 +44,7 @@ def position_tables(program: Program) -> list[Node]:
 
 
 def lift_positions(program: Program) -> None:
-    shorten_spare_rows(program)
+    shorten_spare_entries(program)
     original = program.copy()
     own_tables = dict(zip(position_tables(program), position_tables(original), strict=True))
     positions = Editor(program, program.logits).add_input("positions", [TOKENS], torch.int64, Varies.WITH_POSITION)

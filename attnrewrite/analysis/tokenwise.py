@@ -67,7 +67,7 @@ def check_tokenwise(program: Program, kind: Varies = Varies.WITH_TOKENS) -> None
             )
         if op_name(node) == "cat" and (added := sum(size_at(size, 0) for size in shapes[0] if grows(size))) > 0:
             raise Unexplained(
-                node, f"it adds {added} rows to the tokens, as a shift or a prefix of virtual tokens does"
+                node, f"it adds {added} entries to the tokens, as a shift or a prefix of virtual tokens does"
             )
         run = _known_run(node, runs) if shapes and all(map(_has_one_token_axis, shapes)) else 0
         if run is None:

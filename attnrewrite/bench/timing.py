@@ -63,7 +63,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Row:
+class Measurement:
     """Medians over the repeats. A ratio is the median of each repeat's own ratio to transformers eager."""
 
     contender: str
@@ -76,7 +76,7 @@ class Row:
     cache_bytes: int
     peak_bytes: int | None
     compile_seconds: float
-    """What the first run took beyond a usual one, plus `compile` itself in our first row."""
+    """What the first run took beyond a usual one, plus `compile` itself in our first result."""
 
 
 def describe_device(device: torch.device) -> str:
@@ -98,8 +98,8 @@ def bench(
     repeats: int,
     setup_seconds: float = 0.0,
     progress: Progress = no_progress,
-) -> tuple[list[Row], list[str]]:
-    """Rows for one prompt [batch, context], and a line for each peer that failed on it."""
+) -> tuple[list[Measurement], list[str]]:
+    """Measurements for one prompt [batch, context], and a line for each peer that failed on it."""
     batch, context = ids.shape
     runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
     failures, stage = [], f"{batch} x {context:,} tokens"
@@ -122,8 +122,8 @@ def bench(
         pairs = list(zip(runs.get(EAGER, [])[1:], timed, strict=False))
         return statistics.median(getattr(own, field) / getattr(run, field) for own, run in pairs) if pairs else None
 
-    rows = [
-        Row(
+    results = [
+        Measurement(
             contender=name,
             context=context,
             batch=batch,
@@ -138,7 +138,7 @@ def bench(
         )
         for name, (first, *timed) in runs.items()
     ]
-    return rows, failures
+    return results, failures
 
 
 def _run(entrant: Contender, ids: Tensor, steps: int) -> Run:
@@ -184,7 +184,7 @@ def peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
         yield lambda: None
 
 
-def plot(rows: Sequence[Row], path: Path, title: str, file_type: str) -> None:
+def plot(results: Sequence[Measurement], path: Path, title: str, file_type: str) -> None:
     from matplotlib.figure import Figure
 
     panels = {
@@ -195,10 +195,10 @@ def plot(rows: Sequence[Row], path: Path, title: str, file_type: str) -> None:
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, (field, label) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for contender, batch in dict.fromkeys((row.contender, row.batch) for row in rows):
-            line = [row for row in rows if (row.contender, row.batch) == (contender, batch)]
-            values = [getattr(row, field) / (2**20 if field == "cache_bytes" else 1) for row in line]
-            axes.plot([row.context for row in line], values, marker="o", label=f"{contender}, batch {batch}")
+        for contender, batch in dict.fromkeys((result.contender, result.batch) for result in results):
+            line = [result for result in results if (result.contender, result.batch) == (contender, batch)]
+            values = [getattr(result, field) / (2**20 if field == "cache_bytes" else 1) for result in line]
+            axes.plot([result.context for result in line], values, marker="o", label=f"{contender}, batch {batch}")
         axes.set_xscale("log", base=2)
         axes.set(xlabel="context, tokens", title=label, ylim=(0, None))
     figure.axes[-1].legend()

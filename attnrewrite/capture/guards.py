@@ -31,7 +31,7 @@ def one_length_only(source: Node, length: int) -> UnsupportedModel:
 
     def takes_one_token(node: Node) -> bool:
         is_cut = op_name(node) in ("select", "slice", "unbind", "split", "chunk")
-        if not is_cut or shape_of(operand(node))[-2:] == (length, length):  # Rows of scores are not tokens.
+        if not is_cut or shape_of(operand(node))[-2:] == (length, length):  # A cut of the scores takes no token.
             return False
         axis, result = arguments(node)["dim"], tree_leaves(value_of(node))[0]
         return bool(

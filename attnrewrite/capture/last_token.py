@@ -23,9 +23,9 @@ from attnrewrite.ir.program import Program
 def restore_all_logits(program: Program) -> None:
     if shape_of(program.logits)[:2] == (1, TOKENS):
         return
-    if grows(rows := shape_of(program.logits)[1]) and size_at(rows, 0) > 0:
+    if grows(tokens := shape_of(program.logits)[1]) and size_at(tokens, 0) > 0:
         raise UnsupportedModel(
-            f"the model adds {size_at(rows, 0)} virtual tokens to its input, as a tuned prompt does, and a cache has "
+            f"the model adds {size_at(tokens, 0)} virtual tokens to its input, as a tuned prompt does, and a cache has "
             "no place for them. Compile the base model, and give it the prompt's embeddings first as inputs_embeds."
         )
     head = ancestors([program.logits], stop=lambda node: is_tensor(node) and bool(token_axes(shape_of(node))))

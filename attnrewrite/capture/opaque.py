@@ -18,7 +18,7 @@ from attnrewrite.ir.program import TRIAL_LENGTH, Program
 from attnrewrite.torch_private import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 _TRIAL_LENGTHS = (7, 11)
-_NOT_A_ROW_EACH = "does not take and give one row for each token"
+_NOT_AN_ENTRY_EACH = "does not take and give one entry for each token"
 
 
 @torch.library.custom_op("attnrewrite::opaque", mutates_args=())
@@ -87,7 +87,7 @@ class Stub(nn.Module):
         self.output_axes = [_token_axis(a, b) for a, b in zip(short.outputs, long.outputs, strict=True)]
         self.outputs = [(tuple(output.shape), output.dtype) for output in short.outputs]
         if None in self.output_axes or not self.input_axes or self.input_axes[0] is None:
-            raise NotTokenwise(_NOT_A_ROW_EACH)
+            raise NotTokenwise(_NOT_AN_ENTRY_EACH)
         self.__dict__["call"] = OpaqueCall(module, path, short.arguments)  # Not a submodule: export must not see it.
 
     def __getattr__(self, name: str) -> Any:
@@ -105,12 +105,12 @@ class Stub(nn.Module):
 
 def _token_axis(short: Tensor, long: Tensor) -> int | None:
     if short.dim() != long.dim():
-        raise NotTokenwise(_NOT_A_ROW_EACH)
+        raise NotTokenwise(_NOT_AN_ENTRY_EACH)
     changed = [
         (axis, sizes) for axis, sizes in enumerate(zip(short.shape, long.shape, strict=True)) if len(set(sizes)) > 1
     ]
     if changed and [sizes for _, sizes in changed] != [_TRIAL_LENGTHS]:
-        raise NotTokenwise(_NOT_A_ROW_EACH)
+        raise NotTokenwise(_NOT_AN_ENTRY_EACH)
     return changed[0][0] if changed else None
 
 

@@ -18,7 +18,7 @@ from attnrewrite.files import check_writable, replacing
 from attnrewrite.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
-    from attnrewrite.bench.timing import Row
+    from attnrewrite.bench.timing import Measurement
 
 
 class Peers(StrEnum):
@@ -83,18 +83,19 @@ def bench(
     layout.check_memory(layout.nbytes(longest, max(batches)), longest, max(batches))
 
     entrants = tool.contenders(fast, model, {Peers.all: ["eager", "compiled"], Peers.none: []}.get(peers, [peers]))
-    rows: list[Row] = []
+    results: list[Measurement] = []
     failures: list[str] = []
     with progress() as update:
         for shape in product(batches, contexts):
             ids = random_ids(runner, *shape).to(fast.device)
-            found, failed = tool.bench(entrants, ids, steps, repeats, 0 if rows else setup, update)
-            rows, failures = rows + found, failures + failed
+            found, failed = tool.bench(entrants, ids, steps, repeats, 0 if results else setup, update)
+            results += found
+            failures += failed
 
     title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
     if plot:
         with replacing(plot, PICTURES[plot.suffix.lower()]) as scratch:
-            tool.plot(rows, scratch, title, plot.suffix[1:].lower())
+            tool.plot(results, scratch, title, plot.suffix[1:].lower())
     if as_json:
         about = {
             "version": tool.FORMAT_VERSION,
@@ -102,27 +103,27 @@ def bench(
             "plan": plan.to_dict(),
             "backend": fast.report.backend,
         }
-        print_json(about | {"failures": failures, "results": [asdict(row) for row in rows]})
+        print_json(about | {"failures": failures, "results": [asdict(result) for result in results]})
     else:
-        _print_table(title, rows)
+        _print_table(title, results)
     for failure in failures:
         note(failure, "yellow")
 
 
-def _print_table(title: str, rows: list["Row"]) -> None:
+def _print_table(title: str, results: list["Measurement"]) -> None:
     def speed(rate: float, ratio: float | None) -> str:
         return f"{rate:,.{int(rate < 100)}f}" + (f" {ratio:.2f}x" if ratio else "")
 
     shown = table("tokens", "", "prefill/s", "decode/s", "cache", "peak", "compile", numbers=5)
-    for row in rows:
+    for result in results:
         shown.add_row(
-            f"{row.batch}x{row.context}",
-            row.contender,
-            speed(row.prefill_tokens_per_second, row.prefill_ratio),
-            speed(row.decode_tokens_per_second, row.decode_ratio),
-            size(row.cache_bytes),
-            "-" if row.peak_bytes is None else size(row.peak_bytes),
-            f"{row.compile_seconds:.0f} s",
+            f"{result.batch}x{result.context}",
+            result.contender,
+            speed(result.prefill_tokens_per_second, result.prefill_ratio),
+            speed(result.decode_tokens_per_second, result.decode_ratio),
+            size(result.cache_bytes),
+            "-" if result.peak_bytes is None else size(result.peak_bytes),
+            f"{result.compile_seconds:.0f} s",
         )
     stdout.print(plain(title), style="bold")
     stdout.print(shown)

@@ -144,7 +144,8 @@ def _probes(ids: Tensor, length: int, count: int) -> list[Probe]:
 def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
     """A candidate for each head: from the cheapest, take the upgrade that saves most a byte, while one fits."""
     loss, cost = losses.tolist(), costs.tolist()
-    picks, left = [0] * len(loss), allowance - sum(row[0] for row in cost)
+    picks = [0] * len(loss)
+    left = allowance - sum(by_span[0] for by_span in cost)
 
     def best_upgrade(head: int) -> list[tuple[float, int, int]]:
         now = picks[head]

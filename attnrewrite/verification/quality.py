@@ -19,7 +19,7 @@ class Quality:
 
 
 def divergences(expected: Tensor, got: Tensor) -> Tensor:
-    """KL(expected || got) for each row of logits [rows, vocabulary]. A NaN on either side gives NaN."""
+    """KL(expected || got) for each token of logits [tokens, vocabulary]. A NaN on either side gives NaN."""
     pieces = zip(expected.split(_ROWS_AT_ONCE), got.split(_ROWS_AT_ONCE), strict=True)
     logs = ((p.cpu().double().log_softmax(-1), q.cpu().double().log_softmax(-1)) for p, q in pieces)
     return torch.cat([torch.where(p == -torch.inf, 0, p.exp() * (p - q)).sum(-1) for p, q in logs]).clamp(min=0)

@@ -46,7 +46,7 @@ class Tap(nn.Module):
 def with_taps(program: Program) -> tuple[Program, list[Tap]]:
     program = program.copy()
     taps: list[Tap] = []
-    written = {}
+    written: dict[Node, Node] = {}
     for append in map(Operands, program.calls(ops.append)):
         written.update(zip(append.stores, append.chunks, strict=True))
     # A tap runs the attention again without a cache, and must not write to what the real one does.
