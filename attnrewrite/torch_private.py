@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-Subclass = TypeVar("Subclass", bound=Tensor)
+_Subclass = TypeVar("_Subclass", bound=Tensor)
 
 # Ops.
 
@@ -63,7 +63,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves every op to `__torch_dispatch__`."""
 
 
-def without_values(kind: type[Subclass], dtype: torch.dtype) -> Subclass:
+def without_values(kind: type[_Subclass], dtype: torch.dtype) -> _Subclass:
     """An instance of a tensor subclass that has no axes and no memory."""
     return Tensor._make_wrapper_subclass(kind, (), dtype=dtype, device=torch.device("cpu"))
 
