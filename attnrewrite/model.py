@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from attnrewrite import ranks
-from attnrewrite.backends.base import Backend, without_autocast
+from attnrewrite.backends.base import Backend
+from attnrewrite.devices import without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
 from attnrewrite.generation.generator import Generator, given_cache, output

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from attnrewrite.backends.base import without_autocast
 from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.capture.twin import plain_logits, quantised_modules
 from attnrewrite.capture.untouched import State, trial_twin
+from attnrewrite.devices import without_autocast
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.devices import without_autocast as without_autocast
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
 

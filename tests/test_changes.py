@@ -212,6 +212,9 @@ def test_torch_compile_compiles_a_changed_model_again():
     through_dynamo(IDS)
     model.mlp = nn.Tanh().eval()
     assert_close(through_dynamo(IDS), model(IDS))
+    with mock.patch.object(watch.Watch, "check", autospec=True) as check:
+        through_dynamo(IDS)
+    assert check.call_count == 1
 
 
 def test_a_decode_step_notices_a_new_hook():

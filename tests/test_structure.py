@@ -86,6 +86,7 @@ def test_no_two_packages_import_each_other():
         (
             {"_layout", "_state"},
             PACKAGE,
+            # The generator is the compiled model's base class, and inspect reads a report's layout.
             ("attnrewrite/runtime/", "attnrewrite/generation/generator.py", "attnrewrite/cli/inspect.py"),
             "engine_of(fast).layout, or the cache's public methods",
         ),

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from attnrewrite.backends.base import without_autocast
 from attnrewrite.backends.portable.lowering import refuse_the_unportable
+from attnrewrite.devices import without_autocast
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
 from attnrewrite.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
 from attnrewrite.exporting.folder import Destination

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.backends.base import without_autocast
 from attnrewrite.backends.dtypes import pin_dtypes
+from attnrewrite.devices import without_autocast
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.nodes import Operands, ancestors
 from attnrewrite.ir.program import Program

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.analysis.recognize import recognize
-from attnrewrite.backends.base import without_autocast
 from attnrewrite.capture.opaque import OpaqueCall
 from attnrewrite.capture.trace import Request
 from attnrewrite.capture.twin import plain_logits
 from attnrewrite.capture.untouched import trial_twin
+from attnrewrite.devices import without_autocast
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.passes.pipeline import FIRST_STAGE
