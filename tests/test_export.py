@@ -7,12 +7,13 @@ import sys
 import zipfile
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
 from attnrewrite import InputError, PlanError, UnsupportedModel
@@ -250,6 +251,54 @@ def test_routing_and_features_hold_on_new_prompts(tmp_path, family, format, over
     for length in (1, 9, 40):
         ids = random_ids(1, length, seed=length)
         assert_close(run.logits(ids), own_logits(model, ids))
+
+
+PASSES = """
+import torch
+from attnrewrite.passes import MaskMod, ScoreMod
+
+TABLE = torch.arange(4 * 50.0).view(4, 50).sin()
+
+
+def gaps(b, h, q, k):  # Some of the first queries see no key.
+    return ((q - k) % 3 == h % 3) & (q - k < 40)
+
+
+def bias(score, b, h, q, k):
+    return score + TABLE[h, q - k] - torch.log2(q - k + 1).floor()
+
+
+passes = [MaskMod(gaps), ScoreMod(bias)]
+"""
+
+
+def test_passes_go_into_the_file_and_a_check_asks_for_them(streaming, tmp_path):
+    model, source, _, _ = streaming
+    (tmp_path / "own.py").write_text(PASSES)
+    own = runpy.run_path(str(tmp_path / "own.py"))
+    out = tmp_path / "out"
+    command = ["export", source, "--out", out, "--device", "cpu"]
+    outcome = run_cli(*command, "--passes", tmp_path / "own.py")
+    assert outcome.code == 0, outcome.err
+    assert manifest_of(out).keys() == manifest_of(ROOT / "tests" / "released" / "export").keys()
+
+    def attend(module, q, k, v, attention_mask, scaling, **_):
+        h, t, j = torch.arange(4)[:, None, None], torch.arange(100)[:, None], torch.arange(100)
+        seen = (j <= t) & own["gaps"](None, h, t, j)
+        scores = own["bias"](q.double() @ k.double().repeat_interleave(2, 1).mT * scaling, None, h, t, j.where(seen, t))
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
+        return (weights @ v.double().repeat_interleave(2, 1)).float().transpose(1, 2), None
+
+    ids = random_ids(2, 100)
+    AttentionInterface.register("exported_passes", attend)
+    with mock.patch.object(model.config, "_attn_implementation_internal", "exported_passes"):
+        assert_close(Exported(out).logits(ids, [1, 1, 70, 1]), own_logits(model, ids))
+
+    refused = run_cli(*command, "--check-only")
+    assert refused.code == 2 and "--passes FILE" in " ".join(refused.err.split())
+    with pytest.raises(InputError, match="not given: score"):
+        check_export(model, None, out, passes=own["passes"][:1])
+    assert check_export(model, None, out, passes=own["passes"])
 
 
 def test_fp8_program_is_saved_and_generates_in_a_new_process(tmp_path):

@@ -12,6 +12,7 @@ from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.steps import check_folder, plan_to_check, plan_to_export, write_folder
 from attnrewrite.files import PathLike
 from attnrewrite.hf.loading import tokenizer_on_disk
+from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.planning import Plan, PlanLike
 
@@ -28,6 +29,7 @@ def export(
     max_length: int | None = None,
     tokenizer: Any = None,
     rules: Sequence[Rule] = (),
+    passes: Sequence[Pass] = (),
 ) -> list[Comparison]:
     """Write the model under `plan` into the folder `out`, and return the comparisons that the written file passed.
 
@@ -42,18 +44,26 @@ def export(
         max_length: Takes the place of the plan's `buckets.max_length`.
         tokenizer: A tokenizer to copy, or its folder or hub name. The default is the model's own, if that is on disk.
         rules: As for `compile`.
+        passes: As for `compile`. The file holds what they compute, and runs without them.
     """
     target = format_named(format, opset)
-    fast = compile(model, plan_to_export(Plan.load(plan), max_length), rules=rules)
+    fast = compile(model, plan_to_export(Plan.load(plan), max_length), rules=rules, passes=passes)
     return write_folder(fast, target, Path(out), tokenizer_on_disk(model) if tokenizer is None else tokenizer)
 
 
 def check_export(
-    model: nn.Module, plan: PlanLike, folder: PathLike, *, trust_code: bool = False, rules: Sequence[Rule] = ()
+    model: nn.Module,
+    plan: PlanLike,
+    folder: PathLike,
+    *,
+    trust_code: bool = False,
+    rules: Sequence[Rule] = (),
+    passes: Sequence[Pass] = (),
 ) -> list[Comparison]:
     """Check an existing export as `export` does. With `plan=None`, the plan is the one in its manifest.
 
+    An export that was made with `passes` needs the same ones here.
     torch can run code from a pt2 file as it loads it, so that format needs `trust_code`.
     """
     plan = plan_to_check(None if plan is None else Plan.load(plan), Path(folder), trust_code)
-    return check_folder(compile(model, plan, rules=rules), Path(folder))
+    return check_folder(compile(model, plan, rules=rules, passes=passes), Path(folder))

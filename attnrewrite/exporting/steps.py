@@ -15,6 +15,7 @@ from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.formats import Format, format_named
 from attnrewrite.exporting.interface import interface_of
 from attnrewrite.exporting.manifest import Interface, Manifest
+from attnrewrite.exporting.passes import record_passes, require_recorded_passes
 from attnrewrite.exporting.tracing import trace
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
@@ -46,7 +47,9 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 
 
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
-    program, interface = engine_of(fast).program, interface_of(engine_of(fast).planned)
+    planned = engine_of(fast).planned
+    program = planned.program
+    interface = interface_of(planned)
     _refuse_to_export(program)
     refuse_a_long_check(interface)
     target.refuse_what_it_cannot_hold(program)
@@ -61,6 +64,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
     with destination.staging() as staged:
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
+        record_passes(planned.given, staged)
         destination.replaceable(staged, target.files)  # Fail before the slow part.
         try:
             # Under autocast the file would hold its casts. ONNX conversion traces too.
@@ -85,8 +89,11 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
 
 
 def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
-    _refuse_to_export(engine_of(fast).program)
-    manifest, expected = Manifest.load(folder.expanduser()), interface_of(engine_of(fast).planned)
+    planned = engine_of(fast).planned
+    _refuse_to_export(planned.program)
+    manifest = Manifest.load(folder.expanduser())
+    require_recorded_passes(planned.given, manifest, folder.expanduser())
+    expected = interface_of(planned)
     names = (field.name for field in fields(Interface))
     if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
         raise ExportMismatch(f"the export is not of this model, dtype and plan: they differ in {', '.join(unlike)}")
