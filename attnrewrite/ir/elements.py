@@ -1,6 +1,5 @@
 """Bounds on one element of a tensor made from positions, for a whole region of indices and lengths at once."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from attnrewrite.ir.nodes import (
     token_axes,
     varies,
 )
+from attnrewrite.ir.walk import UnknownOp, Walk, with_place
 from attnrewrite.torch_private import schema_of
 
 Index = tuple[Bounds, ...]
@@ -57,11 +57,7 @@ _ON_TRUTH_VALUES = {
 _REDUCTIONS = {"max": maximum, "amax": maximum, "any": maximum, "min": minimum, "amin": minimum, "all": minimum}
 
 
-class UnknownOp(Exception):
-    """An op moves values about in a way that is not written down here."""
-
-
-class Elements:
+class Elements(Walk[Bounds]):
     """`constants` gives what does not depend on the length. `quotients` are as `floor_divide` takes them."""
 
     def __init__(self, constants: Evaluator, length: Bounds, quotients: Sequence[Bounds] = ()) -> None:
@@ -73,14 +69,6 @@ class Elements:
     def at(self, node: Node, index: Index = ()) -> Bounds:
         value = self.steady(node)
         return self._derived(node, index) if value is None else _look_up(value, index)
-
-    def broadcast(self, value: Any, index: Index) -> Bounds:
-        """The element of a node or number that meets `index` of a larger tensor."""
-        if not isinstance(value, Node):
-            return exactly(value)
-        shape = shape_of(value) if is_tensor(value) else ()
-        pairs = zip(shape, index[len(index) - len(shape) :], strict=True)
-        return self.at(value, tuple(FALSE if size == 1 else place for size, place in pairs))
 
     def steady(self, node: Node) -> Any:
         """The node's value if that is the same at every length of the region, else None."""
@@ -112,8 +100,8 @@ class Elements:
             name = op_name(node)
             if name in _REDUCTIONS and len(node.all_input_nodes) == 1 and is_tensor(node):
                 value = self._reduced(node, index)
-            elif moved := getattr(self, f"_op_{name}", None):
-                value = moved(node, list(index), arguments(node))
+            elif (moved := self._moved(node, index)) is not None:
+                value = moved
             elif is_pointwise(node) or schema_of(node.target) is None:
                 value = self._pointwise(node, index)
             else:
@@ -121,6 +109,9 @@ class Elements:
             self._known[key] = _held_in(dtype_of(node), value) if is_tensor(node) else value
         found: Bounds = self._known[key]
         return found
+
+    def _number(self, value: Any) -> Bounds:
+        return exactly(value)
 
     def _size(self, size: int) -> Bounds:
         return self.length * (size_at(size, 1) - size_at(size, 0)) + size_at(size, 0)
@@ -131,6 +122,15 @@ class Elements:
         self.read_length |= grows(size)
         wrapped = maximum(place + self._size(size), FALSE)
         return wrapped if place.most < 0 else either([place, wrapped])
+
+    def _divided(self, place: Bounds, size: int) -> Bounds:
+        return bounds.floor_divide(place, exactly(size))
+
+    def _wrapped(self, place: Bounds, size: int) -> Bounds:
+        return FALSE if size == 1 else place if place.most < size else bounds.remainder(place, exactly(size))
+
+    def _unless_positive(self, offset: Bounds, element: Bounds) -> Bounds:
+        return bounds.choose(less(FALSE, offset), FALSE, element)
 
     def _pointwise(self, node: Node, index: Index) -> Bounds:
         name = op_name(node)
@@ -171,14 +171,14 @@ class Elements:
         if not axes:
             return self.at(node, tuple(index))
         axis, size = axes[0], shape_of(node)[axes[0]]
-        first = self._along(node, _with(index, axis, FALSE), axes[1:])
+        first = self._along(node, with_place(index, axis, FALSE), axes[1:])
         if size == 1:
             return first
         # Each corner of the region becomes two, on a new leading axis.
         rank = max(place.low.ndim for place in (self.length, *index))
         last = np.maximum(self._size(size).high - 1, 1)
         last = last.reshape((1,) * (rank - last.ndim) + last.shape)
-        rest = self._along(node, _with(index, axis, exactly(np.stack([np.ones_like(last), last]))), axes[1:])
+        rest = self._along(node, with_place(index, axis, exactly(np.stack([np.ones_like(last), last]))), axes[1:])
         low = rest.low.min(0) if rest.low.ndim > rank else rest.low
         high = rest.high.max(0) if rest.high.ndim > rank else rest.high
         return either([first, Bounds(low, high, rest.rounded)])
@@ -200,132 +200,25 @@ class Elements:
         found = [*ends, self._along(source, places, axes)]
         return _REDUCTIONS[op_name(node)](*(map(bounds.unequal, found) if dtype_of(node) == torch.bool else found))
 
-    def _op_arange(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        start, step = (self.broadcast(given.get(name, usual), ()) for name, usual in (("start", 0), ("step", 1)))
-        return start + index[0] * step
-
-    def _op_full(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.broadcast(given["fill_value"], ())
-
-    def _op_scalar_tensor(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.broadcast(given["s"], ())
-
-    def _op_fill(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.broadcast(given["value"], ())
-
-    def _op_eye(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return FUNCTIONS["eq"](*index)
-
-    def _op_expand(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.broadcast(operand(node), tuple(index))
-
-    def _op_outer(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.at(operand(node), (index[0],)) * self.at(operand(node, 1), (index[1],))
-
-    def _op_permute(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self.at(operand(node), tuple(index[given["dims"].index(axis)] for axis in range(len(index))))
-
-    def _op_reshape(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        before, after = shape_of(operand(node)), shape_of(node)
-        places: list[Bounds] = []
-        for (old, old_end), (new, new_end) in itertools.zip_longest(_groups(before), _groups(after), fillvalue=(0, 0)):
-            sizes = before[old:old_end], after[new:new_end]
-            if math.prod(sizes[0]) != math.prod(sizes[1]) or before[old_end:][:1] != after[new_end:][:1]:
-                raise UnknownOp(describe(node))
-            flat = FALSE
-            for place, size in zip(index[new:new_end], sizes[1], strict=True):
-                flat = flat * size + place
-            for axis, size in enumerate(sizes[0]):
-                places.append(_wrapped(bounds.floor_divide(flat, exactly(math.prod(sizes[0][axis + 1 :]))), size))
-            places += index[new_end : new_end + 1]
-        return self.at(operand(node), tuple(places))
-
-    def _op_repeat(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        shape = shape_of(operand(node))
-        first = len(index) - len(shape)
-        triples = list(zip(index[first:], shape, shape_of(node)[first:], strict=True))
-        if any(grows(old) and old != new for _, old, new in triples):
-            raise UnknownOp(describe(node))
-        return self.at(operand(node), tuple(x if old == new else _wrapped(x, old) for x, old, new in triples))
-
-    def _op_slice(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        axis = given["dim"]
-        start = self._from_the_start(self.broadcast(given["start"] or 0, ()), shape_of(operand(node))[axis])
-        return self.at(
-            operand(node), tuple(_with(index, axis, start + index[axis] * self.broadcast(given["step"], ())))
-        )
-
-    def _op_select(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        shape = shape_of(operand(node))
-        axis = given["dim"] % len(shape)
-        index.insert(axis, self._from_the_start(self.broadcast(given["index"], ()), shape[axis]))
-        return self.at(operand(node), tuple(index))
-
     def _op_flip(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        for axis in given["dims"]:
-            self.read_length |= grows(shape_of(node)[axis])
-            index[axis] = self._size(shape_of(node)[axis]) - 1 - index[axis]
-        return self.at(operand(node), tuple(index))
-
-    def _op_index(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        lookups, shape = given["indices"], shape_of(operand(node))
-        first = next(axis for axis, lookup in enumerate(lookups) if lookup is not None)
-        if any(lookup is None or dtype_of(lookup) == torch.bool for lookup in lookups[first:]):
-            raise UnknownOp(describe(node))
-        stop = len(index) - len(shape[len(lookups) :])
-        chosen = [
-            self._from_the_start(self.broadcast(lookup, tuple(index[first:stop])), size)
-            for lookup, size in zip(lookups[first:], shape[first:], strict=False)
-        ]
-        return self.at(operand(node), (*index[:first], *chosen, *index[stop:]))
-
-    def _op_tril(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        above = index[-1] - index[-2] - self.broadcast(given["diagonal"], ())
-        outside = less(FALSE, above if op_name(node) == "tril" else -above)
-        return bounds.choose(outside, FALSE, self.at(operand(node), tuple(index)))
-
-    _op_triu = _op_tril
-
-    def _op_cat(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        return self._joined(given["tensors"], index, given["dim"])
-
-    def _op_diff(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        if given["n"] != 1:
-            raise UnknownOp(describe(node))
-        axis, pieces = given["dim"], [given[name] for name in ("prepend", "self", "append") if given[name] is not None]
-        return self._joined(pieces, _with(index, axis, index[axis] + 1), axis) - self._joined(pieces, index, axis)
+        self.read_length |= any(grows(shape_of(node)[axis]) for axis in given["dims"])
+        return super()._op_flip(node, index, given)
 
     def _joined(self, pieces: Sequence[Node], index: list[Bounds], axis: int) -> Bounds:
-        place, found = index[axis], []
-        for piece in pieces:
-            if len(shape_of(piece)) != len(index):
-                raise UnknownOp(describe(piece))
-            size, is_last = shape_of(piece)[axis], piece is pieces[-1]
+        place = index[axis]
+        found = []
+        for number, piece in enumerate(pieces, 1):
+            size = shape_of(piece)[axis]
+            is_last = number == len(pieces)
             self.read_length |= grows(size) and not is_last
             if place.most >= 0 and (is_last or (place - self._size(size)).least < 0):
-                found.append(self.at(piece, tuple(_with(index, axis, place))))
+                found.append(self.at(piece, tuple(with_place(index, axis, place))))
             place -= self._size(size)
         return either(found or [ANYTHING])
 
     def _op_cumsum(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
         step = self._along(operand(node), index, [given["dim"]]).constant
         return ANYTHING if step is None else (index[given["dim"]] + 1) * step
-
-
-def _with(index: list[Bounds], axis: int, place: Bounds) -> list[Bounds]:
-    changed = list(index)
-    changed[axis] = place
-    return changed
-
-
-def _groups(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """The runs of fixed axes before, between and after the token axes."""
-    cuts = [-1, *token_axes(shape), len(shape)]
-    return [(before + 1, after) for before, after in itertools.pairwise(cuts)]
-
-
-def _wrapped(place: Bounds, size: int) -> Bounds:
-    return FALSE if size == 1 else place if place.most < size else bounds.remainder(place, exactly(size))
 
 
 def _one_element(node: Node, value: Bounds) -> Tensor:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from attnrewrite.ir.bounds import FALSE, TRUE, Bounds, choose, exactly, less, unequal
-from attnrewrite.ir.elements import Elements, UnknownOp
+from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator, last_holding
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.variants import Familiar
+from attnrewrite.ir.walk import UnknownOp
 from attnrewrite.patterns.mask_terms import HIDDEN, Term
 
 
