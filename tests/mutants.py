@@ -152,6 +152,17 @@ RIGHT = {
     "stored mask cut from its end": lambda c: {"seen": lambda m, n, t, j: m.stored[-n:, -n:]},
     "mask through a sine": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j).sin() < 2)},
     "ALiBi from the last key": lambda c: {"scores": lambda m, s, n, t, j: s + (j - n) / 64},
+    "global queries": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j < 9) | (t % m.c == 0))},
+    "global keys": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j < 9) | (j == m.c))},
+    "one hidden pair": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t * 1000 + j != m.c * 1000 + 7)},
+    "hole from a square": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j) ** 2 != m.c**2)},
+    "window that widens": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < 9 + t // m.c)},
+    "second head forgets": lambda c: {
+        "seen": lambda m, n, t, j: (j <= t) & (t - j < m.c * torch.tensor([10**6, 1])[:, None, None])
+    },
+    "bias for one query": lambda c: {"scores": lambda m, s, n, t, j: s + (t == m.c) * j / 9},
+    "ALiBi that levels off": lambda c: {"scores": lambda m, s, n, t, j: s - (t - j).minimum(m.c) / 64},
+    "scale for late queries": lambda c: {"scores": lambda m, s, n, t, j: s * (1 + t // m.c)},
     "scale by position": lambda c: {"before": lambda m, x, n: x * (1 + by_position(n) // c)},
     "table that grows with use": lambda c: {"angles": grown_table},
     "table with spare rows": lambda c: {"angles": lambda m, n: angles(n + 5)[:n]},
@@ -178,11 +189,6 @@ LIMITED = {
 }
 
 REFUSED = {
-    "global rows": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j < 9) | (t % m.c == 0))},
-    "global keys": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j < 9) | (j == m.c))},
-    "one hidden pair": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t * 1000 + j != m.c * 1000 + 7)},
-    "hole from a square": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j) ** 2 != m.c**2)},
-    "window that widens": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < 9 + t // m.c)},
     "window by the last row": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < 9 + t.max() // m.c)},
     "keys far from the end": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((n - j < m.c) | (j == t))},
     "mask at one length": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((m.c != n) | (j == t))},
@@ -190,12 +196,6 @@ REFUSED = {
         "seen": lambda m, n, t, j: (j <= t) & (((m.c - n).float().cos() < 1) | (j == t))
     },
     "mask through a running sum": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((j <= t).cumsum(0) != m.c)},
-    "second head forgets": lambda c: {
-        "seen": lambda m, n, t, j: (j <= t) & (t - j < m.c * torch.tensor([10**6, 1])[:, None, None])
-    },
-    "bias for one row": lambda c: {"scores": lambda m, s, n, t, j: s + (t == m.c) * j / 9},
-    "ALiBi that levels off": lambda c: {"scores": lambda m, s, n, t, j: s - (t - j).minimum(m.c) / 64},
-    "scale for late rows": lambda c: {"scores": lambda m, s, n, t, j: s * (1 + t // m.c)},
     "scale by the logarithm": lambda c: {"before": lambda m, x, n: x * math.log(n)},
     "scale by a plain float": lambda c: {"before": lambda m, x, n: x * float(n / 20)},
     "clamp by the length": lambda c: {"before": lambda m, x, n: x.clamp(max=c + 3 - n)},

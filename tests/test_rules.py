@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import attnrewrite
+from attnrewrite.ir import ops
+from attnrewrite.ir.formula import Formula
 from attnrewrite.patterns import op, rule, tensor
 from tests.helpers import ROOT, assert_close, in_chunks, random_ids, run_cli
 from tests.plain_gpt import PlainGPT, future
@@ -56,30 +58,12 @@ REFUSED = {
         {"softmax": lambda s: s.softmax(-2)},
         r"attention.*softmax_attention.*expected -1, found -2",
     ),
-    "no mask": ({"hidden": lambda n: future(n) & False}, "query 0 sees key 1"),
+    "no mask": ({"hidden": lambda n: future(n) & False}, "an earlier query sees key 1"),
     "one key ahead": ({"hidden": lambda n: distance(n) < -1}, "sees key"),
-    "mask changes late": (
-        {"hidden": lambda n: future(n) | (late(n, 1000) & (distance(n) == 5))},
-        "query 1,001 does not see key 996",
-    ),
-    "mask changes very late": (
-        {"hidden": lambda n: future(n) | (late(n, 300_000) & (distance(n) == 5))},
-        "query 300,001",
-    ),
-    "threshold made by arithmetic": (
-        {"hidden": lambda n: future(n) | ((torch.arange(n)[:, None] // 100 > 50) & (distance(n) == 5))},
-        "does not see",
-    ),
-    "one odd stored entry": ({"hidden": OddEntry()}, "query 1,234 does not see key 77"),
-    "dilated": ({"hidden": lambda n: future(n) | (distance(n) % 2 == 1)}, "not causal with a window"),
-    "mask follows the length": ({"hidden": lambda n: future(n) | (distance(n) > n // 2)}, "not causal with a window"),
-    "extra bias": ({"scores": lambda s: s + 0.01 * distance(s.shape[-1]).float().sin()}, "has a bias of"),
-    "late bias": ({"scores": lambda s: s + 0.5 * (distance(s.shape[-1]) > 2000)}, "has a bias of"),
-    "scale by position": ({"scores": lambda s: s * (1 + late(s.shape[-1], 700).float())}, "not causal with a window"),
-    "clamped scores": ({"scores": lambda s: s.clamp(min=-80)}, "clamped at -80"),
-    "capped by clamp": ({"scores": lambda s: s.clamp(-80, 80)}, "nearest rule was softmax_attention"),
+    "one odd stored entry": ({"hidden": OddEntry()}, "a tensor of 2,250,000 entries"),
+    "mask follows the length": ({"hidden": lambda n: future(n) | (distance(n) > n // 2)}, "depends on the length"),
     "bias from the tokens": ({"scores": lambda s: s + s.mean(-1, keepdim=True)}, r"found aten\.mean"),
-    "scale by the length": ({"scores": lambda s: s / s.shape[-1]}, r"expected a number, found aten\.sym_size"),
+    "scale by the length": ({"scores": lambda s: s / s.shape[-1]}, "depends on the length"),
     "token shift": ({"before": lambda x: x + F.pad(x, (0, 0, 1, -1))}, r"aten.pad in attention: it mixes tokens"),
     "roll": ({"before": lambda x: x + x.roll(7, 1)}, r"aten.roll in attention"),
     "running sum": ({"before": lambda x: x.cumsum(1)}, r"aten.cumsum in attention"),
@@ -137,6 +121,32 @@ def test_mutant_is_right(name):
     fast = attnrewrite.compile(model)
     assert fast.report.layers[0].mask == mask
     assert_close(in_chunks(fast, ids, [998, 1, 1, 1, 1]), model(ids))
+
+
+LIFTED = {
+    "mask changes late": {"hidden": lambda n: future(n) | (late(n, 1000) & (distance(n) == 5))},
+    "late bias": {"scores": lambda s: s + 0.5 * (distance(s.shape[-1]) > 1000)},
+    "scale by position": {"scores": lambda s: s * (1 + late(s.shape[-1], 700).float())},
+}
+
+
+@pytest.mark.parametrize("name", LIFTED)
+def test_unfamiliar_mutant_is_right_past_its_threshold(name):
+    model = PlainGPT(**LIFTED[name])
+    ids = random_ids(1, 1100)
+    assert_close(in_chunks(attnrewrite.compile(model), ids, [998, 1, 1, 1, 1]), model(ids))
+
+
+@pytest.mark.parametrize(
+    ("is_late", "first"),
+    [(lambda n: late(n, 300_000), 300_001), (lambda n: torch.arange(n)[:, None] // 100 > 50, 5100)],
+    ids=["by comparison", "by arithmetic"],
+)
+def test_a_very_late_change_is_in_the_mask(is_late, first):
+    fast = attnrewrite.compile(PlainGPT(hidden=lambda n: future(n) | (is_late(n) & (distance(n) == 5))))
+    seen = Formula(ops.spec_of(fast._planned.found.attentions()[0]).mask, torch.device("cpu"))
+    queries = torch.tensor([first - 1, first])
+    assert seen(None, queries, queries - 5).tolist() == [True, False]
 
 
 def test_a_branch_on_a_long_length_limits_the_context():

@@ -24,6 +24,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.variants import follows_distance
 
 _USUAL_FIT, _MOST_CHECKED, _AT_ONCE = 2**12, 2**21, 2**13
 
@@ -41,8 +42,9 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
 
     With `kept` tokens in the cache, the model only ever sees that many positions, and each of them is checked.
     """
-    if any(ops.spec_of(node).familiar.rounded_slopes_gain is not None for node in program.attentions()):
-        return "the model rounds absolute positions to bfloat16 in its ALiBi"
+    for node in program.attentions():
+        if reason := _why_expressions_are_absolute(node):
+            return reason
     for node, rotation in fit_rotations(program, kept).items():
         if rotation is None:
             return f"the angles of {describe(node)} are not proportional to the position"
@@ -82,6 +84,18 @@ def fit_rotations(program: Program, kept: int) -> dict[Node, Rotation | None]:
 
 def _checked_positions(program: Program, kept: int) -> int:
     return min(program.limit.tokens, max(kept, _USUAL_FIT), _MOST_CHECKED)
+
+
+def _why_expressions_are_absolute(attention: Node) -> str | None:
+    spec = ops.spec_of(attention)
+    if spec.familiar.rounded_slopes_gain is not None:
+        return "the model rounds absolute positions to bfloat16 in its ALiBi"
+    # The blocks of a familiar mask are counted among the kept tokens.
+    if spec.mask is not spec.familiar.mask and not follows_distance(spec.mask):
+        return f"the mask of {describe(attention)} reads absolute positions"
+    if not follows_distance(spec.score):
+        return f"the bias of {describe(attention)} reads absolute positions"
+    return None
 
 
 def _fit_rotation(program: Program, cos: Node, sin: Node, longest: int) -> Rotation | None:

@@ -200,6 +200,8 @@ def apply(op: str, *given: Like) -> Expr:
         return simpler
     if args[-1].op == "number" and args[-1].value == {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op):
         return args[0]
+    if op == "add" and args[0].op == "number" and args[0].value == 0:
+        return args[1]
     return _intern(op, "bool" if op in COMPARISONS else kind, tuple(args))
 
 

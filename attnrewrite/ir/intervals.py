@@ -19,10 +19,12 @@ _RISING: dict[str, Callable[[float], float]] = {
     "round_bfloat16": float,
     "to_float": float,
 }
-_ROUNDING = {"round_bfloat16": 2**-7}
+_ROUNDING = {"round_bfloat16": 2**-7, "round_float16": 2**-10}
 _USUAL_ROUNDING = 2**-20
 """Several steps of float32, since the functions of different libraries differ by a few."""
 _LARGEST_FLOAT = 3e38
+_LARGEST_FLOAT16 = 65504
+_LEAST_FLOAT16 = 2**-24
 
 
 class Intervals:
@@ -135,6 +137,8 @@ def _combined(x: Expr, args: list[Interval]) -> Interval:
             return rounded(low), rounded(high)
         case "tanh" | "sin" | "cos" | "sigmoid":
             return (0 if x.op == "sigmoid" else -1), 1
+        case "round_float16" if max(-low, high) <= _LARGEST_FLOAT16:
+            return low - (_LEAST_FLOAT16 if low else 0), high + (_LEAST_FLOAT16 if high else 0)
         case name if name in _RISING:
             try:
                 return _RISING[name](low), _RISING[name](high)

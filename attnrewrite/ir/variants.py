@@ -4,7 +4,22 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attnrewrite.ir.expressions import FULL, SCORE, TRUE, Expr, H, K, Q, apply, lookup, number, steps, where
+from attnrewrite.ir.expressions import (
+    COMPARISONS,
+    FULL,
+    SCORE,
+    TRUE,
+    Expr,
+    H,
+    K,
+    Q,
+    Sum,
+    apply,
+    lookup,
+    number,
+    steps,
+    where,
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,21 @@ def _numbers(root: Expr, kind: str) -> list[Any]:
     """No familiar expression has more than three."""
     found = [x.value for x in steps(root) if x.op == "number" and x.kind == kind]
     return found if len(found) <= 3 else []
+
+
+def follows_distance(root: Expr) -> bool:
+    """Whether `root` is sure to stay the same when both positions move by one amount."""
+    stays: dict[Expr, bool] = {}
+    for x in steps(root):
+        if x.op in COMPARISONS and x.args[0].kind == "int":
+            terms = dict((Sum.of(x.args[0]) - Sum.of(x.args[1])).terms)
+        elif x.kind == "int" and (x is Q or x is K or x not in Sum.of(x).terms):
+            terms = dict(Sum.of(x).terms)
+        else:
+            stays[x] = all(stays[arg] for arg in x.args)
+            continue
+        stays[x] = terms.pop(Q, 0) + terms.pop(K, 0) == 0 and all(stays[term] for term in terms)
+    return stays[root]
 
 
 def split_bias(score: Expr) -> tuple[Expr, Expr]:

@@ -1,8 +1,11 @@
 """What a model does to its scores, and what we take that to mean."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.fx import Node
+
+from attnrewrite.ir.expressions import Expr
 
 HIDDEN = -5e3
 """A bias below this hides a key. Old models use -1e4 in place of minus infinity."""
@@ -17,3 +20,11 @@ class Term:
     number: float = 0.0
     outer: tuple[int, ...] = ()
     """The scores' axes before [queries, keys] at this step, against which `table` broadcasts."""
+
+
+class Scoring(NamedTuple):
+    """All the steps together, as the fields of attention's spec."""
+
+    scale: float
+    mask: Expr
+    score: Expr

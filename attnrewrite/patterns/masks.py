@@ -1,4 +1,4 @@
-"""Explains whatever a model adds to its scores as a causal mask, a window or chunk, and ALiBi, or refuses it.
+"""Explains whatever a model adds to its scores as a causal mask, a window or chunk, and ALiBi, or declines.
 
 A guess is fitted from a few rows, then proved. Where the proof fails, every entry is computed as far as is practical,
 and the context is limited to that.
@@ -22,6 +22,7 @@ from attnrewrite.patterns.rows import NeedsWholeMask, RowEvaluator
 from attnrewrite.patterns.rules import Mismatch
 
 _USUAL_FIT, _LONGEST_FIT = 2**15, 2**21
+_SHORT_FIT = 2**7
 _LONGEST_WHOLE_MASK = 2**12
 _LONGEST_OF_ALL_LENGTHS = 512
 """A mask that cannot be proved, and may follow the length, is computed at every length up to this one."""
@@ -39,6 +40,8 @@ def explain_mask(
         mask = trial.fit(min(max(_USUAL_FIT, 2 * max(trial.marks, default=0) + 2), _LONGEST_FIT), scale)
     except NeedsWholeMask:
         trial.by_rows = False
+        # A whole mask is large, and most unfamiliar ones show it in a short one.
+        trial.fit(max(_SHORT_FIT, program.start.tokens), scale)
         mask = trial.fit(_LONGEST_WHOLE_MASK, scale)
 
     proof = MaskProof(program, terms, dtype, shifts_matter)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from attnrewrite.ir.nodes import (
     Varies,
+    ancestors,
     arguments,
     aten,
     describe,
     is_cast,
+    is_pointwise,
     is_tensor,
     op_name,
     operand,
@@ -105,6 +108,12 @@ def _is_transparent(node: Node) -> bool:
     if node.target is aten.reshape.default:
         return shape_of(node)[-2:] == shape_of(operand(node))[-2:]
     return is_cast(node)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of the result is a fixed function of the operands' elements at the same place."""
+    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return (is_pointwise(node) and not draws) or node.target in (aten.max.other, aten.min.other)
 
 
 def look_through(value: Any) -> Any:
@@ -205,6 +214,26 @@ class Chain(Pattern):
             for step in pattern.match(value, State(ops=state.ops), progress):
                 for matched in self.match(step.captures["x"], replace(state, ops=step.ops), progress):
                     yield matched.bind(self.name, [*matched.captures[self.name], (key, step.captures)])
+
+
+@dataclass(frozen=True)
+class Elementwise(Pattern):
+    """Any elementwise steps on the result of `start`, whose other operands do not depend on the tokens."""
+
+    start: Pattern
+
+    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+        def is_step(node: Node) -> bool:
+            return varies(node) is Varies.WITH_TOKENS and (is_elementwise(node) or _is_transparent(node))
+
+        steps = ancestors([value], stop=lambda node: not is_step(node)) if isinstance(value, Node) else set()
+        sources = {used for step in steps for used in step.all_input_nodes if varies(used) is Varies.WITH_TOKENS}
+        sources -= steps
+        state = replace(state, ops=state.ops + sum(not _is_transparent(step) for step in steps))
+        if len(sources) == 1:
+            yield from self.start.match(sources.pop(), state, progress)
+        elif sources:
+            progress.fail(state, "elementwise steps on one tensor made from the tokens", max(sources))
 
 
 class _Ops:

@@ -1,0 +1,179 @@
+"""Lifts what a model does to its scores into a mask and a score expression, and proves that a cache can hold it."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from attnrewrite.ir.domain import domain_of
+from attnrewrite.ir.evaluate import last_holding
+from attnrewrite.ir.expressions import FULL, SCORE, TRUE, ZERO, Expr, H, K, Q, number, steps, substitute
+from attnrewrite.ir.formula import Formula
+from attnrewrite.ir.intervals import Intervals, for_heads
+from attnrewrite.ir.key_ranges import reach_of
+from attnrewrite.ir.pointwise import Condition
+from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.variants import Familiar
+from attnrewrite.ir.walk import UnknownOp
+from attnrewrite.patterns.hiding import Parts, score_range, take_apart
+from attnrewrite.patterns.lifting import FOLLOWING, Lifter
+from attnrewrite.patterns.mask_terms import HIDDEN, Scoring
+from attnrewrite.patterns.rules import Match, Mismatch
+from attnrewrite.patterns.tabulate import tabulated
+
+_HOST = torch.device("cpu")
+_AT_ONCE = 2**18
+_WHAT = "the model's mask or bias"
+
+
+class _Half(NamedTuple):
+    """What enters the softmax for the keys up to the query, or for the later ones. See Lifter."""
+
+    logit: Expr
+    conditions: tuple[Condition, ...]
+
+
+def lift_scoring(match: Match, heads: int, dtype: torch.dtype, logit: Callable[[Lifter], Expr]) -> Scoring:
+    """`logit` lifts what enters the softmax, in which SCORE stands for the product of q and k."""
+    halves = []
+    for later in (False, True):
+        lifter = Lifter(match.program, heads, dtype, later)
+        try:
+            lifted = lifter.decided(logit(lifter))
+        except UnknownOp as error:
+            raise Mismatch(f"the mask or bias cannot be written as an expression because of {error}") from None
+        conditions = (Condition(lifter.decided(holds), problem) for holds, problem in lifter.translator.conditions)
+        halves.append(_Half(lifted, tuple(dict.fromkeys(x for x in conditions if x.holds is not TRUE))))
+    memo: dict[Any, Scoring | Mismatch] = match.memo
+    if (key := (heads, *halves)) not in memo:
+        try:
+            memo[key] = _Proof(match.program, heads).scoring(*halves)
+        except Mismatch as refusal:
+            memo[key] = refusal
+    if isinstance(found := memo[key], Mismatch):
+        raise found
+    return found
+
+
+class _Proof:
+    """Each check narrows the program's limit to the lengths for which it holds, or refuses."""
+
+    def __init__(self, program: Program, heads: int) -> None:
+        self.program = program
+        self.heads = heads
+
+    def scoring(self, earlier: _Half, later: _Half) -> Scoring:
+        scale, logits = _without_scale(earlier.logit, later.logit)
+        past, future = (take_apart(logit, self.heads) for logit in logits)
+        conditions = [condition.holds for condition in (*earlier.conditions, *later.conditions)]
+        if FOLLOWING in steps(past.mask, past.score, future.mask, *conditions):
+            raise Mismatch("the mask or bias depends on the length, so it changes for tokens that a cache holds")
+        past = Parts(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
+        self._later_keys_are_hidden(future.mask)
+        for ahead, half in enumerate((earlier, later)):
+            for condition in half.conditions:
+                self._holds(condition, ahead)
+        fills = self._by_head((*past.fills, *future.fills))
+        self._fills_stay_low(fills)
+        self._each_query_sees_a_key(past, fills)
+        last_scale, (score,) = _without_scale(past.score)
+        mask = self._as_a_window(for_heads(past.mask, self.heads))
+        return Scoring(scale * last_scale, mask, for_heads(score, self.heads))
+
+    @property
+    def _wanted(self) -> int:
+        return self.program.limit.tokens
+
+    def _by_head(self, roots: Iterable[Expr]) -> list[Expr]:
+        """Intervals are tighter for one head at a time."""
+        return list(dict.fromkeys(_for_head(root, head) for root in roots for head in range(self.heads)))
+
+    def _longest(self, holds: Callable[[int], bool]) -> int:
+        last = last_holding(holds, [1, self._wanted])
+        return self._wanted if last is None else last
+
+    def _limit(self, tokens: int, problem: str) -> None:
+        if tokens < min(self.program.traced_length, self._wanted):
+            raise Mismatch(f"among {tokens + 1:,} tokens, {problem}")
+        self.program.limit = min(self.program.limit, Limit(tokens, f"past it, {problem}"))
+
+    def _later_keys_are_hidden(self, seen: Expr) -> None:
+        for hidden in self._by_head([~seen]):
+            domain = domain_of(hidden, TRUE, 1, self._wanted - 1, self.program.trial_length - 1)
+            if domain.fails:
+                raise Mismatch(f"after the last step on the scores, an earlier query sees key {domain.tokens + 1:,}")
+            self.program.limit_to_trial(domain.tokens + 1, _WHAT)
+
+    def _holds(self, condition: Condition, ahead: int) -> None:
+        """`ahead` is 1 for later keys, whose expressions reach one token past `q`."""
+        holds = tabulated(self.program, condition.holds)
+        domain = domain_of(holds, TRUE, self.heads, self._wanted - ahead, self.program.trial_length - ahead)
+        if domain.fails or "score" in holds.variables:
+            self._limit(domain.tokens + ahead, f"{_WHAT} {condition.problem}")
+        else:
+            self.program.limit_to_trial(domain.tokens + ahead, _WHAT)
+
+    def _highest(self, fills: list[Expr], length: int) -> float:
+        return max((score_range(fill, 1, length)[1] for fill in fills), default=-math.inf)
+
+    def _fills_stay_low(self, fills: list[Expr]) -> None:
+        longest = self._longest(lambda length: self._highest(fills, length) < HIDDEN)
+        self._limit(longest, "a bias may lift a hidden key above the fill that hides it")
+
+    def _each_query_sees_a_key(self, past: Parts, fills: list[Expr]) -> None:
+        """One that does not would average over all keys, later ones too. So would one whose scores near the fill."""
+
+        def stands_out(score: Expr, length: int) -> bool:
+            return score_range(score, 1, length)[0] > self._highest(fills, length) / 2
+
+        def serves(mask: Expr, score: Expr, length: int) -> bool:
+            return Intervals(1, length)(mask)[0] == 1 and stands_out(score, length)
+
+        by_head = {(_for_head(past.mask, head), _for_head(past.score, head)): None for head in range(self.heads)}
+        for mask, score in by_head:
+            own_and_first = ([substitute(x, {K: key}) for x in (mask, score)] for key in (Q, ZERO))
+            proved = max(self._longest(partial(serves, *pair)) for pair in own_and_first)
+            if proved == self._wanted:
+                continue
+            tried = min(self._wanted, self.program.trial_length)
+            if proved < tried and (query := _first_blind_query(mask, tried)) is not None:
+                raise Mismatch(f"query {query:,} sees no key")
+            checked = min(tried, self._longest(partial(stands_out, score)))
+            if proved <= checked == tried:
+                self.program.limit_to_trial(tried, _WHAT)
+            else:
+                self._limit(max(proved, checked), "a query may see no key whose score is far above the hidden ones")
+
+    def _as_a_window(self, mask: Expr) -> Expr:
+        """The familiar spelling, if the mask is a window."""
+        reach = reach_of(mask, self.heads)
+        return Familiar(window=reach).mask if Intervals(self.heads, FULL, reach)(mask)[0] == 1 else mask
+
+
+def _for_head(root: Expr, head: int) -> Expr:
+    return substitute(root, {H: number(head)}) if "h" in root.variables else root
+
+
+def _first_blind_query(mask: Expr, length: int) -> int | None:
+    seen = Formula((K <= Q) & mask, _HOST)
+    for queries in torch.arange(length, device=_HOST).split(max(_AT_ONCE // length, 1)):
+        keys = torch.arange(int(queries[-1]) + 1, device=_HOST)
+        is_blind = ~seen(None, queries[:, None], keys).expand(len(queries), len(keys)).any(1)
+        if is_blind.any():
+            return int(queries[is_blind][0])
+    return None
+
+
+def _without_scale(*roots: Expr) -> tuple[float, tuple[Expr, ...]]:
+    """The positive factor with which every use of the score starts, and the roots without it."""
+    users = [x for x in steps(*roots) if SCORE in x.args]
+    if len(users) != 1 or SCORE in roots or users[0].op not in ("mul", "div"):
+        return 1.0, roots
+    first, second = users[0].args
+    factor = first if second is SCORE and users[0].op == "mul" else second
+    if factor.op != "number" or not 0 < factor.value < math.inf:
+        return 1.0, roots
+    rest, roots = _without_scale(*(substitute(root, {users[0]: SCORE}) for root in roots))
+    return rest * (factor.value if users[0].op == "mul" else 1 / factor.value), roots
