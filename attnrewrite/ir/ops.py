@@ -60,9 +60,9 @@ _PLAIN = {"mixes_tokens": False, "waits_for_host": False}
 attention = _define(reference.attention, _attention_shape, writes=("clipped",), waits_for_host=False, shards="heads")
 observe = _define(reference.observe, _nothing, writes=("largest",))
 append = _define(reference.append, _nothing, writes=("stores",), waits_for_host=False)
-rope = _define(reference.rope, shards="elements", **_PLAIN)
+rope = _define(reference.rope, None, shards="elements", **_PLAIN)
 angles = _define(reference.angles, None, **_PLAIN)
-expand_heads = _define(reference.expand_heads, shards="heads", **_PLAIN)
+expand_heads = _define(reference.expand_heads, None, shards="heads", **_PLAIN)
 absmax_scale = _define(reference.absmax_scale, None, **_PLAIN)
 quantize = _define(
     reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), writes=("clipped",), **_PLAIN
