@@ -12,6 +12,7 @@ from attnrewrite.analysis.recognize import all_rules, recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import FULL, SCORE, TRUE
+from attnrewrite.model import engine_of
 from tests.helpers import assert_close, in_chunks, random_ids
 from tests.tiny_models import VOCAB
 
@@ -168,7 +169,7 @@ LIFTED = {
 
 
 def spec_of(fast):
-    return ops.spec_of(fast._planned.found.attentions()[0])
+    return ops.spec_of(engine_of(fast).planned.found.attentions()[0])
 
 
 @pytest.mark.parametrize("name", LIFTED)

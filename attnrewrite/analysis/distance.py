@@ -133,7 +133,7 @@ def _shift_changes_nothing(program: Program, attention: Node, placed: set[Node],
     shifted = at_positions(program, positions + min(11, longest - 4))
     turned = {table: shifted(table) for node in region if node.target is ops.rope for table in node.all_input_nodes[1:]}
     before, after = (
-        evaluate(q).float() @ evaluate(k).float().mT
+        evaluate(q).float() @ evaluate(k).float().repeat_interleave(ops.spec_of(attention).group, 1).mT
         for evaluate in (at_positions(program, positions, given), at_positions(program, positions, given | turned))
     )
     return bool((before - after).norm() <= max(1e-4, 4 * torch.finfo(dtype_of(q)).eps) * before.norm())
