@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants families kernel-check gpu-check gpu-bench hpu-check
+.PHONY: demo test test-oldest lint test-models mutants mods families kernel-check gpu-check gpu-bench hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -47,6 +47,9 @@ test-models: $(VENV)/ready
 mutants: $(VENV)/ready
 	$(BIN)/python -m tests.mutants 10
 
+mods: $(VENV)/ready
+	ATTNREWRITE_SWEEP=10 $(BIN)/python $(PYTEST) tests/test_mods.py
+
 families: $(VENV)/ready
 	$(BIN)/python -m tests.sweep
 
@@ -58,7 +61,7 @@ WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses
 
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA card'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py
 
 gpu-bench:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.kernels

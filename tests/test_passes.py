@@ -51,7 +51,7 @@ def test_a_score_function_follows_the_models_cap_and_mask():
 
 
 def test_h_is_the_models_head_where_a_window_splits_a_layer():
-    spans = torch.tensor([8, 16, 70, 999])
+    spans = torch.tensor([8, 16, 70, 400])
     fast = compiled(MaskMod(strided), ScoreMod(log_bias), plan={"window": {"size": [spans.tolist()] * 2, "sinks": 2}})
     expected = modded_logits(
         shared_model("llama"), IDS, lambda b, h, q, k: strided(b, h, q, k) & ((q - k < spans[h]) | (k < 2)), log_bias
