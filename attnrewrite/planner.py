@@ -24,8 +24,8 @@ from attnrewrite.planning import Plan, sections_of
 class Planned(Planning):
     plan: Plan
     rules: Sequence[Rule]
-    given: Sequence[Pass]
-    """The user's passes, as they were given."""
+    given: list[Pass] = field(default_factory=list)
+    """Those of the passes that the user gave."""
     stages: dict[str, Program] = field(default_factory=dict)
     """The graph after the rules and after each pass."""
     horizon: int | None = None
@@ -88,11 +88,14 @@ def plan_model(
         notes=list(program.notes),
         plan=plan,
         rules=rules,
-        given=given,
     )
     wishes: list[Section | Pass] = [*sections_of(plan), *given]
     for wish in sorted(wishes, key=lambda wish: wish.phase):
-        planned.passes += wish.choose_passes(planned) if isinstance(wish, Section) else [wish.for_model(planned)]
+        if isinstance(wish, Section):
+            planned.passes += wish.choose_passes(planned)
+        else:
+            planned.given.append(wish.for_model(planned))
+            planned.passes.append(planned.given[-1])
 
     horizon = planned.wanted_length
     if program.limit.tokens < horizon < FULL and program.limit.movable:

@@ -39,6 +39,8 @@ class _Mod(Pass):
     _traced: _Traced | None = field(default=None, repr=False, kw_only=True)
 
     def for_model(self, planning: Planning) -> Self:
+        if self._traced:
+            return self
         last = len(planning.layers) - 1
         chosen = range(last + 1) if self.layers is None else self.layers
         if not isinstance(chosen, list | tuple | range | set) or not chosen:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.errors import Error, PlanError
@@ -12,6 +14,7 @@ from attnrewrite.ir.nodes import Varies, describe, dtype_of, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.passes.base import Pass, Phase
+from attnrewrite.passes.weight_use import WeightUse
 
 FIRST_STAGE = "rules"
 """The name of the graph before any pass."""
@@ -60,8 +63,13 @@ def apply_passes(program: Program, passes: Sequence[Pass]) -> Program:
 def _run(current: Pass, before: Program) -> Program:
     allowed = {node.target for node in before.graph.nodes} | set(current.makes)
     program = before.copy()
-    current.apply(program)
-    check(program, allowed, f"the pass {current.name}")
+    if current.is_built_in:
+        current.apply(program)
+    else:
+        with WeightUse(before) as use:
+            current.apply(program)
+        program.consulted += tuple(use.read.values())
+    check(program, allowed, "it" if not current.is_built_in else f"the pass {current.name}")
     simplify(program)
     return program
 
@@ -69,7 +77,8 @@ def _run(current: Pass, before: Program) -> Program:
 def _run_guarded(current: Pass, before: Program) -> Program:
     """A user's pass is also held to what the rest of the compiler has proved of the model."""
     try:
-        program = _run(current, before)
+        with torch.no_grad():
+            program = _run(current, before)
         for kind in (Varies.WITH_TOKENS, Varies.WITH_POSITION):
             check_tokenwise(program, kind)
     except Unexplained as error:

@@ -105,7 +105,7 @@ def test_a_tensor_that_changes_after_compile_is_refused():
         fast(IDS[:, :1], cache=cache)
 
 
-class Faulty(Pass):
+class Editing(Pass):
     def __init__(self, change):
         self.change = change
 
@@ -166,10 +166,14 @@ class Harmless(ScaleActivation):
         (Impostor(), "the name window is taken"),
         (NeverMatches(), "matches nothing"),
         (Harmless(2.0), "Harmless is wrong, or it should not be declared exact"),
-        (Faulty(lambda edit, node, _: edit.replace(edit.emit(aten.cumsum.default, node, 2))), "cumsum.*mixes tokens"),
-        (Faulty(lambda edit, _, x: setattr(x, "v", edit.emit(aten.slice.Tensor, x.v, 3, 0, 8))), "do not fit"),
-        (Faulty(lambda _, node, x: node.graph.call_function(aten.neg.default, (node,))), "with an Editor"),
-        (Faulty(lambda _, node, x: x.values), "Faulty failed: AttributeError: attention has no operand values"),
+        (Editing(lambda edit, node, _: edit.replace(edit.emit(aten.cumsum.default, node, 2))), "cumsum.*mixes tokens"),
+        (Editing(lambda edit, _, x: setattr(x, "v", edit.emit(aten.slice.Tensor, x.v, 3, 0, 8))), "do not fit"),
+        (Editing(lambda _, node, x: node.graph.call_function(aten.neg.default, (node,))), "with an Editor"),
+        (
+            Editing(lambda edit, *_: edit.program.attributes["lm_head.weight"].data[0].zero_()),
+            "writes to lm_head.weight",
+        ),
+        (Editing(lambda _, node, x: x.values), "Editing failed: AttributeError: attention has no operand values"),
     ],
 )
 def test_what_cannot_be_right_is_refused(given, message):
@@ -193,12 +197,33 @@ def test_a_pass_with_a_pattern_on_ids_and_embeddings():
     assert_close(fast(inputs_embeds=model.model.embed_tokens(IDS)).logits, own_logits(model, IDS))
 
 
+def test_a_weight_that_a_pass_has_read_may_not_change():
+    def scale_values(edit, _, attention):
+        factor = float(edit.program.attributes["model.norm.weight"].mean())
+        attention.v = edit.emit(aten.mul.Tensor, attention.v, factor)
+
+    model = tiny_model("llama")
+    fast = attnrewrite.compile(model, passes=[Editing(scale_values)])
+    model.lm_head.weight *= 2
+    assert fast(IDS).logits.isfinite().all()
+    model.model.norm.weight *= 2
+    with pytest.raises(InputError, match=r"model\.norm\.weight has other values"):
+        fast(IDS)
+
+
+def test_functions_are_traced_alike_in_any_mode():
+    mods = [MaskMod(lambda b, h, q, k: torch.where(h > 1, q - k < 5, (k / 2).long() > 1)), ScoreMod(log_bias)]
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        fast = compiled(*mods)
+    assert torch.equal(fast(IDS).logits, compiled(*mods)(IDS).logits)
+
+
 def test_a_pass_that_reads_positions_makes_them_absolute():
     def place_values(edit, _, attention):
         positions = edit.reshape(edit.program.input("positions"), [*attention.v.meta["val"].shape[2:3], 1])
         attention.v = edit.emit(aten.add.Tensor, attention.v, positions)
 
-    assert compiled(Faulty(place_values), plan={"window": {"size": 9}}).report.positions == "absolute"
+    assert compiled(Editing(place_values), plan={"window": {"size": 9}}).report.positions == "absolute"
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ from attnrewrite.torch_private import (
 _BRANCH = (
     "a Python branch on a tensor, or its number (if, and, or, not, min, max, int, math). Use torch.where, &, | and ~"
 )
+_PLACES = (None, *(Value(x, torch.int64) for x in (H, Q, K)))
+"""`b`, which has no value, and then `h`, `q` and `k`."""
 _PLACE_IN_BATCH = "b, and a row's result may not depend on its place in the batch"
 
 
@@ -41,11 +43,11 @@ class Traced:
 
 def trace_mask(function: Callable[..., Any]) -> Traced:
     """Raises Inexpressible, or whatever the function itself raises."""
-    return _Tracer(is_mask=True).trace(function, [])
+    return _Tracer(is_mask=True).trace(function, *_PLACES)
 
 
 def trace_score(function: Callable[..., Any]) -> Traced:
-    return _Tracer(is_mask=False).trace(function, [_Element(Value(SCORE, torch.float32))])
+    return _Tracer(is_mask=False).trace(function, Value(SCORE, torch.float32), *_PLACES)
 
 
 class _Element(Tensor):
@@ -93,10 +95,12 @@ class _Tracer(TorchDispatchMode):
         self.read: dict[int, Tensor] = {}
         self.made: dict[int, Tensor] = {}
 
-    def trace(self, function: Callable[..., Any], leading: list[Tensor]) -> Traced:
-        places = [_Element(None), *(_Element(Value(x, torch.int64)) for x in (H, Q, K))]
-        with torch.no_grad(), _Indexing(self), self:
-            result = function(*leading, *places)
+    def trace(self, function: Callable[..., Any], *variables: Value | None) -> Traced:
+        # In inference mode torch would not take ops apart as it does otherwise.
+        with torch.inference_mode(False), torch.no_grad():
+            given = [_Element(variable) for variable in variables]
+            with _Indexing(self), self:
+                result = function(*given)
         if not isinstance(result, Tensor | bool | int | float):
             raise Inexpressible(f"a {type(result).__name__} as its result, where one number is needed")
         found = self.value_of(result, "its result").expr if isinstance(result, Tensor) else number(result)

@@ -38,10 +38,10 @@ class Watch:
         modules = [inner for value in running if isinstance(value, nn.Module) for inner in value.modules()]
         weights = [*running, *(weight for module in modules for weight in module.parameters(recurse=False))]
         traced = planned.stages[FIRST_STAGE]
-        consulted = set(map(id, traced.consulted))
+        consulted = set(map(id, planned.program.consulted))
         weights = [weight for weight in weights if isinstance(weight, nn.Parameter) and id(weight) not in consulted]
         self._followed = {id(value) for value in (*modules, *weights)}
-        self._stale = _addresses([*traced.attributes.values(), *traced.consulted]) - _addresses(weights)
+        self._stale = _addresses([*traced.attributes.values(), *planned.program.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
         self._snapshot = Snapshot(planned.model, self._followed)
         self._of_passes = [(step.name, Held.of(x, with_values=True)) for step in planned.passes for x in step.tensors]

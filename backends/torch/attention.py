@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
-from attnrewrite.ir.expressions import SCORE, number
+from attnrewrite.ir.expressions import SCORE, Expr, number
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
@@ -17,7 +17,8 @@ from attnrewrite.torch_private import cpu_flash_attention
 _HIDDEN = -1e30
 """Finite, so that a query with no key in some tile gives that tile no weight instead of NaN."""
 _LONGEST_COPIED_TILE = 1024
-_LONGEST_KEPT_MASK = 8192
+_MOST_SHARED_BYTES = 2**26
+"""Of masks and biases, which the first of some equal layers computes in each step for the others."""
 _QUERY_BLOCK = 512
 _BANDED_QUERY_BLOCK = 256
 
@@ -55,14 +56,9 @@ class Attention:
         self.heads = torch.arange(spec.heads, device=device)[:, None, None]
         self.mask = Formula(spec.for_all.mask, device)
         changed, bias = split_bias(spec.for_all.score)
-        self.changed, self.bias = (
-            {} if x is usual else {dtype: Formula(x, device, dtype) for dtype in dtypes}
-            for x, usual in ((changed, SCORE), (bias, number(0.0)))
-            for dtypes in [(torch.float32, torch.float64) if device.type in ("cpu", "cuda") else (torch.float32,)]
-        )
-        """The two parts of the score function, by the dtype of the scores. A part that does nothing is empty."""
+        self.changed = {} if changed is SCORE else _by_dtype(changed, device)
+        self.bias = {} if bias is number(0.0) else _by_dtype(bias, device)
         self.flash = device.type == "cpu" and spec.key_size == spec.value_size and not (self.changed or spec.fp8_values)
-        self.small_masks = "h" not in spec.for_all.mask.variables | bias.variables
         self.may_see_nothing = not spec.is_familiar
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
@@ -104,7 +100,7 @@ class Attention:
         k, _, *scales = stores
         assert k is not None
         stop, capacity = first + queries[0].shape[2], k.shape[2]
-        copies = not self.flash or not self.small_masks or bool(self.bias) or any(x is not None for x in scales)
+        copies = not self.flash or bool(self.bias) or any(x is not None for x in scales)
         key = (self.geometry, first, stop, capacity, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
@@ -114,9 +110,8 @@ class Attention:
         out, total = None, None
         for tile in step.memo[key]:
             parts = [x if x is None else x.narrow(2, tile.slot, tile.keys) for x in stores]
-            part, weight = self._tile(
-                queries[tile.sink], first, tile, self._bias(first, stop, tile, step, wide), *parts
-            )
+            bias = self._bias(first, stop, tile, step, wide)
+            part, weight = self._tile(queries[tile.sink], first, tile, bias, *parts)
             if out is None or total is None:
                 out, total = part, weight
             else:
@@ -140,7 +135,8 @@ class Attention:
         if tile.cover is not Cover.OPEN:
             bias = torch.where(self.mask(*places), bias, _HIDDEN)
         masked = bias.expand(1, len(bias) if bias.dim() == 3 else 1, stop - first, tile.keys).contiguous()
-        if (self.small_masks and not self.bias and tile.keys <= _LONGEST_KEPT_MASK) or stop - first == 1:
+        if (shared := step.memo.get("mask bytes", 0) + masked.nbytes) <= _MOST_SHARED_BYTES:
+            step.memo["mask bytes"] = shared
             step.memo[key] = masked
         return masked
 
@@ -191,6 +187,12 @@ class Attention:
         else:
             out = weights @ _widened(v, v_scale, q.dtype)
         return (out / mass).view(rows, heads, count, -1), (peak + mass.log()).view(rows, heads, count)
+
+
+def _by_dtype(expression: Expr, device: torch.device) -> dict[torch.dtype, Formula]:
+    """For each dtype that scores can have on the device."""
+    dtypes = (torch.float32, torch.float64) if device.type in ("cpu", "cuda") else (torch.float32,)
+    return {dtype: Formula(expression, device, dtype) for dtype in dtypes}
 
 
 def _widened(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

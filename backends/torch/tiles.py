@@ -14,6 +14,7 @@ _GRAIN = 128
 """Between the ends that the mask's analysis gives, keys are skipped or left unmasked this many at a time."""
 _LONGEST_UNEXAMINED = 4 * _GRAIN
 _PAIRS_AT_ONCE = 2**20
+_LONGEST_MASKED = 1024
 
 
 class Cover(Enum):
@@ -64,9 +65,9 @@ class Tiler:
             whole = len(runs) == 1 and high - low <= longest
             tiles += [Tile(*run, Cover.MASKED if cover is Cover.CAUSAL and not whole else cover, sink) for run in runs]
         return [
-            tile._replace(token=tile.token + offset, slot=tile.slot + offset, keys=min(longest, tile.keys - offset))
+            piece
             for tile in _joined(tiles, self.in_order)
-            for offset in range(0, tile.keys, longest)
+            for piece in _cut(tile, min(longest, _LONGEST_MASKED) if tile.cover is Cover.MASKED else longest)
         ]
 
     def _edge(self, queries: torch.Tensor, low: int, high: int) -> list[tuple[int, int, Cover]]:
@@ -93,6 +94,13 @@ class Tiler:
             runs += [(low, end, cover)] if cover else []
             low = end
         return runs
+
+
+def _cut(tile: Tile, longest: int) -> list[Tile]:
+    return [
+        tile._replace(token=tile.token + offset, slot=tile.slot + offset, keys=min(longest, tile.keys - offset))
+        for offset in range(0, tile.keys, longest)
+    ]
 
 
 def _joined(tiles: list[Tile], in_order: bool) -> list[Tile]:
