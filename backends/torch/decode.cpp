@@ -30,10 +30,13 @@ inline float widen(uint8_t e4m3) {
   return e4m3 & 0x80 ? -value : value;
 }
 
+template <int64_t SIZE, typename T>
+constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
+
 // SIZE values as padded(SIZE) floats, copied to `buffer` only if they are not that already.
 template <int64_t SIZE, typename T>
 const float* as_floats(const T* stored, float* buffer) {
-  if constexpr (std::is_same_v<T, float> && SIZE == padded(SIZE)) return stored;
+  if constexpr (IS_READY<SIZE, T>) return stored;
 #pragma omp simd
   for (int64_t i = 0; i < SIZE; i++) buffer[i] = widen(stored[i]);
   std::fill(buffer + SIZE, buffer + padded(SIZE), 0.0f);
@@ -47,7 +50,9 @@ inline float largest(Vec x) { return at::vec::vec_reduce_all<float>([](Vec a, Ve
 struct Partial {
   float peak = HIDDEN, mass = 0, out[VALUE] = {};
 
-  void add(float* scores, int64_t count, const float* const* values, const float* value_scales) {
+  // `value(j)` gives the floats of value j.
+  template <typename Values>
+  void add(float* scores, int64_t count, Values value, const float* value_scales) {
     std::fill(scores + count, scores + padded(count), -INFINITY);
     Vec top(peak), total(0.0f);
     for (int64_t j = 0; j < count; j += LANES) top = at::vec::maximum(top, Vec::loadu(scores + j));
@@ -70,7 +75,7 @@ struct Partial {
       for (int64_t j = 0; j < count; j++) {
 #pragma GCC unroll 8
         for (int64_t i = 0; i < AT_ONCE; i++)
-          sums[i] = at::vec::fmadd(Vec(scores[j]), Vec::loadu(values[j] + first + i * LANES), sums[i]);
+          sums[i] = at::vec::fmadd(Vec(scores[j]), Vec::loadu(value(j) + first + i * LANES), sums[i]);
       }
 #pragma GCC unroll 8
       for (int64_t i = 0; i < AT_ONCE; i++) sums[i].store(out + first + i * LANES);
@@ -92,28 +97,38 @@ void prefetch(const T* first, int64_t count) {
 }
 
 // One Sinks or Recent for each head of a group.
+template <typename Keys>
+using Group = std::array<Keys, size_t(GROUP)>;
+
 template <typename Keys, size_t... G>
-std::array<Keys, GROUP> for_group(Constants constants, int64_t first_head, int64_t token, std::index_sequence<G...>) {
+Group<Keys> for_group(Constants constants, int64_t first_head, int64_t token, std::index_sequence<G...>) {
   return {Keys{constants, first_head + int64_t(G), token}...};
 }
 
-// The next tokens that some head of a group sees, and their slots.
+// The next tokens that some head of a group sees. They lie in one stretch of slots.
+template <typename Keys>
 struct Tile {
-  int64_t count, tokens[TILE], slots[TILE];
+  int64_t first_token, first_slot, count, stop, offsets[TILE];
 
-  // Looks from `token` to `last`, and returns the token at which it stopped.
-  template <typename Keys>
-  int64_t fill(const std::array<Keys, GROUP>& heads, int64_t token, int64_t last, int64_t sinks, int64_t capacity) {
-    const auto sees = [&](const Keys& head) { return head.sees(token); };
-    int64_t slot = token < capacity ? token : sinks + (token - sinks) % (capacity - sinks);
-    for (count = 0; count < TILE && token < last; token++) {
-      tokens[count] = token;
-      slots[count] = slot;
-      count += !Keys::MAY_HAVE_GAPS || std::any_of(heads.begin(), heads.end(), sees);
-      slot = slot + 1 < capacity ? slot + 1 : sinks;
+  Tile(const Group<Keys>& heads, int64_t first, int64_t last, int64_t sinks, int64_t capacity) {
+    first_token = first;
+    first_slot = first < capacity ? first : sinks + (first - sinks) % (capacity - sinks);
+    last = std::min(last, first + capacity - first_slot);
+    if constexpr (Keys::MAY_HAVE_GAPS) {
+      const auto sees = [&](const Keys& head) { return head.sees(stop); };
+      for (count = 0, stop = first; count < TILE && stop < last; stop++) {
+        offsets[count] = stop - first;
+        count += std::any_of(heads.begin(), heads.end(), sees);
+      }
+    } else {
+      count = std::min(TILE, last - first);
+      stop = first + count;
     }
-    return token;
   }
+
+  int64_t offset(int64_t j) const { return Keys::MAY_HAVE_GAPS ? offsets[j] : j; }
+  int64_t token(int64_t j) const { return first_token + offset(j); }
+  int64_t slot(int64_t j) const { return first_slot + offset(j); }
 };
 
 }  // namespace
@@ -133,10 +148,8 @@ extern "C" void kernel(
   for (int64_t task = 0; task < stores * splits; task++) {
     const int64_t store = task / splits, split = task % splits, row = store / kv_heads, kv_head = store % kv_heads;
     if (!extents[batch + row]) continue;
-    const int64_t stop = extents[row] + 1, first_slot = store * capacity;
+    const int64_t stop = extents[row] + 1;
     float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_buffer[TILE][VALUE], value_scales[TILE];
-    const float* values[TILE];
-    Tile tile;
 
     auto attend = [&](const Value* query, const auto& heads, int64_t first, int64_t last) {
       for (int64_t g = 0; g < GROUP; g++) {
@@ -144,27 +157,32 @@ extern "C" void kernel(
         for (int64_t i = 0; i < KEY; i++) queries[g][i] = i < KEY_SIZE ? widen(own[i]) * SCALE : 0;
       }
       for (int64_t token = first; token < last;) {
-        token = tile.fill(heads, token, last, sinks, capacity);
+        const Tile tile(heads, token, last, sinks, capacity);
+        token = tile.stop;
         const int64_t count = tile.count;
-        if (count == 0) break;
+        if (count == 0) continue;
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = first_slot + tile.slots[j];
+          const int64_t at = store * capacity + tile.slot(j);
           prefetch(v + at * VALUE_SIZE, VALUE_SIZE);
-          prefetch(k + (at + token - tile.tokens[0]) * KEY_SIZE, KEY_SIZE);  // If the next tile is like this one.
+          prefetch(k + (at + tile.stop - tile.first_token) * KEY_SIZE, KEY_SIZE);  // If the next tile is like this one.
           const float* key = as_floats<KEY_SIZE>(k + at * KEY_SIZE, key_buffer);
           const float key_scale = KEYS_SCALED ? k_scales[k_scale_step ? at : kv_head] : 1;
           for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
         }
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = first_slot + tile.slots[j];
-          values[j] = as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, value_buffer[j]);
+          const int64_t at = store * capacity + tile.slot(j);
+          as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, value_buffer[j]);
           if (VALUES_SCALED) value_scales[j] = v_scales[v_scale_step ? at : kv_head];
         }
+        const auto value = [&](int64_t j) -> const float* {
+          if constexpr (!IS_READY<VALUE_SIZE, ValueStore>) return value_buffer[j];
+          return as_floats<VALUE_SIZE>(v + (store * capacity + tile.slot(j)) * VALUE_SIZE, nullptr);
+        };
         for (int64_t g = 0; g < GROUP; g++) {
-          for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.tokens[j]);
-          for (int64_t j = 0; j < count && tile.tokens[j] < heads[g].first_open; j++)
-            if (!heads[g].sees(tile.tokens[j])) scores[g][j] = -INFINITY;
-          partials[task * GROUP + g].add(scores[g], count, values, value_scales);
+          for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.token(j));
+          for (int64_t j = 0; j < count && tile.token(j) < heads[g].first_open; j++)
+            if (!heads[g].sees(tile.token(j))) scores[g][j] = -INFINITY;
+          partials[task * GROUP + g].add(scores[g], count, value, value_scales);
         }
       }
     };

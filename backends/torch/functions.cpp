@@ -1,6 +1,5 @@
 // One function for each op of an expression, under the op's name. printer.py writes the calls.
 
-#include <algorithm>
 #include <cmath>
 
 namespace {
@@ -15,7 +14,7 @@ struct Constants {
 namespace op {
 
 using std::abs, std::cos, std::exp, std::exp2, std::floor, std::fmod, std::log, std::log1p, std::log2, std::sin;
-using std::sqrt, std::tanh;
+using std::sqrt;
 
 inline bool logical_and(bool a, bool b) { return a & b; }
 inline bool logical_or(bool a, bool b) { return a | b; }
@@ -47,6 +46,12 @@ inline float sub(float a, float b) { return a - b; }
 inline float mul(float a, float b) { return a * b; }
 inline float div(float a, float b) { return a / b; }
 inline float sigmoid(float a) { return 1 / (1 + std::exp(-a)); }
+// The library's tanh is slow. Near 0 the quotient cancels, so there the series takes over.
+inline float tanh(float a) {
+  const float square = a * a;
+  if (square < 0.0625f) return a + a * square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315)));
+  return std::copysign(1 - 2 / (std::exp(2 * std::abs(a)) + 1), a);
+}
 inline float round_bfloat16(float a) { return c10::BFloat16(a); }
 inline float round_float16(float a) { return c10::Half(a); }
 
