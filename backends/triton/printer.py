@@ -37,16 +37,22 @@ _PRECISE = {
 }
 """On a card the usual spellings are approximate, and a sum may be merged with a product."""
 _MAGNIFY_ERRORS = (*COMPARISONS, "to_int", "floor", "fmod", "sin", "cos", "round_bfloat16", "round_float16")
+_GATHERS = {
+    dtype: f'tl.inline_asm_elementwise("ld.global.nc.{bits} $0, [$1];", "={register},l", [{{}}], {dtype}, True, 1)'
+    for dtype, bits, register in (("tl.float32", "f32", "f"), ("tl.int32", "b32", "r"), ("tl.int64", "b64", "l"))
+}
+"""Triton would pass a whole tile of `tl.load` through shared memory for each stage, which soon overflows it."""
 _INT32_MAX = 2**31 - 1
 
 
 def table_on(device: torch.device, table: Table) -> Tensor:
-    dtypes = {"tl.int1": torch.int8, "tl.int32": torch.int32, "tl.int64": torch.int64, "tl.float32": torch.float32}
-    return torch.tensor(table.values, dtype=dtypes[_stored_as(table)], device=device)
+    return torch.tensor(table.values, dtype=getattr(torch, _stored_as(table).removeprefix("tl.")), device=device)
 
 
 def _stored_as(table: Table) -> str:
-    return _dtype(table.kind, table.values.min().item(), table.values.max().item())
+    if table.kind == "float":
+        return "tl.float32"
+    return _dtype("int", table.values.min().item(), table.values.max().item())
 
 
 def _dtype(kind: str, least: float, most: float) -> str:
@@ -63,6 +69,7 @@ class TritonPrinter(Printer):
     def __init__(self, heads: int, roots: list[Expr], interpreted: bool) -> None:
         super().__init__()
         self.intervals = Intervals(heads, LONGEST, reach=None)
+        self.interpreted = interpreted
         self.calls = _CALLS | _INTERPRETED if interpreted else _CALLS
         self.precise = set() if interpreted else _needing_precision(roots)
         self.tables: dict[Table, str] = {}
@@ -91,14 +98,22 @@ class TritonPrinter(Printer):
         if x.op in ("to_int", "to_float"):
             return f"{self.value(x.args[0])}.to({self._dtype(x)})"
         if x.op == "lookup":
-            pointer = self.tables.setdefault(x.value, f"Table{len(self.tables)}")
-            loaded = f"tl.load({pointer} + {self.value(x.args[0])})"
-            return f"{loaded} != 0" if x.kind == "bool" else _converted(loaded, _stored_as(x.value), self._dtype(x))
+            return self._looked_up(x)
         # An op works in the widest type among its operands and its result.
         integers = max((self._dtype(part) for part in (x, *x.args) if part.kind == "int"), default=None)
         args = [self.value(arg, integers if arg.kind == "int" else None, _has_both_axes(x)) for arg in x.args]
         text = self._applied(x, args)
         return _converted(text, integers, self._dtype(x)) if x.kind == "int" else text
+
+    def _looked_up(self, x: Expr) -> str:
+        pointer = self.tables.setdefault(x.value, f"Table{len(self.tables)}")
+        places = f"{pointer} + {self.value(x.args[0])}"
+        stored = _stored_as(x.value)
+        if _has_both_axes(x) and not self.interpreted:
+            loaded = _GATHERS[stored].format(f"({places}).to(tl.int64)")
+        else:
+            loaded = f"tl.load({places})"
+        return f"{loaded} != 0" if x.kind == "bool" else _converted(loaded, stored, self._dtype(x))
 
     def _applied(self, x: Expr, args: list[str]) -> str:
         if x in self.precise and x.op in _PRECISE:
