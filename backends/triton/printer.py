@@ -61,7 +61,7 @@ def _dtype(kind: str, least: float, most: float) -> str:
     return "tl.int1" if kind == "bool" else "tl.float32"
 
 
-def literal(value: float) -> str:
+def _literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
@@ -85,7 +85,7 @@ class TritonPrinter(Printer):
         """`x` as a tensor of `dtype`. With `on_tile`, it broadcasts against [queries, keys]."""
         dtype = dtype or self._dtype(x)
         if not x.variables:
-            return f"tl.full([], {literal(constant(x))}, {dtype})"
+            return f"tl.full([], {_literal(constant(x))}, {dtype})"
         text = _converted(_VARIABLES.get(x.op) or self.name(x), self._dtype(x), dtype)
         if not on_tile or _has_both_axes(x):
             return text

@@ -24,7 +24,8 @@ class _Captured:
 
 class Replay:
     def __init__(self, execute: Executable, device: torch.device) -> None:
-        self.execute, self.device = execute, device
+        self.execute = execute
+        self.device = device
         self.captured: OrderedDict[Any, _Captured] = OrderedDict()
         self.pool = torch.cuda.graph_pool_handle()
         self.recent = threading.local()
@@ -38,7 +39,8 @@ class Replay:
                 return self.execute(tokens, positions, keep, step, *stores)
             key = (tokens.shape, keep.shape, step.bucket, *((store.data_ptr(), store.shape[2]) for store in stores))
             repeats = self.recent.repeats + 1 if getattr(self.recent, "key", None) == key else 0
-            self.recent.key, self.recent.repeats = key, repeats
+            self.recent.key = key
+            self.recent.repeats = repeats
             if key not in self.captured and repeats < _STEPS_BEFORE_CAPTURE:
                 return self.execute(tokens, positions, keep, step, *stores)
             with self.lock:
