@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from attnrewrite.ir.expressions import FULL, ZERO, Expr, K, Q, Sum, apply
+from attnrewrite.ir.expressions import FULL, TRUE, ZERO, Expr, K, Q, Sum, apply
 from attnrewrite.ir.intervals import Intervals
 from attnrewrite.ir.specs import AttentionSpec
 
@@ -24,6 +24,11 @@ class KeySet:
     def may_have_gaps(self) -> bool:
         """Otherwise every key from `first_seen` on is visible, and looking for keys to skip is in vain."""
         return self.first_seen is not self.first_open
+
+    @property
+    def may_have_open_keys(self) -> bool:
+        """Otherwise every key needs the mask."""
+        return not any((part > Q) is TRUE for part in _operands_of_maximum(self.first_open))
 
 
 def sink_keys(spec: AttentionSpec) -> KeySet:

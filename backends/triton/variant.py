@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from attnrewrite.backends.key_sets import KeySet, recent_keys, sink_keys
 from attnrewrite.backends.source import constant, varies_with_key
 from attnrewrite.backends.triton.printer import TritonPrinter
-from attnrewrite.ir.expressions import SCORE, Expr, Q, apply, number, steps, substitute
-from attnrewrite.ir.intervals import Intervals
+from attnrewrite.ir.expressions import SCORE, Expr, apply, number, steps, substitute
 from attnrewrite.ir.specs import AttentionSpec
 
 LOG2_E = math.log2(math.e)
@@ -38,7 +37,7 @@ class VariantSource:
             f"shared = {self._reduced(recent.first_open, 'max')}",
         ]
         self.recent = replace(recent_code, before_keys=recent_code.before_keys + ends)
-        self.has_open_tiles = Intervals(spec.heads)(recent.first_open > Q)[0] == 0
+        self.has_open_tiles = recent.may_have_open_keys
         self.skips_tiles = recent.may_have_gaps
         self.has_wide_edges = "h" in recent.first_seen.variables and not recent.may_have_gaps
         """Heads that share a program may start far apart, and every tile between them is masked."""
