@@ -1,6 +1,7 @@
 """Attention over the cache as it was before the step, followed by the step's own chunk."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,15 @@ from attnrewrite.backends.portable.frame import Frame, Ring, Stored
 from attnrewrite.ir import reference
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec
+
+
+class _Mask(NamedTuple):
+    """The expressions' variables, and which keys are seen. Each broadcasts against [batch, heads, width, keys]."""
+
+    h: Tensor
+    q: Tensor
+    k: Tensor
+    seen: Tensor
 
 
 class Attention:
@@ -35,7 +45,7 @@ class Attention:
         dtype = torch.promote_types(q.dtype, torch.float32)
         keys = _real(k, k_scale, frame).to(dtype)
         values = _real(v, v_scale, frame).to(dtype)
-        places, seen = frame.once((k.ring, self.sees, spec.heads), lambda: self._mask(k.ring, k.past.shape[2], frame))
+        mask = frame.once((k.ring, self.sees, spec.heads), lambda: self._mask(k.ring, k.past.shape[2], frame))
 
         def products(query: Tensor) -> Tensor:
             query = reference.through_fp8(query, q_scale) if spec.fp8_scores else query
@@ -43,11 +53,11 @@ class Attention:
 
         scores = products(q)
         if sink_query is not None:
-            scores = torch.where(places[2] < spec.sinks, products(sink_query), scores)
-        changed = self.score(*places, scores)
+            scores = torch.where(mask.k < spec.sinks, products(sink_query), scores)
+        changed = self.score(mask.h, mask.q, mask.k, scores)
         if "score" not in spec.for_all.score.variables:
             changed = changed.expand(scores.shape)
-        scores = torch.where(seen, changed, -math.inf)
+        scores = torch.where(mask.seen, changed, -math.inf)
         if sink_logits is not None:
             scores = torch.cat([scores, sink_logits.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
         weights = scores.softmax(-1)
@@ -62,13 +72,14 @@ class Attention:
         out = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, out)
         return out.transpose(0, 1).reshape(1, spec.heads, -1, spec.value_size).to(q.dtype)
 
-    def _mask(self, ring: Ring, slots: int, frame: Frame) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-        """The expressions' `h`, `q` and `k`, and which keys are seen. All broadcast to [batch, heads, width, keys]."""
+    def _mask(self, ring: Ring, slots: int, frame: Frame) -> _Mask:
         # A padding column's key lies past every real query's position, so causality hides it.
         in_chunk = frame.start + torch.arange(frame.width)
         keys = torch.cat([ring.tokens(frame.start, slots), in_chunk], 1)[:, None, None]
-        places = torch.arange(self.spec.heads)[:, None, None], frame.positions[:, None, :, None], keys.clamp(min=0)
-        return places, self.sees(*places) & (keys >= 0)
+        h = torch.arange(self.spec.heads)[:, None, None]
+        q = frame.positions[:, None, :, None]
+        k = keys.clamp(min=0)  # An empty slot has the token -1, for which no expression is meant.
+        return _Mask(h, q, k, self.sees(h, q, k) & (keys >= 0))
 
 
 def _grouped_matmul(x: Tensor, shared: Tensor, frame: Frame) -> Tensor:
