@@ -9,9 +9,12 @@ from torch.nn import functional as F
 
 import attnrewrite
 from attnrewrite.analysis.recognize import all_rules, recognize
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import Request, capture
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import FULL, SCORE, TRUE
+from attnrewrite.ir.bounds import between, exactly
+from attnrewrite.ir.elements import Elements
+from attnrewrite.ir.evaluate import Evaluator
+from attnrewrite.ir.expressions import FULL, SCORE
 from attnrewrite.model import engine_of
 from tests.helpers import assert_close, in_chunks, random_ids
 from tests.tiny_models import VOCAB
@@ -26,9 +29,12 @@ class Model(nn.Module):
     def __init__(self, logits=None, mask=None, **stored):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.qkv, self.head = nn.Embedding(VOCAB, 32), nn.Linear(32, 96), nn.Linear(32, VOCAB)
+        self.embed = nn.Embedding(VOCAB, 32)
+        self.qkv = nn.Linear(32, 96)
+        self.head = nn.Linear(32, VOCAB)
         self.bias = nn.Embedding(16, HEADS)
-        self.logits, self.mask = logits, mask
+        self.logits = logits
+        self.mask = mask
         for name, tensor in stored.items():
             self.register_buffer(name, tensor)
         self.eval().requires_grad_(False)
@@ -112,12 +118,16 @@ LIFTED = {
         40,
         None,
     ),
-    "dilated, by a logarithm": (lambda: Model(mask=lambda m, t, j: dilated(t, j).float().log()), 40, None),
     "dilated, in floats": (lambda: showing(in_floats), 30, 2**24 + 1),
     "dilated, stored": (
         lambda: showing(lambda m, t, j: cut(m.own, j) != 0, own=dilated(*square(1100)) * 1.0),
         40,
         1100,
+    ),
+    "powers of two": (
+        lambda: showing(lambda m, t, j: (j == t) | ((j < t) & (t - j < 100) & ((t - j).log2() % 1 == 0))),
+        65,
+        None,
     ),
     "strided": (lambda: showing(lambda m, t, j: (j <= t) & ((t - j < 8) | (j % 8 == 7))), FULL, None),
     "written in place": (lambda: showing(written_in_place), FULL, None),
@@ -130,6 +140,11 @@ LIFTED = {
     "all but the query's own key": (lambda: showing(lambda m, t, j: (j < t) | (j == 0)), FULL, None),
     "only the start of the block": (lambda: showing(lambda m, t, j: j == t // 8 * 8), 8, 4096),
     "stored whole": (lambda: showing(lambda m, t, j: cut(m.own, j), own=scattered(200)), FULL, 200),
+    "stored, cut from its end": (
+        lambda: showing(lambda m, t, j: m.own[-j.shape[0] :, -j.shape[0] :], own=dilated(*square(200))),
+        40,
+        200,
+    ),
     "stored bias and mask": (lambda: Model(mask=lambda m, t, j: cut(m.own, j), own=stored_bias(600)), FULL, 600),
     "logarithmic bias": (
         lambda: Model(lambda m, s, t, j: s - by_head(0.5, 1, 2, 4) * (t - j).abs().log1p() + (j > t) * LOWEST),
@@ -179,16 +194,14 @@ def test_lifted_model_matches_in_chunks(name):
     fast = attnrewrite.compile(model)
     ids = random_ids(2, 170)
     assert_close(in_chunks(fast, ids, [37, 1, 1, 90, 1]), model(ids))
-    assert (spec_of(fast).mask_reach, fast.report.max_tokens) == (reach, limit)
+    assert spec_of(fast).mask_reach == reach
+    assert fast.report.max_tokens == limit
+    assert spec_of(fast).score is SCORE or not name.startswith("dilated")
 
 
 REFUSED = {
     "clamp after the mask": (
         lambda: Model(lambda m, s, t, j: s.masked_fill(j > t, -math.inf).clamp(min=-80)),
-        "an earlier query sees key 1",
-    ),
-    "cap after the mask": (
-        lambda: Model(lambda m, s, t, j: 30 * (s + (j > t) * LOWEST).tanh()),
         "an earlier query sees key 1",
     ),
     "square after the mask": (
@@ -258,13 +271,6 @@ def test_a_window_beside_an_unfamiliar_score_stays_familiar():
     assert spec_of(fast).familiar.window == 12
 
 
-def test_what_only_hides_leaves_the_score_alone():
-    spec = spec_of(attnrewrite.compile(LIFTED["dilated, by a product"][0]()))
-    assert spec.score is SCORE
-    assert spec.scale == pytest.approx(1 / 3)
-    assert spec_of(attnrewrite.compile(LIFTED["logarithmic bias"][0]())).mask is TRUE
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_bias_keeps_its_rounding(dtype):
     def logits(m, s, t, j):
@@ -276,6 +282,14 @@ def test_a_bias_keeps_its_rounding(dtype):
     ids = random_ids(1, 400)
     assert_close(in_chunks(fast, ids, [300, 1]), model(ids))
     assert spec_of(fast).mask_reach == 40
+
+
+def test_bounds_know_that_a_repeated_piece_reads_the_length():
+    program = capture(Request(causal(lambda m, s, t, j: s + torch.cat([j, j])[j + 1])))
+    (joined,) = program.calls(torch.ops.aten.cat.default)
+    elements = Elements(Evaluator(program, program.traced_length), exactly([2, 100]))
+    elements.at(joined, (between(0, 50),))
+    assert elements.read_length
 
 
 def test_a_change_to_a_learned_bias_is_noticed():

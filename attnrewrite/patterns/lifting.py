@@ -97,7 +97,6 @@ class Lifter(Walk[Expr]):
 
     def decided(self, root: Expr) -> Expr:
         """`root` without the conditions that have one answer for all our pairs."""
-        self._intervals(root)
         ranges = {x: self._intervals(x) for x in steps(root) if x.kind == "bool" and x.args}
         return substitute(root, {x: number(bool(low)) for x, (low, high) in ranges.items() if low == high})
 
@@ -119,7 +118,7 @@ class Lifter(Walk[Expr]):
             return self._size(value_of(node))
         if (value := self._elements.steady(node)) is not None:
             return read_stored(value, index) if isinstance(value, Tensor) else number(value)
-        if node.target in _ON_SIZES:
+        if node.target in _ON_SIZES and isinstance(value_of(node), int):
             return number(node.target(*(self.broadcast(x, ()) for x in node.args)))  # type: ignore[operator]
         if not is_tensor(node):
             raise UnknownOp(f"{describe(node)}, which reads the length")
@@ -144,7 +143,7 @@ class Lifter(Walk[Expr]):
             return _case_by_case(node, inputs)
         if (whole := self._on_whole_numbers(node, inputs)) is not None:
             return whole
-        result = self._translated(node, inputs, lambda dtype: dtype)
+        result = self.decided(self._translated(node, inputs, lambda dtype: dtype))
         name = op_name(node)
         in_float64 = torch.float64 in dtypes and name not in ("to", "where", "masked_fill")
         if in_float64 and self.dtype != torch.float64:
@@ -152,7 +151,7 @@ class Lifter(Walk[Expr]):
         if in_float64 or name in ("log10", "rsqrt") or (name == "pow" and result.op == "exp2"):
             self._approximate[result] = node
         if result.kind != "float" or name in _ROUNDING or node.kwargs.get("rounding_mode"):
-            for part in steps(self.decided(result)):
+            for part in steps(result):
                 if part in self._approximate:
                     raise Inexpressible(f"the last bit of {describe(self._approximate[part])}")
         return result
@@ -169,7 +168,8 @@ class Lifter(Walk[Expr]):
         on_cpu = self.program.device.type == "cpu"
         if name in _COMPARISONS:
             # Only the shapes say which operand has its way with the dtype.
-            common = typed(torch.result_type(*map_arg(node.args, value_of)))
+            examples: Any = map_arg(node.args, value_of)
+            common = typed(torch.result_type(*examples))
             given = {key: self._in_dtype(common, x) for key, x in given.items()}
         elif _is_half(dtype) and (name in ("remainder", "fmod", "pow") or (on_cpu and name in _SUMS)):
             # These kernels round a number to the tensor's precision before they use it.
@@ -317,7 +317,8 @@ class Lifter(Walk[Expr]):
         step = self._elements.at(node, tuple(with_place(anywhere, given["dim"], bounds.FALSE))).constant
         if step is None or not step.is_integer():
             raise UnknownOp(describe(node))
-        return (index[given["dim"]] + 1) * int(step)
+        axis: int = given["dim"]
+        return (index[axis] + 1) * int(step)
 
 
 def _is_half(dtype: torch.dtype) -> bool:
@@ -358,6 +359,7 @@ def _case_by_case(node: Node, inputs: dict[Node, Expr]) -> Expr:
         if not is_tensor(used):
             return inputs[used].value
         # A tensor with no axes takes less part in choosing the result's dtype.
-        return torch.tensor([inputs[used].value] if shape_of(used) else inputs[used].value, dtype=dtype_of(used))
+        value = torch.tensor(inputs[used].value, dtype=dtype_of(used), device="cpu")
+        return value[None] if shape_of(used) else value
 
     return number(call_on_cpu(node, *map_arg((node.args, node.kwargs), element)).item())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +75,9 @@ class _Proof:
         for ahead, half in enumerate((earlier, later)):
             for condition in half.conditions:
                 self._holds(condition, ahead)
-        fills = self._by_head((*past.fills, *future.fills))
-        self._fills_stay_low(fills)
-        self._each_query_sees_a_key(past, fills)
+        highest_fill = cache(partial(_highest, self._by_head((*past.fills, *future.fills))))
+        self._fills_stay_low(highest_fill)
+        self._each_query_sees_a_key(past, highest_fill)
         last_scale, (score,) = _without_scale(past.score)
         mask = self._as_a_window(for_heads(past.mask, self.heads))
         return Scoring(scale * last_scale, mask, for_heads(score, self.heads))
@@ -96,7 +96,7 @@ class _Proof:
 
     def _limit(self, tokens: int, problem: str) -> None:
         if tokens < min(self.program.traced_length, self._wanted):
-            raise Mismatch(f"among {tokens + 1:,} tokens, {problem}")
+            raise Mismatch(f"at a length of {tokens + 1:,}, {problem}")
         self.program.limit = min(self.program.limit, Limit(tokens, f"past it, {problem}"))
 
     def _later_keys_are_hidden(self, seen: Expr) -> None:
@@ -115,30 +115,29 @@ class _Proof:
         else:
             self.program.limit_to_trial(domain.tokens + ahead, _WHAT)
 
-    def _highest(self, fills: list[Expr], length: int) -> float:
-        return max((score_range(fill, 1, length)[1] for fill in fills), default=-math.inf)
+    def _fills_stay_low(self, highest_fill: Callable[[int], float]) -> None:
+        longest = self._longest(lambda length: highest_fill(length) < HIDDEN)
+        self._limit(longest, "a bias may undo the fill that hides a key")
 
-    def _fills_stay_low(self, fills: list[Expr]) -> None:
-        longest = self._longest(lambda length: self._highest(fills, length) < HIDDEN)
-        self._limit(longest, "a bias may lift a hidden key above the fill that hides it")
-
-    def _each_query_sees_a_key(self, past: Parts, fills: list[Expr]) -> None:
-        """One that does not would average over all keys, later ones too. So would one whose scores near the fill."""
+    def _each_query_sees_a_key(self, past: Parts, highest_fill: Callable[[int], float]) -> None:
+        """One that sees none would average over all keys, later ones too. So would one whose scores near the fill."""
 
         def stands_out(score: Expr, length: int) -> bool:
-            return score_range(score, 1, length)[0] > self._highest(fills, length) / 2
+            return score_range(score, 1, length)[0] > highest_fill(length) / 2
 
-        def serves(mask: Expr, score: Expr, length: int) -> bool:
-            return Intervals(1, length)(mask)[0] == 1 and stands_out(score, length)
+        def served_by(key: Expr, mask: Expr, score: Expr) -> int:
+            is_seen, its_score = (substitute(x, {K: key}) for x in (mask, score))
+            return self._longest(lambda length: Intervals(1, length)(is_seen)[0] == 1 and stands_out(its_score, length))
 
-        by_head = {(_for_head(past.mask, head), _for_head(past.score, head)): None for head in range(self.heads)}
-        for mask, score in by_head:
-            own_and_first = ([substitute(x, {K: key}) for x in (mask, score)] for key in (Q, ZERO))
-            proved = max(self._longest(partial(serves, *pair)) for pair in own_and_first)
+        by_head = ((_for_head(past.mask, head), _for_head(past.score, head)) for head in range(self.heads))
+        first_blind_query = cache(_first_blind_query)
+        for mask, score in dict.fromkeys(by_head):
+            if (proved := served_by(Q, mask, score)) < self._wanted:
+                proved = max(proved, served_by(ZERO, mask, score))
             if proved == self._wanted:
                 continue
             tried = min(self._wanted, self.program.trial_length)
-            if proved < tried and (query := _first_blind_query(mask, tried)) is not None:
+            if proved < tried and (query := first_blind_query(mask, tried)) is not None:
                 raise Mismatch(f"query {query:,} sees no key")
             checked = min(tried, self._longest(partial(stands_out, score)))
             if proved <= checked == tried:
@@ -150,6 +149,10 @@ class _Proof:
         """The familiar spelling, if the mask is a window."""
         reach = reach_of(mask, self.heads)
         return Familiar(window=reach).mask if Intervals(self.heads, FULL, reach)(mask)[0] == 1 else mask
+
+
+def _highest(fills: list[Expr], length: int) -> float:
+    return max((score_range(fill, 1, length)[1] for fill in fills), default=-math.inf)
 
 
 def _for_head(root: Expr, head: int) -> Expr:

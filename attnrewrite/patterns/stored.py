@@ -17,7 +17,7 @@ def read_stored(table: Tensor, index: Sequence[Expr]) -> Expr:
     index = [place for place in index if place.op != "number"]
     if not index:
         return number(table.item())
-    moving = [axis for axis, place in enumerate(index) if place.variables & {"q", "k"}]
+    moving = [axis for axis, place in enumerate(index) if place.variables != {"h"}]
     if len(moving) == 2:
         table, index = _by_diagonal(table, index, *moving)
     if not moving or table.is_complex():

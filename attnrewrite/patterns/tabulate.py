@@ -11,6 +11,7 @@ from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.intervals import Intervals
 from attnrewrite.ir.program import LONGEST_TRIAL, Program
 from attnrewrite.ir.variants import follows_distance
+from attnrewrite.patterns.stored import read_stored
 
 _INEXACT = {"div", "exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "sin", "cos"}
 _HOST = torch.device("cpu")
@@ -44,4 +45,6 @@ def _table(program: Program, x: Expr) -> Expr:
         last = program.limit.tokens - 1
     distances = torch.arange(last + 1, device=_HOST)
     values = Formula(x, _HOST)(None, distances, torch.zeros_like(distances))
+    if x.kind == "bool":
+        return read_stored(values, [Q - K])
     return lookup(values.numpy(), apply("minimum", apply("maximum", Q - K, 0), last))
