@@ -28,8 +28,6 @@ from tests.single_layer import make_spec, random_qkv, single_layer
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 PREFILL_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-SINE_STACK = 32
-"""CUDA's sine and cosine keep an array of this many bytes, to reduce a large angle."""
 STREAMING = {"sinks": 4, "span": 1020, "cache_positions": True}
 STATIC = dict.fromkeys(("q_scales", "k_scales", "v_scales"), (0.1,) * 8)
 DISTANCE = apply("minimum", apply("maximum", Q - K, 0), 127)
@@ -63,6 +61,8 @@ VARIANTS = {
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
     "every op": (make_spec(8, 2, 16, mask=every_op(Q) < K, score=SCORE + every_op(H)), {}),
 }
+MAY_SPILL = {"every op"}
+"""It only has to compile. CUDA's sine always takes some stack, and Triton 3.6 runs out of registers."""
 SIZES = {
     f"{size} {dtype} {fp8 and 'fp8'}": (
         make_spec(8, 2, size, **STREAMING),
@@ -121,10 +121,9 @@ def launch(spec, options, target, launched):
     return [(phase, kernel) for phase, kernels in by_phase.items() for kernel in kernels]
 
 
-def faults(kernel, phase, capability, is_half):
+def faults(kernel, phase, capability, is_half, may_spill):
     used = resources(kernel)
-    spilled = used["STACK"] - (SINE_STACK if "math.sin" in kernel.asm["ttir"] else 0)
-    yield from [f"spills {spilled} bytes"] if spilled > 0 else []
+    yield from [f"spills {used['STACK']} bytes"] if used["STACK"] and not may_spill else []
     on_tensor_cores = kernel.name == "attention" and phase == "prefill" and is_half
     if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
         yield f"lacks {PREFILL_INSTRUCTION[capability]}"
@@ -138,7 +137,7 @@ def faults(kernel, phase, capability, is_half):
 
 def report(title, kernel, phase, capability, is_half):
     """Prints a line, and says whether the kernel has a fault."""
-    found = [f"FAULT {fault}" for fault in faults(kernel, phase, capability, is_half)]
+    found = [f"FAULT {fault}" for fault in faults(kernel, phase, capability, is_half, title in MAY_SPILL)]
     usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
     print(f"sm_{capability} {title}: {phase} {kernel.name}: {usage}", *found, flush=True)
     return bool(found)
