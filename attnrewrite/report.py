@@ -165,7 +165,7 @@ def _mask(layer: Layer, passes: list[Pass]) -> str:
     spec, own = layer.spec, layer.spec.familiar
     seen = [current.report(layer) for current in passes if current.phase in (Phase.WINDOW, Phase.MASK)]
     seen += [f"own window {own.window}"] if own.window < FULL else []
-    seen += [f"own chunks {own.chunk}"] if own.chunk < FULL else []
+    seen += [f"own chunks {own.block}"] if own.block < FULL else []
     seen += [_short("own mask", spec.mask)] if spec.mask is not own.mask else []
     extras = [f"softcap {own.softcap:g}"] if own.softcap else []
     extras += [_short("own score", spec.score)] if spec.score is not own.score else []

@@ -131,7 +131,9 @@ class Pass:
 
     @property
     def is_built_in(self) -> bool:
-        return type(self).__module__.startswith(f"{__package__}.")
+        """Whether its rewrite is ours, as it is in a subclass of MaskMod that only adds a name."""
+        apply = type(self).apply
+        return apply is not Pass.apply and apply.__module__.startswith(f"{__package__}.")
 
 
 class Silent(Pass):

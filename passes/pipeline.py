@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import map_arg
 
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.errors import Error, PlanError
+from attnrewrite.ir import ops
 from attnrewrite.ir.check import check
 from attnrewrite.ir.nodes import Varies, describe, dtype_of, shape_of
 from attnrewrite.ir.program import Program
@@ -91,7 +93,18 @@ def _run_guarded(current: Pass, before: Program) -> Program:
         raise PlanError(f"the pass {current.name} failed: {cause}") from error
     if _outline(program) != _outline(before):
         raise PlanError(f"the pass {current.name} changed the graph's inputs, its layers or the shape of its logits")
+    if any(ops.spec_of(node).cache_positions for node in before.attentions()) and _code(program) != _code(before):
+        raise PlanError(
+            f"the pass {current.name} changes the graph after the window has given it cache positions, which rest on "
+            'the graph as it was. Put the pass in Phase.GRAPH, or set window.positions = "absolute".'
+        )
     return program
+
+
+def _code(program: Program) -> list[Any]:
+    """Every call and its operands, by their places in the graph."""
+    places = {node: place for place, node in enumerate(program.graph.nodes)}
+    return [(node.target, map_arg((node.args, node.kwargs), places.__getitem__)) for node in places]
 
 
 def _outline(program: Program) -> Any:

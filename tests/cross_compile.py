@@ -46,7 +46,7 @@ VARIANTS = {
         {},
     ),
     "alibi, sink logits, float16": (
-        make_spec(8, 8, 80, slopes=(0.5,) * 8, native_chunk=512, **STREAMING),
+        make_spec(8, 8, 80, slopes=(0.5,) * 8, native_block=512, **STREAMING),
         {"dtype": torch.float16, "sink_logits": torch.zeros(8), "fp8": LayerFp8()},
     ),
     "float32": (

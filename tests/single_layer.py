@@ -17,11 +17,11 @@ from attnrewrite.runtime.runner import Runner
 
 
 def make_spec(
-    heads=4, kv_heads=2, size=16, value_size=None, span=None, native_window=FULL, native_chunk=FULL, **fields
+    heads=4, kv_heads=2, size=16, value_size=None, span=None, native_window=FULL, native_block=FULL, **fields
 ):
     """`mask` and `score`, if given, take the place of the familiar ones."""
     bias = {name: fields.pop(name) for name in ("softcap", "slopes", "rounded_slopes_gain") if name in fields}
-    familiar = Familiar(native_window, native_chunk, **bias)
+    familiar = Familiar(native_window, native_block, **bias)
     defaults = {"mask": familiar.mask, "score": familiar.score} | ({"spans": (span,) * heads} if span else {})
     return AttentionSpec(0, heads, kv_heads, size, value_size or size, size**-0.5, **defaults | fields)
 
@@ -81,7 +81,7 @@ def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None):
         scores = own.softcap * (scores / own.softcap).tanh() if own.softcap else scores
         scores = scores - torch.tensor(own.slopes or [0.0])[:, None, None] * (t - j)
     seen = (j <= t) & ((j < spec.sinks) | (t - j < torch.tensor(spec.spans or [len(j)])[:, None, None]))
-    seen = seen & (mask_mod(None, h, t, j) if mask_mod else (t - j < own.window) & (t // own.chunk == j // own.chunk))
+    seen = seen & (mask_mod(None, h, t, j) if mask_mod else (t - j < own.window) & (t // own.block == j // own.block))
     scores = torch.where(seen, scores, -torch.inf)
     column = torch.full((spec.heads,), -1e300, dtype=torch.float64) if sink_logits is None else sink_logits.double()
     weights = torch.cat([scores, column[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]

@@ -1,6 +1,7 @@
 """What `compile` leaves alone, what it checks before it returns, and what it says when it cannot trace."""
 
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,7 +134,7 @@ def test_the_self_check_runs_the_passes_too(monkeypatch, plan):
         apply(self, program)
         ops.update_spec(program.attentions()[0], scale=3.0)
 
-    monkeypatch.setattr(SlideWindow, "apply", faulty)
+    monkeypatch.setattr(SlideWindow, "apply", functools.wraps(apply)(faulty))
     with pytest.raises(attnrewrite.UnsupportedModel, match="logits differ"):
         attnrewrite.compile(PlainGPT(), plan | {"window": {"size": 20}})
 

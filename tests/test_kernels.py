@@ -86,7 +86,7 @@ specs = st.builds(
     native_window=st.sampled_from([FULL, FULL, 150]),
     slopes=st.sampled_from([(), (0.5, 0.1, 0.01, 0.0)]),
 ) | st.builds(
-    make_spec, native_chunk=st.sampled_from([5, 200]), sinks=st.sampled_from([0, 3]), span=st.sampled_from([9, 170])
+    make_spec, native_block=st.sampled_from([5, 200]), sinks=st.sampled_from([0, 3]), span=st.sampled_from([9, 170])
 )
 
 

@@ -218,6 +218,20 @@ def test_functions_are_traced_alike_in_any_mode():
     assert torch.equal(fast(IDS).logits, compiled(*mods)(IDS).logits)
 
 
+def test_after_cache_positions_only_masks_and_scores_may_change():
+    class LateEditing(Editing, phase=Phase.SCORE):
+        pass
+
+    class Named(MaskMod, name="strided"):
+        pass
+
+    halved = LateEditing(lambda edit, _, x: setattr(x, "q", edit.emit(aten.mul.Tensor, x.q, 0.5)))
+    plan = {"window": {"size": 9, "sinks": 2}}
+    with pytest.raises(PlanError, match=r"Put the pass in Phase\.GRAPH"):
+        compiled(halved, plan=plan)
+    assert "strided" in compiled(Named(strided), plan=plan).report.passes
+
+
 def test_a_pass_that_reads_positions_makes_them_absolute():
     def place_values(edit, _, attention):
         positions = edit.reshape(edit.program.input("positions"), [*attention.v.meta["val"].shape[2:3], 1])

@@ -123,7 +123,7 @@ def rising(function: Callable[[Any], Any]) -> Callable[[Bounds], Bounds]:
 
 
 def floor_divide(a: Bounds, b: Bounds, quotients: Sequence[Bounds] = ()) -> Bounds:
-    """`quotients` are whole numbers throughout the region, such as a query's chunk, which the result may follow."""
+    """`quotients` are whole numbers throughout the region, such as a query's block, which the result may follow."""
     for quotient in quotients:
         if (rest := floor_divide(a - quotient * b, b)).constant is not None:
             return quotient + rest

@@ -97,7 +97,7 @@ def _split(node: Node, length: int) -> tuple[str, list[Node]]:
     """A node's arguments without its inputs, and those."""
     args = list(node.args)
     if node.target is ops.attention:
-        # A window or a chunk as long as the input hides nothing.
+        # A window or a block as long as the input hides nothing.
         spec = ops.spec_of(node)
         hides_nothing = Intervals(spec.heads, length)(spec.mask)[0] == 1
         args[3] = replace(spec, mask=TRUE if hides_nothing else spec.mask).dumps()

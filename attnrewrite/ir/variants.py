@@ -27,7 +27,7 @@ class Familiar:
     """What most models do to their scores, beside causality."""
 
     window: int = FULL
-    chunk: int = FULL
+    block: int = FULL
     """A query sees only the keys in its own block of this many positions."""
     softcap: float | None = None
     slopes: tuple[float, ...] = ()
@@ -38,7 +38,7 @@ class Familiar:
     @property
     def mask(self) -> Expr:
         in_window = self.window > Q - K if self.window < FULL else TRUE
-        return in_window & ((Q // self.chunk).equals(K // self.chunk) if self.chunk < FULL else TRUE)
+        return in_window & ((Q // self.block).equals(K // self.block) if self.block < FULL else TRUE)
 
     @property
     def score(self) -> Expr:
@@ -55,7 +55,7 @@ class Familiar:
     def among(mask: Expr, score: Expr, heads: int) -> "Familiar":
         """The familiar reading of two expressions. One that has none is read as doing nothing."""
         sizes = [FULL, *_numbers(mask, "int")]
-        masks = (Familiar(window, chunk) for window in sizes for chunk in sizes if window > 0 and chunk > 0)
+        masks = (Familiar(window, block) for window in sizes for block in sizes if window > 0 and block > 0)
         found = next((x for x in masks if x.mask is mask), Familiar())
         factors = _numbers(score, "float")
         tables = [x.value.values.tolist() for x in steps(score) if x.op == "lookup" and x.args[0] is H]

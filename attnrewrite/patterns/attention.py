@@ -1,4 +1,4 @@
-"""Attention, as one fused call or spelled out with matmul and softmax."""
+"""Attention, as one call of SDPA or spelled out with matmul and softmax."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -27,14 +27,14 @@ class _Region:
     query: Bounds
     key: Bounds
     length: Bounds
-    chunks: tuple[Bounds, ...]
+    blocks: tuple[Bounds, ...]
 
     @staticmethod
-    def of(visible: bool, corners: Sequence[tuple[int, int]], longest: int, chunk: int = 0) -> "_Region":
+    def of(visible: bool, corners: Sequence[tuple[int, int]], longest: int, block: int = 0) -> "_Region":
         query, key = np.array([*corners, *corners]).T
         length = np.concatenate([np.max(corners, 1) + 1, [longest] * len(corners)])
-        chunks = (exactly(query // chunk), exactly(key // chunk)) if chunk else ()
-        return _Region(visible, exactly(query), exactly(key), exactly(length), chunks)
+        blocks = (exactly(query // block), exactly(key // block)) if block else ()
+        return _Region(visible, exactly(query), exactly(key), exactly(length), blocks)
 
 
 def _square(last: int) -> list[tuple[int, int]]:
@@ -48,16 +48,16 @@ def _after(last: int) -> list[tuple[int, int]]:
 
 def _regions(mask: Familiar, longest: int) -> Iterator[_Region]:
     last = longest - 1
-    if mask.chunk < longest:
-        size, final = mask.chunk, last // mask.chunk
+    if mask.block < longest:
+        size, final = mask.block, last // mask.block
         same, anywhere = [(0, 0), (final, final)], _square(size - 1)
-        for visible, chunks, places in (
+        for visible, blocks, places in (
             (True, same, [(0, 0), (size - 1, 0), (size - 1, size - 1)]),
             (False, same, _after(size - 1)),
             (False, _after(final), anywhere),
             (False, [pair[::-1] for pair in _after(final)], anywhere),
         ):
-            if corners := [(a * size + query, b * size + key) for a, b in chunks for query, key in places]:
+            if corners := [(a * size + query, b * size + key) for a, b in blocks for query, key in places]:
                 yield _Region.of(visible, corners, (final + 1) * size, size)
         return
     yield _Region.of(False, _after(last), longest)
@@ -97,7 +97,7 @@ class MaskProof:
         return False
 
     def _holds(self, mask: Familiar, head: int, region: _Region) -> bool:
-        elements = Elements(self.constants, region.length, region.chunks)
+        elements = Elements(self.constants, region.length, region.blocks)
         bias, gain = self._bias(elements, head, region.query, region.key)
         own = FALSE if self.shifts_matter else self._bias(elements, head, region.query, region.query)[0]
         if not region.visible:

@@ -62,7 +62,7 @@ class Owner:
                 "heads": spec.heads,
                 "kv_heads": spec.kv_heads,
                 "native_window": spec.familiar.window,
-                "native_chunk": spec.familiar.chunk,
+                "native_chunk": spec.familiar.block,
                 "softcap": spec.familiar.softcap,
                 "slopes": spec.familiar.slopes,
                 "rounded_slopes_gain": spec.familiar.rounded_slopes_gain,

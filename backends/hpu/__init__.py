@@ -6,7 +6,7 @@ from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.compiling import Compiled
 from attnrewrite.backends.hpu.lowering import lower_ops
-from attnrewrite.backends.hpu.obstacles import why_unfused
+from attnrewrite.backends.hpu.obstacles import why_not_sdpa
 from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
@@ -26,7 +26,7 @@ class HpuBackend(Backend):
         return StaticShapes(compiled, [store.spec for store in program.stores for _ in store.parts])
 
     def describe(self, attention: Node) -> str:
-        if reasons := why_unfused(attention):
+        if reasons := why_not_sdpa(attention):
             return f"matmul and softmax for {' and '.join(reasons)}"
         return "fp8_fused_sdpa" if ops.spec_of(attention).fp8_scores else "FusedSDPA"
 

@@ -1,4 +1,4 @@
-"""Attention through Habana's fused kernels, which read one bucket of the stores under one mask."""
+"""Attention through Habana's SDPA kernels, which read one bucket of the stores under one mask."""
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Attention:
         return fp8.narrow(self.mask.attended(store, frame))
 
 
-class Fused(Attention):
+class Sdpa(Attention):
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, frame: Frame, k_scale: Scale = None, v_scale: Scale = None
     ) -> Tensor:
@@ -39,7 +39,7 @@ class Fused(Attention):
         return packed(torch.where(blind, 0.0, out))
 
 
-class FusedFp8(Attention):
+class SdpaFp8(Attention):
     def __init__(
         self,
         spec: AttentionSpec,

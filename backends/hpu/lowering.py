@@ -8,13 +8,13 @@ from torch.fx import Node
 from attnrewrite.backends.base import Executable
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.angles import angle_tables, angles
-from attnrewrite.backends.hpu.attention import Fused, FusedFp8
+from attnrewrite.backends.hpu.attention import Sdpa, SdpaFp8
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.experts import routed_linear
 from attnrewrite.backends.hpu.masks import Masks
-from attnrewrite.backends.hpu.obstacles import why_unfused
+from attnrewrite.backends.hpu.matmul import ByMatmul, Observer
+from attnrewrite.backends.hpu.obstacles import why_not_sdpa
 from attnrewrite.backends.hpu.slots import Append
-from attnrewrite.backends.hpu.unfused import Observer, Unfused
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.errors import BackendUnavailable
@@ -64,13 +64,13 @@ class _Lowerer:
         given = Operands(node)
         extras = self._extras(node)
         function: Any
-        if why_unfused(node):
-            function = Unfused(spec, self.bridge, self.masks(spec))
+        if why_not_sdpa(node):
+            function = ByMatmul(spec, self.bridge, self.masks(spec))
         elif spec.fp8_scores:
             scales = {name: extras.pop(name) for name in spec.shared_scales}
-            function = FusedFp8(spec, self.bridge, self.masks(spec), lowering.program.device, **scales)
+            function = SdpaFp8(spec, self.bridge, self.masks(spec), lowering.program.device, **scales)
         else:
-            function = Fused(spec, self.bridge, self.masks(spec))
+            function = Sdpa(spec, self.bridge, self.masks(spec))
         lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
 
     def _observe(self, lowering: Lowering, node: Node) -> None:

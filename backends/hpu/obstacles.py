@@ -11,7 +11,7 @@ from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.variants import split_bias
 
 
-def why_unfused(attention: Node) -> list[str]:
+def why_not_sdpa(attention: Node) -> list[str]:
     """Empty where `FusedSDPA` or `fp8_fused_sdpa` computes this attention."""
     spec = ops.spec_of(attention)
     given = Operands(attention)

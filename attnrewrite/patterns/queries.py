@@ -1,4 +1,4 @@
-"""Evaluates chosen rows of a length-by-length mask, at lengths where the whole of it would not fit in memory."""
+"""Evaluates a mask for chosen queries, at lengths where the whole of it would not fit in memory."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from attnrewrite.ir.nodes import arguments, is_pointwise, is_tensor, op_name, op
 
 
 class NeedsWholeMask(Exception):
-    """An op moves values between rows."""
+    """An op moves values between queries."""
 
 
 def _query_axis(node: Node) -> int | None:
@@ -20,12 +20,12 @@ def _query_axis(node: Node) -> int | None:
     return axes[0] - len(shape_of(node)) if len(axes) == 2 else None
 
 
-class RowEvaluator(Evaluator):
-    """Tensors with two token axes hold only `rows` of the first. Everything else comes from `whole`."""
+class QueryEvaluator(Evaluator):
+    """Tensors with two token axes hold only `queries` of the first. Everything else comes from `whole`."""
 
-    def __init__(self, whole: Evaluator, rows: Tensor) -> None:
+    def __init__(self, whole: Evaluator, queries: Tensor) -> None:
         super().__init__(whole.program, whole.length)
-        self.whole, self.rows = whole, rows
+        self.whole, self.queries = whole, queries
 
     def compute(self, node: Node) -> Any:
         axis, name = _query_axis(node), op_name(node)
@@ -37,7 +37,7 @@ class RowEvaluator(Evaluator):
         if any(_query_axis(used) != axis for used in narrowed):
             raise NeedsWholeMask
         shape = shape_at(shape_of(node), self.length)
-        shape[axis] = len(self.rows)
+        shape[axis] = len(self.queries)
 
         if is_pointwise(node):
             return call_on_cpu(node, *map_arg((node.args, node.kwargs), lambda used: self.broadcastable(used, axis)))
@@ -46,10 +46,10 @@ class RowEvaluator(Evaluator):
         if name == "expand":
             return self.broadcastable(operand(node), axis).expand(shape)
         if name in ("tril", "triu") and axis == -2:
-            offset = torch.arange(self.length) - self.rows[:, None] - map_arg(arguments(node)["diagonal"], self)
+            offset = torch.arange(self.length) - self.queries[:, None] - map_arg(arguments(node)["diagonal"], self)
             return self(operand(node)).masked_fill(offset > 0 if name == "tril" else offset < 0, 0)
         if name == "slice" and not narrowed:
-            return self.whole(node).index_select(axis, self.rows)
+            return self.whole(node).index_select(axis, self.queries)
         if narrowed and shape_of(operand(node))[axis:] == shape_of(node)[axis:]:
             if name == "reshape":
                 return self(operand(node)).reshape(shape)
@@ -58,7 +58,7 @@ class RowEvaluator(Evaluator):
         raise NeedsWholeMask
 
     def broadcastable(self, node: Node, axis: int) -> Any:
-        """The node's value, ready to meet a tensor whose `axis` holds our rows."""
+        """The node's value, ready to meet a tensor whose `axis` holds our queries."""
         value = self(node)
         follows_queries = is_tensor(node) and len(shape_of(node)) + axis in token_axes(shape_of(node))
-        return value.index_select(axis, self.rows) if follows_queries and _query_axis(node) is None else value
+        return value.index_select(axis, self.queries) if follows_queries and _query_axis(node) is None else value

@@ -1,4 +1,4 @@
-"""Attention by matmul and softmax, for what the fused kernels cannot express."""
+"""Attention by matmul and softmax, for what Habana's SDPA kernels cannot express."""
 
 import math
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class _Softmax(Attention):
         return x.reshape(x.shape[0], self.spec.heads, -1, x.shape[3])
 
 
-class Unfused(_Softmax):
+class ByMatmul(_Softmax):
     def __call__(
         self,
         q: Tensor,
