@@ -21,6 +21,7 @@ from attnrewrite.capture.functions import trace_mask, trace_score
 from attnrewrite.ir.specs import FULL
 from tests.helpers import DEVICE, ROOT, assert_close, in_chunks, modded_logits, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import gaudi
+from tests.plain_gpt import PlainGPT
 from tests.random_mods import HEADS, random_mods
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 from tests.tiny_models import tiny_model
@@ -59,6 +60,31 @@ def test_random_functions_in_any_chunks(name, monkeypatch):
             runner = single_layer(spec, backend_named(name), device=device, sink_logits=sink_logits, fuse=name == "C++")
             error = (feed(runner, qkv, sizes) - dense(spec, qkv, sink_logits, mask, score)).abs().max()
         assert error < 1e-4, f"seed {seed}"
+
+
+def with_own_functions(mask, score):
+    """A model whose own code computes them."""
+
+    def changed(scores):
+        k = torch.arange(scores.shape[-1])
+        places = None, torch.arange(HEADS)[:, None, None], k[:, None], k
+        return score(scores, *places).expand_as(scores).masked_fill(~mask(*places) & (k[:, None] != k), -torch.inf)
+
+    return PlainGPT(scores=changed)
+
+
+def test_random_functions_in_a_models_own_code_are_right_or_refused():
+    ids, refusals, draws = random_ids(1, 200), [], 6 * SWEEP
+    for seed in range(draws):
+        model = with_own_functions(*random_mods(seed))
+        try:
+            got = in_chunks(attnrewrite.compile(model), ids, [37, 1, 1, 120, 1])
+        except attnrewrite.UnsupportedModel as refusal:
+            refusals.append(f"seed {seed}: {refusal}")
+        else:
+            assert (got - model(ids)).abs().max() < 1e-4, f"seed {seed}"
+    print(*refusals, sep="\n")
+    assert len(refusals) <= draws / 2
 
 
 def expected_logits(names, ids):
