@@ -31,10 +31,7 @@ def checked_passes(given: Any) -> list[Pass]:
     taken = {kind.name: kind for kind in _subclasses(Pass) if kind.__module__.startswith(f"{__package__}.")}
     for current in given:
         if not isinstance(current, Pass):
-            is_class = isinstance(current, type)
-            advice = (
-                "Give an instance of it" if is_class else "Wrap a function in MaskMod or ScoreMod, or subclass Pass"
-            )
+            advice = "Give an instance of it" if isinstance(current, type) else "Wrap a function in MaskMod or ScoreMod"
             raise PlanError(f"{current!r} is not a pass. {advice}.")
         if current.name == FIRST_STAGE or taken.setdefault(current.name, type(current)) is not type(current):
             raise PlanError(f'the name {current.name} is taken. Choose another, as in class Own(Pass, name="own").')
@@ -67,11 +64,12 @@ def _run(current: Pass, before: Program) -> Program:
     program = before.copy()
     if current.is_built_in:
         current.apply(program)
+        check(program, allowed, f"the pass {current.name}")
     else:
-        with WeightUse(before) as use:
+        with torch.no_grad(), WeightUse(before) as use:
             current.apply(program)
         program.consulted += tuple(use.read.values())
-    check(program, allowed, "it" if not current.is_built_in else f"the pass {current.name}")
+        check(program, allowed, "it")
     simplify(program)
     return program
 
@@ -79,8 +77,7 @@ def _run(current: Pass, before: Program) -> Program:
 def _run_guarded(current: Pass, before: Program) -> Program:
     """A user's pass is also held to what the rest of the compiler has proved of the model."""
     try:
-        with torch.no_grad():
-            program = _run(current, before)
+        program = _run(current, before)
         for kind in (Varies.WITH_TOKENS, Varies.WITH_POSITION):
             check_tokenwise(program, kind)
     except Unexplained as error:
