@@ -59,7 +59,8 @@ class Attention:
         self.changed = {} if changed is SCORE else _by_dtype(changed, device)
         self.bias = {} if bias is number(0.0) else _by_dtype(bias, device)
         self.flash = device.type == "cpu" and spec.key_size == spec.value_size and not (self.changed or spec.fp8_values)
-        self.may_see_nothing = not spec.is_familiar
+        self.is_unfamiliar = not spec.is_familiar
+        """Then a query may see no key, and a score need not be finite."""
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
     def __call__(
@@ -119,7 +120,7 @@ class Attention:
                 total = torch.logaddexp(total, weight)
         if out is None or total is None:
             return queries[0].new_zeros(*queries[0].shape[:3], self.spec.value_size)
-        if self.may_see_nothing:
+        if self.is_unfamiliar:
             out = out.masked_fill((total < _HIDDEN / 2).unsqueeze(-1), 0)
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
@@ -144,6 +145,14 @@ class Attention:
         """Heads, queries and keys, which broadcast to [heads, queries, keys]."""
         queries = torch.arange(first, stop, device=self.heads.device)[:, None]
         return self.heads, queries, torch.arange(tile.token, tile.token + tile.keys, device=self.heads.device)
+
+    def _changed(self, scores: Tensor, first: int, tile: Tile) -> Tensor:
+        """Scores [rows, heads, queries, keys] after the part of the score function that is no bias."""
+        places = self._places(first, first + scores.shape[2], tile)
+        changed = self.changed[scores.dtype](*places, scores)
+        if self.is_unfamiliar and tile.cover is not Cover.OPEN:
+            changed = torch.where(self.mask(*places), changed, 0)  # It may be NaN for a hidden key.
+        return changed.contiguous() if changed.shape == scores.shape else scores.copy_(changed)
 
     def _tile(
         self,
@@ -172,12 +181,10 @@ class Attention:
         q = at_least_float(q)
         scores = (q.reshape(stacked) * spec.scale) @ _widened(k, k_scale, q.dtype).mT
         if self.changed:
-            by_head, places = scores.view(rows, heads, count, -1), self._places(first, first + count, tile)
-            changed = self.changed[q.dtype](*places, by_head)
-            by_head.copy_(changed if tile.cover is Cover.OPEN else torch.where(self.mask(*places), changed, 0))
+            scores = self._changed(scores.view(rows, heads, count, -1), first, tile).reshape(scores.shape)
         if bias is not None:
             scores.view(rows, heads, count, -1).add_(bias)
-        if self.may_see_nothing:
+        if self.is_unfamiliar:
             scores.clamp_(min=_HIDDEN)
         peak = scores.amax(-1, keepdim=True)
         weights = scores.sub_(peak).exp_()
