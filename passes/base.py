@@ -52,7 +52,7 @@ class Planning:
 
     def warn(self, message: str) -> None:
         self.notes.append(message)
-        warnings.warn(message, stacklevel=7)
+        warnings.warn(message, stacklevel=6)
 
 
 class Pass:
@@ -125,7 +125,7 @@ class Pass:
         return FULL
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def watched_tensors(self) -> list[Tensor]:
         """Those whose values it was planned with. The compiled model refuses to run once one has changed."""
         return tensors_in(self)
 

@@ -90,7 +90,7 @@ class _Mod(Pass):
         return [digest, list(self._found.heads)]
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def watched_tensors(self) -> list[Tensor]:
         return list(self._found.function.tensors)
 
     @property

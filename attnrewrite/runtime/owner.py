@@ -16,6 +16,7 @@ from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import to_json
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.passes.fingerprints import plain_value
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.imprint import first_difference, take_imprint
 from attnrewrite.runtime.watch import Watch
@@ -54,7 +55,7 @@ class Owner:
         # Version 1 also fixed the length for a table that grows with use, which changes no key.
         horizons = (self.planned.horizon, self.planned.horizon or self.planned.wanted_length)
         plans = [[window, fp8, horizon, shard] for horizon in horizons] if version == 1 else [[window, fp8, shard]]
-        return [hashlib.sha256(json.dumps(plan + others).encode()).hexdigest() for plan in plans]
+        return [hashlib.sha256(json.dumps(plan + others, default=plain_value).encode()).hexdigest() for plan in plans]
 
     def attention(self) -> list[dict[str, Any]]:
         return [

@@ -44,7 +44,8 @@ class Watch:
         self._stale = _addresses([*traced.attributes.values(), *planned.program.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
         self._snapshot = Snapshot(planned.model, self._followed)
-        self._of_passes = [(step.name, Held.of(x, with_values=True)) for step in planned.passes for x in step.tensors]
+        watched = ((step.name, tensor) for step in planned.passes for tensor in step.watched_tensors)
+        self._of_passes = [(name, Held.of(tensor, with_values=True)) for name, tensor in watched]
 
     def check(self, thorough: bool = True) -> None:
         """Raise unless the compiled model still computes what the original does."""
