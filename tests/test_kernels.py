@@ -196,7 +196,7 @@ def test_layers_that_differ_in_their_tables_share_a_kernel():
     assert len(sources) == 1
 
 
-@pytest.mark.parametrize("own", [{}, {"native_window": 70}, {"native_chunk": 48}])
+@pytest.mark.parametrize("own", [{}, {"native_window": 70}, {"native_block": 48}])
 @pytest.mark.parametrize("plan", [{}, {"sinks": 4, "span": 60, "cache_positions": True}, {"spans": (1, 9, 80, FULL)}])
 def test_familiar_masks_are_not_searched_for_gaps(own, plan):
     assert not recent_keys(make_spec(**own, **plan)).may_have_gaps
