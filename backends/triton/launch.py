@@ -12,7 +12,7 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.triton.generate import load, render
 from attnrewrite.backends.triton.printer import table_on
-from attnrewrite.backends.triton.target import MOST_SPLITS, Target
+from attnrewrite.backends.triton.target import MOST_SPLITS, WITH_WGMMA, Target
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
@@ -88,6 +88,8 @@ class Attention:
             q_scale="QScale" in pointers,
             dot_dtype=target.dot_dtype(dtype),
             native_fp8=target.native_fp8,
+            # The key range comes before or after the sinks. Each order spills on the other kind of card.
+            range_first=not target.interpreted and target.capability not in WITH_WGMMA,
             fp8_dtype="tl.float8e4nv" if target.native_fp8 else "tl.float32",
         )
 

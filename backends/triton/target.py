@@ -8,6 +8,8 @@ from packaging.version import Version
 
 from attnrewrite.errors import BackendUnavailable
 
+WITH_WGMMA = (90, 100, 103)
+"""The cards whose matrix products can read their operands from shared memory."""
 MOST_SPLITS = 64
 _SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
 _LEAST_SHARED_BYTES = 101_376
@@ -64,7 +66,7 @@ class Target:
         if size < 128:
             return Tiles(128, 64, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
-        if self.capability in (90, 100, 103):
+        if self.capability in WITH_WGMMA:
             if heavy and (size > 128 or self.capability != 90):
                 stages = 2
             if size > 128:
