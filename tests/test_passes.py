@@ -45,6 +45,7 @@ def test_functions_apply_in_order_and_to_their_layers():
 
 def test_a_score_function_follows_the_models_cap_and_mask():
     model = tiny_model("gemma2", attn_logit_softcapping=0.5)
+    model.set_attn_implementation("eager")  # In transformers 5.17, SDPA drops the cap.
     fast = attnrewrite.compile(model, passes=[ScoreMod(lambda score, b, h, q, k: 9 * score), MaskMod(strided)])
     masks = [lambda b, h, q, k: strided(b, h, q, k) & (q - k < 12), strided]
     assert_close(in_chunks(fast, IDS, CHUNKS), modded_logits(model, IDS, masks, lambda s, *_: 4.5 * (2 * s).tanh()))
