@@ -32,7 +32,7 @@ def original_logits(model: nn.Module, ids: Tensor) -> Tensor:
 
 def random_ids(runner: Runner, rows: int, length: int) -> Tensor:
     """The same every time. Low ids are left out, since they are often special."""
-    known, seeded = runner.known_ids or runner.vocabulary, torch.Generator().manual_seed(0)
+    known, seeded = runner.id_count, torch.Generator().manual_seed(0)
     ids = torch.randint(min(3, known - 1), known, (rows, length), generator=seeded, device="cpu")
     return ids if runner.padding_id is None else ids - (ids == runner.padding_id).long()
 

@@ -1,7 +1,5 @@
 """Masks and score functions that users write, with the signatures of FlexAttention (Dong et al., arXiv 2412.05496)."""
 
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -14,7 +12,7 @@ from attnrewrite.capture.functions import Traced, trace_mask, trace_score
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.domain import domain_of
-from attnrewrite.ir.expressions import FALSE, SCORE, Expr, K, Q, substitute, to_json
+from attnrewrite.ir.expressions import FALSE, SCORE, Expr, K, Q, digest, substitute
 from attnrewrite.ir.intervals import for_heads
 from attnrewrite.ir.pointwise import Inexpressible
 from attnrewrite.ir.program import SHORTEST, Limit, Program
@@ -86,8 +84,7 @@ class _Mod(Pass):
         return f"{self.name} {text or self._function_name}".rstrip()
 
     def fingerprint(self) -> Any:
-        digest = hashlib.sha256(json.dumps(to_json(self._found.function.result)).encode()).hexdigest()
-        return [digest, list(self._found.heads)]
+        return [digest(self._found.function.result), list(self._found.heads)]
 
     @property
     def watched_tensors(self) -> list[Tensor]:

@@ -5,6 +5,8 @@ needs no checks, even where it computes a hidden key. Floats may be infinite or 
 """
 
 import base64
+import hashlib
+import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -328,6 +330,11 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 def to_json(root: Expr) -> list[list[Any]]:
     places = {step: place for place, step in enumerate(steps(root))}
     return [[x.op, x.kind, [places[arg] for arg in x.args], _as_json(x.value)] for x in places]
+
+
+def digest(*roots: Expr) -> str:
+    """Equal for equal expressions, in any process. Saved caches hold it."""
+    return hashlib.sha256(json.dumps([to_json(root) for root in roots]).encode()).hexdigest()
 
 
 def _as_json(value: Any) -> Any:

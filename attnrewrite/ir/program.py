@@ -91,8 +91,8 @@ class Program:
 
     def new_tokens(self) -> dict[Node, Node]:
         """For each store, the node that a step appends to it."""
-        appends: list[Any] = [node.args for node in self.calls(ops.append)]
-        return {store: new for stores, tokens, *_ in appends for store, new in zip(stores, tokens, strict=True)}
+        appends = map(Operands, self.calls(ops.append))
+        return {store: new for append in appends for store, new in zip(append.stores, append.chunks, strict=True)}
 
     def counters(self) -> list[str]:
         """The attributes that a run of the graph writes into."""

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import to_json
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.expressions import digest
 from attnrewrite.passes.fingerprints import plain_value
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.imprint import first_difference, take_imprint
@@ -67,7 +66,7 @@ class Owner:
                 "softcap": spec.familiar.softcap,
                 "slopes": spec.familiar.slopes,
                 "rounded_slopes_gain": spec.familiar.rounded_slopes_gain,
-                "expressions": None if spec.is_familiar else _digest_of_expressions(spec),
+                "expressions": None if spec.is_familiar else digest(spec.mask, spec.score),
             }
             for spec in (layer.spec for layer in self.planned.layers)
         ]
@@ -103,10 +102,6 @@ class Owner:
             layer = ops.spec_of(self.planned.program.attentions()[found[0]]).layer
             return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
         return None
-
-
-def _digest_of_expressions(spec: AttentionSpec) -> str:
-    return hashlib.sha256(json.dumps([to_json(spec.mask), to_json(spec.score)]).encode()).hexdigest()
 
 
 def _close(saved: Any, own: Any) -> bool:

@@ -6,7 +6,7 @@ from torch.fx import Node
 from torch.linalg import vector_norm
 
 from attnrewrite.ir import ops, reference
-from attnrewrite.ir.nodes import Operands, Varies, arguments, varies
+from attnrewrite.ir.nodes import Varies, arguments, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 
@@ -46,9 +46,7 @@ class Tap(nn.Module):
 def with_taps(program: Program) -> tuple[Program, list[Tap]]:
     program = program.copy()
     taps: list[Tap] = []
-    written: dict[Node, Node] = {}
-    for append in map(Operands, program.calls(ops.append)):
-        written.update(zip(append.stores, append.chunks, strict=True))
+    written = program.new_tokens()
     # A tap runs the attention again without a cache, and must not write to what the real one does.
     left_out = ("start", "count", *ops.TRAITS[ops.attention].writes)
     for node in program.attentions():
