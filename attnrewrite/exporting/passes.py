@@ -13,12 +13,13 @@ from attnrewrite.exporting.manifest import Manifest
 from attnrewrite.files import read_json
 from attnrewrite.passes import Pass
 
+FORMAT_VERSION = 1
 _FILE = "passes.json"
 
 
 def record_passes(passes: Sequence[Pass], folder: Path) -> None:
     if passes:
-        content = {"passes": [current.name for current in passes]}
+        content = {"version": FORMAT_VERSION, "passes": [current.name for current in passes]}
         (folder / _FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
@@ -26,7 +27,10 @@ def require_recorded_passes(given: Sequence[Pass], manifest: Manifest, folder: P
     """Without them the check would blame the export. Whether they compute the same is left to the logits."""
     if _FILE not in manifest.files:
         return
-    names = read_json(folder / _FILE, "the list of the export's passes").get("passes")
+    content = read_json(folder / _FILE, "the list of the export's passes")
+    if (version := content.get("version")) != FORMAT_VERSION:
+        raise InputError(f"{folder / _FILE} has format version {version!r}, and this release reads {FORMAT_VERSION}")
+    names = content.get("passes")
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{folder / _FILE} is damaged. Export again, to another folder.")
     if missing := Counter(names) - Counter(current.name for current in given):
