@@ -1,4 +1,4 @@
-"""Chooses a device, and turns its autocast off."""
+"""Chooses a device, sends it numbers, and turns its autocast off."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attnrewrite.errors import InputError
 
@@ -27,6 +28,12 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "meta":
         raise InputError("the meta device computes nothing. Try --device cpu.")
     return device
+
+
+def to_device(numbers: Any, device: torch.device) -> Tensor:
+    """Without waiting for the device's queue, as a copy from ordinary memory would."""
+    tensor = torch.as_tensor(numbers)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ from attnrewrite.ir.nodes import shape_of
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.engine import Engine
+from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import load_cache
@@ -214,9 +214,9 @@ class CompiledModel(Generator):
         return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token
 
 
-def engine_of(fast: CompiledModel) -> Engine:
+def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
-    return Engine(fast._planned, fast._runner)
+    return Parts(fast._planned, fast._runner)
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from attnrewrite.devices import to_device
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
 
@@ -40,12 +41,6 @@ class Step:
             rows = slice(row, row := row + len(list(equal)))
             runs += [(rows, start, count)] if count else []
         return runs
-
-
-def to_device(numbers: Any, device: torch.device) -> Tensor:
-    """Without waiting for the device's queue, as a copy from ordinary memory would."""
-    tensor = torch.as_tensor(numbers)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Executable(Protocol):

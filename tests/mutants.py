@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import attnrewrite
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import in_chunks, random_ids
 from tests.tiny_models import VOCAB
 
@@ -267,7 +267,7 @@ def outcome(name, seed):
         return "refused"
     finally:
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    if longest < 2 * c + 9 and engine_of(fast).program.limit.movable:
+    if longest < 2 * c + 9 and parts_of(fast).program.limit.movable:
         fixed = attnrewrite.compile(model, {"buckets": {"max_length": 2 * c + 9}})
         if (fixed.report.max_tokens or math.inf) >= 2 * c + 9:
             errors["fixed"] = error_at(fixed, model, 2 * c + 9)

@@ -12,7 +12,7 @@ import attnrewrite
 from attnrewrite import ranks
 from attnrewrite.cli.options import Source
 from attnrewrite.ir import ops
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids
 from tests.hpu.standin import running
 from tests.tiny_models import tiny_model
@@ -32,12 +32,12 @@ def numbers(folder):
         for plan in plans:
             alone, shared = pair(tiny_model(family), plan)
             assert_close(in_chunks(shared, ids, [70, 1, 1]), alone(ids).logits, 2e-4)
-            assert len(engine_of(shared).program.calls(ops.all_reduce)) == 4
+            assert len(parts_of(shared).program.calls(ops.all_reduce)) == 4
     # One KV head and parallel blocks, fused ALiBi heads, sink logits and biased experts, a norm over all heads.
     for family, sums in {"falcon": 2, "bloom": 4, "gpt_oss": 4, "olmo2": 4}.items():
         shared = attnrewrite.compile(model := tiny_model(family), TWO)
         assert_close(in_chunks(shared, ids, [70, 1]), own_logits(model, ids), 2e-4)
-        assert len(engine_of(shared).program.calls(ops.all_reduce)) == sums, family
+        assert len(parts_of(shared).program.calls(ops.all_reduce)) == sums, family
 
     model = tiny_model("llama")
     attnrewrite.calibrate(model, ids, folder / "shared.json", plan=TWO)
@@ -77,10 +77,10 @@ def loading_then_death(folder):
                 for name, weight in x.named_parameters()
                 if ".layers." in name or ".h." in name
             )
-            for x in (engine_of(fast).planned.model, model)
+            for x in (parts_of(fast).planned.model, model)
         )
         assert held <= 0.55 * whole and {*map(id, fast.parameters())} <= {
-            *map(id, engine_of(fast).planned.model.parameters())
+            *map(id, parts_of(fast).planned.model.parameters())
         }
 
     if os.environ["RANK"] == "1":

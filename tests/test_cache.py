@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite import ContextOverflow, InputError
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import (
     ROOT,
     assert_close,
@@ -119,9 +119,9 @@ def test_one_bucket_is_allocated_once_and_reused():
         random_ids(1, 32),
     )
     fast.generate(ids, max_new_tokens=16)
-    shapes, spare = fast.compiled_shapes, engine_of(fast).layout.spares[0][0][0]
+    shapes, spare = fast.compiled_shapes, parts_of(fast).layout.spares[0][0][0]
     fast.generate(ids, min_new_tokens=128, max_new_tokens=128)
-    assert fast.compiled_shapes == shapes and engine_of(fast).layout.spares[0][0][0] is spare
+    assert fast.compiled_shapes == shapes and parts_of(fast).layout.spares[0][0][0] is spare
     assert fast.report.to_dict(length=32)["layers"][0]["slots"] == 256
 
 
@@ -157,7 +157,7 @@ def test_a_full_cache_is_an_error_that_loses_nothing():
 @pytest.mark.parametrize(("held", "added", "steps"), [(100, 1, 0), (100, 130, 2), (10, 130, 2), (63, 2, 0)])
 def test_an_interrupted_call_leaves_a_ring_as_it_was(held, added, steps, monkeypatch):
     fast, ids = ring_model(), random_ids(1, 240)
-    cache, execute, calls = fast.new_cache(), engine_of(fast).runner.execute, iter(range(9))
+    cache, execute, calls = fast.new_cache(), parts_of(fast).runner.execute, iter(range(9))
     fast(ids[:, :held], cache=cache)
 
     def interrupted(*arguments):
@@ -167,7 +167,7 @@ def test_an_interrupted_call_leaves_a_ring_as_it_was(held, added, steps, monkeyp
         return logits
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine_of(fast).runner, "execute", interrupted)
+        patch.setattr(parts_of(fast).runner, "execute", interrupted)
         fast(random_ids(1, added, seed=1), cache=cache)
     assert_close(fast(ids[:, held:], cache=cache).logits, fast(ids).logits[:, held:])
 

@@ -5,7 +5,7 @@ import torch
 
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.text import Decoder
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
 from tests.test_replies import compiled, space_mark_tokenizer
 
@@ -27,7 +27,7 @@ class Scripted:
     def __init__(self, monkeypatch, says, template=None, system=None):
         self.tokenizer, self.fed = byte_tokenizer(), []
         self.fast = compiled("window")
-        script, step = iter(self.tokenizer(says).input_ids), engine_of(self.fast).runner.step
+        script, step = iter(self.tokenizer(says).input_ids), parts_of(self.fast).runner.step
 
         def force(_, scores):
             if (token := next(script)) == self.tokenizer.pad_token_id:
@@ -35,7 +35,7 @@ class Scripted:
             return scores.index_fill(1, torch.tensor([token]), 1e9)
 
         monkeypatch.setattr(
-            engine_of(self.fast).runner,
+            parts_of(self.fast).runner,
             "step",
             lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest),
         )

@@ -21,7 +21,7 @@ from attnrewrite.backends.portable.frame import Frame
 from attnrewrite.exporting import ExportMismatch, check_export, formats
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.manifest import Interface, Manifest
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import (
     CHAT_TEMPLATE,
     ROOT,
@@ -332,7 +332,7 @@ def test_fp8_attention_with_static_scales(tmp_path):
 
     model, ids = tiny_model("llama", **ONE_LAYER), random_ids(1, 40)
     largest = torch.tensor([3.0, 3.0, 3.0, 1.0])[:, None].repeat(1, 4)  # Small enough to clip.
-    Calibration.of(model, engine_of(attnrewrite.compile(model)).planned.layers, [largest]).save(
+    Calibration.of(model, parts_of(attnrewrite.compile(model)).planned.layers, [largest]).save(
         tmp_path / "scales.json"
     )
     plan = {"fp8": {"attention": True, "scales": tmp_path / "scales.json"}, "window": {"size": 20, "sinks": 2}}

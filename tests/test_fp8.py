@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import attnrewrite
 from attnrewrite import PlanError
 from attnrewrite.ir import ops
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from attnrewrite.plan.quant_config import read_quant_config
 from tests.helpers import DEVICE, dense_logits, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
@@ -153,7 +153,7 @@ def test_measure_then_quantize(quant_config):
         match=r"concerns weights.*Linear.*lm_head \(concerns weights\); blocklist name typo \(matches nothing",
     ):
         fast = attnrewrite.compile(model, plan)
-    specs = [ops.spec_of(node) for node in engine_of(fast).program.attentions()]
+    specs = [ops.spec_of(node) for node in parts_of(fast).program.attentions()]
     assert [(spec.fp8_scores, spec.fp8_values) for spec in specs] == [(True, False)] * 2
     assert [layer.cache_dtype for layer in fast.report.layers] == ["float8_e4m3fn", "float32/float8_e4m3fn"]
     assert FP8_SHOWS < mean_kl(own_logits(model, ids), fast(ids).logits) < 0.05
@@ -186,7 +186,7 @@ def test_allow_lists(quant_config):
 
 @pytest.fixture(scope="module")
 def planned():
-    return engine_of(attnrewrite.compile(shared_model("llama"))).planned
+    return parts_of(attnrewrite.compile(shared_model("llama"))).planned
 
 
 @pytest.fixture

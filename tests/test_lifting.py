@@ -15,7 +15,7 @@ from attnrewrite.ir.bounds import between, exactly
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.expressions import FULL, SCORE
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from tests.helpers import assert_close, in_chunks, random_ids
 from tests.tiny_models import VOCAB
 
@@ -184,7 +184,7 @@ LIFTED = {
 
 
 def spec_of(fast):
-    return ops.spec_of(engine_of(fast).planned.found.attentions()[0])
+    return ops.spec_of(parts_of(fast).planned.found.attentions()[0])
 
 
 @pytest.mark.parametrize("name", LIFTED)

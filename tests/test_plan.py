@@ -6,7 +6,7 @@ import torch
 import attnrewrite
 from attnrewrite import Plan, PlanError
 from attnrewrite.ir import ops
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from attnrewrite.plan.presets import PRESETS
 from attnrewrite.plan.spans import moa_span
 from tests.helpers import assert_close, dense_logits, random_ids, shared_model
@@ -92,7 +92,7 @@ def test_warnings_about_sinks():
 def test_each_pass_is_visible_and_leaves_a_graph_that_runs():
     model, ids = shared_model("llama"), random_ids(1, 40)
     plan = {"window": {"size": 9, "sinks": 2, "positions": "absolute"}, "fp8": {}}
-    stages = engine_of(attnrewrite.compile(model, plan)).planned.stages
+    stages = parts_of(attnrewrite.compile(model, plan)).planned.stages
     watched = (ops.expand_heads, ops.quantize, ops.append)
     counts = {name: [len(program.calls(op)) for op in watched] for name, program in stages.items()}
     assert counts == {

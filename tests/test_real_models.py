@@ -8,7 +8,7 @@ import attnrewrite
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.corpus import built_in_text
 from attnrewrite.hf.text import Decoder
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from attnrewrite.verification.quality import perplexity
 from tests.helpers import ROOT, assert_close, in_chunks, own_logits, run_cli
 from tests.test_parallel import torchrun
@@ -66,10 +66,10 @@ def test_three_ranks_give_the_greedy_tokens(tmp_path):
 def test_twelve_turns_equal_one_stream(monkeypatch):
     model, tokenizer = load(SMOL)
     fast, fed = attnrewrite.compile(model, STREAMING), []
-    chat, step = Chat(fast, Template(tokenizer, None, None), 16), engine_of(fast).runner.step
+    chat, step = Chat(fast, Template(tokenizer, None, None), 16), parts_of(fast).runner.step
     with monkeypatch.context() as patch:
         patch.setattr(
-            engine_of(fast).runner, "step", lambda tokens, *rest: fed.extend(tokens[0].tolist()) or step(tokens, *rest)
+            parts_of(fast).runner, "step", lambda tokens, *rest: fed.extend(tokens[0].tolist()) or step(tokens, *rest)
         )
         for turn in range(12):
             assert "".join(chat.reply(f"Tell me, in a few words, something about the number {turn}."))

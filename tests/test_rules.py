@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import attnrewrite
 from attnrewrite.ir import ops
 from attnrewrite.ir.formula import Formula
-from attnrewrite.model import engine_of
+from attnrewrite.model import parts_of
 from attnrewrite.patterns import op, rule, tensor
 from tests.helpers import ROOT, assert_close, in_chunks, random_ids, run_cli
 from tests.plain_gpt import PlainGPT, future
@@ -145,7 +145,7 @@ def test_unfamiliar_mutant_is_right_past_its_threshold(name):
 )
 def test_a_very_late_change_is_in_the_mask(is_late, first):
     fast = attnrewrite.compile(PlainGPT(hidden=lambda n: future(n) | (is_late(n) & (distance(n) == 5))))
-    seen = Formula(ops.spec_of(engine_of(fast).planned.found.attentions()[0]).mask, torch.device("cpu"))
+    seen = Formula(ops.spec_of(parts_of(fast).planned.found.attentions()[0]).mask, torch.device("cpu"))
     queries = torch.tensor([first - 1, first])
     assert seen(None, queries, queries - 5).tolist() == [True, False]
 

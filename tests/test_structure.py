@@ -24,8 +24,8 @@ ORDER = """
     generation  selfcheck  report
     model
     compiler
-    calibration  verification  exporting  bench  chat  dynamo
-    search
+    calibration  verification  exporting  bench  chat  dynamo  engine
+    search  serve
     __init__  tools
     cli
     __main__
@@ -81,14 +81,14 @@ def test_no_two_packages_import_each_other():
             {"_planned", "_runner", "_watch"},
             (*PACKAGE, "tests", "benchmarks", "examples"),
             ("attnrewrite/model.py",),
-            "attnrewrite.model.engine_of(fast)",
+            "attnrewrite.model.parts_of(fast)",
         ),
         (
             {"_layout", "_state"},
             PACKAGE,
             # The generator is the compiled model's base class, and inspect reads a report's layout.
             ("attnrewrite/runtime/", "attnrewrite/generation/generator.py", "attnrewrite/cli/inspect.py"),
-            "engine_of(fast).layout, or the cache's public methods",
+            "parts_of(fast).layout, or the cache's public methods",
         ),
     ],
     ids=["compiled model", "cache"],

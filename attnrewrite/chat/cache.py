@@ -6,7 +6,7 @@ import torch
 
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
-from attnrewrite.model import CompiledModel, engine_of
+from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.runtime.cache import Checkpoint
 
 _PROMPT_END = 32
@@ -39,7 +39,7 @@ class ChatCache:
         self.fast = fast
         self.cache = fast.new_cache()
         self.turn = _Turn([], [], 0, Checkpoint(self.cache))
-        specs = [store.spec for store in engine_of(fast).layout.stores]
+        specs = [store.spec for store in parts_of(fast).layout.stores]
         self.sinks = max(spec.sinks for spec in specs)
         self.reach = max(spec.reach for spec in specs)
 

@@ -65,7 +65,7 @@ def bench(
         check_writable(plot, kind=PICTURES[plot.suffix.lower()])
 
     from attnrewrite.bench import timing as tool
-    from attnrewrite.model import engine_of
+    from attnrewrite.model import parts_of
     from attnrewrite.selfcheck import random_ids
 
     model = (
@@ -76,7 +76,7 @@ def bench(
     began = time.perf_counter()
     fast = source.compile(plan, model)
     setup = time.perf_counter() - began
-    runner = engine_of(fast).runner
+    runner = parts_of(fast).runner
     layout = runner.layout
     longest = max(contexts) + steps + tool.SETTLING_STEPS
     layout.check_fits(longest)

@@ -12,7 +12,7 @@ from attnrewrite.exporting.formats import Run
 from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_COMPARED_TOKENS
-from attnrewrite.model import CompiledModel, engine_of
+from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.selfcheck import original_logits, random_ids
 
 _PROMPT, _DECODES, _WIDEST, _KEPT = 13, 6, 256, 16
@@ -78,8 +78,8 @@ def summary(error: BaseException) -> str:
 def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Comparison]:
     """Raises ExportMismatch unless every comparison holds."""
     refuse_a_long_check(interface)
-    planned, calls = engine_of(fast).planned, list(_calls(interface))
-    ids = random_ids(engine_of(fast).runner, 3, calls[-1][2])
+    planned, calls = parts_of(fast).planned, list(_calls(interface))
+    ids = random_ids(parts_of(fast).runner, 3, calls[-1][2])
 
     pairs: dict[tuple[str, str], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     exact = min(planned.exact_tokens, ids.shape[1])
@@ -159,7 +159,7 @@ def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tu
     live = expected.masked_fill(expected == floor, torch.nan)
     spread = (live - live.nanmean(-1, keepdim=True)).nan_to_num().norm(dim=-1)
     errors = (got - expected).norm(dim=-1) / spread.clamp(min=1e-6)
-    has_fp8 = engine_of(fast).planned.rounds
+    has_fp8 = parts_of(fast).planned.rounds
     if fast.dtype.itemsize >= 4 and not has_fp8:
         yield "largest error", float(errors.max()), _FLOAT32_ERROR
         return

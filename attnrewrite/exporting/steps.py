@@ -22,7 +22,7 @@ from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
-from attnrewrite.model import CompiledModel, engine_of
+from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.planning import Plan
 from attnrewrite.tracing_lock import TRACING
 
@@ -47,7 +47,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 
 
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
-    planned = engine_of(fast).planned
+    planned = parts_of(fast).planned
     program = planned.program
     interface = interface_of(planned)
     _refuse_to_export(program)
@@ -89,7 +89,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
 
 
 def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
-    planned = engine_of(fast).planned
+    planned = parts_of(fast).planned
     _refuse_to_export(planned.program)
     manifest = Manifest.load(folder.expanduser())
     require_recorded_passes(planned.given, manifest, folder.expanduser())

@@ -5,7 +5,9 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attnrewrite.ir.expressions import FULL as FULL
@@ -166,6 +168,10 @@ class StoreSpec(Spec):
     def slots(self, tokens: Tensor, capacity: int) -> Tensor:
         ring = max(capacity - self.sinks, 1)
         return torch.where(tokens < self.sinks, tokens, self.sinks + (tokens - self.sinks) % ring)
+
+    def slots_on_host(self, tokens: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
+        ring = max(capacity - self.sinks, 1)
+        return np.where(tokens < self.sinks, tokens, self.sinks + (tokens - self.sinks) % ring)
 
     def runs(self, first: int, stop: int, capacity: int) -> list[tuple[int, int, int]]:
         """Tokens `first` to `stop` as runs of (token, slot, count) that are contiguous in memory."""

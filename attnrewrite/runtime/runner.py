@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Backend, Step, to_device
-from attnrewrite.devices import without_autocast
+from attnrewrite.backends.base import Backend, Step
+from attnrewrite.devices import to_device, without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program

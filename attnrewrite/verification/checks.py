@@ -15,7 +15,7 @@ from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
-from attnrewrite.model import CompiledModel, engine_of
+from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes import Pass
 from attnrewrite.patterns import Rule
 from attnrewrite.planning import Plan, PlanLike
@@ -134,9 +134,9 @@ def verify(
 def verify_compiled(
     fast: CompiledModel, text: str | Tensor | None, tokenizer: Any, length: int | None, progress: Progress
 ) -> Verification:
-    engine = engine_of(fast)
-    planned = engine.planned
-    runner = engine.runner
+    parts = parts_of(fast)
+    planned = parts.planned
+    runner = parts.runner
     specs = [ops.spec_of(node) for node in planned.program.attentions()]
     windows = {
         spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL
@@ -186,9 +186,9 @@ def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
 
 
 def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) -> LoweringCheck:
-    engine = engine_of(fast)
-    planned = engine.planned
-    runner = engine.runner
+    parts = parts_of(fast)
+    planned = parts.planned
+    runner = parts.runner
     cuts, covered = _schedule(runner, windows)
     ids = random_ids(runner, 2, cuts[-1])
     mask = torch.ones_like(ids)

@@ -9,8 +9,8 @@ from attnrewrite.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
-class Engine:
-    """The working parts of a compiled model, without its transformers interface. `model.engine_of` gives it."""
+class Parts:
+    """The working parts of a compiled model, without its transformers interface. `model.parts_of` gives it."""
 
     planned: Planned
     """The model, the plan, and the program before and after the passes."""

@@ -1,0 +1,1 @@
+"""Answers many requests at once, from one pool of memory."""
