@@ -1,0 +1,52 @@
+"""What goes into a batcher and what comes out of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attnrewrite.errors import Error
+
+
+@dataclass(eq=False)
+class Job:
+    """One sequence of tokens to compute."""
+
+    tokens: list[int]
+    """The prompt. The caller appends each token of the answer."""
+    most_tokens: int
+    """The prompt and the longest answer together."""
+    salt: str = ""
+    """Jobs with different salts share no prefix."""
+    scores_prompt: bool = False
+    """Whether the logits after every token of the prompt are wanted."""
+    cached: int = field(default=0, init=False)
+    """The prompt tokens that were reused when the job was first admitted."""
+
+
+class Scored(NamedTuple):
+    job: Job
+    first: int
+    logits: Tensor
+    """[n, vocabulary]: those that follow the job's tokens `first` to `first + n - 1`."""
+
+
+class Stats(NamedTuple):
+    running: int
+    waiting: int
+    bytes_used: int
+    """What running jobs hold."""
+    bytes_cached: int
+    """What only prefixes hold. It is given up when a job needs it."""
+    bytes_total: int
+    preemptions: int
+    """How often a running job has had to give up its memory, in all."""
+
+
+class StepFailed(Error):
+    """A step raised an error. Its jobs have been removed, and all others go on."""
+
+    def __init__(self, jobs: Sequence[Job], cause: BaseException) -> None:
+        super().__init__(f"a step failed with {type(cause).__name__}: {cause}")
+        self.jobs, self.cause = list(jobs), cause
