@@ -1,6 +1,6 @@
 """The largest sizes, counts and lengths that we take. Each is far above real use; docs/cli.md lists them."""
 
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from attnrewrite.errors import Error, InputError
@@ -24,6 +24,14 @@ MOST_TEMPERATURE = 1000.0
 MOST_TEXT_BYTES = 2**30
 MOST_SETTINGS_BYTES = 2**24
 """A plan, or a file that a plan names."""
+MOST_PROMPT_LENGTH = 2**24
+"""The characters or token ids of one request to the engine."""
+MOST_STOPS = 64
+MOST_STOP_LENGTH = 1024
+MOST_LOGPROBS = 100
+"""The likeliest tokens to report beside each one."""
+MOST_SCHEMA_BYTES = 2**17
+MOST_CACHE_BYTES = 2**50
 
 
 def check_count(
@@ -33,6 +41,16 @@ def check_count(
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     if whole and least <= int(value) <= most:
         return int(value)
+    raise error(f"{name} is {_shown(value)}; use a whole number from {least} to {most:,}{alternative}")
+
+
+def check_number(name: str, value: Any, least: float, most: float) -> float:
+    """`value` as a float, or an error that names it and its range."""
+    if isinstance(value, Real) and not isinstance(value, bool) and value <= most and not value < least:
+        return float(value)
+    raise InputError(f"{name} is {_shown(value)}; use a number from {least:g} to {most:g}")
+
+
+def _shown(value: Any) -> str:
     # Python refuses to print an integer of thousands of digits.
-    shown = "a number of over 30 digits" if whole and abs(int(value)) >= 10**30 else repr(value)
-    raise error(f"{name} is {shown}; use a whole number from {least} to {most:,}{alternative}")
+    return "a number of over 30 digits" if isinstance(value, int) and abs(value) >= 10**30 else repr(value)
