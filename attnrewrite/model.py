@@ -18,8 +18,8 @@ from attnrewrite.ir.nodes import shape_of
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.owner import Owner
+from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.storage import load_cache
 from attnrewrite.runtime.uncounted import check_only_trailing
@@ -216,7 +216,7 @@ class CompiledModel(Generator):
 
 def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
-    return Parts(fast._planned, fast._runner)
+    return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call)
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:

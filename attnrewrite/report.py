@@ -118,7 +118,7 @@ class Report:
         layers = []
         for layer, original_bytes in zip(self.layers, self._original_bytes(length, batch), strict=True):
             stores = [store for store in self._layout.stores if store.layer == layer.index]
-            slots = [self._layout.slots(store, length) for store in stores]
+            slots = [self._layout.slots(store.spec, length) for store in stores]
             sizes = {
                 "slots": max(slots, default=0),
                 "cache_bytes": batch

@@ -1,46 +1,70 @@
 """What the runtime and a backend expect of each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from attnrewrite.backends.pages import Pages, Table, gather, scatter
 from attnrewrite.devices import to_device
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
+from attnrewrite.ir.specs import StoreSpec
 
 
 @dataclass
 class Step:
-    """One run of the graph: `width` columns a row, of which the first `counts[row]` follow `starts[row]` tokens."""
+    """One run of the graph. Each row has `counts[row]` tokens, which follow `starts[row]` earlier ones.
+
+    The tokens are packed row after row with nothing between them. A row may have none.
+    """
 
     starts: Sequence[int]
     counts: Sequence[int]
     width: int
+    """The largest count, rounded up by `Backend.padded_width`."""
     bucket: int
     """The longest row after this step, rounded up to its bucket."""
     device: torch.device
+    pages: Mapping[StoreSpec, Pages]
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what all layers can share, such as a tile's mask."""
+    _deferred: dict[int, tuple[Table, Tensor, Tensor]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each row begins among the packed tokens."""
+        return list(accumulate(self.counts[:-1], initial=0))
 
     @cached_property
     def extents(self) -> Tensor:
-        """`starts` and `counts` on the device, as int64 [2, batch]."""
-        return to_device([self.starts, self.counts], self.device)
+        """`starts`, `counts` and `offsets` on the device, as int64 [3, rows]."""
+        return to_device([self.starts, self.counts, self.offsets], self.device)
 
     @cached_property
-    def runs(self) -> list[tuple[slice, int, int]]:
-        """Neighbouring rows in the same state, as (rows, start, count). Rows of padding are left out."""
-        runs, row = [], 0
-        for (start, count), equal in groupby(zip(self.starts, self.counts, strict=True)):
-            rows = slice(row, row := row + len(list(equal)))
-            runs += [(rows, start, count)] if count else []
-        return runs
+    def tables(self) -> dict[StoreSpec, Table]:
+        return {
+            spec: Table(spec, pages, self.starts, self.counts, self.bucket, self.device)
+            for spec, pages in self.pages.items()
+        }
+
+    def defer(self, table: Table, store: Tensor, chunk: Tensor) -> None:
+        """Keep the packed `chunk` for the rows that wait, to be read by attention and then written by `finish`."""
+        self._deferred[id(store)] = table, store, chunk
+
+    def deferred(self, store: Tensor) -> Tensor:
+        """The chunk that waits to go into a store. An operand that is no store, such as a static scale, is its own."""
+        return self._deferred[id(store)][2] if id(store) in self._deferred else store
+
+    def finish(self) -> None:
+        for table, store, chunk in self._deferred.values():
+            sources, targets = table.late
+            scatter(store, targets, gather(chunk, sources))
 
 
 class Executable(Protocol):
@@ -52,6 +76,8 @@ class Backend:
     name: str
     fp8_max = FP8_MAX
     """The largest FP8 value on this hardware, from which static scales are worked out."""
+    pads = False
+    """Whether it runs rows of one width through `Padded`. Its caches then give all rows equally many slots."""
     compiles_store_shapes = False
     """Whether a store of another size means another compilation."""
 

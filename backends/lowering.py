@@ -10,10 +10,13 @@ from torch.fx import Node, map_arg
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.fusion import fused
+from attnrewrite.backends.observe import Observe
+from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Varies, aten
+from attnrewrite.ir.nodes import Operands, Varies, aten
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import StoreSpec
 
 _BOUND: dict[Any, Any] = {
     aten.reshape.default: torch.reshape,
@@ -36,6 +39,9 @@ class Lowering:
         self.from_python: set[Node] = set()
         """The nodes that stay out of compiled stretches."""
         pin_dtypes(self.program)
+        appends = map(Operands, self.program.calls(ops.append))
+        self.store_specs = {store: StoreSpec.loads(append.spec) for append in appends for store in append.stores}
+        """For each store, the key of its table in a step."""
         graph = self.program.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             self.step = graph.placeholder("step")
@@ -95,6 +101,14 @@ def from_python(lowering: Lowering, node: Node) -> None:
     lowering.from_python.add(node)
 
 
+def _observe(lowering: Lowering, node: Node) -> None:
+    given = Operands(node)
+    observe = Observe(given.spec, lowering.store_specs[given.keys])
+    lowering.call(
+        node, observe, given.largest, given.chunks, given.keys, lowering.step, given.sink_query, given.sink_logits
+    )
+
+
 COMMON: Table = {
     ops.rope: Lowers(as_defined),
     ops.angles: Lowers(as_defined),
@@ -102,7 +116,7 @@ COMMON: Table = {
     ops.absmax_scale: Lowers(as_defined),
     ops.quantize: Lowers(as_defined, "clipped"),
     ops.all_reduce: Lowers(from_python),
-    ops.observe: Lowers(from_python, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
+    ops.observe: Lowers(_observe, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
 }
 """What a backend's table can start from."""
 
@@ -111,9 +125,10 @@ class ReferenceBackend(Backend):
     """Lowers nothing, so every op runs as it is defined."""
 
     name = "reference"
+    pads = True
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        return Lowering(program).finish()
+        return Padded(Lowering(program).finish(), program)
 
 
 def _extent(step: Step, index: int) -> Tensor:

@@ -28,6 +28,8 @@ class Pages(NamedTuple):
     """A row's tokens go round its ring once they pass this many slots. FULL if they never do."""
     rows: Sequence[Sequence[int]]
     """For each row, the store's slot at which each of its pages begins. A last page may be shorter than PAGE."""
+    is_regular: bool = False
+    """For a backend that pads: the stores are [rows, heads, slots, size], and their slots count on from row to row."""
 
 
 @dataclass
@@ -74,20 +76,39 @@ class Table:
     @cached_property
     def slots(self) -> Tensor:
         """The store's slot for each of the step's packed tokens, on the device. -1 in a row that waits."""
-        rows, tokens = self._tokens
+        rows, tokens = self.tokens
         return to_device(np.where(np.array(self.waits)[rows], -1, self.locate(rows, tokens)), self.device)
 
     @cached_property
     def early(self) -> tuple[Tensor, Tensor]:
         """The packed tokens that are written before attention, and their slots."""
-        return self._moves(~np.array(self.waits)[self._tokens[0]])
+        return self._moves(~np.array(self.waits)[self.tokens[0]])
 
     @cached_property
     def late(self) -> tuple[Tensor, Tensor]:
         """The packed tokens that are written after the step, and their slots. No two of them share one."""
-        rows, tokens = self._tokens
+        return self._moves(np.array(self.waits)[self.tokens[0]] & self.lasting)
+
+    @cached_property
+    def tokens(self) -> tuple[Numbers, Numbers]:
+        """The row and the number of each packed token."""
+        return spread(self.starts, self.counts)
+
+    @cached_property
+    def lasting(self) -> NDArray[np.bool_]:
+        """The packed tokens that no later one of this step replaces."""
+        rows, tokens = self.tokens
         oldest = np.add(self.starts, self.counts) - (self.capacity - self.spec.sinks)
-        return self._moves(np.array(self.waits)[rows] & ((tokens < self.spec.sinks) | (tokens >= oldest[rows])))
+        lasting: NDArray[np.bool_] = (tokens < self.spec.sinks) | (tokens >= oldest[rows])
+        return lasting
+
+    def past(self) -> tuple[Numbers, Numbers]:
+        """The row and the number of each earlier token that the step may read."""
+        starts = np.where(self.counts, self.starts, 0)
+        recent = (starts - self.spec.reach + 1).clip(min=self.spec.sinks)
+        sinks = spread(np.zeros_like(starts), starts.clip(max=self.spec.sinks))
+        rows, tokens = np.concatenate([sinks, spread(recent, (starts - recent).clip(min=0))], 1)
+        return rows, tokens
 
     def locate(self, rows: Numbers, tokens: Numbers) -> Numbers:
         """The store's slot of each of these tokens, which belong to these rows."""
@@ -102,12 +123,8 @@ class Table:
     def _extents(self) -> list[tuple[int, int]]:
         return list(zip(self.starts, self.counts, strict=True))
 
-    @cached_property
-    def _tokens(self) -> tuple[Numbers, Numbers]:
-        return spread(self.starts, self.counts)
-
     def _moves(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        rows, tokens = self._tokens
+        rows, tokens = self.tokens
         places = np.stack([np.flatnonzero(chosen), self.locate(rows[chosen], tokens[chosen])])
         sources, targets = to_device(places, self.device)
         return sources, targets
@@ -122,13 +139,13 @@ def spread(starts: Sequence[int] | Numbers, counts: Sequence[int] | Numbers) -> 
 
 def gather(store: Tensor, slots: Tensor) -> Tensor:
     """A copy of some slots of a store, as [1, heads, slots, size]."""
-    return _movable(store).index_select(2, slots).view(store.dtype)
+    return movable(store).index_select(2, slots).view(store.dtype)
 
 
 def scatter(store: Tensor, slots: Tensor, values: Tensor) -> None:
-    _movable(store).index_copy_(2, slots, _movable(values))
+    movable(store).index_copy_(2, slots, movable(values))
 
 
-def _movable(x: Tensor) -> Tensor:
+def movable(x: Tensor) -> Tensor:
     """On CPUs and CUDA, torch does not index FP8."""
     return x.view(torch.uint8) if x.itemsize == 1 and x.device.type in ("cpu", "cuda") else x

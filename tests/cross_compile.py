@@ -158,7 +158,7 @@ def main():
                 continue
             for phase, kernel in launch(spec, options, target, launched):
                 failed |= report(name, kernel, phase, capability, options.get("dtype") != torch.float32)
-        weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"))
+        weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"), {})
         RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)
         failed |= report("experts", launched[-1], "decode", capability, True)
     sys.exit(failed)

@@ -37,7 +37,7 @@ class Scripted:
         monkeypatch.setattr(
             parts_of(self.fast).runner,
             "step",
-            lambda tokens, *rest: self.fed.extend(tokens[0].tolist()) or step(tokens, *rest),
+            lambda tokens, *rest: self.fed.extend(tokens.tolist()) or step(tokens, *rest),
         )
         self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12, logits_processor=[force])
 

@@ -332,9 +332,7 @@ def test_fp8_attention_with_static_scales(tmp_path):
 
     model, ids = tiny_model("llama", **ONE_LAYER), random_ids(1, 40)
     largest = torch.tensor([3.0, 3.0, 3.0, 1.0])[:, None].repeat(1, 4)  # Small enough to clip.
-    Calibration.of(model, parts_of(attnrewrite.compile(model)).planned.layers, [largest]).save(
-        tmp_path / "scales.json"
-    )
+    Calibration.of(model, parts_of(attnrewrite.compile(model)).planned.layers, [largest]).save(tmp_path / "scales.json")
     plan = {"fp8": {"attention": True, "scales": tmp_path / "scales.json"}, "window": {"size": 20, "sinks": 2}}
     logits = exported(model, plan, tmp_path / "out", "pt2").logits(ids, [30, 1])
     errors = (logits - attnrewrite.compile(model, plan)(ids).logits).abs().amax(-1)

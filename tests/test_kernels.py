@@ -17,7 +17,7 @@ from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import Target, find_target
 from attnrewrite.ir.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
 from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model
@@ -179,7 +179,7 @@ def test_gaps_in_a_mask_are_not_read(name, without_inductor):
     cache = runner.new_cache(1)
     prefilled = feed(runner, qkv[:, :320], [320], cache)
     gap = slice(130, 258) if name == "triton" else slice(6, 270)  # Triton skips whole tiles.
-    for tensor in cache._state.stores[0]:
+    for tensor in cache._state.stores[0].tensors:
         tensor[:, :, gap] = torch.nan
     decoded = feed(runner, qkv[:, 320:], [1] * 4, cache)
     assert_close(torch.cat([prefilled, decoded], 1), dense(spec, qkv, None, mask_mod, score_mod))
@@ -190,7 +190,7 @@ def test_layers_that_differ_in_their_tables_share_a_kernel():
         make_spec(sinks=4, spans=spans, slopes=(0.5, 0.4, 0.3, 0.2, 0.1, 0.05), head_ids=head_ids)
         for spans, head_ids in [((5, 70, 9, 9), (0, 1, 2, 3)), ((300, 8, 8, 41), (2, 3, 4, 5))]
     ]
-    assert len({tuple(NativeAttention(spec, DEVICE).structs) for spec in layers}) == 1
+    assert len({tuple(NativeAttention(spec, StoreSpec(), DEVICE).structs) for spec in layers}) == 1
     side = Side(16)
     sources = {Attention(spec, side, side, None, [], torch.float32, Target(90), DEVICE).source for spec in layers}
     assert len(sources) == 1
@@ -214,7 +214,7 @@ def test_unused_and_expired_slots_are_never_read(name, fp8, window, idle):
         runner = layer(name, spec, fp8=fp8, lengths=(128,))
         cache = runner.new_cache(1)
         feed(runner, qkv[:, :70], [70], cache)
-        for tensor in cache._state.stores[0]:
+        for tensor in cache._state.stores[0].tensors:
             assert tensor.shape[2] >= idle.stop
             tensor[:, :, idle] = fill
         outputs.append(feed(runner, qkv[:, 70:], [1, 9], cache))
@@ -230,7 +230,7 @@ def test_the_kernel_rounds_as_torch_does(dtype):
     qkv = values.view(1, 20, 256).repeat(1, 1, 3).to(dtype)
     runner = layer("triton", spec, dtype=dtype, fp8=LayerFp8(v_cache=False, k_scales=(1.0,)))
     feed(runner, qkv, [20], cache := runner.new_cache(1))
-    keys, kept = (tensor[0, 0, :20].float().flatten().cpu() for tensor in cache._state.stores[0])
+    keys, kept = (tensor[0, 0, :20].float().flatten().cpu() for tensor in cache._state.stores[0].tensors)
     assert torch.equal(keys, values.to(dtype).float().clamp(-448, 448).to(torch.float8_e4m3fn).float())
     assert torch.equal(kept, values.to(dtype).float())
 

@@ -19,7 +19,10 @@ PLANS = {
     "ring": {"window": {"size": 60, "sinks": 4}, "buckets": {"chunk": 50}},
     "roomy ring": {"window": {"size": 12, "sinks": 4}, "fp8": {"kv": True}, "buckets": {"max_length": 64}},
 }
-HANDLE_THE_CACHE = ("attnrewrite.model", *(f"attnrewrite.runtime.{name}" for name in ("cache", "layout", "runner")))
+HANDLE_THE_CACHE = (
+    "attnrewrite.model",
+    *(f"attnrewrite.runtime.{name}" for name in ("cache", "checkpoint", "runner", "seats")),
+)
 
 
 @memoized
@@ -55,7 +58,9 @@ def interrupted_at(call, stop):
     def trace(frame, event, _):
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
         # Python drops an exception from __del__.
-        if function.endswith("__del__") or not (module.startswith(HANDLE_THE_CACHE) or function == "Append.__call__"):
+        if function.endswith("__del__") or not (
+            module.startswith(HANDLE_THE_CACHE) or function in ("Append.__call__", "Step.finish")
+        ):
             return None
         if event == "line":
             lines.append((frame.f_code, frame.f_lineno))

@@ -7,7 +7,7 @@ import torch
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.runtime.cache import Checkpoint
+from attnrewrite.runtime.checkpoint import Checkpoint
 
 _PROMPT_END = 32
 """How many of its last tokens a prompt may not share with the next one, such as those that open the reasoning."""

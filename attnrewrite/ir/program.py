@@ -31,7 +31,7 @@ TRIAL_LENGTH, LONGEST_TRIAL = 2**12, 2**15
 
 @dataclass(frozen=True)
 class Store:
-    """Cache tensors that share one layout of slots. Each is [batch, heads, slots, size]."""
+    """Cache tensors that share one layout of slots."""
 
     layer: int
     spec: StoreSpec

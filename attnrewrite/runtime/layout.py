@@ -1,4 +1,4 @@
-"""How many slots each store of a cache has, and moving tokens between stores of different sizes."""
+"""How many slots each store of a cache has, and the limits on that."""
 
 import os
 from collections.abc import Sequence
@@ -7,14 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Store
-from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
 from attnrewrite.passes.buckets import Buckets
-
-Tensors = tuple[Tensor, ...]
+from attnrewrite.runtime.seats import Held, Seats, Tensors
 
 
 @dataclass
@@ -25,7 +23,9 @@ class Layout:
     buckets: Buckets
     limit: Limit
     device: torch.device
-    spares: list[tuple[Tensors, ...]] = field(default_factory=list)
+    is_regular: bool = False
+    """The backend pads, so every row has as many slots as the longest."""
+    spares: list[tuple[Held, ...]] = field(default_factory=list)
     """Under `max_length`, the tensors of a dropped cache wait here for the next one."""
     owner: Any = None
     """The Owner whose digests a saved cache carries."""
@@ -34,6 +34,12 @@ class Layout:
     def revision(self) -> int:
         """Changes whenever the model's weights are seen to."""
         return 0 if self.owner is None else int(self.owner.watch.revision)
+
+    @cached_property
+    def kinds(self) -> dict[StoreSpec, list[int]]:
+        """The numbers of the stores that have each spec. Their rows lie alike, and share a page table."""
+        specs = [store.spec for store in self.stores]
+        return {spec: [index for index, own in enumerate(specs) if own == spec] for spec in dict.fromkeys(specs)}
 
     @cached_property
     def largest_ring(self) -> int:
@@ -80,28 +86,31 @@ class Layout:
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return None
 
-    def slots(self, store: Store, length: int) -> int:
-        """The slots that `store` has between calls, when the longest row holds `length` tokens."""
-        wanted = self.buckets.max_length or (self.buckets.round_up(length) if length else 0)
-        return min(wanted, ring_slots(store.spec.sinks, store.spec.reach))
+    def capacity(self, spec: StoreSpec) -> int:
+        """The most slots that a row has in these stores."""
+        return min(ring_slots(spec.sinks, spec.reach), self.buckets.most_slots or FULL)
+
+    def slots(self, spec: StoreSpec, length: int) -> int:
+        """Those of a row that holds `length` tokens."""
+        return min(self.buckets.max_length or (self.buckets.round_up(length) if length else 0), self.capacity(spec))
 
     def nbytes(self, length: int, batch: int) -> int:
-        return batch * sum(store.slot_bytes * self.slots(store, length) for store in self.stores)
+        return batch * sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
 
-    def allocate(self, store: Store, batch: int, slots: int) -> Tensors:
+    def seats(self, spec: StoreSpec, lengths: Sequence[int], capacity: int | None = None) -> Seats:
+        """For rows of these lengths. With `capacity`, a ring that goes round is that wide."""
+        usual = self.capacity(spec)
+        capacity = capacity or usual
+        lengths = [max(lengths)] * len(lengths) if self.is_regular else lengths
+        slots = {length: capacity if length > usual else self.slots(spec, length) for length in set(lengths)}
+        return Seats(capacity, tuple(slots[length] for length in lengths), self.is_regular)
+
+    def allocate(self, store: Store, slots: int) -> Tensors:
+        """Packed tensors with this many slots for all rows together."""
+        return self.empty(store, Seats(FULL, (slots,))).tensors
+
+    def empty(self, store: Store, seats: Seats) -> Held:
         # Ordinary tensors even under inference_mode, so that a cache can be used on both sides of it.
         with torch.inference_mode(False):
-            shapes = (((batch, store.heads, slots, size), dtype) for _, size, dtype in store.parts)
-            return tuple(torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes)
-
-    def resized(self, store: Store, old: Tensors, slots: int, lengths: Sequence[int]) -> Tensors:
-        """New tensors with `slots` slots, holding the sinks and as many of the latest tokens as both sizes allow."""
-        new, spec, capacity = self.allocate(store, len(lengths), slots), store.spec, old[0].shape[2]
-        for row, length in enumerate(lengths):
-            kept = min(capacity, slots)
-            ranges = [(0, length)] if length <= kept else [(0, spec.sinks), (length - kept + spec.sinks, length)]
-            for token, source, count in (run for first, stop in ranges for run in spec.runs(first, stop, capacity)):
-                for moved, target, run in spec.runs(token, token + count, slots):
-                    for into, out_of in zip(new, old, strict=True):
-                        into[row].narrow(1, target, run).copy_(out_of[row].narrow(1, source + moved - token, run))
-        return new
+            shapes = ((seats.shape(store.heads, size), dtype) for _, size, dtype in store.parts)
+            return Held(tuple(torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes), seats)

@@ -1,5 +1,6 @@
 """What the features (verify, export, bench, chat) may know of a compiled model. Users see none of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from attnrewrite.ir.program import Program
@@ -16,6 +17,10 @@ class Parts:
     """The model, the plan, and the program before and after the passes."""
     runner: Runner
     """Runs the planned program on token ids."""
+    check: Callable[[], None]
+    """Raises if the model has changed in a way that the graph cannot follow."""
+    after_call: Callable[[], None]
+    """What the passes do once a call has ended, such as warning of clipped values. It may wait for the device."""
 
     @property
     def program(self) -> Program:

@@ -1,19 +1,23 @@
-"""Feeds a padded batch through the graph, a chunk at a time."""
+"""Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Backend, Step
+from attnrewrite.backends.pages import Numbers, Pages, spread
 from attnrewrite.devices import to_device, without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.layout import Layout
+from attnrewrite.runtime.state import State
 from attnrewrite.runtime.uncounted import check_absent
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
@@ -23,7 +27,7 @@ class Runner:
     def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
         self.backend, self.device = backend, program.device
         self.execute = backend.lower(program, fuse)
-        self.layout = Layout(program.stores, buckets, program.limit, program.device)
+        self.layout = Layout(program.stores, buckets, program.limit, program.device, backend.pads)
         self.chunk = buckets.chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
@@ -51,80 +55,72 @@ class Runner:
         """
         batch, columns = tokens.shape[:2]
         self._check_cache(cache, batch)
-        wanted = _wanted_columns(keep, columns).expand(batch, -1)
+        wanted = np.tile(_wanted_columns(keep, columns).numpy(), (batch, 1))
         real = _real_tokens(mask, batch, columns)
         if mask is not None:
             cache._check_past(mask, columns)
         if self.padding_id is not None and not generated and not tokens.is_floating_point():
             check_absent(self.padding_id, tokens, real)
-        tokens = self._as_traced(tokens)
+        tokens = self._as_traced(tokens).flatten(0, 1)
         if real is None:
             counts = [columns] * batch
         else:
-            # Real tokens move to the front of their row. A masked column borrows the logits of a real neighbour.
             counts = real.sum(1).tolist()
-            wanted = (real.cumsum(1) - 1).clamp(min=0).gather(1, wanted)
-            order = to_device(real.argsort(dim=1, descending=True, stable=True), self.device)
-            tokens = tokens.masked_fill(
-                to_device(~real, self.device).view(batch, columns, *[1] * (tokens.dim() - 2)), 0
-            )
-            tokens = tokens[torch.arange(batch, device=self.device)[:, None], order]
-        self._check_ids(tokens)
+            tokens = tokens.index_select(0, to_device(real.flatten().nonzero()[:, 0], self.device))
+            # A masked column borrows the logits of a real neighbour.
+            wanted = np.take_along_axis((real.numpy().cumsum(1) - 1).clip(min=0), wanted, 1)
+        self._check_ids(tokens, columns)
 
-        state = cache._prepare(counts, self.chunk)
-        logits = self._run(tokens, cache.lengths, counts, wanted, [x for store in state.stores for x in store])
+        state = cache._prepare(counts)
+        logits = self._run(tokens, counts, wanted, state)
         cache._commit(state, counts, columns, real)
-        return logits
+        return logits.view(*wanted.shape, self.vocabulary)
 
-    def _run(
-        self, tokens: Tensor, starts: Sequence[int], counts: Sequence[int], wanted: Tensor, stores: list[Tensor]
-    ) -> Tensor:
-        longest, shape = max(counts), (*wanted.shape, self.vocabulary)
-        if 0 < longest <= self.chunk and wanted.numel():
-            return self.step(tokens[:, :longest], starts, counts, wanted, stores).view(shape)
-        logits = torch.zeros(shape, dtype=self.logits_dtype, device=self.device)
-        for first in range(0, longest, self.chunk):
-            stop = min(first + self.chunk, longest)
-            done = [min(count, first) for count in counts]
-            inside = (wanted >= first) & (wanted < stop)
-            # Every row keeps equally many, the wanted ones first, so that the step has a regular shape.
-            most = max(int(inside.sum(1).max()), 1)
-            picks = inside.argsort(dim=1, descending=True, stable=True)[:, :most]
-            local = (
-                (wanted.gather(1, picks) - first).clamp(0, stop - first - 1)
-                if wanted.numel()
-                else wanted.new_zeros(len(counts), 1)
-            )
-            kept = self.step(
-                tokens[:, first:stop],
-                [start + count for start, count in zip(starts, done, strict=True)],
-                [min(count, stop) - before for count, before in zip(counts, done, strict=True)],
-                local,
-                stores,
-            ).view(len(counts), most, -1)
-            rows, places = inside.gather(1, picks).nonzero(as_tuple=True)
-            logits[rows, picks[rows, places]] = kept[rows, places]
-        return logits
+    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State) -> Tensor:
+        """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
+        stores, pages, sizes = state.tensors, state.pages(self.layout), np.array(counts)
+        offsets = sizes.cumsum() - sizes
+        if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
+            return self.step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
+        logits = None
+        for first in range(0, max(counts), self.chunk):
+            done, now = sizes.clip(max=first), (sizes - first).clip(0, self.chunk)
+            own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
+            inside = (wanted >= first) & (wanted < (first + now)[:, None])
+            keep, sources = np.unique((wanted - first + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
+            kept = self.step(own, (done + state.lengths).tolist(), now.tolist(), keep, stores, pages)
+            if np.array_equal(sources, np.arange(wanted.size)):
+                logits = kept
+            elif len(keep):
+                logits = self._zeros(wanted.size) if logits is None else logits
+                places = to_device(np.stack([np.flatnonzero(inside), sources]), self.device)
+                logits.index_copy_(0, places[0], kept.index_select(0, places[1]))
+        return self._zeros(wanted.size) if logits is None else logits
 
+    def _zeros(self, count: int) -> Tensor:
+        return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
+
+    @torch.no_grad()
     def step(
-        self, tokens: Tensor, starts: Sequence[int], counts: Sequence[int], wanted: Tensor, stores: list[Tensor]
+        self,
+        tokens: Tensor,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        keep: Sequence[int] | Numbers,
+        stores: Sequence[Tensor],
+        pages: Mapping[StoreSpec, Pages],
     ) -> Tensor:
-        batch, width = len(starts), self.backend.padded_width(tokens.shape[1], self.chunk)
-        if width > tokens.shape[1]:
-            tokens = torch.cat([tokens, tokens.new_zeros(batch, width - tokens.shape[1], *tokens.shape[2:])], 1)
-        ends = [start + count for start, count in zip(starts, counts, strict=True)]
-        # Padding repeats its row's last position, which is sure to be inside any table.
-        positions = [
-            min(start + column, max(end - 1, 0))
-            for start, end in zip(starts, ends, strict=True)
-            for column in range(width)
-        ]
-        keep = (wanted + torch.arange(0, batch * width, width)[:, None]).flatten()
-        step = Step(starts, counts, width, self.bucket(max(ends)), self.device)
-        self.shapes.add((batch, self.backend.width_class(width), step.bucket))
-        packed = tokens.reshape(1, batch * width, *tokens.shape[2:])
+        """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`."""
+        longest = max(start + count for start, count in zip(starts, counts, strict=True))
+        width = self.backend.padded_width(max(counts), self.chunk)
+        step = Step(starts, counts, width, self.bucket(longest), self.device, pages)
+        self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
+        positions = to_device(spread(starts, counts)[1], self.device)
+        kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
         with without_autocast(self.device):
-            return self.execute(packed, to_device(positions, self.device), to_device(keep, self.device), step, *stores)
+            logits = self.execute(tokens.to(self.device)[None], positions, kept, step, *stores)
+        step.finish()
+        return logits[0, : len(keep)]
 
     def bucket(self, length: int) -> int:
         """Once every ring is full, the bucket stops growing."""
@@ -145,9 +141,10 @@ class Runner:
                 f"the cache has {cache.batch_size} rows and the input {batch}. Use new_cache(batch_size={batch})."
             )
 
-    def _check_ids(self, tokens: Tensor) -> None:
+    def _check_ids(self, tokens: Tensor, columns: int) -> None:
         # On an accelerator the check would make every decode step wait for the one before.
-        if self.known_ids and (self.device.type == "cpu" or tokens.shape[1] > 1) and not tokens.is_floating_point():
+        is_free = self.device.type == "cpu" or columns > 1
+        if self.known_ids and is_free and len(tokens) and not tokens.is_floating_point():
             lowest, highest = map(int, tokens.aminmax())
             if lowest < 0 or highest >= self.known_ids:
                 raise InputError(

@@ -16,12 +16,14 @@ from attnrewrite.files import PathLike, replacing
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, check_count
-from attnrewrite.runtime.cache import Cache, State
-from attnrewrite.runtime.layout import Layout, Tensors
+from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.padding import Padding
+from attnrewrite.runtime.seats import Held, Seats
+from attnrewrite.runtime.state import State
 
-FORMAT, FORMAT_VERSION = "attnrewrite-cache", 2
+FORMAT, FORMAT_VERSION = "attnrewrite-cache", 3
 _IMPRINT = "imprint"
 _MOST_COLUMNS = 2**62
 _COARSEST = torch.finfo(torch.bfloat16).eps
@@ -38,20 +40,26 @@ def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:
     return digest.hexdigest()
 
 
+def _tight(capacity: int, lengths: tuple[int, ...]) -> Seats:
+    """In a file, the rows follow each other with no slot to spare."""
+    return Seats(capacity, tuple(min(length, capacity) for length in lengths))
+
+
 def save_cache(path: PathLike, layout: Layout, state: State) -> None:
     longest = max(state.lengths)
     owner: Owner = layout.owner
     owner.watch.check()
     if longest and state.revision != layout.revision:
         raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
-    tensors = {
-        name: tensor[:, :, :longest].contiguous().cpu()
-        for names, store in zip(_names(layout), state.stores, strict=True)
-        for name, tensor in zip(names, store, strict=True)
-    }
+    capacities = [min(held.seats.capacity, longest) for held in state.stores]
+    tensors = {}
+    for names, store, held in zip(_names(layout), layout.stores, state.stores, strict=True):
+        tight = held.moved(_tight(held.seats.capacity, state.lengths), store.spec, state.lengths)
+        tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}
     tensors[_IMPRINT] = owner.imprint(longest)
     counts = {
         "lengths": state.lengths,
+        "capacities": capacities,
         "columns": state.columns,
         "real_columns": state.real_columns,
         "overwritten": state.overwritten,
@@ -95,13 +103,14 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
         raise InputError(f"the cache {path} is damaged: its header cannot be read ({error!r:.200})") from None
 
     longest, batch = max(state.lengths), len(state.lengths)
-    layout.check_memory(layout.nbytes(longest, batch), longest, batch)
+    seats = {spec: layout.seats(spec, state.lengths) for spec in layout.kinds}
+    layout.check_memory(sum(x.slot_bytes * sum(seats[x.spec].slots) for x in layout.stores), longest, batch)
     stores = tuple(
-        layout.resized(store, saved, layout.slots(store, longest), state.lengths)
+        saved.moved(seats[store.spec], store.spec, state.lengths, layout.device)
         for store, saved in zip(layout.stores, state.stores, strict=True)
     )
     # A ring may have been smaller under the buckets of the saved cache, or may be under these.
-    overwritten = state.overwritten or any(store[0].shape[2] < longest for store in state.stores + stores)
+    overwritten = state.overwritten or any(held.seats.capacity < longest for held in state.stores + stores)
     return Cache(layout, batch, replace(state, stores=stores, overwritten=overwritten, revision=layout.revision))
 
 
@@ -129,15 +138,17 @@ def _read_state(
 ) -> State:
     """The saved state, with its stores as they are in the file."""
     owner: Owner = layout.owner
-    state = _read_counts(path, json.loads(header["counts"]), layout, version)
+    counts = json.loads(header["counts"])
+    state = _read_counts(path, counts, layout, version)
     longest = max(state.lengths)
     attention = json.loads(header["attention"]) if version > 1 else None
     if attention is not None:
         _check_attention(path, owner.other_attention(attention["layers"]))
     layout.check_fits(longest)
+    capacities = counts["capacities"] if version > 2 else [None] * len(layout.stores)
     stores = tuple(
-        _read_store(path, store, [tensors.get(name) for name in names], state)
-        for store, names in zip(layout.stores, _names(layout), strict=True)
+        _read_store(path, store, [tensors.get(name) for name in names], state, capacity)
+        for store, names, capacity in zip(layout.stores, _names(layout), capacities, strict=True)
     )
     if attention is not None:
         _check_attention(path, owner.other_imprint(tensors[_IMPRINT], longest, min(_COARSEST, attention["precision"])))
@@ -177,14 +188,19 @@ def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version
     return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding)
 
 
-def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state: State) -> Tensors:
+def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state: State, capacity: int | None) -> Held:
+    """Before version 3 there is no `capacity`, and each row has as many slots as the longest."""
     saved = tuple(tensor for tensor in found if tensor is not None and tensor.shape[1:2] == (store.heads,))
     if len(saved) < len(found):
         raise InputError(f"the cache {path} was saved under another plan, with another gqa.mode. Use that plan.")
-    slots = saved[0].shape[2] if saved[0].dim() == 4 else -1
-    expected = [((len(state.lengths), store.heads, slots, size), dtype) for _, size, dtype in store.parts]
+    if capacity is None:
+        slots = saved[0].shape[2] if saved[0].dim() == 4 else -1
+        seats = Seats(slots, (slots,) * len(state.lengths), is_regular=True)
+    else:
+        seats = _tight(check_count(f"the cache {path} is damaged: a capacity", capacity, FULL, 0), state.lengths)
+    expected = [(seats.shape(store.heads, size), dtype) for _, size, dtype in store.parts]
     if [(tensor.shape, tensor.dtype) for tensor in saved] != expected:
         raise InputError(f"the cache {path} does not have the shapes of this model's keys and values")
-    if slots < min(max(state.lengths), store.spec.sinks + store.spec.reach):
+    if seats.capacity < min(max(state.lengths), store.spec.sinks + store.spec.reach):
         raise InputError(f"the cache {path} holds fewer tokens than this model's attention reads")
-    return saved
+    return Held(saved, seats)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
-from torch import Tensor
 
 from attnrewrite.errors import InputError
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.runtime.state import State
 
 _USUAL_LENGTH = 4096
 _MOST_BUCKETS = 4096
@@ -35,27 +35,27 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
     cache, done = runner.new_cache(batch), set()
 
-    def run(end: int, width: int, stores: list[Tensor]) -> None:
-        shape = (end, width, *(store.shape for store in stores))
+    def run(end: int, counts: list[int], state: State) -> None:
+        width, stores = max(counts), state.tensors
+        shape = (end, *counts, *(store.shape for store in stores))
         if width > end or shape in done:
             return
         done.add(shape)
-        tokens = torch.zeros(batch, width, dtype=torch.long, device=runner.device)
-        for kept in (1, width) if width > 1 else [1] * _DECODE_STEPS:
-            runner.step(tokens, [end - width] * batch, [width] * batch, torch.arange(kept).expand(batch, -1), stores)
-
-    def stores_for(end: int, at_once: int) -> list[Tensor]:
-        return [tensor for store in cache._prepare([end] * batch, at_once).stores for tensor in store]
+        tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
+        every = range(len(tokens))
+        for keep in (every[::width], every, every[:1]) if width > 1 else [every] * _DECODE_STEPS:
+            runner.step(tokens, [end - width] * batch, counts, keep, stores, state.pages(runner.layout))
 
     for index, end in enumerate(ends):
-        run(end, 1, stores_for(end, 1))
-        stores = stores_for(end, chunk)
+        state = cache._prepare([end] * batch)
         for width in widths:
-            run(end, width, stores)
+            run(end, [width] * batch, state)
+        # The end of a long row among short ones can be a step of a single token.
+        run(end, [1] + [0] * (batch - 1), state)
         if backend.compiles_store_shapes:
             # A long prompt's first chunks fall in earlier buckets, with stores already sized for its end.
             for earlier in ends[:index]:
-                run(earlier, chunk, stores)
+                run(earlier, [chunk] * batch, state)
 
 
 def _default_length(runner: Runner) -> int:

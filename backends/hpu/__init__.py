@@ -8,12 +8,14 @@ from attnrewrite.backends.hpu.compiling import Compiled
 from attnrewrite.backends.hpu.lowering import lower_ops
 from attnrewrite.backends.hpu.obstacles import why_not_sdpa
 from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
+from attnrewrite.backends.padded import Padded
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 
 
 class HpuBackend(Backend):
     name = "hpu"
+    pads = True
     compiles_store_shapes = True
 
     def __init__(self, bridge: Bridge) -> None:
@@ -22,8 +24,7 @@ class HpuBackend(Backend):
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         # Gaudi's compiler takes the whole step, so `fuse` has nothing to add.
-        compiled = Compiled(lower_ops(program, self.bridge))
-        return StaticShapes(compiled, [store.spec for store in program.stores for _ in store.parts])
+        return Padded(StaticShapes(Compiled(lower_ops(program, self.bridge))), program)
 
     def describe(self, attention: Node) -> str:
         if reasons := why_not_sdpa(attention):

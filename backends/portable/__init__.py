@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable, Step
+from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.portable.frame import Frame, Ring, Stored
 from attnrewrite.backends.portable.lowering import Portable
 from attnrewrite.errors import BackendUnavailable
@@ -14,6 +15,7 @@ class PortableBackend(Backend):
     """Runs what an export would hold on the runtime's own cache, without the time that writing a file takes."""
 
     name = "portable"
+    pads = True
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         if program.device.type != "cpu":
@@ -28,7 +30,7 @@ class PortableBackend(Backend):
                 stored.past.copy_(frame.present(stored))
             return logits
 
-        return run
+        return Padded(run, program)
 
     def describe(self, attention: Node) -> str:
         return ""

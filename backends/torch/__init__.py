@@ -7,10 +7,11 @@ from torch.fx import Node
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
 from attnrewrite.backends.table import Lowers
-from attnrewrite.backends.torch.attention import Append, Attention
+from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.linear import choose_linear
 from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, has_native_decode
+from attnrewrite.backends.torch.rows import Append
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
 from attnrewrite.ir.program import Program
@@ -21,7 +22,8 @@ def _attention(lowering: Lowering, node: Node) -> None:
     spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
     kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
-    lowering.call(node, kind(spec, device), given.q, given.k, given.v, lowering.step, **extras)
+    attention = kind(spec, lowering.store_specs[given.k], device)
+    lowering.call(node, attention, given.q, given.k, given.v, lowering.step, **extras)
 
 
 def _append(lowering: Lowering, node: Node) -> None:

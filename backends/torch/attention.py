@@ -1,11 +1,13 @@
 """Attention tile by tile, merged through each tile's log-sum-exp. Slots that no query sees are never read."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
 from attnrewrite.ir.expressions import SCORE, Expr, number
 from attnrewrite.ir.formula import Formula
@@ -25,31 +27,18 @@ _BANDED_QUERY_BLOCK = 256
 _flash = cpu_flash_attention()
 
 
-class Append:
-    def __init__(self, spec: StoreSpec) -> None:
-        self.spec = spec
-
-    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], step: Step) -> None:
-        batch, _, capacity, _ = stores[0].shape
-        for rows, first, count in step.runs:
-            for token, slot, run in self.spec.runs(first, first + count, capacity):
-                for store, chunk in zip(stores, chunks, strict=True):
-                    chunk = _unpacked(chunk, batch)
-                    if batch > 1:
-                        store, chunk = store[rows], chunk[rows]
-                    store.narrow(2, slot, run).copy_(
-                        chunk if run == step.width else chunk.narrow(2, token - first, run)
-                    )
-
-
-def _unpacked(packed: Tensor, batch: int) -> Tensor:
-    """[1, heads, batch * width, size] as [batch, heads, width, size]."""
-    return packed if batch == 1 else packed[0].unflatten(1, (batch, -1)).transpose(0, 1)
+class _Inputs(NamedTuple):
+    queries: list[Tensor]
+    """The query, and then the sink query if there is one."""
+    stores: list[Tensor | None]
+    """The keys, the values and their scales."""
+    sink_logits: Tensor | None
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
+    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
         self.spec = spec
+        self.store = store
         self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all)
         """Equal for layers whose tiles and masks are equal."""
         self.tiler = Tiler(spec)
@@ -63,54 +52,54 @@ class Attention:
         """Then a query may see no key, and a score need not be finite."""
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
-    def __call__(
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Tensor | None) -> Tensor:
+        given, groups = self._inputs(q, k, v, **extras), rows_of(step, self.store)
+        if len(groups) == 1 and groups[0].size == 1 and groups[0].count <= self.block:
+            return self._block(given, groups[0], groups[0].start, step).to(q.dtype)
+        out = q.new_empty(1, q.shape[2], self.spec.heads, self.spec.value_size).transpose(1, 2)
+        self._fill(out, given, groups, step)
+        return out
+
+    def _inputs(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        step: Step,
         sink_query: Tensor | None = None,
         sink_logits: Tensor | None = None,
         q_scale: Tensor | None = None,
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         clipped: Tensor | None = None,
-    ) -> Tensor:
-        spec, batch, dtype = self.spec, len(k), q.dtype
+    ) -> _Inputs:
         queries = [q] if sink_query is None else [q, sink_query]
-        if spec.fp8_scores:
+        if self.spec.fp8_scores:
             queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
-        queries = [_unpacked(x, batch) for x in queries]
-        stores = [k, v, *(x if x is None else x.expand(*k.shape[:3], 1) for x in (k_scale, v_scale))]
-        if batch == 1 and step.width == step.counts[0] <= self.block:
-            return self._block(queries, stores, step.starts[0], step, sink_logits).to(dtype)
+        return _Inputs(queries, [k, v, k_scale, v_scale], sink_logits)
 
-        out = q.new_zeros(batch, step.width, spec.heads, spec.value_size)
-        for rows, first, count in step.runs:
-            own = [x if x is None else x[rows] for x in stores]
-            for offset in range(0, count, self.block):
-                columns = slice(offset, min(offset + self.block, count))
-                block = [x[rows, :, columns] for x in queries]
-                out[rows, columns] = self._block(block, own, first + offset, step, sink_logits).transpose(1, 2)
-        return out.flatten(0, 1).transpose(0, 1)[None]
+    def _fill(self, out: Tensor, given: _Inputs, groups: Sequence[Rows], step: Step) -> None:
+        """Write what these rows attend to into their part of the packed output."""
+        for rows in groups:
+            into, *queries = map(rows.unpacked, [out, *given.queries])
+            for first in range(0, rows.count, self.block):
+                columns = slice(first, first + self.block)
+                block = given._replace(queries=[x[:, :, columns] for x in queries])
+                into[:, :, columns] = self._block(block, rows, rows.start + first, step)
 
-    def _block(
-        self, queries: list[Tensor], stores: Sequence[Tensor | None], first: int, step: Step, sink_logits: Tensor | None
-    ) -> Tensor:
+    def _block(self, given: _Inputs, rows: Rows, first: int, step: Step) -> Tensor:
         """Queries [rows, heads, count, size] that start at token `first`."""
-        k, _, *scales = stores
-        assert k is not None
-        stop, capacity = first + queries[0].shape[2], k.shape[2]
-        copies = not self.flash or bool(self.bias) or any(x is not None for x in scales)
-        key = (self.geometry, first, stop, capacity, copies, len(queries))
+        queries, stores, sink_logits = given
+        stop, capacity = first + queries[0].shape[2], rows.table.capacity
+        copies = not self.flash or bool(self.bias) or any(x is not None for x in stores[2:])
+        key = (self.geometry, first, stop, capacity, rows.stored, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
-            step.memo[key] = self.tiler(first, stop, capacity, longest, len(queries) > 1)
+            step.memo[key] = self.tiler(first, stop, capacity, rows.stored, longest, len(queries) > 1)
 
         wide = torch.promote_types(queries[0].dtype, torch.float32)
         out, total = None, None
         for tile in step.memo[key]:
-            parts = [x if x is None else x.narrow(2, tile.slot, tile.keys) for x in stores]
+            parts = [x if x is None else rows.read(x, tile, step) for x in stores]
             bias = self._bias(first, stop, tile, step, wide)
             part, weight = self._tile(queries[tile.sink], first, tile, bias, *parts)
             if out is None or total is None:

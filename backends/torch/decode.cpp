@@ -1,4 +1,5 @@
-// One decode step's attention on a CPU. Each KV head is read once for its whole group, in the store's own type.
+// Attention on a CPU, for a step's rows of one token.
+// Each KV head is read once for its whole group, in the store's own type.
 // In front of this file, native.py puts the sizes, the types Value, KeyStore and ValueStore, functions.cpp, and the
 // types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges.
 
@@ -105,12 +106,14 @@ Group<Keys> for_group(Constants constants, int64_t first_head, int64_t token, st
   return {Keys{constants, first_head + int64_t(G), token}...};
 }
 
-// The next tokens that some head of a group sees. They lie in one stretch of slots.
+// The next tokens that some head of a group sees. They lie in one stretch of the row's own slots.
 template <typename Keys>
 struct Tile {
   int64_t first_token, first_slot, count, stop, offsets[TILE];
+  const int64_t* pages;
 
-  Tile(const Group<Keys>& heads, int64_t first, int64_t last, int64_t sinks, int64_t capacity) {
+  Tile(const Group<Keys>& heads, int64_t first, int64_t last, int64_t sinks, int64_t capacity, const int64_t* pages)
+      : pages(pages) {
     first_token = first;
     first_slot = first < capacity ? first : sinks + (first - sinks) % (capacity - sinks);
     last = std::min(last, first + capacity - first_slot);
@@ -128,41 +131,49 @@ struct Tile {
 
   int64_t offset(int64_t j) const { return Keys::MAY_HAVE_GAPS ? offsets[j] : j; }
   int64_t token(int64_t j) const { return first_token + offset(j); }
-  int64_t slot(int64_t j) const { return first_slot + offset(j); }
+  int64_t slot(int64_t j) const {
+    const uint64_t own = first_slot + offset(j);
+    return pages[own / PAGE] + own % PAGE;
+  }
 };
 
 }  // namespace
 
-// extents: each row's earlier tokens, then whether each row has a real token.
+// extents: each row's earlier tokens, then its new ones, then where those begin among the packed tokens.
+// pages: for each row, the slot at which each of its pages begins.
 // A scale step is 1 where each slot has its own scale, and 0 where each head has one.
 extern "C" void kernel(
     const Value* q, const Value* sink_q, const KeyStore* k, const ValueStore* v, const float* k_scales,
     const float* v_scales, const float* sink_logits, const int64_t* numbers, const int64_t* int_tables,
-    const float* float_tables, const int64_t* extents, float* out, int64_t batch, int64_t kv_heads, int64_t capacity,
-    int64_t sinks, int64_t k_scale_step, int64_t v_scale_step, int64_t threads) {
+    const float* float_tables, const int64_t* extents, const int64_t* pages, float* out, int64_t batch,
+    int64_t most_pages, int64_t tokens, int64_t kv_heads, int64_t slots, int64_t capacity, int64_t sinks,
+    int64_t k_scale_step, int64_t v_scale_step, int64_t threads) {
   const Constants constants{numbers, int_tables, float_tables};
-  const int64_t stores = batch * kv_heads, splits = stores % threads == 0 || stores > 8 * threads ? 1 : threads;
+  const int64_t *starts = extents, *counts = starts + batch, *offsets = counts + batch;
+  std::vector<int64_t> rows;
+  for (int64_t row = 0; row < batch; row++)
+    if (counts[row] == 1) rows.push_back(row);
+  const int64_t stores = rows.size() * kv_heads, splits = stores % threads == 0 || stores > 8 * threads ? 1 : threads;
   std::vector<Partial> partials(stores * splits * GROUP);
 
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int64_t task = 0; task < stores * splits; task++) {
-    const int64_t store = task / splits, split = task % splits, row = store / kv_heads, kv_head = store % kv_heads;
-    if (!extents[batch + row]) continue;
-    const int64_t stop = extents[row] + 1;
+    const int64_t store = task / splits, split = task % splits, row = rows[store / kv_heads], kv_head = store % kv_heads;
+    const int64_t stop = starts[row] + 1;
     float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_buffer[TILE][VALUE], value_scales[TILE];
 
     auto attend = [&](const Value* query, const auto& heads, int64_t first, int64_t last) {
       for (int64_t g = 0; g < GROUP; g++) {
-        const Value* own = query + ((kv_head * GROUP + g) * batch + row) * KEY_SIZE;
+        const Value* own = query + ((kv_head * GROUP + g) * tokens + offsets[row]) * KEY_SIZE;
         for (int64_t i = 0; i < KEY; i++) queries[g][i] = i < KEY_SIZE ? widen(own[i]) * SCALE : 0;
       }
       for (int64_t token = first; token < last;) {
-        const Tile tile(heads, token, last, sinks, capacity);
+        const Tile tile(heads, token, last, sinks, capacity, pages + row * most_pages);
         token = tile.stop;
         const int64_t count = tile.count;
         if (count == 0) continue;
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = store * capacity + tile.slot(j);
+          const int64_t at = kv_head * slots + tile.slot(j);
           prefetch(v + at * VALUE_SIZE, VALUE_SIZE);
           prefetch(k + (at + tile.stop - tile.first_token) * KEY_SIZE, KEY_SIZE);  // If the next tile is like this one.
           const float* key = as_floats<KEY_SIZE>(k + at * KEY_SIZE, key_buffer);
@@ -170,13 +181,13 @@ extern "C" void kernel(
           for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
         }
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = store * capacity + tile.slot(j);
+          const int64_t at = kv_head * slots + tile.slot(j);
           as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, value_buffer[j]);
           if (VALUES_SCALED) value_scales[j] = v_scales[v_scale_step ? at : kv_head];
         }
         const auto value = [&](int64_t j) -> const float* {
           if constexpr (!IS_READY<VALUE_SIZE, ValueStore>) return value_buffer[j];
-          return as_floats<VALUE_SIZE>(v + (store * capacity + tile.slot(j)) * VALUE_SIZE, nullptr);
+          return as_floats<VALUE_SIZE>(v + (kv_head * slots + tile.slot(j)) * VALUE_SIZE, nullptr);
         };
         for (int64_t g = 0; g < GROUP; g++) {
           for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.token(j));
@@ -198,8 +209,9 @@ extern "C" void kernel(
 
   for (int64_t head = 0; head < stores * GROUP; head++) {
     const Partial* parts = &partials[head / GROUP * splits * GROUP + head % GROUP];
-    const float sink_logit = SINK_LOGITS ? sink_logits[head % (kv_heads * GROUP)] : -INFINITY;
-    float peak = sink_logit, *result = out + head * VALUE_SIZE;
+    const int64_t heads = kv_heads * GROUP, row = rows[head / heads];
+    const float sink_logit = SINK_LOGITS ? sink_logits[head % heads] : -INFINITY;
+    float peak = sink_logit, *result = out + (offsets[row] * heads + head % heads) * VALUE_SIZE;
     for (int64_t split = 0; split < splits; split++) peak = std::max(peak, parts[split * GROUP].peak);
     float mass = std::exp(sink_logit - peak);
     std::fill(result, result + VALUE_SIZE, 0.0f);
@@ -209,7 +221,7 @@ extern "C" void kernel(
       mass += share * part.mass;
       for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] += share * part.out[i];
     }
-    // A row of padding has no keys, and a mask may hide them all.
+    // A mask may hide every key.
     for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] = mass == 0 ? 0 : result[i] / mass;
   }
 }

@@ -1,6 +1,6 @@
-"""Under `fuse` on a CPU, decode steps append and attend in C++, built and cached by Inductor's toolchain."""
+"""Under `fuse` on a CPU, C++ appends, and attends for rows of one token. Inductor's toolchain builds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -10,21 +10,23 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.key_sets import recent_keys, sink_keys
-from attnrewrite.backends.torch.attention import Append, Attention
+from attnrewrite.backends.pages import PAGE, Table
+from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.printer import CppPrinter
+from attnrewrite.backends.torch.rows import Append, rows_of
 from attnrewrite.ir.reference import FP8
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.torch_private import build_cpp
 from attnrewrite.tracing_lock import TRACING
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
-_APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 4)
+_APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 6)
 _DECODE_PARAMETERS = (
     *("const Value*", "const Value*", "const KeyStore*", "const ValueStore*"),
     *["const float*"] * 3,
     *("const int64_t*", "const int64_t*", "const float*"),
-    *("const int64_t*", "float*"),
-    *["int64_t"] * 7,
+    *("const int64_t*", "const int64_t*", "float*"),
+    *["int64_t"] * 10,
 )
 _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
@@ -45,48 +47,51 @@ def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Cal
 
 
 class NativeAppend(Append):
-    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], step: Step) -> None:
-        if step.width > 1:
-            return super().__call__(stores, chunks, step)
-        batch, heads, capacity, _ = stores[0].shape
-        if (slots := step.memo.get(key := (self.spec.sinks, capacity))) is None:
-            starts, counts = step.extents
-            slots = step.memo[key] = torch.where(counts > 0, self.spec.slots(starts, capacity), -1)
-        write = _build("append.cpp", _APPEND_PARAMETERS)
-        for store, chunk in zip(stores, chunks, strict=True):
-            write(store, chunk.contiguous(), slots, batch, heads, capacity, store.shape[3] * store.itemsize)
+    def write(self, store: Tensor, chunk: Tensor, table: Table) -> None:
+        _, heads, slots, size = store.shape
+        chunk = chunk if chunk.stride(3) == 1 else chunk.contiguous()
+        sizes = size * store.itemsize, chunk.stride(1) * store.itemsize, chunk.stride(2) * store.itemsize
+        _build("append.cpp", _APPEND_PARAMETERS)(store, chunk, table.slots, chunk.shape[2], heads, slots, *sizes)
 
 
 class NativeAttention(Attention):
-    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
-        super().__init__(spec, device)
+    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
+        super().__init__(spec, store, device)
         printer = CppPrinter()
         self.structs = [printer.struct("Sinks", sink_keys(spec)), printer.struct("Recent", recent_keys(spec))]
         self.constants = printer.constants()
         self.kernel: Callable[..., None] | None = None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:  # type: ignore[override]
-        if step.width > 1:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:
+        if 1 not in step.counts:
             return super().__call__(q, k, v, step, **extras)
+        out = self._decode(q.contiguous(), k, v, step, extras)
+        if step.width > 1:
+            self._fill(out, self._inputs(q, k, v, **extras), rows_of(step, self.store, least=2), step)
+        return out if q.dtype == torch.float32 else out.to(q.dtype)
+
+    def _decode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, extras: dict[str, Any]) -> Tensor:
+        """The packed output in float32, written for the rows of one token alone."""
         if self.kernel is None:
             self.kernel = _build("decode.cpp", _DECODE_PARAMETERS, self._definitions(q, k, v, extras))
-        spec = self.spec
-        batch, kv_heads, capacity, _ = k.shape
+        spec, table, tokens = self.spec, step.tables[self.store], q.shape[2]
+        _, kv_heads, slots, _ = k.shape
         k_scale, v_scale = extras.get("k_scale", _UNUSED), extras.get("v_scale", _UNUSED)
-        q = q.contiguous()
         sink_query = extras["sink_query"].contiguous() if "sink_query" in extras else q
         sink_logits = extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED
         strides = (0, spec.value_size, spec.heads * spec.value_size, 1)
-        out = torch.empty_strided((1, spec.heads, batch, spec.value_size), strides, dtype=torch.float32)
-        tensors = q, sink_query, k, v, k_scale, v_scale, sink_logits, *self.constants, step.extents, out
+        out = torch.empty_strided((1, spec.heads, tokens, spec.value_size), strides, dtype=torch.float32)
+        tensors = q, sink_query, k, v, k_scale, v_scale, sink_logits, *self.constants, step.extents, table.on_device
+        sizes = *table.firsts.shape, tokens, kv_heads, slots, table.capacity, spec.sinks
         scale_steps = int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)
-        self.kernel(*tensors, batch, kv_heads, capacity, spec.sinks, *scale_steps, torch.get_num_threads())
-        return out if q.dtype == torch.float32 else out.to(q.dtype)
+        self.kernel(*tensors, out, *sizes, *scale_steps, torch.get_num_threads())
+        return out
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
         spec = self.spec
         types = {"Value": q.dtype, "KeyStore": k.dtype, "ValueStore": v.dtype}
         constants = {
+            "int64_t PAGE": PAGE,
             "int64_t GROUP": spec.group,
             "int64_t KEY_SIZE": spec.key_size,
             "int64_t VALUE_SIZE": spec.value_size,

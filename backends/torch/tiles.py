@@ -32,6 +32,8 @@ class Tile(NamedTuple):
     cover: Cover
     sink: bool = False
     """Scored with the sink query."""
+    is_new: bool = False
+    """Not in the store yet. Then `slot` counts the row's tokens in the chunk."""
 
 
 class Tiler:
@@ -43,8 +45,8 @@ class Tiler:
         self.masks_at_once = spec.heads if "h" in spec.for_all.mask.variables else 1
         self.in_order = "k" in spec.for_all.score.variables
 
-    def __call__(self, first: int, stop: int, capacity: int, longest: int, sink_query: bool) -> list[Tile]:
-        """Tiles of at most `longest` keys for the queries from `first` to `stop`."""
+    def __call__(self, first: int, stop: int, capacity: int, stored: int, longest: int, sink_query: bool) -> list[Tile]:
+        """Tiles of at most `longest` keys for the queries from `first` to `stop`. The store has `stored` tokens."""
         spec, queries = self.spec, torch.arange(first, stop, device=_HOST)[:, None]
         first_key = int(self.first_seen(self.heads, queries).min())
         shared_key = max(int(self.first_open(self.heads, queries).max()), first_key)
@@ -61,9 +63,12 @@ class Tiler:
 
         tiles = []
         for low, high, cover, sink in ranges:
-            runs = StoreSpec(spec.sinks).runs(low, high, capacity)
-            whole = len(runs) == 1 and high - low <= longest
-            tiles += [Tile(*run, Cover.MASKED if cover is Cover.CAUSAL and not whole else cover, sink) for run in runs]
+            runs = [(*run, False) for run in StoreSpec(spec.sinks).runs(low, min(high, stored), capacity)]
+            if (new := max(low, stored)) < high:
+                runs.append((new, new - stored, high - new, True))
+            if cover is Cover.CAUSAL and (len(runs) > 1 or high - low > longest):
+                cover = Cover.MASKED
+            tiles += [Tile(token, slot, keys, cover, sink, is_new) for token, slot, keys, is_new in runs]
         return [
             piece
             for tile in _joined(tiles, self.in_order)
@@ -106,10 +111,11 @@ def _cut(tile: Tile, longest: int) -> list[Tile]:
 def _joined(tiles: list[Tile], in_order: bool) -> list[Tile]:
     """Joins open tiles that touch in memory. If the score ignores the key's position, a whole ring is one tile."""
     joined: list[Tile] = []
-    for tile in sorted(tiles, key=lambda tile: tile.slot):
+    for tile in sorted(tiles, key=lambda tile: (tile.is_new, tile.slot)):
         last = joined[-1] if joined else None
         touches = last and last.slot + last.keys == tile.slot and (last.token + last.keys == tile.token or not in_order)
-        if last and touches and last.cover is tile.cover is Cover.OPEN and last.sink == tile.sink:
+        is_alike = last and (last.sink, last.is_new) == (tile.sink, tile.is_new)
+        if last and touches and is_alike and last.cover is tile.cover is Cover.OPEN:
             joined[-1] = last._replace(keys=last.keys + tile.keys)
         else:
             joined.append(tile)

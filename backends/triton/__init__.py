@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.operands import append_call, attention_call
@@ -20,6 +21,7 @@ from attnrewrite.ir.program import Program
 
 class TritonBackend(Backend):
     name = "triton"
+    pads = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -28,7 +30,7 @@ class TritonBackend(Backend):
         execute = Lowering(program, fuse).apply(self._table(), self.name).apply(COMMON, self.name).finish()
         on_card = program.device.type == "cuda" and not self.target.interpreted
         waits = any(map(ops.waits_for_host, program.graph.nodes))
-        return Replay(execute, program.device) if on_card and not waits else execute
+        return Padded(Replay(execute, program.device) if on_card and not waits else execute, program)
 
     def _table(self) -> Table:
         return {

@@ -70,7 +70,7 @@ def test_steps_from_ids_and_from_embeddings_share_caches(llama):
 def test_decoding_updates_the_cache_in_place(card, llama):
     fast, ids = compiled(llama, buckets={"size": 4, "max_length": 64}), random_ids(1, 12)
     cache = fast.new_cache()
-    keys = cache._state.stores[0][0].detach()
+    keys = cache._state.stores[0].tensors[0].detach()
     in_chunks(fast, ids, [3, *[1] * 9], cache=cache)
     assert keys.ne(0).any(-1).sum(-1).tolist() == [[12, 12]]
 

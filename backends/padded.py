@@ -1,0 +1,117 @@
+"""Runs a ragged step on a graph that needs rows of one width, and stores of the shape [rows, heads, slots, size].
+
+Every shape here follows from the number of rows, the width and the bucket, so a device that compiles each meets few.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Executable, Step
+from attnrewrite.backends.pages import Numbers, Pages, Table, movable, spread
+from attnrewrite.devices import to_device
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import ring_slots
+
+
+class Padded:
+    def __init__(self, execute: Executable, program: Program) -> None:
+        self.execute = execute
+        self.specs = [store.spec for store in program.stores for _ in store.parts]
+
+    def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
+        # Copies are ordinary tensors whatever the caller's mode, so that it is no reason to compile again.
+        with torch.inference_mode(False), torch.no_grad():
+            step = _with_spare_rows(step)
+            if len(positions) < len(step.counts) * step.width:
+                tokens, positions, keep = _padded(tokens, positions, keep, step)
+            copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
+            regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]
+            logits = self.execute(tokens, positions, keep, step, *regular)
+            for spec, copy, store in zip(self.specs, regular, stores, strict=True):
+                if copy is not store:
+                    copiers[spec].write_back(copy, store)
+            return logits
+
+
+def _with_spare_rows(step: Step) -> Step:
+    """A pool's step has any number of rows. Empty ones round that up to a power of two."""
+    if all(pages.is_regular for pages in step.pages.values()):
+        return step
+    spare = [0] * ((1 << (len(step.counts) - 1).bit_length()) - len(step.counts))
+    pages = {spec: Pages(own.capacity, [*own.rows, *(() for _ in spare)]) for spec, own in step.pages.items()}
+    return replace(step, starts=[*step.starts, *spare], counts=[*step.counts, *spare], pages=pages)
+
+
+def _padded(tokens: Tensor, positions: Tensor, keep: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+    """Padding repeats a real token, whose position is sure to be inside any table."""
+    columns = np.minimum(np.arange(step.width), np.array(step.counts)[:, None] - 1)
+    sources = to_device((np.array(step.offsets)[:, None] + columns).clip(min=0).ravel(), step.device)
+    _, places = spread(np.arange(len(step.counts)) * step.width, step.counts)
+    return tokens.index_select(1, sources), positions.index_select(0, sources), to_device(places, step.device)[keep]
+
+
+class _Copier:
+    """Moves tokens between the stores of one table and regular copies of them."""
+
+    def __init__(self, table: Table, width: int) -> None:
+        self.table = table
+        self.width = width
+        self.reads: dict[int, tuple[Tensor, Tensor]] = {}
+        self.writes: dict[int, Tensor] = {}
+
+    def regular(self, store: Tensor) -> Tensor:
+        """The store itself if it will do. A copy holds the tokens that the step reads, and zeros elsewhere."""
+        slots, (_, heads, _, size) = self._slots(store), store.shape
+        if self.table.pages.is_regular and slots == store.shape[2]:
+            return store
+        if heads not in self.reads:
+            self.reads[heads] = self._reading(store, slots)
+        vectors, is_held = self.reads[heads]
+        copy = store.view(-1, size).index_select(0, vectors).view(-1, heads, slots, size)
+        return torch.where(is_held, copy, copy.new_zeros(()))
+
+    def write_back(self, copy: Tensor, store: Tensor) -> None:
+        _, heads, _, size = store.shape
+        if heads not in self.writes:
+            self.writes[heads] = self._writing(copy, store)
+        sources, targets = self.writes[heads]
+        values, memory = copy.view(-1, size).index_select(0, sources), store.view(-1, size)
+        movable(memory).index_copy_(0, targets, movable(values))
+
+    def _slots(self, store: Tensor) -> int:
+        """A chunk is appended before it attends, so its ring needs room for both."""
+        spec, table = self.table.spec, self.table
+        if self.width > 1 and table.bucket >= spec.sinks + spec.reach:
+            return ring_slots(spec.sinks, spec.reach - 1 + self.width)
+        return min(store.shape[2] if table.pages.is_regular else table.bucket, ring_slots(spec.sinks, spec.reach))
+
+    def _reading(self, store: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+        table, batch = self.table, len(self.table.starts)
+        rows, tokens = table.past()
+        own = table.spec.slots_on_host(tokens, slots)
+        places, is_held = np.zeros((batch, slots), np.int64), np.zeros((batch, 1, slots, 1), np.bool_)
+        places[rows, own] = table.locate(rows, tokens)
+        is_held[rows, 0, own, 0] = True
+        return to_device(_vectors(places, store.shape), table.device), to_device(is_held, table.device)
+
+    def _writing(self, copy: Tensor, store: Tensor) -> Tensor:
+        table, slots = self.table, copy.shape[2]
+        # Repeats fill the shape. They carry equal values, so their order is of no account.
+        rows, tokens = (np.resize(x[table.lasting], (len(copy), self.width)) for x in table.tokens)
+        sources = _vectors(rows * slots + table.spec.slots_on_host(tokens, slots), copy.shape)
+        return to_device(np.stack([sources, _vectors(table.locate(rows, tokens), store.shape)]), table.device)
+
+
+def _vectors(places: Numbers, shape: Sequence[int]) -> Numbers:
+    """Where slots [rows, count] lie in `store.view(-1, size)`, for each row, head and count in turn.
+
+    Gaudi's `index_select` and `index_copy_` take FP8 on this one axis.
+    """
+    _, heads, slots, _ = shape
+    blocks, inside = np.divmod(places[:, None], slots)
+    vectors: Numbers = (blocks * heads + np.arange(heads)[:, None]) * slots + inside
+    return vectors.ravel()
