@@ -4,7 +4,6 @@ Every shape here follows from the number of rows, the width and the bucket, so a
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,25 +24,46 @@ class Padded:
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
         # Copies are ordinary tensors whatever the caller's mode, so that it is no reason to compile again.
         with torch.inference_mode(False), torch.no_grad():
-            step = _with_spare_rows(step)
-            if len(positions) < len(step.counts) * step.width:
-                tokens, positions, keep = _padded(tokens, positions, keep, step)
-            copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
-            regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]
-            logits = self.execute(tokens, positions, keep, step, *regular)
-            for spec, copy, store in zip(self.specs, regular, stores, strict=True):
-                if copy is not store:
-                    copiers[spec].write_back(copy, store)
-            return logits
+            if all(pages.is_regular for pages in step.pages.values()):
+                return self._run(tokens, positions, keep, step, stores)
+            return self._run_pooled(tokens, positions, keep.cpu().numpy(), step, stores)
+
+    def _run_pooled(
+        self, tokens: Tensor, positions: Tensor, keep: Numbers, step: Step, stores: Sequence[Tensor]
+    ) -> Tensor:
+        """A pool's step mixes any number of prompts and decodes. They run apart, so that no decode is padded."""
+        counts, pieces, order = np.array(step.counts), [], []
+        for rows, width in ((np.flatnonzero(counts == 1), 1), (np.flatnonzero(counts > 1), step.width)):
+            if not len(rows):
+                continue
+            _, own = spread(np.array(step.offsets)[rows], counts[rows])
+            order.append(np.flatnonzero(np.isin(keep, own)))
+            kept = to_device(np.searchsorted(own, keep[order[-1]]) if len(order[-1]) else [0], step.device)
+            index, part = to_device(own, step.device), _part(step, rows.tolist(), width)
+            logits = self._run(tokens.index_select(1, index), positions.index_select(0, index), kept, part, stores)
+            pieces.append(logits[:, : len(order[-1])])
+        return torch.cat(pieces, 1).index_select(1, to_device(np.concatenate(order).argsort(), step.device))
+
+    def _run(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, stores: Sequence[Tensor]) -> Tensor:
+        if len(positions) < len(step.counts) * step.width:
+            tokens, positions, keep = _padded(tokens, positions, keep, step)
+        copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
+        regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]
+        logits = self.execute(tokens, positions, keep, step, *regular)
+        for spec, copy, store in zip(self.specs, regular, stores, strict=True):
+            if copy is not store:
+                copiers[spec].write_back(copy, store)
+        return logits
 
 
-def _with_spare_rows(step: Step) -> Step:
-    """A pool's step has any number of rows. Empty ones round that up to a power of two."""
-    if all(pages.is_regular for pages in step.pages.values()):
-        return step
-    spare = [0] * ((1 << (len(step.counts) - 1).bit_length()) - len(step.counts))
-    pages = {spec: Pages(own.capacity, [*own.rows, *(() for _ in spare)]) for spec, own in step.pages.items()}
-    return replace(step, starts=[*step.starts, *spare], counts=[*step.counts, *spare], pages=pages)
+def _part(step: Step, rows: list[int], width: int) -> Step:
+    """Some rows of a step. Empty ones round their number up to a power of two."""
+    spare = (1 << (len(rows) - 1).bit_length()) - len(rows)
+    starts, counts = ([numbers[row] for row in rows] + [0] * spare for numbers in (step.starts, step.counts))
+    pages = {
+        spec: Pages(own.capacity, [own.rows[row] for row in rows] + [()] * spare) for spec, own in step.pages.items()
+    }
+    return Step(starts, counts, width, step.bucket, step.device, pages)
 
 
 def _padded(tokens: Tensor, positions: Tensor, keep: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:

@@ -99,7 +99,7 @@ def reader(name):
     return attnrewrite.compile(fixed_model(), WINDOW if name == "ring" else {})
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", CACHES)
 def test_files_of_every_version_open(name, version, tmp_path):
     fast, columns = reader(name), CACHES[name][1]

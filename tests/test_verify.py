@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.backends.torch.attention import Append, Attention
+from attnrewrite.backends.torch.attention import Attention
+from attnrewrite.backends.torch.rows import Append
 from attnrewrite.verification import checks as verification
 from tests.helpers import dense_logits, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
@@ -44,7 +45,7 @@ def plant_in_spec(monkeypatch, change):
     monkeypatch.setattr(
         Attention,
         "__init__",
-        lambda self, spec, device: build(self, change(spec) if spec.layer == 1 and spec.spans else spec, device),
+        lambda self, spec, *rest: build(self, change(spec) if spec.layer == 1 and spec.spans else spec, *rest),
     )
 
 

@@ -1,7 +1,8 @@
 """Plain, slow definitions of our ops. Backends are tested against these.
 
-Graphs run on packed tokens: a batch of B rows with T columns is one sequence of N = B * T tokens. Row b has
-`count[b]` real tokens at the front of its T, which follow `start[b]` earlier ones.
+Graphs run on packed tokens. Here a batch of B rows with T columns is one sequence of N = B * T tokens, and row b has
+`count[b]` real tokens at the front of its T, which follow `start[b]` earlier ones. A backend may leave the padding
+out, and lay the stores out in pages.
 """
 
 import math

@@ -41,7 +41,7 @@ class Seats:
         if self.is_regular:
             return tensor[rows]
         own = tensor[0, :, self.firsts[rows.start] : self.firsts[rows.stop]]
-        return own.unflatten(1, (rows.stop - rows.start, self.slots[rows.start])).transpose(0, 1)
+        return torch.unflatten(own, 1, (rows.stop - rows.start, self.slots[rows.start])).transpose(0, 1)
 
     def holds(self, other: "Seats") -> bool:
         """Whether every slot of `other` is one of these, with the same token in it."""

@@ -52,7 +52,7 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
     if longest and state.revision != layout.revision:
         raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
     capacities = [min(held.seats.capacity, longest) for held in state.stores]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for names, store, held in zip(_names(layout), layout.stores, state.stores, strict=True):
         tight = held.moved(_tight(held.seats.capacity, state.lengths), store.spec, state.lengths)
         tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}

@@ -24,7 +24,7 @@ class StaticShapes:
         with TRACING:  # Any step may be compiled by Dynamo.
             batch = len(step.starts)
             kept = len(keep)
-            padding = 0 if kept == batch else max(batch * step.width - kept, 0)
+            padding = max((batch if kept <= batch else batch * step.width) - kept, 0)
             keep = torch.cat([keep, keep.new_zeros(padding)]) if padding else keep
             # Copies have one layout, so strides are no reason to compile again.
             inputs = [x.clone(memory_format=torch.contiguous_format) for x in (tokens, positions, keep, step.extents)]
