@@ -9,6 +9,8 @@ from attnrewrite.errors import BackendUnavailable, ContextOverflow, Error, Input
 if TYPE_CHECKING:
     from attnrewrite.calibration import calibrate
     from attnrewrite.compiler import compile
+    from attnrewrite.engine.engine import Engine
+    from attnrewrite.engine.requests import Request
     from attnrewrite.exporting import export
     from attnrewrite.planning import Plan
     from attnrewrite.verification.checks import verify
@@ -17,10 +19,12 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailable",
     "ContextOverflow",
+    "Engine",
     "Error",
     "InputError",
     "Plan",
     "PlanError",
+    "Request",
     "UnsupportedModel",
     "calibrate",
     "compile",
@@ -34,7 +38,9 @@ if not (Path(__file__).parent / "passes").is_dir():
 
 # torch takes seconds to import, which `attnrewrite --help` should not wait for.
 _LAZY = {
+    "Engine": "engine.engine",
     "Plan": "planning",
+    "Request": "engine.requests",
     "calibrate": "calibration",
     "compile": "compiler",
     "export": "exporting",

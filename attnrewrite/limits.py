@@ -1,5 +1,6 @@
 """The largest sizes, counts and lengths that we take. Each is far above real use; docs/cli.md lists them."""
 
+import re
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,6 +34,8 @@ MOST_LOGPROBS = 100
 MOST_SCHEMA_BYTES = 2**17
 MOST_CACHE_BYTES = 2**50
 
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII)
+
 
 def check_count(
     name: str, value: Any, most: int, least: int = 1, error: type[Error] = InputError, alternative: str = ""
@@ -49,6 +52,15 @@ def check_number(name: str, value: Any, least: float, most: float) -> float:
     if isinstance(value, Real) and not isinstance(value, bool) and value <= most and not value < least:
         return float(value)
     raise InputError(f"{name} is {_shown(value)}; use a number from {least:g} to {most:g}")
+
+
+def check_bytes(name: str, value: int | str) -> int:
+    """A number of bytes, from an int or from a text such as "2GiB" or "1.5 GB"."""
+    size: Any = value
+    if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary = found.groups("")
+        size = int(float(number) * (1024 if binary else 1000) ** ("", *"KMGT").index(prefix.upper()))
+    return check_count(name, size, MOST_CACHE_BYTES, alternative=", or a size such as 512MiB or 2GB")
 
 
 def _shown(value: Any) -> str:

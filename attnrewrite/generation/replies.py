@@ -15,7 +15,7 @@ from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import Decoder, Message, message
 from attnrewrite.runtime.cache import Cache
 
-_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
+ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
 
 
 class Reply:
@@ -43,7 +43,7 @@ class Reply:
         self.tokens: list[int] = []
         """What has been said so far, with the end token once that has come."""
 
-        settings = settings | _ONE_SEQUENCE
+        settings = settings | ONE_SEQUENCE
         self.processors = settings.pop("logits_processor", None)
         # Processors index the logits with these, and a tokenizer may know more tokens than its model.
         ends = [token for token in ending.tokens if 0 <= token < model._vocabulary]

@@ -21,15 +21,15 @@ def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = 
     return str(_apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
 
 
-def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None) -> list[int]:
-    """The tokens that prompt a reply to the talk."""
-    tokens = _apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False)
+def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, **options: Any) -> list[int]:
+    """The tokens that prompt a reply to the talk. `options` are for the template."""
+    tokens = _apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False, **options)
     if not tokens:
         raise InputError("the chat template gives no tokens. It must write out `messages`.")
     return list(tokens)
 
 
-def _apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, **options: Any) -> Any:
+def _apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, /, **options: Any) -> Any:
     try:
         return tokenizer.apply_chat_template(list(talk), chat_template=template, **options)
     except Exception as error:  # A template's expressions can raise anything.
@@ -56,12 +56,13 @@ def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
 class Decoder:
     """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Any, before: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, before: Sequence[int] = (), special: bool = False) -> None:
         self.tokenizer = tokenizer
+        self.skips = not special
         self.shown, self.waiting = list(before[-_CONTEXT:]), list[int]()
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=self.skips, clean_up_tokenization_spaces=False))
 
     def add(self, token: int) -> str:
         self.waiting.append(token)

@@ -1,0 +1,88 @@
+"""One request on its way: from the logits that its job gets, to the pieces of its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnrewrite.engine.chooser import Chooser
+from attnrewrite.engine.grammars import Grammar
+from attnrewrite.engine.jobs import Job
+from attnrewrite.engine.logprobs import logprobs_of
+from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
+from attnrewrite.engine.settings import Settings
+from attnrewrite.engine.transcript import Transcript
+from attnrewrite.engine.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that is known to be able to run. It can be submitted any number of times."""
+
+    request: Request
+    prompt: list[int]
+    max_tokens: int
+    grammar: Grammar | None = None
+
+    def job(self) -> Job:
+        most_tokens = len(self.prompt) + self.max_tokens
+        return Job(list(self.prompt), most_tokens, self.request.cache_salt, self.request.prompt_logprobs)
+
+
+class Answering:
+    def __init__(self, prepared: Prepared, settings: Settings, vocabulary: Vocabulary, unusable: Sequence[int]) -> None:
+        self.job = prepared.job()
+        self._request = request = prepared.request
+        self._prompt = prompt = prepared.prompt
+        self._settings = settings
+        self._ending = ending = settings.ending(request)
+        self._grammar = prepared.grammar and prepared.grammar.copy()
+        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, self._grammar, unusable)
+        decoder = vocabulary.decoder(prompt if request.continues_text else (), request.special_tokens)
+        self._transcript = Transcript(decoder, [stop for stop in (*request.stop, ending.closing_text) if stop])
+        # What has not gone into a piece yet.
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+
+    def advance(self, first: int, logits: Tensor) -> Piece | None:
+        """Takes the logits that follow the job's tokens from `first` on, and gives the job its next token."""
+        request, job, stop = self._request, self.job, first + len(logits)
+        if request.prompt_logprobs:
+            self._prompt_logprobs += logprobs_of(logits, self._prompt[first + 1 : stop + 1], request.logprobs or 0)
+        if stop < len(job.tokens):
+            return None
+        if stop == job.most_tokens:  # Only the prompt's scores were asked for.
+            return self._piece("", 0, "length")
+
+        token = self._chooser.choose(logits[-1:])
+        self._tokens.append(token)
+        if request.logprobs is not None:
+            self._logprobs += logprobs_of(logits[-1:], [token], request.logprobs)
+        if token in self._ending.tokens:
+            return self._last_piece("stop")
+        job.tokens.append(token)
+        self._transcript.add(token)
+        if self._has_stopped():
+            return self._last_piece("stop")
+        if len(job.tokens) == job.most_tokens:
+            return self._last_piece("length")
+        text, count = self._transcript.release()
+        return self._piece(text, count) if count else None
+
+    def _has_stopped(self) -> bool:
+        if self._transcript.stopped or (self._grammar is not None and self._grammar.is_finished):
+            return True
+        return bool(self._ending.stop_strings) and self._settings.ends_in_stop_string(self.job.tokens)
+
+    def _last_piece(self, reason: FinishReason) -> Piece:
+        text = self._transcript.close()
+        return self._piece(text, len(self._tokens), "stop" if self._transcript.stopped else reason)
+
+    def _piece(self, text: str, count: int, reason: FinishReason | None = None) -> Piece:
+        piece = Piece(
+            text, self._tokens[:count], self._logprobs[:count], self._prompt_logprobs, reason, self.job.cached
+        )
+        del self._tokens[:count], self._logprobs[:count]
+        self._prompt_logprobs = []
+        return piece

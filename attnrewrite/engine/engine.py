@@ -1,0 +1,152 @@
+"""`attnrewrite.Engine`: answers many requests at once on one compiled model."""
+
+import weakref
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from attnrewrite.engine.answering import Answering, Prepared
+from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.grammars import Grammars
+from attnrewrite.engine.jobs import Stats
+from attnrewrite.engine.ordering import answers_only, outcomes_in_order, pieces_of
+from attnrewrite.engine.requests import Answer, Piece, Request
+from attnrewrite.engine.settings import Settings
+from attnrewrite.engine.vocabulary import Vocabulary
+from attnrewrite.engine.worker import Listener, Ticket, Worker
+from attnrewrite.errors import InputError
+from attnrewrite.hf.text import Message
+from attnrewrite.limits import MOST_ROWS, check_bytes, check_count
+from attnrewrite.model import CompiledModel, parts_of
+
+
+class Engine:
+    """Runs requests in a thread of its own, with their caches in one pool of `cache_bytes`.
+
+    At most `most_running` requests share a step, and `submit` refuses more than `most_waiting` beyond those.
+    Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        fast: CompiledModel,
+        tokenizer: Any,
+        cache_bytes: int | str = "2GiB",
+        most_running: int = 64,
+        most_waiting: int = 1024,
+    ) -> None:
+        if not isinstance(fast, CompiledModel):
+            raise InputError("an engine needs a compiled model. Pass attnrewrite.compile(model).")
+        if not callable(getattr(tokenizer, "decode", None)):
+            raise InputError("an engine needs the model's tokenizer, as AutoTokenizer.from_pretrained gives it")
+        cache_bytes = check_bytes("cache_bytes", cache_bytes)
+        self._most_running = check_count("most_running", most_running, MOST_ROWS)
+        most_waiting = check_count("most_waiting", most_waiting, MOST_ROWS, least=0)
+        parts = parts_of(fast)
+        self._runner = runner = parts.runner
+        self._unusable = [*range(runner.id_count, runner.vocabulary)]
+        if runner.padding_id is not None:
+            self._unusable.append(runner.padding_id)
+        self._settings = Settings(fast, tokenizer)
+        self._vocabulary = Vocabulary(tokenizer)
+        self._grammars = Grammars(self._vocabulary.reader, runner.vocabulary)
+        self._batcher = Batcher(parts, cache_bytes, self._most_running)
+        self._worker = Worker(parts, self._batcher, self._most_running + most_waiting)
+        weakref.finalize(self, self._worker.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fails the requests that have not ended, and frees the pool."""
+        self._worker.close()
+
+    def generate(self, requests: Iterable[Request | Prepared]) -> Generator[Answer, None, None]:
+        """The answers, in the order of the requests, which are read only as there is room for them.
+
+        A request that fails raises when its turn comes. Whatever ends the iteration cancels the requests that are left.
+        """
+        return answers_only(self.try_generate(requests))
+
+    def try_generate(self, requests: Iterable[Request | Prepared]) -> Generator[Answer | Exception, None, None]:
+        """As `generate`, but a request that fails gives its exception, and the others go on."""
+        if isinstance(requests, Request | str):
+            raise InputError("the engine takes a list of requests, as in generate([Request(prompt)])")
+        return outcomes_in_order(iter(requests), self.prepare, self._submit_one, 2 * self._most_running)
+
+    def stream(self, request: Request | Prepared) -> Generator[Piece, None, None]:
+        """The answer as it comes. Whatever ends the iteration cancels the request."""
+        return pieces_of(self.prepare(request), self._submit_one)
+
+    def prepare(self, request: Request | Prepared) -> Prepared:
+        """Does the slow work in the caller's thread, and raises if the request could never run."""
+        if isinstance(request, Prepared):
+            return request
+        if not isinstance(request, Request):
+            raise InputError(f"the engine takes a Request, not a {type(request).__name__}. Write Request(prompt).")
+        prompt = self.encode(request.prompt) if isinstance(request.prompt, str) else list(request.prompt)
+        self._check_ids(request, prompt)
+        max_tokens = request.max_tokens
+        if max_tokens is None:
+            max_tokens = max(min(self._settings.usual_length, self._batcher.most_tokens - len(prompt)), 1)
+        prepared = Prepared(request, prompt, max_tokens)
+        self._batcher.check(prepared.job())
+        return prepared if request.schema is None else replace(prepared, grammar=self._grammars.compile(request.schema))
+
+    def submit(self, prepared: Sequence[Prepared], listener: Listener) -> list[Ticket]:
+        """Queues all of them, or raises QueueFull. The engine's thread calls `listener`, so it must not block."""
+        return self._worker.submit([*map(self._answering, prepared)], listener, limited=True)
+
+    def encode(self, text: str) -> list[int]:
+        """With what the tokenizer puts around any text, such as BOS."""
+        return self._vocabulary.encode(text)
+
+    def encode_chat(self, /, messages: Sequence[Message], tools: Any = None, **template_arguments: Any) -> list[int]:
+        """The tokens that prompt a reply to the messages."""
+        return self._vocabulary.encode_chat(messages, tools, template_arguments)
+
+    def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        return self._vocabulary.decode(ids, special_tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        return self._vocabulary.token_bytes(token)
+
+    @property
+    def alive(self) -> bool:
+        """False once the engine has been closed, or its thread has failed."""
+        return self._worker.failure is None
+
+    def stats(self) -> Stats:
+        """As of the latest step."""
+        return self._worker.stats()
+
+    def warm_up(self) -> None:
+        """Compiles now what the first requests would have to wait for."""
+        self._worker.call(self._batcher.warm_up)
+
+    def follow(self) -> None:
+        """Under torchrun, every rank but the first calls this and nothing else. It returns when the first closes."""
+        self._batcher.follow()
+
+    def _answering(self, prepared: Prepared) -> Answering:
+        return Answering(prepared, self._settings, self._vocabulary, self._unusable)
+
+    def _submit_one(self, prepared: Prepared, listener: Listener) -> Ticket:
+        """A caller that waits for its answers needs no limit on the queue."""
+        return self._worker.submit([self._answering(prepared)], listener, limited=False)[0]
+
+    def _check_ids(self, request: Request, prompt: list[int]) -> None:
+        runner = self._runner
+        if not prompt:
+            raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
+        readable = min(runner.id_count, runner.vocabulary) if request.prompt_logprobs else runner.id_count
+        for name, ids, count in (
+            ("the prompt", prompt, readable),
+            ("logit_bias", request.logit_bias, runner.vocabulary),
+        ):
+            if ids and not 0 <= min(ids) <= max(ids) < count:
+                check_count(f"a token id in {name}", min(ids) if min(ids) < 0 else max(ids), count - 1, least=0)

@@ -1,0 +1,111 @@
+"""The checkpoint's generation settings, as they apply to one request."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StopStringCriteria
+
+from attnrewrite.engine.requests import Request
+from attnrewrite.engine.sampling import Sampler
+from attnrewrite.errors import InputError
+from attnrewrite.generation.decoding import check_one_sequence
+from attnrewrite.generation.generator import Generator
+from attnrewrite.generation.replies import ONE_SEQUENCE
+from attnrewrite.hf.endings import Ending, reply_ending
+from attnrewrite.hf.settings import check_sizes, reading_settings
+from attnrewrite.hf.text import message
+from attnrewrite.limits import MOST_TEMPERATURE, check_number
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+"""As in transformers: from the tokens [1, length] and their scores [1, vocabulary] to new scores."""
+
+_USUAL_LENGTH = 4096
+_NOT_HONOURED = {"guidance_scale": (None, 1), "max_time": (None,), "token_healing": (None, False)}
+_RARE_SAMPLERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "watermarking_config": None}
+"""With the value that turns each off. If one is on, transformers does all the filtering, in its own order."""
+
+
+class Settings:
+    """Read once, so that a checkpoint that the engine cannot follow is refused before any request."""
+
+    def __init__(self, model: Generator, tokenizer: Any) -> None:
+        self._model = model
+        own = model.generation_config
+        with reading_settings():
+            self._config = config = model._prepare_generation_config(None, **ONE_SEQUENCE)[0]
+            check_sizes(lambda name: getattr(config, name, None), 1, 1)
+            check_one_sequence(config)
+        for name, off in _NOT_HONOURED.items():
+            if getattr(config, name, None) not in off:
+                raise InputError(
+                    f"the engine cannot honour {name}, which the model's generation_config.json sets. Remove it there."
+                )
+        self.usual_length: int = own.max_new_tokens or _USUAL_LENGTH
+        self._has_rare_sampler = any(
+            getattr(config, name, None) not in (None, off) for name, off in _RARE_SAMPLERS.items()
+        )
+        # transformers' own default of top_k = 50 is no part of the checkpoint, and clients do not expect it.
+        with reading_settings():
+            self._sampler = Sampler(
+                check_number("temperature", config.temperature, 0, MOST_TEMPERATURE) if config.do_sample else 0.0,
+                max(int(own.top_k or 0), 0),
+                check_number("top_p", min(config.top_p, 1), 0, 1),
+                check_number("min_p", config.min_p or 0, 0, 1),
+            )
+        self._endings = {
+            continues: self._within_logits(reply_ending(config, tokenizer, talk))
+            for continues, talk in ((True, []), (False, [message("user", "Hello")]))
+        }
+        with reading_settings():
+            stops = self._endings[True].stop_strings
+            self._stop_strings = StopStringCriteria(tokenizer, stops) if stops else None
+        self._try_processors()
+
+    def ending(self, request: Request) -> Ending:
+        ending = self._endings[request.continues_text]
+        if request.schema is not None:  # JSON may hold any text, and ends by itself.
+            return Ending(ending.tokens, [], "", "")
+        return Ending([], [], "", "") if request.ignore_eos else ending
+
+    def ends_in_stop_string(self, tokens: list[int]) -> bool:
+        """By transformers' rule for the checkpoint's stop strings, which also sees special tokens and the prompt."""
+        criteria = self._stop_strings
+        return criteria is not None and bool(criteria(torch.tensor([tokens[-criteria.maximum_token_len :]]), None))
+
+    def choosing(
+        self, request: Request, prompt: Tensor, max_tokens: int, own: list[Processor]
+    ) -> tuple[list[Processor], Sampler]:
+        """What changes the scores, with `own` after the checkpoint's, and what then chooses among them."""
+        given = {name: value for name in asdict(self._sampler) if (value := getattr(request, name)) is not None}
+        sampler = replace(self._sampler, **given)
+        config, length = copy.copy(self._config), prompt.shape[1]
+        config.do_sample = self._has_rare_sampler and not sampler.is_greedy
+        if config.do_sample:
+            vars(config).update(asdict(sampler))
+            sampler = Sampler(temperature=1.0)
+        if request.repetition_penalty is not None:
+            config.repetition_penalty = request.repetition_penalty
+        config.eos_token_id = self._endings[request.continues_text].tokens or None
+        config.pad_token_id = 0  # Nothing is padded, and transformers would warn of its absence.
+        config.max_length = length + max_tokens
+        if config.min_new_tokens is not None:
+            config.min_length = length + config.min_new_tokens
+        with reading_settings():
+            self._model._prepare_special_tokens(config, True, device="cpu")
+            given_own = LogitsProcessorList(own)
+            return self._model._get_logits_processor(config, length, prompt, None, given_own, "cpu", {}), sampler
+
+    def _within_logits(self, ending: Ending) -> Ending:
+        """A tokenizer may know more tokens than its model."""
+        return replace(ending, tokens=[token for token in ending.tokens if 0 <= token < self._model._vocabulary])
+
+    def _try_processors(self) -> None:
+        """Some check their settings only when they first run."""
+        prompt = torch.zeros(1, 1, dtype=torch.long)
+        for processor in self.choosing(Request([0]), prompt, 1, [])[0]:
+            with reading_settings():
+                processor(prompt, torch.zeros(1, self._model._vocabulary))

@@ -1,0 +1,208 @@
+"""The thread that runs the batcher. Other threads reach it only through a queue of orders."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from attnrewrite.engine.answering import Answering
+from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.jobs import Job, Stats, StepFailed
+from attnrewrite.engine.requests import Piece, QueueFull
+from attnrewrite.errors import Error
+from attnrewrite.runtime.parts import Parts
+
+Listener = Callable[[int, Piece | Exception], object]
+"""Hears a request's index and each piece of its answer. An exception takes the place of all further pieces."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request that has been submitted."""
+
+    _cancel: Callable[[], None]
+
+    def cancel(self) -> None:
+        """Frees the request at the next step, after which its listener hears no more. Any thread may call it."""
+        self._cancel()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    answering: Answering
+    tell: Callable[[Piece | Exception], object]
+
+
+class Worker:
+    def __init__(self, parts: Parts, batcher: Batcher, most_requests: int) -> None:
+        self.failure: Exception | None = None
+        """Why no more work is taken."""
+        self._parts = parts
+        self._batcher = batcher
+        self._most_requests = most_requests
+        self._stats = batcher.stats()
+        # A finalizer may cancel at any moment, even under the lock. So cancelling only puts, which is reentrant here.
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._entries: dict[Job, _Entry] = {}
+        """Every request that has been accepted and has not ended."""
+        self._calls: set[Future[None]] = set()
+        self._news: list[tuple[Job, _Entry, Piece | Exception]] = []
+        """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
+        self._is_busy = False
+        # Python would wait for any other kind of thread before it calls `close`.
+        self._thread = threading.Thread(target=self._run, name="attnrewrite-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def submit(self, answerings: Sequence[Answering], listener: Listener, limited: bool) -> list[Ticket]:
+        entries = {each.job: _Entry(each, partial(listener, index)) for index, each in enumerate(answerings)}
+        with self._lock:
+            self._check_alive()
+            if limited and len(self._entries) + len(entries) > self._most_requests:
+                raise QueueFull(
+                    f"the engine holds {len(self._entries):,} of at most {self._most_requests:,} requests, and has no "
+                    f"room for {len(entries):,} more. Try again later."
+                )
+            self._entries |= entries
+            self._orders.put(partial(self._admit, list(entries)))
+        return [Ticket(partial(self._orders.put, partial(self._drop, job))) for job in entries]
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Runs it between two steps, and waits. Compiled code and a card's recorded graphs belong to their thread."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+            self._calls.discard(done)
+
+        with self._lock:
+            self._check_alive()
+            self._calls.add(done)
+            self._orders.put(run)
+        done.result()
+
+    def stats(self) -> Stats:
+        stats = self._stats
+        return stats._replace(waiting=max(len(self._entries) - stats.running, 0))
+
+    def stop(self) -> None:
+        self._orders.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _check_alive(self) -> None:
+        if self.failure is not None:
+            raise Error(str(self.failure)) from self.failure.__cause__
+
+    # Everything below runs in the engine's thread.
+
+    def _run(self) -> None:
+        failure = Error("the engine has been closed")
+        try:
+            if (device := self._parts.runner.device).type == "cuda":
+                torch.cuda.set_device(device)
+            with torch.no_grad():
+                while self._follow_orders():
+                    if not self._batcher.idle:
+                        self._step()
+                    self._tidy()
+                    self._tell()
+        except BaseException as cause:
+            _log.exception("the engine has stopped")
+            failure = Error(f"the engine has stopped after {type(cause).__name__}: {cause}")
+            failure.__cause__ = cause
+        self._shut_down(failure)
+
+    def _follow_orders(self) -> bool:
+        """Waits for one if there is nothing else to do. False means stop."""
+        for _ in range(self._orders.qsize() or int(not self._is_busy)):
+            if (order := self._orders.get()) is None:
+                return False
+            order()
+        return True
+
+    def _admit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            try:
+                if not self._is_busy:
+                    self._parts.check()
+                    self._is_busy = True
+                self._batcher.add(job)
+            except Error as error:
+                self._end(job, error)
+
+    def _step(self) -> None:
+        try:
+            results = self._batcher.step()
+        except StepFailed as failed:
+            for job in failed.jobs:
+                self._end(job, failed)
+            return
+        for job, first, logits in results:
+            entry = self._entries[job]
+            try:
+                piece = entry.answering.advance(first, logits)
+            except BaseException as error:  # A panic in a tokenizer or a grammar is no Exception.
+                self._end(job, error if isinstance(error, Exception) else Error(f"{type(error).__name__}: {error}"))
+                continue
+            if piece and piece.finish_reason:
+                self._end(job, piece)
+            elif piece:
+                self._news.append((job, entry, piece))
+
+    def _end(self, job: Job, last: Piece | Exception) -> None:
+        self._news.append((job, self._entries[job], last))
+        self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        if self._entries.pop(job, None) is not None:
+            self._batcher.remove(job)
+
+    def _tidy(self) -> None:
+        if self._is_busy and self._batcher.idle:
+            self._is_busy = False
+            try:
+                self._batcher.after_call()
+            except Exception:  # It speaks of all the work since the last pause, and so of no one request.
+                _log.exception("a pass failed in its after_call")
+        self._stats = self._batcher.stats()
+
+    def _tell(self) -> None:
+        news, self._news = self._news, []
+        for job, entry, item in news:
+            try:
+                entry.tell(item)
+            except BaseException:
+                _log.exception("a listener failed, so its request is cancelled")
+                self._orders.put(partial(self._drop, job))
+
+    def _shut_down(self, failure: Exception) -> None:
+        with self._lock:
+            self.failure = failure
+            entries, self._entries = self._entries, {}
+        self._stats = self._stats._replace(running=0, bytes_used=0, bytes_cached=0)
+        self._news += [(job, entry, failure) for job, entry in entries.items()]
+        self._tell()
+        for call in self._calls:
+            call.set_exception(failure)
+        try:
+            self._batcher.close()
+        except Exception:  # Another rank may be gone.
+            _log.exception("the engine did not close cleanly")
+        atexit.unregister(self.close)
