@@ -75,18 +75,30 @@ def from_first(x: Tensor) -> Tensor:
     return shared
 
 
-def lines_from_first(lines: Iterator[str]) -> Iterator[str]:
-    """Rank 0's lines on every rank. They travel in a group of their own, since a person may type for any time."""
-    group = distributed.new_group(backend="gloo", timeout=timedelta(days=365))
-    while True:
-        own = next(lines, "") if distributed.get_rank() == 0 else ""
-        points, length = torch.tensor([*map(ord, own)], dtype=torch.long), torch.tensor(len(own))
+class Channel:
+    """Carries text between the ranks, in a group of its own: a person or a server may be silent for any time."""
+
+    def __init__(self) -> None:
         with talking():
-            distributed.broadcast(length, 0, group)
-            if not length:
-                return
-            distributed.broadcast(points.resize_(int(length)), 0, group)
-        yield "".join(map(chr, points.tolist()))
+            self._group = distributed.new_group(backend="gloo", timeout=timedelta(days=365))
+
+    def share(self, text: str = "", source: int = 0) -> str:
+        """Every rank calls this, and gets the text that the rank `source` gave."""
+        own = bytearray(text.encode(errors="surrogatepass"))
+        length = torch.tensor(len(own))
+        with talking():
+            distributed.broadcast(length, source, self._group)
+            shared = own if distributed.get_rank() == source else bytearray(int(length))
+            if shared:
+                distributed.broadcast(torch.frombuffer(shared, dtype=torch.uint8), source, self._group)
+        return shared.decode(errors="surrogatepass")
+
+
+def lines_from_first(lines: Iterator[str]) -> Iterator[str]:
+    """Rank 0's lines on every rank."""
+    channel = Channel()
+    while line := channel.share(next(lines, "") if distributed.get_rank() == 0 else ""):
+        yield line
 
 
 def share_randomness(device: torch.device) -> None:

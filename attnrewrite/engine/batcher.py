@@ -1,5 +1,189 @@
 """Continuous batching: tokens in, logits out."""
 
-from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
+from collections.abc import Sequence
 
-__all__ = ["Job", "Scored", "Stats", "StepFailed"]
+from attnrewrite.engine.followers import Order, Ranks
+from attnrewrite.engine.geometry import Geometry, page_bytes
+from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
+from attnrewrite.engine.pool import Pool, Work
+from attnrewrite.engine.scheduler import Scheduler
+from attnrewrite.engine.shelf import Shelf
+from attnrewrite.engine.warming import warm_up
+from attnrewrite.errors import ContextOverflow, Error, InputError
+from attnrewrite.limits import MOST_ROWS, check_count
+from attnrewrite.runtime.parts import Parts
+
+__all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
+
+_MOST_CACHE_BYTES = 2**48
+_MOST_LOGITS = 2**24
+"""The numbers that one step returns for prompts."""
+_LEAST_SEQUENCES = 1024
+
+
+class Batcher:
+    """Runs many jobs at once in one pool of memory. Only `check` may be called from a second thread."""
+
+    def __init__(self, parts: Parts, cache_bytes: int, most_running: int = 64) -> None:
+        cache_bytes = check_count("cache_bytes", cache_bytes, _MOST_CACHE_BYTES)
+        most_running = check_count("most_running", most_running, MOST_ROWS)
+        self._parts, runner, layout = parts, parts.runner, parts.layout
+        self._ranks = Ranks(parts.planned.plan.parallel.tensor)
+        costs, limits = self._ranks.agree(page_bytes(layout), layout.most_tokens, cache_bytes, most_running)
+        longest, self._budget, self._most_running = limits
+        # A job may leave three prefixes behind: its start, its prompt and its answer.
+        self._geometry = Geometry(costs, longest, max(_LEAST_SEQUENCES, 4 * self._most_running))
+        counts = self._geometry.divide(self._budget)
+        self.most_tokens = self._geometry.most_tokens(counts)
+        """The longest job, prompt and answer together, that the pool and the model allow."""
+        if not self.most_tokens:
+            raise InputError(f"{self._too_small(1)}.")
+        pages = dict(zip(self._geometry.rings, counts, strict=True))
+        self._pool = Pool(runner, pages)
+        shelves = [Shelf(ring, count) for ring, count in pages.items()]
+        most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
+        self._scheduler = Scheduler(shelves, self._most_running, runner.chunk, most_logits)
+        self._revision = layout.revision
+        self._is_open = True
+
+    @property
+    def idle(self) -> bool:
+        return not self._scheduler.running and not self._scheduler.waiting
+
+    def stats(self) -> Stats:
+        scheduler, nbytes = self._scheduler, self._geometry.nbytes
+        used = nbytes([len(shelf.users) for shelf in scheduler.shelves])
+        held = nbytes([shelf.count - len(shelf.free) for shelf in scheduler.shelves])
+        total = nbytes([shelf.count for shelf in scheduler.shelves])
+        return Stats(len(scheduler.running), len(scheduler.waiting), used, held - used, total, scheduler.preemptions)
+
+    def check(self, job: Job) -> None:
+        """Raise if the job could never run to its end."""
+        if not job.tokens:
+            raise InputError("the prompt is empty. Give at least one token, such as the tokenizer's BOS.")
+        length = max(job.most_tokens, len(job.tokens))
+        self._parts.layout.check_fits(length)
+        if length > self._geometry.longest:
+            raise ContextOverflow(
+                f"{length} tokens are needed and another rank's cache holds {self._geometry.longest}. "
+                "Raise the limit in [buckets], or add a window that fits."
+            )
+        if length > self.most_tokens:
+            raise ContextOverflow(f"{self._too_small(length)}, or shorten the prompt or the answer.")
+        self._check_tokens(job, job.tokens)
+
+    def add(self, job: Job) -> None:
+        self._check_open()
+        self.check(job)
+        self._scheduler.add(job)
+
+    def remove(self, job: Job) -> None:
+        """End a job in any state. What it has computed stays for later ones, until its memory is needed."""
+        self._scheduler.remove(job)
+
+    def step(self) -> list[Scored]:
+        """Run the model once. A job whose last token is scored must get one more, or be removed, before the next."""
+        self._check_open()
+        self._check_answers()
+        if self._revision != self._parts.layout.revision:
+            self._revision = self._parts.layout.revision
+            self._scheduler.forget_prefixes()
+        batch = self._scheduler.plan()
+        if not batch.chunks:
+            return []
+        try:
+            with self._ranks.together(work := batch.work()):
+                logits = self._pool.run(work)
+        except BaseException as error:
+            failure = self._failure([chunk.progress.job for chunk in batch.chunks], error)
+            if self._ranks.in_unison and isinstance(error, Exception):
+                raise failure from error
+            raise
+        self._scheduler.commit(batch)
+        pieces = zip(batch.chunks, logits.split([chunk.stop - chunk.first for chunk in batch.chunks]), strict=True)
+        return [Scored(chunk.progress.job, chunk.first, piece) for chunk, piece in pieces if len(piece)]
+
+    def warm_up(self) -> None:
+        """Claim the pool's memory and run each kind of step, so that nothing grows or compiles later."""
+        self._check_open()
+        if not self.idle:
+            raise InputError("warming up overwrites the cache. Do it before the first request, or when none is left.")
+        self._parts.check()
+        self._scheduler.forget_prefixes()
+        with self._ranks.together(Order.WARM_UP):
+            self._warm_up()
+
+    def after_call(self) -> None:
+        """Run the passes' hooks of that name, on every rank."""
+        self._check_open()
+        with self._ranks.together(Order.AFTER_CALL):
+            self._parts.after_call()
+
+    def close(self) -> None:
+        """Free the pool, and let the other ranks go."""
+        was_open, self._is_open = self._is_open, False
+        self._pool.free()
+        if was_open and self._ranks.in_unison and self._parts.planned.rank == 0:
+            self._ranks.send(Order.CLOSE)
+
+    def follow(self) -> None:
+        """On a rank other than the first: do what that one does, until it closes."""
+        self._check_open()
+        if self._parts.planned.rank == 0:
+            raise InputError("the first rank leads. Call follow() on the others only.")
+        while (order := self._ranks.receive()) is not Order.CLOSE:
+            if isinstance(order, Work):
+                self._pool.run(order)
+            elif order is Order.WARM_UP:
+                self._warm_up()
+            else:
+                self._parts.after_call()
+        self.close()
+
+    def _warm_up(self) -> None:
+        warm_up(self._pool, self._parts, self._most_running, self.most_tokens)
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise Error("this engine is closed. Make a new one.")
+        if not self._ranks.in_unison:
+            raise Error("a step has failed, and the ranks no longer agree on what comes next. Start them all again.")
+
+    def _check_answers(self) -> None:
+        """A bad token must fail its own job alone, and not the step that it would be part of."""
+        for job, progress in self._scheduler.running.items():
+            if progress.computed == progress.owed > 0:
+                try:
+                    if not progress.pending:
+                        raise InputError("a job got no new token. Append one, or remove the job.")
+                    self._check_tokens(job, job.tokens[progress.computed : progress.computed + 1])
+                except InputError as error:
+                    raise self._failure([job], error) from error
+
+    def _check_tokens(self, job: Job, new: Sequence[int]) -> None:
+        runner = self._parts.runner
+        if len(job.tokens) > job.most_tokens:
+            raise InputError(
+                f"a job has {len(job.tokens)} tokens, and its most_tokens is {job.most_tokens}. Raise that."
+            )
+        if (wrong := min(new)) < 0 or (wrong := max(new)) >= runner.id_count:
+            raise InputError(
+                f"token id {wrong} is outside the model's {runner.id_count} ids. Is the tokenizer the model's own?"
+            )
+        if runner.padding_id in new:
+            raise InputError(
+                f"the model gives token {runner.padding_id} no position of its own, and a cache numbers every token. "
+                "Leave it out."
+            )
+
+    def _failure(self, jobs: Sequence[Job], cause: BaseException) -> StepFailed:
+        for job in jobs:
+            self.remove(job)
+        return StepFailed(jobs, cause)
+
+    def _too_small(self, length: int) -> str:
+        least = self._geometry.least_budget(length)
+        return (
+            f"a cache of {self._budget:,} bytes holds a request of {self.most_tokens:,} tokens, and not of {length:,}. "
+            f"Raise its size to at least {least:,} bytes ({-(-least // 2**20):,}MiB)"
+        )

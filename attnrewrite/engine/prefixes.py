@@ -1,0 +1,98 @@
+"""Finds the pages that earlier jobs have computed for the same first tokens.
+
+A prefix is a whole number of pages long, and is known by a digest of its salt and all its tokens. Until a ring has
+gone round, each prefix holds its last page, and the shorter ones hold the rest. After that it needs a snapshot: all
+the ring's pages as they were at that very length.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import takewhile
+
+from attnrewrite.backends.pages import PAGE
+from attnrewrite.engine.shelf import Shelf
+
+_MOST_SEEN = 2**14
+
+
+def extended(digest: bytes, tokens: Sequence[int], length: int) -> bytes:
+    """The digest of the first `length` tokens, from that of one page fewer."""
+    return sha256(digest + array("q", tokens[length - PAGE : length]).tobytes()).digest()
+
+
+class Prefixes:
+    def __init__(self, shelves: Sequence[Shelf]) -> None:
+        self.shelves = shelves
+        self._era = 0
+        self._passing: dict[bytes, list[Shelf]] = {}
+        """Snapshots that their jobs will replace with later ones, unless another job has wanted them by then."""
+        self._seen = OrderedDict[bytes, None]()
+
+    def root(self, salt: str) -> bytes:
+        """The digest of no tokens."""
+        # Hashed twice, so that no salt can spell out another's digest and a page of tokens.
+        return sha256(sha256(f"{self._era} {salt}".encode(errors="surrogatepass")).digest()).digest()
+
+    def clear(self) -> None:
+        """Also, no later job will match what the running ones go on to compute."""
+        self._era += 1
+        for shelf in self.shelves:
+            for digest in list(shelf.prefixes):
+                shelf.forget(digest)
+
+    def longest(self, digests: Sequence[bytes]) -> int:
+        """The most pages that every shelf can supply. `digests[n]` is that of the first n pages."""
+        unbroken = [len(list(takewhile(shelf.prefixes.__contains__, digests[1:]))) for shelf in self.shelves]
+
+        def is_held(pages: int) -> bool:
+            return all(
+                pages <= held if pages * PAGE <= shelf.ring.capacity else digests[pages] in shelf.prefixes
+                for shelf, held in zip(self.shelves, unbroken, strict=True)
+            )
+
+        return next(filter(is_held, reversed(range(len(digests)))))
+
+    def tables(self, digests: Sequence[bytes]) -> list[list[int]]:
+        """Each shelf's pages for the last of these prefixes."""
+        self._passing.pop(digests[-1], None)
+        length = (len(digests) - 1) * PAGE
+        holders = (digests[1:] if length <= shelf.ring.capacity else digests[-1:] for shelf in self.shelves)
+        return [
+            [page for digest in own for page in shelf.prefixes[digest]]
+            for shelf, own in zip(self.shelves, holders, strict=True)
+        ]
+
+    def branch(self, digests: Sequence[bytes]) -> int:
+        """Note a prompt, and return the most pages that it shares with a recent one. More are likely to share those."""
+        shared = next((pages for pages in reversed(range(len(digests))) if digests[pages] in self._seen), 0)
+        for digest in reversed(digests[:_MOST_SEEN]):
+            self._seen[digest] = None
+            self._seen.move_to_end(digest)
+        while len(self._seen) > _MOST_SEEN:
+            self._seen.popitem(last=False)
+        return shared
+
+    def keep_page(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], computed: int) -> None:
+        """Keep the page that ends at `length`, wherever the job's `computed` tokens have not yet gone round."""
+        for shelf, table in zip(self.shelves, tables, strict=True):
+            if computed <= shelf.ring.capacity:
+                shelf.remember(digest, (table[length // PAGE - 1],))
+
+    def keep_snapshot(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], passing: bool) -> None:
+        """Keep the rings that a job of exactly `length` tokens has gone round. Nothing is copied until it writes."""
+        rings = {
+            shelf: table for shelf, table in zip(self.shelves, tables, strict=True) if length > shelf.ring.capacity
+        }
+        self._passing.pop(digest, None)
+        if passing and not any(digest in shelf.prefixes for shelf in rings):
+            self._passing[digest] = list(rings)
+        for shelf, table in rings.items():
+            shelf.remember(digest, tuple(table))
+
+    def settle(self, digest: bytes, replaced: bool) -> None:
+        """A job's passing snapshot has been replaced, or it was the job's last and stays."""
+        for shelf in self._passing.pop(digest, ()):
+            if replaced:
+                shelf.forget(digest)

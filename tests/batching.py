@@ -1,0 +1,122 @@
+"""A caller of the batcher that checks every logit, and the pool after every step."""
+
+import math
+import random
+from collections import Counter
+
+import torch
+
+from attnrewrite.backends.pages import PAGE
+from attnrewrite.engine.batcher import Batcher, Job
+from attnrewrite.model import parts_of
+from tests.helpers import assert_close, mean_kl
+from tests.tiny_models import VOCAB
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(3, VOCAB), k=count)
+
+
+def bytes_for(fast, length):
+    """The least budget that holds one job of this length."""
+    return Batcher(parts_of(fast), 2**24)._geometry.least_budget(length)
+
+
+class Caller:
+    """Appends tokens that were chosen in advance, so that rounding cannot send two runs different ways."""
+
+    def __init__(self, fast, cache_bytes=2**23, most_running=64, batcher=None):
+        self.fast = fast
+        self.batcher = batcher or Batcher(parts_of(fast), cache_bytes, most_running)
+        self.scheduler, self.pool = self.batcher._scheduler, self.batcher._pool
+        self.scripts, self.logits, self.live, self.works = {}, {}, [], []
+        run = self.pool.run
+        self.pool.run = lambda work: self.works.append(work) or run(work)
+
+    @property
+    def computed(self):
+        return sum(len(work.tokens) for work in self.works)
+
+    def add(self, prompt, answer=(5,), **options):
+        job = Job(list(prompt), len(prompt) + len(answer), **options)
+        self.batcher.add(job)
+        self.scripts[job], self.logits[job] = ([*prompt, *answer], 0 if job.scores_prompt else len(prompt) - 1), []
+        self.live.append(job)
+        return job
+
+    def remove(self, job):
+        self.batcher.remove(job)
+        self.live.remove(job)
+
+    def step(self):
+        self.poison()
+        for job, first, logits in self.batcher.step():
+            script, wanted = self.scripts[job]
+            assert first == wanted + len(self.logits[job]), "each position must come once, and in order"
+            self.logits[job] += logits.float().cpu()
+            if first + len(logits) == len(job.tokens):
+                job.tokens += script[len(job.tokens) : len(job.tokens) + 1]
+                if len(job.tokens) == len(script):
+                    self.remove(job)
+        self.check_books()
+
+    def finish(self, most_steps=2000):
+        for _ in range(most_steps):
+            if not self.live:
+                break
+            self.step()
+        assert not self.live and self.batcher.idle and self.batcher.stats().bytes_used == 0
+
+    def run(self, prompt, answer=(5,), **options):
+        job = self.add(prompt, answer, **options)
+        self.finish()
+        return job
+
+    def poison(self):
+        """All bits set is NaN in every dtype."""
+        for shelf, tensors in zip(self.scheduler.shelves, self.pool.tensors, strict=True):
+            for tensor in tensors:
+                pages = tensor.view(torch.uint8).unflatten(2, (-1, PAGE))
+                pages[:, :, [page // PAGE for page in shelf.free]] = 255
+
+    def check_books(self):
+        for place, shelf in enumerate(self.scheduler.shelves):
+            used = Counter(page for progress in self.scheduler.running.values() for page in progress.tables[place])
+            held = {page for pages in shelf.prefixes.values() for page in pages}
+            assert dict(shelf.users) == dict(used) and set(shelf.idle) == held - set(used)
+            assert sorted([*shelf.free, *shelf.idle, *used]) == list(range(0, shelf.count * PAGE, PAGE))
+
+    def check_logits(self, alone=None):
+        """Against each job alone, through the library."""
+        assert any(self.logits.values())
+        for job, rows in self.logits.items():
+            if rows:
+                script, first = self.scripts[job]
+                expected = (alone or self.fast)(torch.tensor([script[: first + len(rows)]])).logits[0, first:]
+                got = torch.stack(rows)
+                if self.fast.plan.fp8:
+                    # One rounding the other way moves a logit visibly, so FP8 is promised a small KL and no more.
+                    assert math.isfinite(kl := mean_kl(expected, got)) and kl < 2e-3
+                else:
+                    assert_close(got, expected, 2e-4)
+
+
+def random_load(caller, seed, jobs, longest):
+    """New chats, next turns, copies, shared beginnings and aborts, at random moments."""
+    rng = random.Random(seed)
+    earlier = [tokens(longest, seed)]
+    for _ in range(jobs):
+        start = rng.choice(earlier[-4:])
+        start = start[: rng.choice([0, len(start), len(start), rng.randrange(len(start))])]
+        prompt = (start + tokens(rng.choice([0, 1, 30, 64, 150]) or not start, rng.random()))[: longest - 70]
+        prompt = prompt[: rng.choice([len(prompt)] * 4 + [PAGE, PAGE + 1, 2 * PAGE])]
+        answer = tokens(rng.choice([1, 5, 20, 70]), rng.random())
+        earlier.append(prompt + answer)
+        for _ in range(rng.choice([1, 1, 1, 3])):
+            caller.add(prompt, answer, scores_prompt=rng.random() < 0.15, salt=rng.choice(["", "", "", "other"]))
+            answer = rng.choice([answer, answer[::-1]])
+        for _ in range(rng.choice([0, 1, 4, 15])):
+            caller.step()
+        if caller.live and rng.random() < 0.3:
+            caller.remove(rng.choice(caller.live))
+    caller.finish(most_steps=200 * jobs)
