@@ -34,6 +34,22 @@ MOST_LOGPROBS = 100
 MOST_SCHEMA_BYTES = 2**17
 MOST_CACHE_BYTES = 2**50
 
+# The server's, which docs/serving.md lists. They are closer to real use, since its clients share one machine.
+MOST_BODY_BYTES = 2**22
+MOST_OPEN_REQUESTS = 2**10
+MOST_CHOICES = 128
+"""The prompts of one request times its `n`."""
+MOST_SERVED_PROMPT_TOKENS = 2**22
+"""The tokens of one request's prompts times its `n`."""
+MOST_SERVED_NEW_TOKENS = 2**15
+MOST_SERVED_LOGPROBS = 2**21
+"""In one answer, alternatives included."""
+MOST_BIASES = 2**12
+MOST_TOOLS = 128
+MOST_UNREAD_TOKENS = 2**14
+"""What waits for the client of a stream, beyond what the socket holds."""
+MOST_STALLED_SECONDS = 60
+
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII)
 
 

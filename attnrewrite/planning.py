@@ -90,18 +90,25 @@ def _section(name: str, kind: Any, given: Any) -> Any:
     return given
 
 
-def _read(path: Path) -> Plan:
+def stated_keys(source: str) -> set[str]:
+    """The top-level keys that a preset or a file spells out. A Plan cannot tell those from its defaults."""
+    return set(PRESETS[source.lower()] if source.lower() in PRESETS else _content(Path(source)))
+
+
+def _content(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
-        given = read_json(path, "the plan", PlanError)
-    elif path.suffix.lower() == ".toml":
+        return read_json(path, "the plan", PlanError)
+    if path.suffix.lower() == ".toml":
         text = read_text(path, "the plan", PlanError, MOST_SETTINGS_BYTES)
         try:
-            given = tomllib.loads(text)
+            return tomllib.loads(text)
         except (ValueError, RecursionError) as error:  # An integer of thousands of digits is a plain ValueError.
             raise PlanError(f"the plan {path} is not valid TOML: {error}") from None
-    else:
-        raise PlanError(f"the plan {str(path)!r} is not a .toml or .json file, nor a preset ({', '.join(PRESETS)})")
-    plan = Plan.load(given)
+    raise PlanError(f"the plan {str(path)!r} is not a .toml or .json file, nor a preset ({', '.join(PRESETS)})")
+
+
+def _read(path: Path) -> Plan:
+    plan = Plan.load(_content(path))
 
     def beside(name: str | None) -> str | None:
         """Paths in a plan file start from its folder, unless they exist only from the working directory."""

@@ -17,6 +17,7 @@ from attnrewrite.cli.generate import generate
 from attnrewrite.cli.inspect import inspect
 from attnrewrite.cli.options import with_source
 from attnrewrite.cli.search import search
+from attnrewrite.cli.serve import serve
 from attnrewrite.cli.verify import verify
 from attnrewrite.errors import Error
 
@@ -25,7 +26,7 @@ BAD_INPUT = 2
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for command in (generate, chat, inspect, verify, calibrate, search, bench, export):
+for command in (generate, chat, serve, inspect, verify, calibrate, search, bench, export):
     app.command()(with_source(command))
 
 

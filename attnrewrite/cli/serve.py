@@ -1,0 +1,134 @@
+"""`attnrewrite serve`."""
+
+import os
+import re
+import signal
+import sysconfig
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from attnrewrite.cli.console import note, stderr
+from attnrewrite.cli.options import Source
+from attnrewrite.errors import Error, InputError
+from attnrewrite.files import read_json
+from attnrewrite.limits import check_bytes
+
+if TYPE_CHECKING:
+    from attnrewrite.engine.engine import Engine
+    from attnrewrite.planning import Plan
+    from attnrewrite.serve.server import Server
+
+_KEY_VARIABLE = "ATTNREWRITE_API_KEY"
+_EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+
+
+def serve(
+    source: Source,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    cache_bytes: Annotated[str, Option(metavar="SIZE", help="The memory for all requests' caches.")] = "2GiB",
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", help=f"Guards every route but /health. Default: ${_KEY_VARIABLE}.")
+    ] = None,
+    served_name: Annotated[
+        str | None, Option(metavar="NAME", help="What clients call the model. Default: MODEL.")
+    ] = None,
+    response_template: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="JSON that finds tool calls and reasoning in a reply. Default: the tokenizer's."),
+    ] = None,
+    fuse: Annotated[
+        bool | None,
+        Option(help="Start more slowly, and run faster. Default: the plan's, or else fuse.", show_default=False),
+    ] = None,
+) -> None:
+    """Serve the model through OpenAI's API."""
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise Error(f"serve needs {', '.join(missing)}. Install the extra: pip install 'attnrewrite[serve]'")
+    key = _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key)
+    pool_bytes = check_bytes("--cache-bytes", cache_bytes)
+    template = read_json(response_template, "the response template") if response_template else None
+
+    from attnrewrite.engine.engine import Engine
+    from attnrewrite.serve.readers import check_response_template
+    from attnrewrite.serve.served import Served
+    from attnrewrite.serve.server import Server
+
+    plan = _with_fusing(source, fuse)
+    if int(os.environ.get("RANK", 0)):
+        return _follow(Engine(source.compile(plan), source.load_tokenizer(), pool_bytes))
+    with Server(host, port, key) as server:
+        if key is None and not server.is_local:
+            note(f"Anyone who can reach {server.url} can use the model. --api-key guards it.", "yellow")
+        tokenizer = source.load_tokenizer()
+        template = getattr(tokenizer, "response_template", None) if template is None else template
+        if template is not None:
+            check_response_template(template)
+        with Engine(source.compile(plan), tokenizer, pool_bytes) as engine:
+            with stderr.status("Warming up"):
+                engine.warm_up()
+            served = Served(served_name or source.model, engine, getattr(tokenizer, "chat_template", None), template)
+            _on_signals(_stopper(server))
+            server.open(served)
+            note(f"Serving {served.name} at {server.url}/v1", "bold")
+            server.wait()
+            if not engine.alive:
+                raise Error("the engine had stopped before the server did. Its error is above.")
+
+
+def _checked_key(key: str | None) -> str | None:
+    # An empty key is most likely a variable that was not set, and must not leave the server open.
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"the API key (--api-key or {_KEY_VARIABLE}) must be ASCII, with no spaces, and not empty")
+    return key
+
+
+def _with_fusing(source: Source, fuse: bool | None) -> "Plan":
+    from attnrewrite.planning import stated_keys
+
+    plan = source.load_plan()
+    if fuse is not None:
+        return replace(plan, fuse=fuse)
+    if source.plan and "fuse" in stated_keys(source.plan):
+        return plan
+    if source.torch_device().type == "cpu" and (lacking := _lacking_to_fuse()):
+        note(f"Fusing needs {lacking}. Serving unfused, which is slower.", "yellow")
+        return plan
+    return replace(plan, fuse=True)
+
+
+def _lacking_to_fuse() -> str | None:
+    from attnrewrite.torch_private import cpp_compiler
+
+    try:
+        cpp_compiler()
+    except RuntimeError:
+        return "a C++ compiler, such as g++"
+    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's headers (python3-dev)"
+
+
+def _follow(engine: "Engine") -> None:
+    # torchrun signals every rank, and the first one needs the others until its requests have ended.
+    _on_signals(signal.SIG_IGN)
+    with engine:
+        engine.follow()
+
+
+def _stopper(server: "Server") -> Callable[[int, Any], None]:
+    received: list[int] = []
+
+    def stop(number: int, _: Any) -> None:
+        server.stop(at_once=bool(received) and number == signal.SIGINT)
+        received.append(number)
+
+    return stop
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)

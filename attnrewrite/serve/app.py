@@ -1,0 +1,73 @@
+"""The routes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from attnrewrite.serve.chat import ChatCompletion
+from attnrewrite.serve.exchange import Desk, Exchange, Kind
+from attnrewrite.serve.guard import KeyGuard
+from attnrewrite.serve.refusals import Refusal, refusal_for
+from attnrewrite.serve.text import TextCompletion
+
+
+def build_app(current_desk: Callable[[], Desk | None], api_key: str | None) -> FastAPI:
+    """`current_desk` gives None until the model is warm."""
+    # Bodies are parsed off the event loop, so FastAPI's pages of docs would have nothing to say about them.
+    app = FastAPI(openapi_url=None)
+    if api_key is not None:
+        app.add_middleware(KeyGuard, key=api_key)
+
+    def warm_desk() -> Desk:
+        if (desk := current_desk()) is None:
+            raise Refusal("the model is still loading. Try again when /health answers 200.", status=503)
+        return desk
+
+    def live_desk() -> Desk:
+        if not (desk := warm_desk()).served.engine.alive:
+            raise Refusal("the engine has stopped. Look at the server's output, and start it again.", status=503)
+        return desk
+
+    app.add_route("/v1/chat/completions", _Completions(live_desk, ChatCompletion), ["POST"])  # type: ignore[arg-type]
+    app.add_route("/v1/completions", _Completions(live_desk, TextCompletion), ["POST"])  # type: ignore[arg-type]
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [warm_desk().served.card()]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        warm_desk().served.check_name(name)
+        return warm_desk().served.card()
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        live_desk()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(warm_desk().metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(Refusal)
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: Exception) -> Response:
+        return refusal_for(error).response(getattr(error, "headers", None))
+
+    return app
+
+
+@dataclass
+class _Completions:
+    """An ASGI application, since a handler that returns a response would go on after its client has left."""
+
+    desk: Callable[[], Desk]
+    kind: Kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self.desk(), self.kind, Request(scope, receive), send).run()
