@@ -43,23 +43,27 @@ def read_text(path: PathLike, what: str, error: type[Error] = InputError, most_b
 
 
 def read_json(path: PathLike, what: str, error: type[Error] = InputError) -> dict[str, Any]:
+    return parse_object(read_text(path, what, error, MOST_SETTINGS_BYTES), f"{what} {path}", error)
+
+
+def parse_object(text: str, where: str, error: type[Error] = InputError) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = {}
         for key, value in pairs:
             if key in found:
-                raise error(f"{what} {path} gives {key!r} twice. Keep one.")
+                raise error(f"{where} gives {key!r} twice. Keep one.")
             found[key] = value
         return found
 
-    text = read_text(path, what, error, MOST_SETTINGS_BYTES)
     try:
         content = json.loads(text, object_pairs_hook=without_repeats)
     except Error:
         raise
     except (ValueError, RecursionError) as cause:  # An integer of thousands of digits is a plain ValueError.
-        raise error(f"{what} {path} is damaged or is not JSON: {cause}") from None
+        # Within a single line, the parser's "line 1" would only mislead.
+        raise error(f"{where} is damaged or is not JSON: {str(cause).replace('line 1 column', 'column')}") from None
     if not isinstance(content, dict):
-        raise error(f"{what} {path} must hold a JSON object")
+        raise error(f"{where} must hold a JSON object")
     return content
 
 

@@ -32,7 +32,7 @@ MOST_STOP_LENGTH = 1024
 MOST_LOGPROBS = 100
 """The likeliest tokens to report beside each one."""
 MOST_SCHEMA_BYTES = 2**17
-MOST_CACHE_BYTES = 2**50
+MOST_CACHE_BYTES = 2**48
 
 # The server's, which docs/serving.md lists. They are closer to real use, since its clients share one machine.
 MOST_BODY_BYTES = 2**22

@@ -1,21 +1,27 @@
 """`attnrewrite generate`."""
 
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from attnrewrite.cli.answers import answer_lines
 from attnrewrite.cli.console import note, write
 from attnrewrite.cli.options import Source
+from attnrewrite.cli.prompts import read_prompts
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
-from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE
+from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.model import CompiledModel
 
 _USUAL_LENGTH = 256
+_USUAL_CACHE = "2GiB"
+_TRANSFORMERS_TOP_K = 50
+"""What --prompt samples with if the checkpoint names none, so --prompts does too."""
 _LEAST_TEMPERATURE = 1e-30
 """Logits divided by less can pass the range of float32."""
 
@@ -62,6 +68,10 @@ def generate(
     source: Source,
     prompt: Annotated[str | None, Option(help="The text to answer or continue.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Answer many at once: JSON Lines, each with a `prompt` or `messages`."),
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     max_new_tokens: Annotated[
         int | None,
@@ -74,14 +84,34 @@ def generate(
     temperature: Temperature = 0.0,
     top_p: TopP = None,
     seed: Seed = None,
+    cache_bytes: Annotated[
+        str | None,
+        Option(metavar="SIZE", help=f"With --prompts, the memory for all their caches. Default: {_USUAL_CACHE}."),
+    ] = None,
 ) -> None:
-    """Answer a prompt, streaming the text."""
-    if (prompt is None) == (prompt_file is None):
-        raise InputError("give either --prompt or --prompt-file")
-    text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
+    """Answer a prompt, streaming the text, or answer a file of prompts."""
+    if [prompt, prompt_file, prompts].count(None) != 2:
+        raise InputError("give either --prompt or --prompt-file, or else --prompts")
+    settings = sampling(temperature, top_p)
+    if prompts is not None:
+        budget = check_bytes("--cache-bytes", _USUAL_CACHE if cache_bytes is None else cache_bytes)
+        _answer_many(source, prompts, raw, max_new_tokens, settings, seed, budget)
+    elif cache_bytes is not None:
+        raise InputError("--cache-bytes applies only to --prompts. A single prompt gets the cache that it needs.")
+    else:
+        text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
+        _answer_one(source, text, raw, max_new_tokens, settings, seed)
+
+
+def _longest_answer(fast: "CompiledModel", max_new_tokens: int | None) -> int:
+    return max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
+
+
+def _answer_one(
+    source: Source, text: str, raw: bool, max_new_tokens: int | None, settings: dict[str, Any], seed: int | None
+) -> None:
     if not text.strip():
         raise InputError("the prompt is empty. Give some text to answer or continue.")
-    settings = sampling(temperature, top_p)
     plan = source.load_plan()
 
     from attnrewrite.generation.replies import Reply
@@ -93,7 +123,7 @@ def generate(
     tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
     fast = source.compile(plan)
     prepare_to_reply(fast, seed)
-    settings["max_new_tokens"] = max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
+    settings["max_new_tokens"] = _longest_answer(fast, max_new_tokens)
     ending = reply_ending(fast.generation_config, tokenizer, talk)
     reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk)
     try:
@@ -101,4 +131,37 @@ def generate(
             write(piece)
     finally:
         write("\n")
+    report_clipping(fast)
+
+
+def _answer_many(
+    source: Source,
+    path: Path,
+    raw: bool,
+    max_new_tokens: int | None,
+    settings: dict[str, Any],
+    seed: int | None,
+    cache_bytes: int,
+) -> None:
+    leads = not int(os.environ.get("RANK", 0))  # The file may be a pipe, which only one rank can read.
+    lines = read_prompts(path, raw) if leads else []
+    plan = source.load_plan()
+
+    from attnrewrite.engine.engine import Engine
+
+    tokenizer = source.load_tokenizer()
+    encoded = [line.encoded(tokenizer, raw) for line in lines]
+    fast = source.compile(plan)
+    prepare_to_reply(fast, None)
+    options = {
+        "max_tokens": _longest_answer(fast, max_new_tokens),
+        "temperature": settings.get("temperature", 0.0),
+        "top_p": settings.get("top_p"),
+        "top_k": _TRANSFORMERS_TOP_K if fast.generation_config.top_k is None else None,
+    }
+    with Engine(fast, tokenizer, cache_bytes) as engine:
+        if leads:
+            answer_lines(engine, lines, encoded, options, seed)
+        else:
+            engine.follow()
     report_clipping(fast)
