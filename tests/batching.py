@@ -22,10 +22,19 @@ def bytes_for(fast, length):
     return Batcher(parts_of(fast), 2**24)._geometry.least_budget(length)
 
 
+def check_books(scheduler):
+    """Each page is free, idle or in use, and only one of these."""
+    for place, shelf in enumerate(scheduler.shelves):
+        used = Counter(page for progress in scheduler.running.values() for page in progress.tables[place])
+        held = {page for pages in shelf.prefixes.values() for page in pages}
+        assert dict(shelf.users) == dict(used) and set(shelf.idle) == held - set(used)
+        assert sorted([*shelf.free, *shelf.idle, *used]) == list(range(0, shelf.count * PAGE, PAGE))
+
+
 class Caller:
     """Appends tokens that were chosen in advance, so that rounding cannot send two runs different ways."""
 
-    def __init__(self, fast, cache_bytes=2**23, most_running=64, batcher=None):
+    def __init__(self, fast, cache_bytes=2**21, most_running=64, batcher=None):
         self.fast = fast
         self.batcher = batcher or Batcher(parts_of(fast), cache_bytes, most_running)
         self.scheduler, self.pool = self.batcher._scheduler, self.batcher._pool
@@ -58,7 +67,7 @@ class Caller:
                 job.tokens += script[len(job.tokens) : len(job.tokens) + 1]
                 if len(job.tokens) == len(script):
                     self.remove(job)
-        self.check_books()
+        check_books(self.scheduler)
 
     def finish(self, most_steps=2000):
         for _ in range(most_steps):
@@ -78,13 +87,6 @@ class Caller:
             for tensor in tensors:
                 pages = tensor.view(torch.uint8).unflatten(2, (-1, PAGE))
                 pages[:, :, [page // PAGE for page in shelf.free]] = 255
-
-    def check_books(self):
-        for place, shelf in enumerate(self.scheduler.shelves):
-            used = Counter(page for progress in self.scheduler.running.values() for page in progress.tables[place])
-            held = {page for pages in shelf.prefixes.values() for page in pages}
-            assert dict(shelf.users) == dict(used) and set(shelf.idle) == held - set(used)
-            assert sorted([*shelf.free, *shelf.idle, *used]) == list(range(0, shelf.count * PAGE, PAGE))
 
     def check_logits(self, alone=None):
         """Against each job alone, through the library."""

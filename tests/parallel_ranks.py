@@ -11,8 +11,10 @@ import torch
 import attnrewrite
 from attnrewrite import ranks
 from attnrewrite.cli.options import Source
+from attnrewrite.engine.batcher import Batcher
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
+from tests.batching import Caller, random_load
 from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids
 from tests.hpu.standin import running
 from tests.tiny_models import tiny_model
@@ -65,6 +67,25 @@ def numbers(folder):
     for sampled in (streamed, shared.generate(ids, max_new_tokens=9, do_sample=True)):
         assert torch.equal(sampled, ranks.from_first(sampled))
 
+    batching(*pair(model, SPANS))
+
+
+def batching(alone, shared):
+    """The ranks have stores of different sizes, and the second is given twice the budget."""
+    parts = parts_of(shared)
+    specs = json.dumps([store.spec.dumps() for store in parts.layout.stores])
+    assert (ranks.Channel().share(specs) == specs) == (parts.planned.rank == 0)
+    batcher = Batcher(parts, 200_000 * (1 + parts.planned.rank), most_running=6)
+    if parts.planned.rank:
+        return batcher.follow()
+    batcher.warm_up()
+    random_load(caller := Caller(shared, batcher=batcher), seed=0, jobs=8, longest=400)
+    batcher.after_call()
+    assert batcher.stats().preemptions and batcher.stats().bytes_total <= 200_000
+    assert any(job.cached for job in caller.scripts)
+    batcher.close()
+    return caller.check_logits(alone)
+
 
 def loading_then_death(folder):
     for family in ("mixtral", "gpt2"):
@@ -83,12 +104,14 @@ def loading_then_death(folder):
             *map(id, parts_of(fast).planned.model.parameters())
         }
 
-    if os.environ["RANK"] == "1":
+    batcher = Batcher(parts_of(fast), 2**20)
+    if os.environ["RANK"] == "0":
         os._exit(0)
-    try:
-        fast(random_ids(1, 5))
-    except attnrewrite.Error as error:
-        print(error)
+    for wait_for_the_dead in (batcher.follow, lambda: fast(random_ids(1, 5))):
+        try:
+            wait_for_the_dead()
+        except attnrewrite.Error as error:
+            print(error)
 
 
 if __name__ == "__main__":

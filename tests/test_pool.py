@@ -104,7 +104,7 @@ def test_salts_share_nothing(name):
 def test_equal_pages_after_different_ones_are_not_shared():
     caller = Caller(compiled("dense"))
     caller.run(tokens(64, 1) + tokens(70))
-    caller.run(tokens(64, 2) + [7])
+    caller.run(tokens(64, 2) + tokens(1))
     assert caller.run(tokens(64, 2) + tokens(70)).cached == 64
     caller.check_logits()
 
@@ -253,7 +253,7 @@ def test_an_endless_stream_holds_a_fixed_amount():
     caller, held = Caller(compiled("sinks")), []
     assert caller.batcher.most_tokens >= FULL
     caller.pool.run = lambda work: torch.zeros(len(work.keep), 1)
-    caller.poison = caller.check_books = lambda: None
+    caller.poison = lambda: None
     job = caller.add(tokens(10), tokens(5000))
     for _ in range(4):
         for _ in range(16 * PAGE):

@@ -6,31 +6,45 @@ from itertools import accumulate
 from attnrewrite.backends.pages import PAGE
 from attnrewrite.engine.pool import Pool, Work
 from attnrewrite.runtime.parts import Parts
+from attnrewrite.runtime.runner import Runner
+from attnrewrite.runtime.warmup import bucket_ends, default_length, narrowest_widths
+
+Shape = tuple[int, list[int]]
+"""The length of every row after a step, and the tokens of each in it."""
 
 
 def warm_up(pool: Pool, parts: Parts, most_running: int, most_tokens: int) -> None:
     """Overwrites the pool."""
-    program = parts.program
+    program, runner = parts.program, parts.runner
     counters = {name: program.attributes[name].clone() for name in program.counters()}
     pool.claim()
-    for counts in _steps(min(parts.runner.chunk, most_tokens), most_running):
-        ends = [end - 1 for end in accumulate(counts)]
-        for keep in {(), (0,), tuple(ends), tuple(range(min(sum(counts), 3)))}:
-            pool.run(_work(pool, counts, keep))
+    shapes = list(_kinds(min(runner.chunk, most_tokens), most_running))
+    if runner.backend.pads or runner.device.type != "cpu":
+        shapes += _sizes(runner, most_running, min(default_length(runner), most_tokens))
+    for end, counts in shapes:
+        if all(len(counts) * ring.pages(end) <= pages for ring, pages in pool.counts.items()):
+            lasts = tuple(total - 1 for total in accumulate(counts))
+            for keep in dict.fromkeys([lasts] if max(counts) == 1 else [lasts, (0,), (0, 1)]):
+                pool.run(_work(pool, end, counts, keep))
     for name, counter in counters.items():
         program.attributes[name].copy_(counter)
 
 
-def _steps(chunk: int, most_running: int) -> Iterator[list[int]]:
-    """The tokens of each row."""
-    yield [1]
-    yield [min(chunk, PAGE)]
-    if most_running > 1:
-        yield [1, 1]
-        yield [1, chunk]
+def _kinds(chunk: int, most_running: int) -> Iterator[Shape]:
+    """Enough for a CPU, where one compilation serves any number of tokens and any length."""
+    yield chunk, [chunk]
+    width = min(chunk, PAGE)
+    yield from ((width, counts) for counts in ([1], [width], [1, 1], [1, width]) if len(counts) <= most_running)
 
 
-def _work(pool: Pool, counts: Sequence[int], keep: Sequence[int]) -> Work:
-    """What the rows read is of no account, so they all use the first pages."""
-    tables = [[range(0, ring.pages(count) * PAGE, PAGE) for count in counts] for ring in pool.counts]
-    return Work([[] for _ in tables], [0] * sum(counts), [0] * len(counts), counts, keep, tables)
+def _sizes(runner: Runner, most_running: int, length: int) -> Iterator[Shape]:
+    """For an accelerator: in each bucket, a chunk of each class of width, and decodes by powers of two."""
+    for end in bucket_ends(runner, length):
+        yield from ((end, [width]) for width in narrowest_widths(runner, end) if width > 1)
+        yield from ((end, [1] * min(2**power, most_running)) for power in range((most_running - 1).bit_length() + 1))
+
+
+def _work(pool: Pool, end: int, counts: Sequence[int], keep: Sequence[int]) -> Work:
+    sizes = [ring.pages(end) * PAGE for ring in pool.counts]
+    tables = [[list(range(row * size, (row + 1) * size, PAGE)) for row in range(len(counts))] for size in sizes]
+    return Work([[] for _ in tables], [0] * sum(counts), [end - count for count in counts], counts, keep, tables)

@@ -22,14 +22,14 @@ _DECODE_STEPS = 3
 def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     backend, chunk = runner.backend, runner.chunk
     batch = check_count("batch_size", batch, MOST_ROWS)
-    length = _default_length(runner) if length is None else check_count("length", length, MOST_TOKENS, least=0)
+    length = default_length(runner) if length is None else check_count("length", length, MOST_TOKENS, least=0)
     runner.layout.check_fits(length)
-    ends = list(islice(_bucket_ends(runner, length), _MOST_BUCKETS + 1))
+    ends = list(islice(bucket_ends(runner, length), _MOST_BUCKETS + 1))
     if len(ends) > _MOST_BUCKETS:
         raise InputError(
             f"{length:,} tokens span more than {_MOST_BUCKETS:,} buckets. Use a shorter length or larger buckets."
         )
-    widths = list(_narrowest_widths(runner, length))
+    widths = list(narrowest_widths(runner, length))
     logits = batch * max(widths, default=0) * runner.vocabulary * runner.logits_dtype.itemsize
     runner.layout.check_memory(runner.layout.nbytes(length, batch) + logits, length, batch)
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
@@ -58,14 +58,14 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
                 run(earlier, [chunk] * batch, state)
 
 
-def _default_length(runner: Runner) -> int:
+def default_length(runner: Runner) -> int:
     layout = runner.layout
     most = layout.buckets.most_slots
     endless = all(store.spec.sinks + store.spec.reach <= (most or FULL - 1) for store in layout.stores)
     return min(layout.largest_ring + runner.chunk if endless else most or _USUAL_LENGTH, layout.limit.tokens)
 
 
-def _narrowest_widths(runner: Runner, length: int) -> Iterator[int]:
+def narrowest_widths(runner: Runner, length: int) -> Iterator[int]:
     """The first width of each class."""
 
     def class_of(width: int) -> int:
@@ -77,7 +77,7 @@ def _narrowest_widths(runner: Runner, length: int) -> Iterator[int]:
         width = bisect_right(widths, class_of(width), lo=width, key=class_of)
 
 
-def _bucket_ends(runner: Runner, length: int) -> Iterator[int]:
+def bucket_ends(runner: Runner, length: int) -> Iterator[int]:
     """The longest row of each bucket. The last bucket takes all that remains, since its rings go round."""
     end, last = 0, runner.bucket(length)
     while (end := runner.bucket(end + 1)) < last:
