@@ -118,5 +118,4 @@ def simulate(seed):
 
 def test_every_row_finds_its_own_tokens_and_the_oldest_job_always_advances():
     preemptions, copies, reuses = np.sum([simulate(seed) for seed in range(SEEDS)], 0)
-    print(preemptions, copies, reuses)
     assert min(preemptions, copies, reuses) > SEEDS / 2

@@ -10,12 +10,11 @@ from attnrewrite.engine.scheduler import Scheduler
 from attnrewrite.engine.shelf import Shelf
 from attnrewrite.engine.warming import warm_up
 from attnrewrite.errors import ContextOverflow, Error, InputError
-from attnrewrite.limits import MOST_ROWS, check_count
+from attnrewrite.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
 from attnrewrite.runtime.parts import Parts
 
 __all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
 
-_MOST_CACHE_BYTES = 2**48
 _MOST_LOGITS = 2**24
 """The numbers that one step returns for prompts."""
 _LEAST_SEQUENCES = 1024
@@ -25,7 +24,7 @@ class Batcher:
     """Runs many jobs at once in one pool of memory. Only `check` may be called from a second thread."""
 
     def __init__(self, parts: Parts, cache_bytes: int, most_running: int = 64) -> None:
-        cache_bytes = check_count("cache_bytes", cache_bytes, _MOST_CACHE_BYTES)
+        cache_bytes = check_count("cache_bytes", cache_bytes, MOST_CACHE_BYTES)
         most_running = check_count("most_running", most_running, MOST_ROWS)
         self._parts, runner, layout = parts, parts.runner, parts.layout
         self._ranks = Ranks(parts.planned.plan.parallel.tensor)
