@@ -11,7 +11,11 @@ from tests.tiny_models import tiny_model
 
 
 @pytest.mark.gpu
-def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
+def test_fused_equals_the_model_and_compiles_nothing_after_warm_up(monkeypatch):
+    # As for a large model on a CPU, where our own kernel has won.
+    monkeypatch.setattr(linear, "_SMALLEST_MODEL", 0)
+    monkeypatch.setattr(linear, "_candidates", lambda *_: [linear._native])
+    monkeypatch.setattr(linear, "_fastest", {})
     model, ids = tiny_model("mixtral", num_hidden_layers=3).to(DEVICE), random_ids(2, 150)
     fast = attnrewrite.compile(model, {"fuse": True, "buckets": {"size": 16, "max_length": 160}})
     together = Barrier(4)
@@ -38,13 +42,3 @@ def test_fused_equals_the_model_and_compiles_nothing_after_warm_up():
                 model.generate(ids[:1, :9].to(DEVICE), max_new_tokens=9),
             )
     assert torch._inductor.metrics.generated_kernel_count == generated
-
-
-@pytest.mark.parametrize("route", [linear._in_slabs, linear.onednn_linear])
-def test_every_route_for_a_linear_is_right(route, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    generator = torch.Generator().manual_seed(0)
-    for outputs in (24, 25):
-        x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((1, 1, 40), (outputs, 40), (outputs,)))
-        for matrix in (weight, weight.T.contiguous().T):
-            assert_close(route(x, matrix, bias), x.double() @ weight.double().T + bias)

@@ -52,17 +52,18 @@ class TorchBackend(Backend):
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         lowering = Lowering(program, fuse).apply(_TABLE, self.name)
-        if program.device.type == "cpu" and not fuse:
-            _tune_linears(lowering.program)
+        if program.device.type == "cpu":
+            _tune_linears(lowering.program, fuse)
         return lowering.finish()
 
     def describe(self, attention: Node) -> str:
         return ""
 
 
-def _tune_linears(program: Program) -> None:
-    nodes = [node for node in program.calls(aten.linear.default) if operand(node, 1).op == "get_attr"]
-    nodes = [node for node in nodes if len(shape_of(operand(node, 1))) == 2 and dtype_of(node) == dtype_of(nodes[0])]
-    route: Any = choose_linear([program.attributes[str(operand(node, 1).target)] for node in nodes])
+def _tune_linears(program: Program, fuse: bool) -> None:
+    nodes = program.calls(aten.linear.default)
+    stored = [weight for node in nodes if (weight := operand(node, 1)).op == "get_attr" and len(shape_of(weight)) == 2]
+    alike = [program.attributes[str(weight.target)] for weight in stored if dtype_of(weight) == dtype_of(stored[0])]
+    route: Any = choose_linear(alike, fuse)
     for node in nodes:
         node.target = route
