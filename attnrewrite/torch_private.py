@@ -45,6 +45,7 @@ def cpu_flash_attention() -> Any:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = bias if bias is None else bias.contiguous()  # torch 2.13 ignores its stride.
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return product
 
@@ -134,11 +135,27 @@ def frame_being_compiled() -> tuple[Any, dict[str, Any]]:
     return frame.f_code, frame.f_locals
 
 
-def mark_dynamic(tensor: Tensor, axis: int) -> None:
-    """Asks Dynamo to compile for any size of this axis, where it can."""
-    from torch._dynamo import maybe_mark_dynamic
+def fake_examples(tensors: Sequence[Tensor], dynamic: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Tensors to trace with. Each (place, axis) in `dynamic` has a symbol for its size, unless that is 0 or 1."""
+    from torch._dynamo.source import LocalSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-    maybe_mark_dynamic(tensor, axis)
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False)), list[Tensor]()
+    for place, tensor in enumerate(tensors):
+        kinds = [DimDynamic.DYNAMIC if (place, axis) in dynamic else DimDynamic.STATIC for axis in range(tensor.dim())]
+        context: Any = StatelessSymbolicContext(kinds)
+        fakes.append(mode.from_tensor(tensor, source=LocalSource(f"input_{place}"), symbolic_context=context))
+    return fakes
+
+
+def assumptions_about(sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """A test of whether other numbers meet all that has been assumed of these sizes, some of which are symbols."""
+    shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    if shapes is None:
+        return lambda others: list(others) == list(sizes)
+    guards = shapes.produce_guards_expression(sizes, ignore_static=False)
+    return lambda others: guards is None or bool(shapes.evaluate_guards_expression(guards, others))
 
 
 def inductor_compile(graph: fx.GraphModule, examples: list[Any], options: dict[str, Any]) -> Callable[..., Any]:

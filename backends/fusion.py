@@ -6,25 +6,25 @@ one compilation too, and a model compiles about three small graphs however deep 
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
 from attnrewrite.errors import BackendUnavailable
-from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, is_tensor, shape_of, token_axes, value_of, varies
-from attnrewrite.ir.reference import at_least_float
-from attnrewrite.torch_private import cpp_compiler, inductor_compile, mark_dynamic, trace_to_aten
+from attnrewrite.ir.nodes import Varies, ancestors, shape_of, size_at, token_axes, value_of, varies
+from attnrewrite.torch_private import assumptions_about, cpp_compiler, fake_examples, inductor_compile, trace_to_aten
 from attnrewrite.tracing_lock import TRACING
 
 # Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
-_OPTIONS = {"emulate_precision_casts": True}
-_ONE_ROW_OPTIONS = _OPTIONS | {"size_asserts": False, "cpp.min_chunk_size": 4096}
+_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "alignment_asserts": False}
+_ONE_TOKEN_OPTIONS = _OPTIONS | {"cpp.min_chunk_size": 4096}
 
 
-def fused(graph: fx.Graph, kept: set[Node], device: torch.device) -> fx.Graph:
+def fused(graph: fx.Graph, kept: set[Node], device: torch.device, attributes: Mapping[str, Any]) -> fx.Graph:
     """An equivalent graph that calls compiled stretches. The nodes in `kept` stay as they are."""
     if device.type == "cpu":
         _check_compiler()
@@ -42,9 +42,10 @@ def fused(graph: fx.Graph, kept: set[Node], device: torch.device) -> fx.Graph:
     for index in range(rounds):
         if members := compiled[index]:
             module, inputs, outputs = _extract(members, kept)
-            key = (module.code, *((shape_of(n), value_of(n).dtype) for n in inputs if is_tensor(n)))
+            strides = (attributes[str(n.target)].stride() for n in inputs if n.op == "get_attr")
+            key = (module.code, *((shape_of(n), value_of(n).dtype) for n in inputs), *strides)
             if key not in stretches:
-                stretches[key] = Stretch(module, inputs, device)
+                stretches[key] = Stretch(module, inputs)
             call = result.call_function(stretches[key].run, tuple(map(copy_of, inputs)))
             copies.update((node, result.call_function(operator.getitem, (call, at))) for at, node in enumerate(outputs))
         for node in eager[index]:
@@ -109,56 +110,64 @@ def _extract(members: list[Node], kept: set[Node]) -> tuple[fx.GraphModule, list
     return fx.GraphModule({}, graph), inputs, outputs
 
 
+class Compiled(NamedTuple):
+    function: Callable[..., Any]
+    """Takes the sizes that are symbols, and then the tensors."""
+    symbols: list[int]
+    """Which of the token axes' sizes are symbols. A size of 1 never is."""
+    accepts: Callable[[Sequence[int]], bool]
+    """Whether the code is right for these sizes of the token axes."""
+
+
 class Stretch:
-    """Compiled on first use: once for a single token, where overheads count, and once for any number of them."""
+    """Compiled on first use: once for a single token, where overheads count, and once for any number of them.
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Node], device: torch.device) -> None:
-        self.module, self.device = module, device
-        axes = ((place, token_axes(shape_of(node))) for place, node in enumerate(inputs) if is_tensor(node))
-        self.moving = [(place, found[0], shape_of(inputs[place])[found[0]] // TOKENS) for place, found in axes if found]
-        """Each input with a token axis: its place, that axis, and its size for one token."""
-        self.for_one: Callable[..., Any] | None = None
-        self.for_any = torch.compile(module.forward, fullgraph=True, dynamic=False, options=_OPTIONS)  # type: ignore[arg-type]
+    It goes straight to Inductor, since Dynamo's guards would cost more than the rest of a small layer's overhead.
+    """
 
-    def run(self, *given: Any) -> Any:
-        inputs, single = list(given), True
-        for place, axis, size in self.moving:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Node]) -> None:
+        self.module = module
+        self.computed = [place for place, node in enumerate(inputs) if node.op != "get_attr"]
+        self.moving = [(place, axis) for place in self.computed for axis in token_axes(shape_of(inputs[place]))]
+        """Each token axis, after its input's place."""
+        self.for_one_token = tuple(size_at(shape_of(inputs[place])[axis], 1) for place, axis in self.moving)
+        self.compiled: list[Compiled] = []
+        self.by_sizes: dict[tuple[int, ...], Callable[..., Any]] = {}
+
+    def run(self, *given: Tensor) -> Any:
+        inputs = list(given)
+        for place in self.computed:
             inputs[place] = inputs[place].contiguous()
-            single = single and inputs[place].shape[axis] == size
-        if not single:
-            return self._run_any(inputs)
-        if self.for_one is None:
-            with TRACING:
-                self.for_one = self.for_one or self._compile_for_one(inputs)
-        return self.for_one(*inputs)
+        sizes = tuple([inputs[place].shape[axis] for place, axis in self.moving])
+        if (function := self.by_sizes.get(sizes)) is None:
+            function = self.by_sizes[sizes] = self._function_for(inputs, sizes)
+        return function(*inputs)
 
-    def _run_any(self, inputs: list[Any]) -> Any:
-        # Dynamo would compile again for a tensor that differs only in being a view or an inference tensor.
+    def _function_for(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> Callable[..., Any]:
+        if 0 in sizes:  # No logits are wanted, so there is next to nothing to do.
+            return self.module.forward
+        with TRACING:
+            found = next((compiled for compiled in self.compiled if compiled.accepts(sizes)), None)
+            if found is None:
+                self.compiled.append(found := self._compile(inputs, sizes == self.for_one_token))
+        return partial(found.function, *(sizes[index] for index in found.symbols))
+
+    def _compile(self, inputs: list[Tensor], single: bool) -> Compiled:
         with torch.inference_mode(False), torch.no_grad():
-            for place, axis, _ in self.moving:
-                inputs[place] = inputs[place].clone(memory_format=torch.contiguous_format)
-                mark_dynamic(inputs[place], axis)
-            # Any call may compile, and Dynamo refuses to run even compiled code while another thread traces.
-            with TRACING:
-                return self.for_any(*inputs)
-
-    def _compile_for_one(self, inputs: list[Tensor]) -> Callable[..., Any]:
-        """Without Dynamo, whose guards would cost more than the rest of a small layer's overhead."""
-        rewrites = {aten.linear.default: _as_reduction} if self.device.type == "cpu" else {}
-
-        class Rewriter(fx.Interpreter):
-            def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-                return rewrites.get(target, target)(*args, **kwargs)
-
-        with torch.inference_mode(False), torch.no_grad():
-            examples: list[Any] = [x.clone() if x.is_inference() else x.detach() for x in inputs]
-            traced = trace_to_aten(lambda *values: Rewriter(self.module).run(*values), examples)
-            return inductor_compile(traced, examples, _ONE_ROW_OPTIONS)
+            # An axis of size 1 may have any stride and still be contiguous, so the examples get the plain ones.
+            examples = [x.new_empty(x.shape) if at in self.computed else _plain(x) for at, x in enumerate(inputs)]
+            fakes = fake_examples(examples, [] if single else self.moving)
+            sizes = [fakes[place].shape[axis] for place, axis in self.moving]
+            symbols = [index for index, size in enumerate(sizes) if isinstance(size, torch.SymInt)]
+            # Inductor's cache remembers what it assumed of a symbol only if the symbol is an input.
+            arguments = [*(sizes[index] for index in symbols), *fakes]
+            traced = trace_to_aten(lambda *values: self.module.forward(*values[len(symbols) :]), arguments)
+            function = inductor_compile(traced, arguments, _ONE_TOKEN_OPTIONS if single else _OPTIONS)
+        return Compiled(function, symbols, assumptions_about(sizes))
 
 
-def _as_reduction(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A BLAS call for one row reaches half of the memory's bandwidth, and Inductor's loop nearly all of it."""
-    if x.numel() > x.shape[-1] or weight.stride(-1) != 1:
-        return torch.nn.functional.linear(x, weight, bias)
-    product = (at_least_float(x).unsqueeze(-2) * at_least_float(weight)).sum(-1)
-    return (product if bias is None else product + bias).to(x.dtype)
+def _plain(weight: Tensor) -> Tensor:
+    """An inference tensor cannot be traced."""
+    if not weight.is_inference():
+        return weight.detach()
+    return torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)

@@ -83,7 +83,8 @@ class Lowering:
             if node in self.from_python or ops.only_writes(node):
                 eager.add(copy)
             copy.target = _BOUND.get(copy.target, copy.target)
-        module = fx.GraphModule(attributes, fused(graph, eager, program.device) if self.fuse else graph, "Lowered")
+        graph = fused(graph, eager, program.device, attributes) if self.fuse else graph
+        module = fx.GraphModule(attributes, graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward
 

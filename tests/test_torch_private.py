@@ -186,35 +186,38 @@ def _():
         assert import_module("torch.fx.experimental._config").backed_size_oblivious
 
 
-@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a decode step for Inductor", "trace_to_aten")
+@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a stretch for Inductor", "trace_to_aten")
 def _():
     graph = private.trace_to_aten(lambda x: x.sin(), [torch.ones(2)]).graph
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
 
 
-@probe(
-    "torch._dynamo's InstructionTranslator.current_tx and maybe_mark_dynamic",
-    "find the model under torch.compile, and compile once for all lengths",
-    "frame_being_compiled mark_dynamic",
-)
+@probe("FakeTensorMode and ShapeEnv", "compile a stretch once for all lengths", "fake_examples assumptions_about")
+def _():
+    x, y, z = private.fake_examples([torch.ones(5, 3), torch.ones(5), torch.ones(1)], [(0, 0), (1, 0), (2, 0)])
+    assert type(x.shape[1]) is int and x.shape[0] < 100
+    accepts = private.assumptions_about([x.shape[0], y.shape[0], z.shape[0]])
+    assert accepts([99, 7, 1]) and not any(map(accepts, ([100, 7, 1], [5, 1, 1], [5, 5, 2])))
+
+
+@probe("torch._dynamo's InstructionTranslator.current_tx", "find the model under torch.compile", "frame_being_compiled")
 def _():
     seen = {}
 
     def backend(graph, inputs):
         code, names = private.frame_being_compiled()
-        seen.update(name=code.co_name, x=names["x"], dynamic=any(isinstance(x, torch.SymInt) for x in inputs))
+        seen.update(name=code.co_name, x=names["x"])
         return graph
 
     def doubled(x):
         return 2 * x
 
     x = torch.ones(5)
-    private.mark_dynamic(x, 0)
     torch.compile(doubled, backend=backend)(x)
-    assert seen["name"] == "doubled" and seen["x"] is x and seen["dynamic"]
+    assert seen["name"] == "doubled" and seen["x"] is x
 
 
-@probe("torch._inductor.compile", "fuse a decode step without Dynamo's guards", "inductor_compile")
+@probe("torch._inductor.compile", "compile a stretch without Dynamo's guards", "inductor_compile")
 def _():
     takes("torch._inductor:compile", "gm", "example_inputs", "options")
 
