@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("script", type=Path, metavar="LOAD.py")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--loads", type=int, default=10, help="how often to load our server, with new prompts each time")
+    parser.add_argument("--loads", type=int, default=10, help="loads of our server, each with new prompts")
     args = parser.parse_args()
     if not args.script.is_file() or args.loads < 1:
         parser.error("LOAD.py must be a file, and --loads at least 1")

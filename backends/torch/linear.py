@@ -1,4 +1,4 @@
-"""Linear layers on a CPU. The fastest route differs by processor and by the number of rows, so routes are timed once."""
+"""Linear layers on a CPU. The fastest route depends on the processor and the number of rows, so routes are timed."""
 
 import math
 import time
