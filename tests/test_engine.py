@@ -3,8 +3,10 @@
 import copy
 import gc
 import json
+import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -447,3 +449,24 @@ def test_an_engine_that_is_forgotten_ends_its_thread():
     gc.collect()
     thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_an_engine_ends_the_idle_openmp_threads_of_its_maker():
+    fast, usual = compiled(), torch.get_num_threads()
+
+    def make_engine():
+        torch.set_num_threads(2)
+        before = set(os.listdir("/proc/self/task"))
+        torch.ones(2**20).sum()
+        team = set(os.listdir("/proc/self/task")) - before
+        with Engine(fast, TOKENIZER, "2MiB"):
+            deadline = time.monotonic() + 10
+            while (left := team & set(os.listdir("/proc/self/task"))) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        torch.set_num_threads(usual)
+        return team, left
+
+    with ThreadPoolExecutor(1) as maker:
+        team, left = maker.submit(make_engine).result()
+    assert team and not left

@@ -15,6 +15,7 @@ from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.jobs import Job, Stats, StepFailed
 from attnrewrite.engine.requests import Piece, QueueFull
+from attnrewrite.engine.teams import dismiss_own_team
 from attnrewrite.errors import Error
 from attnrewrite.runtime.parts import Parts
 
@@ -58,6 +59,7 @@ class Worker:
         self._news: list[tuple[Job, _Entry, Piece | Exception]] = []
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
         self._is_busy = False
+        dismiss_own_team()  # This thread has loaded the model, and the new one runs it from now on.
         # Python would wait for any other kind of thread before it calls `close`.
         self._thread = threading.Thread(target=self._run, name="attnrewrite-engine", daemon=True)
         self._thread.start()
