@@ -16,11 +16,12 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.pages import PAGE, Pages
 from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import find_target
 from attnrewrite.bench.timing import describe_device
 from attnrewrite.ir import reference
-from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda"
@@ -38,16 +39,26 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - began
 
 
+def packed(x: Tensor) -> Tensor:
+    """[rows, heads, tokens, size] as [1, heads, rows * tokens, size]."""
+    return x.transpose(0, 1).flatten(1, 2)[None]
+
+
 def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, fp8: bool = False) -> Call:
-    """The last queries of each row, over keys that the stores already hold."""
+    """The last queries of each row, over keys that the stores already hold. The pages are shuffled, as in a pool."""
     (batch, _, width, _), length = q.shape, k.shape[2]
-    tensors = {"Q": q.transpose(0, 1).flatten(1, 2)[None], "K": k, "V": v}
+    order = torch.randperm(batch * length // PAGE, generator=torch.Generator().manual_seed(0))
+    store = StoreSpec(spec.sinks, spec.reach)
+    pages = Pages(FULL, (order.argsort() * PAGE).view(batch, -1).tolist())
+    tensors = {"Q": packed(q)}
+    for name, x in (("K", k), ("V", v)):
+        tensors[name] = packed(x).unflatten(2, (-1, PAGE))[:, :, order].flatten(2, 3).contiguous()
     for name in "KV" if fp8 else "":
         tensors[f"{name}Scale"] = reference.absmax_scale(tensors[name])
         tensors[name] = reference.quantize(tensors[name], tensors[f"{name}Scale"])
     side = Side(spec.key_size, fp8, "dynamic" if fp8 else None)
-    kernel = Attention(spec, side, side, None, [*tensors], DTYPE, find_target(DEVICE), DEVICE)
-    step = Step([length - width] * batch, [width] * batch, width, length, DEVICE)
+    kernel = Attention(spec, store, side, side, None, [*tensors], DTYPE, find_target(DEVICE), DEVICE)
+    step = Step([length - width] * batch, [width] * batch, width, length, DEVICE, {store: pages})
     return lambda: kernel(step, **tensors)[0].unflatten(1, (batch, width)).transpose(0, 1)
 
 

@@ -110,15 +110,19 @@ def record_launches():
 
 
 def launch(spec, options, target, launched):
-    """The kernels of a prefill and of a decode step. Other lengths must find them already compiled."""
+    """The kernels of a prefill and of a decode step. Other lengths and mixed steps must find them already compiled."""
     options = {"dtype": torch.bfloat16} | options
     runner, by_phase = single_layer(spec, TritonBackend(target), **options), {}
     cache = runner.new_cache(1)
-    for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 97), ("prefill", 256), ("decode", 1)):
+    for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 97), ("prefill", 256), ("decode", 7)):
         launched.clear()
         runner(random_qkv(spec, 1, length, options["dtype"]), None, cache)
         assert by_phase.setdefault(phase, list(launched)) == launched, f"{phase} of {length} tokens compiled again"
-    return [(phase, kernel) for phase, kernels in by_phase.items() for kernel in kernels]
+    launched.clear()
+    mask = torch.arange(300) < torch.tensor([[300], [0], [1]])
+    runner(random_qkv(spec, 3, 300, options["dtype"]), mask, runner.new_cache(3))
+    assert set(launched) == {*by_phase["prefill"], *by_phase["decode"]}, "a mixed step compiled again"
+    return {kernel: phase for phase, kernels in by_phase.items() for kernel in kernels}
 
 
 def faults(kernel, phase, capability, is_half, may_spill):
@@ -127,12 +131,9 @@ def faults(kernel, phase, capability, is_half, may_spill):
     on_tensor_cores = kernel.name == "attention" and phase == "prefill" and is_half
     if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
         yield f"lacks {PREFILL_INSTRUCTION[capability]}"
-    if kernel.name in ("attention", "append"):
-        # An offset scaled by the cache's capacity can pass 2^31.
-        if not re.search(r"%capacity\b", kernel.asm["ttir"]):
-            yield "does not name the capacity, so its products cannot be checked"
-        if re.search(r"arith\.muli [^\n]*%capacity\b[^\n]*: i32", kernel.asm["ttir"]):
-            yield "multiplies the capacity in 32 bits"
+    # An offset scaled by the number of a store's slots can pass 2^31.
+    if kernel.name in ("attention", "append") and "%slots: i64" not in kernel.asm["ttir"]:
+        yield "does not count slots in 64 bits"
 
 
 def report(title, kernel, phase, capability, is_half):
@@ -156,7 +157,7 @@ def main():
         for name, (spec, options) in variants.items():
             if ("matmuls" in name and not target.native_fp8) or (words and name not in words):
                 continue
-            for phase, kernel in launch(spec, options, target, launched):
+            for kernel, phase in launch(spec, options, target, launched).items():
                 failed |= report(name, kernel, phase, capability, options.get("dtype") != torch.float32)
         weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"), {})
         RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)

@@ -55,6 +55,16 @@ def test_calibration_records_the_largest_magnitudes(scales):
     assert [len(values) for values in content["layers"][0].values()] == [4, 2, 2, 4]
 
 
+@pytest.mark.gpu
+def test_calibration_on_triton_equals_that_on_torch(tmp_path):
+    model, recorded = tiny_model("llama").to(DEVICE), []
+    for backend in ("torch", "triton"):
+        plan = {"backend": backend, "window": {"size": 60, "sinks": 4}, "buckets": {"chunk": 50}}
+        attnrewrite.calibrate(model, random_ids(1, 100), path := tmp_path / backend, plan=plan)
+        recorded.append(json.loads(path.read_text())["layers"])
+    torch.testing.assert_close(*recorded, rtol=1e-4, atol=0)
+
+
 def test_probabilities_stay_below_one_under_sink_logits(tmp_path):
     attnrewrite.calibrate(shared_model("gpt_oss"), random_ids(1, 32), tmp_path / "scales.json")
     assert all(

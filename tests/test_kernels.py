@@ -1,6 +1,8 @@
 """Each backend's attention against a dense float64 formula."""
 
 import math
+import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.key_sets import recent_keys
 from attnrewrite.backends.lowering import ReferenceBackend
+from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.portable import PortableBackend
 from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import Attention, Side
@@ -20,14 +24,20 @@ from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
-from tests.helpers import DEVICE, assert_close, shared_model
-from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
+from tests.helpers import DEVICE, assert_close, shared_model, through_fp8
+from tests.hpu.standin import running
+from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths
 
 pytestmark = pytest.mark.gpu
 on_each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA card")
 needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="the kernel is for CPUs")
 on_each_generated_kernel = pytest.mark.parametrize("name", ["triton", pytest.param("native", marks=needs_cpu)])
+PADDING = {
+    "reference": ReferenceBackend,
+    "portable": PortableBackend,
+    "hpu": lambda: load_backend("hpu", torch.device("cpu")),
+}
 
 
 @pytest.fixture
@@ -40,6 +50,8 @@ def without_inductor(monkeypatch):
 def layer(name, spec, **options):
     if name == "native":
         return layer("torch", spec, fuse=True, **options)
+    if name in PADDING:
+        return single_layer(spec, PADDING[name](), **options)
     backend = load_backend(name, DEVICE)
     if name == "triton" and backend.target.interpreted:
         backend = TritonBackend(Target(None, processors=8))  # As if on a card, so that decoding splits its keys.
@@ -96,10 +108,34 @@ def test_any_spec_and_chunking(name):
     @given(specs, st.lists(st.sampled_from([1, 1, 3, 40, 200]), min_size=2, max_size=4))
     def check(spec, sizes):
         qkv = random_qkv(spec, 1, sum(sizes))
-        runner = single_layer(spec, ReferenceBackend()) if name == "reference" else layer(name, spec)
-        assert_close(feed(runner, qkv, sizes), dense(spec, qkv))
+        assert_close(feed(layer(name, spec), qkv, sizes), dense(spec, qkv))
 
     check()
+
+
+@pytest.mark.parametrize("name", ["torch", "triton", pytest.param("native", marks=needs_cpu), *PADDING])
+@pytest.mark.parametrize(
+    ("window", "fp8"), [({}, None), ({"sinks": 4, "spans": (9, 124)}, LayerFp8())], ids=["dense", "ring, fp8"]
+)
+def test_mixed_steps_on_shuffled_pages_in_memory_full_of_nan(name, window, fp8, without_inductor):
+    """In the ring, rows wait while they fill the sinks and as they go round, some of them short and some wide."""
+    spec, chance = make_spec(2, 1, **window), random.Random(0)
+    qkv = random_qkv(spec, 3, 300)
+    q, k, v = qkv.split(widths(spec), -1)
+    with running("GAUDI3") if name == "hpu" else nullcontext():
+        runner = layer(name, spec, fp8=fp8)
+        expected = dense(spec, torch.cat([q, through_fp8(k), through_fp8(v)], -1) if fp8 else qkv)
+        (store,) = runner.layout.stores
+        stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 16 * PAGE)]
+        firsts = chance.sample(range(PAGE, 16 * PAGE, PAGE), 15)
+        pages = {store.spec: Pages(runner.layout.capacity(store.spec), [firsts[row::3] for row in range(3)])}
+        starts = [0, 0, 0]
+        for counts in ([70, 2, 0], [1, 248, 30], [1, 1, 0], [60, 9, 1], [1, 1, 1]):
+            own = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
+            tokens, wanted = (torch.cat([x[row, part] for row, part in enumerate(own)]) for x in (qkv, expected))
+            keep = chance.sample(range(len(tokens)), len(tokens))
+            assert_close(runner.step(tokens, starts, counts, keep, stores, pages), wanted[keep])
+            starts = [part.stop for part in own]
 
 
 @needs_cpu
@@ -178,7 +214,7 @@ def test_gaps_in_a_mask_are_not_read(name, without_inductor):
     runner = layer(name, spec)
     cache = runner.new_cache(1)
     prefilled = feed(runner, qkv[:, :320], [320], cache)
-    gap = slice(130, 258) if name == "triton" else slice(6, 270)  # Triton skips whole tiles.
+    gap = slice(64, 256) if name == "triton" else slice(6, 270)  # Triton skips whole tiles.
     for tensor in cache._state.stores[0].tensors:
         tensor[:, :, gap] = torch.nan
     decoded = feed(runner, qkv[:, 320:], [1] * 4, cache)
@@ -192,8 +228,9 @@ def test_layers_that_differ_in_their_tables_share_a_kernel():
     ]
     assert len({tuple(NativeAttention(spec, StoreSpec(), DEVICE).structs) for spec in layers}) == 1
     side = Side(16)
-    sources = {Attention(spec, side, side, None, [], torch.float32, Target(90), DEVICE).source for spec in layers}
-    assert len(sources) == 1
+    stores = [StoreSpec(spec.sinks, spec.reach) for spec in layers]
+    others = (side, side, None, [], torch.float32, Target(90), DEVICE)
+    assert len({Attention(spec, store, *others).source for spec, store in zip(layers, stores, strict=True)}) == 1
 
 
 @pytest.mark.parametrize("own", [{}, {"native_window": 70}, {"native_block": 48}])

@@ -10,14 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnrewrite
-from attnrewrite.backends.lowering import ReferenceBackend
-from attnrewrite.backends.pages import PAGE, Pages
-from attnrewrite.backends.portable import PortableBackend
-from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.ir.specs import FULL
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, dense_logits, random_ids, shared_model
-from tests.single_layer import dense, make_spec, random_qkv, single_layer
 
 WINDOW = {"window": {"size": 60, "sinks": 4, "positions": "absolute"}}
 PLANS = {
@@ -109,21 +104,3 @@ def test_a_call_holds_no_second_copy_of_the_cache(plan, held, added, most):
     with LiveBytes(cache) as memory:
         fast(random_ids(1, added), cache=cache, logits_to_keep=1)
     assert cache.nbytes <= memory.peak < most * cache.nbytes
-
-
-@pytest.mark.parametrize("backend", [TorchBackend, ReferenceBackend, PortableBackend])
-@pytest.mark.parametrize("window", [{}, {"sinks": 4, "span": 60}])
-def test_scattered_pages_in_memory_full_of_nan(backend, window):
-    spec, chance = make_spec(**window), random.Random(0)
-    runner, qkv = single_layer(spec, backend()), random_qkv(spec, 3, 320)
-    (store,) = runner.layout.stores
-    stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 16 * PAGE)]
-    firsts = chance.sample(range(PAGE, 16 * PAGE, PAGE), 15)
-    pages = {store.spec: Pages(runner.layout.capacity(store.spec), [firsts[row::3] for row in range(3)])}
-    starts, expected = [0, 0, 0], dense(spec, qkv)
-    for counts in ([70, 1, 0], [1, 1, 1], [1, 150, 30], [2, 1, 40], [100, 0, 1]):
-        own = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
-        tokens, wanted = (torch.cat([row[part] for row, part in zip(x, own, strict=True)]) for x in (qkv, expected))
-        keep = chance.sample(range(len(tokens)), len(tokens))
-        assert_close(runner.step(tokens, starts, counts, keep, stores, pages), wanted[keep])
-        starts = [part.stop for part in own]

@@ -1,41 +1,64 @@
 """The logic around CUDA graphs, with a stand-in whose replay, like a card's, sees only the tensors it captured."""
 
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from attnrewrite.backends.pages import PAGE, Pages
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.replay import Replay
 from attnrewrite.backends.triton.target import Target
 from tests.helpers import DEVICE, assert_close
 from tests.single_layer import dense, make_spec, random_qkv, single_layer
 
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
 
-class Graph:
+
+class Graph(TorchDispatchMode):
+    """While it captures, what writes to a tensor does not run. It goes on the tape."""
+
+    def __init__(self):
+        super().__init__()
+        self.tape = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op._schema.is_mutable:
+            return op(*args, **kwargs or {})
+        self.tape.append(partial(op, *args, **kwargs or {}))
+        return args[0]
+
     def replay(self):
-        self.result.copy_(self.call())
+        for call in self.tape:
+            call()
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
-def test_one_graph_for_each_cache_and_bucket(monkeypatch):
-    spec, capturing = make_spec(sinks=2, span=30), []
-    runner = single_layer(spec, TritonBackend(Target(None)), size=8)
-    execute = runner.execute
-
-    def recorded(*arguments):
-        if not capturing:
-            return execute(*arguments)
-        graph = capturing[0]  # Capture runs nothing.
-        graph.call, graph.result = lambda: execute(*arguments), torch.full((1, 1, 64), torch.nan)
-        return graph.result
+@pytest.fixture
+def replaying(monkeypatch):
+    capturing = []
 
     @contextmanager
     def capture(graph, **_):
         capturing.append(graph)
-        yield
+        with graph:
+            yield
         capturing.clear()
+
+    def recorded(execute, tokens, positions, keep, step, *stores):
+        call = partial(execute, tokens, positions, keep, step, *stores)
+        if not capturing:
+            return call()
+        logits = torch.full((1, len(keep), 64), torch.nan)
+        capturing[0].tape.append(lambda: logits.copy_(call()))
+        return logits
+
+    def make(spec, **buckets):
+        runner = single_layer(spec, TritonBackend(Target(None)), **buckets)
+        runner.execute = Replay(partial(recorded, runner.execute), DEVICE)
+        return runner
 
     fakes = {
         "graph": capture,
@@ -46,11 +69,43 @@ def test_one_graph_for_each_cache_and_bucket(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    runner.execute = Replay(recorded, DEVICE)
+    return make
 
+
+def test_one_graph_for_each_cache_and_bucket(replaying):
+    spec = make_spec(sinks=2, span=30)
+    runner = replaying(spec, size=8)
     qkv, caches, outputs = random_qkv(spec, 2, 16), [runner.new_cache(1), runner.new_cache(1)], [[], []]
     for first in range(0, 16, 4):
         for row, cache in enumerate(caches):
             outputs[row] += [runner(qkv[None, row, step : step + 1], None, cache) for step in range(first, first + 4)]
     assert_close(torch.cat([torch.cat(steps, 1) for steps in outputs]), dense(spec, qkv))
     assert len(runner.execute.captured) == 4
+
+
+def test_a_graph_serves_any_jobs_of_a_pool(replaying):
+    spec = make_spec(sinks=2, span=100)
+    runner, qkv = replaying(spec), random_qkv(spec, 3, 140)
+    (store,) = runner.layout.stores
+    stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 6 * PAGE)]
+    tables = [[5 * PAGE, 0], [PAGE, 4 * PAGE], [3 * PAGE, 2 * PAGE]]
+    lengths, expected = [0, 0, 0], dense(spec, qkv)
+
+    def advance(counts):
+        """`counts` has the tokens of each job that runs, in the order of the rows."""
+        own = {job: slice(lengths[job], lengths[job] + count) for job, count in counts.items()}
+        tokens, wanted = (torch.cat([x[job, part] for job, part in own.items()]) for x in (qkv, expected))
+        pages = {store.spec: Pages(runner.layout.capacity(store.spec), [tables[job] for job in own])}
+        starts = [lengths[job] for job in own]
+        assert_close(runner.step(tokens, starts, [*counts.values()], range(len(tokens)), stores, pages), wanted)
+        for job, part in own.items():
+            lengths[job] = part.stop
+
+    advance({0: 126, 1: 70, 2: 62})
+    for jobs in [(0, 1)] * 3 + [(2, 0), (1, 2), (0, 2)]:
+        advance(dict.fromkeys(jobs, 1))
+    assert len(runner.execute.captured) == 1
+    # As many tokens in more rows are another grid.
+    for counts in [{0: 0, 1: 1, 2: 1}] * 3 + [{0: 1, 1: 0, 2: 1}]:
+        advance(counts)
+    assert len(runner.execute.captured) == 2 and len(runner.execute.outputs) == 1

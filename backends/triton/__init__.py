@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
-from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.operands import append_call, attention_call
 from attnrewrite.backends.triton.replay import Replay
 from attnrewrite.backends.triton.target import Target
+from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
@@ -21,7 +21,6 @@ from attnrewrite.ir.program import Program
 
 class TritonBackend(Backend):
     name = "triton"
-    pads = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -30,7 +29,11 @@ class TritonBackend(Backend):
         execute = Lowering(program, fuse).apply(self._table(), self.name).apply(COMMON, self.name).finish()
         on_card = program.device.type == "cuda" and not self.target.interpreted
         waits = any(map(ops.waits_for_host, program.graph.nodes))
-        return Padded(Replay(execute, program.device) if on_card and not waits else execute, program)
+        return Replay(execute, program.device) if on_card and not waits else execute
+
+    def width_class(self, width: int) -> int:
+        """One token, a short row, or a wide one."""
+        return min(width, 2) + (width > LONGEST_SHORT_ROW)
 
     def _table(self) -> Table:
         return {
@@ -46,7 +49,7 @@ class TritonBackend(Backend):
         }
 
     def _launch(self, prepare: Callable[..., Any], lowering: Lowering, node: Node) -> None:
-        launcher, pointers = prepare(lowering.program, node, self.target)
+        launcher, pointers = prepare(lowering, node, self.target)
         lowering.call(node, launcher, lowering.step, **pointers)
 
     def _routed_linear(self, lowering: Lowering, node: Node) -> None:
@@ -59,9 +62,10 @@ class TritonBackend(Backend):
         return f"sm_{self.target.capability}" + (", FP8 decoded by bit shifts" if emulated else "")
 
     def source(self, program: Program, layer: int) -> str:
-        program = program.copy()
+        lowering = Lowering(program)
+        program = lowering.program
         attentions = [node for node in program.attentions() if ops.spec_of(node).layer == layer]
         stores = {Operands(node).k for node in attentions}
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
-        sources = [append_call(program, node, self.target)[0].source for node in appends]
-        return "\n\n".join(sources + [attention_call(program, node, self.target)[0].source for node in attentions])
+        sources = [append_call(lowering, node, self.target)[0].source for node in appends]
+        return "\n\n".join(sources + [attention_call(lowering, node, self.target)[0].source for node in attentions])

@@ -10,7 +10,14 @@ from typing import Any
 
 import jinja2
 
+from attnrewrite.backends.pages import PAGE
 from attnrewrite.ir.specs import FULL
+
+
+def stride_unit(size: int) -> int:
+    """Kernels take a chunk's strides in this unit, which tells the compiler how wide their loads can be."""
+    return math.gcd(size, 16)
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -18,7 +25,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(FULL=FULL, LOG2_E=math.log2(math.e))
+_TEMPLATES.globals.update(FULL=FULL, PAGE=PAGE, LOG2_E=math.log2(math.e), stride_unit=stride_unit)
 
 
 def render(template: str, **options: Any) -> str:

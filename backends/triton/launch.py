@@ -1,6 +1,7 @@
 """Launchers: each owns one generated kernel and picks its grid. Lengths stay on the device, for replay."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,13 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.experts import routed_linear
-from attnrewrite.backends.triton.generate import load, render
-from attnrewrite.backends.triton.printer import table_on
+from attnrewrite.backends.triton.generate import load, render, stride_unit
+from attnrewrite.backends.triton.printer import GATHERS, table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, WITH_WGMMA, Target
 from attnrewrite.backends.triton.variant import VariantSource
+from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW, work_of
 from attnrewrite.ir.reference import FP8
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-
-_LONGEST_DECODE = 64
-"""Up to this many (token, head) pairs of a group, a step is bound by memory and the group shares its programs."""
+from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 
 @dataclass(frozen=True)
@@ -38,24 +37,34 @@ class Side:
 
 
 def _pointers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Kernels see FP8 as bytes, since cards before sm_89 reject the type. Only chunks may have strides."""
-    return {
-        name: x if name in ("Q", "SinkQ", "K", "V") and x.stride(-1) == 1 else x.contiguous()
-        for name, given in tensors.items()
-        for x in [given.view(torch.uint8) if given.dtype == FP8 else given]
-    }
+    """Kernels see FP8 as bytes, since cards before sm_89 reject the type."""
+    return {name: (x.view(torch.uint8) if x.dtype == FP8 else x).contiguous() for name, x in tensors.items()}
 
 
-def _strides(name: str, chunk: Tensor) -> dict[str, int]:
-    """An axis of length 1 may have any stride, and Triton would compile again for each kind."""
-    strides = [chunk.stride(axis) if chunk.shape[axis] > 1 else 0 for axis in (1, 2)]
-    return {f"{name}_head": strides[0], f"{name}_token": strides[1]}
+def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
+    """The arguments for a packed chunk. One that is not aligned is copied, so that a single kernel serves all."""
+    unit = stride_unit(chunk.shape[3])
+    head, token = (chunk.stride(axis) if chunk.shape[axis] > 1 else 0 for axis in (1, 2))
+    if chunk.stride(3) != 1 or head % unit or token % unit or chunk.data_ptr() % 16:
+        chunk = chunk.clone(memory_format=torch.contiguous_format)
+        head, token = chunk.stride()[1:3]
+    chunk = chunk.view(torch.uint8) if chunk.dtype == FP8 else chunk
+    return {pointer: chunk, f"{name}_head": head // unit, f"{name}_token": token // unit}
+
+
+def _may_wait(store: StoreSpec, names: list[str], keys: Side, values: Side) -> list[str]:
+    """The pointers to the stores of a ring. Each has a twin for the chunk in which the tokens of a crowded row wait."""
+    scales = [f"{name}Scale" for name, side in (("K", keys), ("V", values)) if side.scales == "dynamic"]
+    return names + scales if store.reach < FULL else []
 
 
 class Attention:
+    """Short rows and wide rows get a launch each, with tiles that suit them."""
+
     def __init__(
         self,
         spec: AttentionSpec,
+        store: StoreSpec,
         keys: Side,
         values: Side,
         q_pairing: str | None,
@@ -65,8 +74,10 @@ class Attention:
         device: torch.device,
     ) -> None:
         self.spec = spec
+        self.store = store
         self.target = target
         self.dtype = dtype
+        self.may_wait = _may_wait(store, ["K", "V"], keys, values)
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, target.interpreted)
         self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
@@ -74,15 +85,17 @@ class Attention:
         self.source = render(
             "attention",
             spec=spec,
+            store=store,
             keys=keys,
             values=values,
             key_block=keys.block,
             value_block=values.block,
             q_pairing=q_pairing,
-            pointers=[*pointers, *self.tables, "Extents", "Out", "Totals"],
+            pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait), *self.tables, "Out", "Parts", "Totals"],
             variant=variant,
             ops=variant.printer.ops,
             interpreted=target.interpreted,
+            gather=GATHERS["tl.int64"],
             sink_query="SinkQ" in pointers,
             sink_logits="SinkLogits" in pointers,
             q_scale="QScale" in pointers,
@@ -94,87 +107,89 @@ class Attention:
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
-        if not self.target.interpreted:
-            return self._launch(step, _pointers(tensors))
-        with np.errstate(all="ignore"):  # A hidden key's score may be anything, and numpy would warn of it.
-            return self._launch(step, _pointers(tensors))
-
-    def _launch(self, step: Step, pointers: dict[str, Tensor]) -> Tensor:
-        spec = self.spec
-        kernels = load(self.source)
-        q = pointers["Q"]
-        batch, _, capacity, _ = pointers["K"].shape
-        decode = step.width == 1 or step.width * spec.group <= _LONGEST_DECODE
-        pack = spec.group if decode else 1
-        tiles = self.target.tiles(decode, self.size, self.dtype, self.heavy, spec.fp8_values)
-        grid = (batch * spec.heads // pack, -(-step.width * pack // tiles.pairs))
-        splits = self.target.splits(grid[0] * grid[1], min(step.bucket, spec.reach), tiles) if decode else 1
-
+        spec, table, q = self.spec, step.tables[self.store], tensors.pop("Q")
         out = q.new_empty(q.shape[2], spec.heads, spec.value_size, dtype=self.target.output_dtype(self.dtype))
-        parts = totals = out
-        if splits > 1:
-            parts = out.new_empty(*out.shape[:2], splits, spec.value_size, dtype=torch.float32)
-            totals = parts.new_empty(parts.shape[:3])
-        strides = _strides("q", q) | (_strides("sink", pointers["SinkQ"]) if "SinkQ" in pointers else {})
-        kernels.attention[(*grid, splits)](
-            **pointers,
-            **self.tables,
-            **strides,
-            Extents=step.extents,
-            Out=parts,
-            Totals=totals,
-            width=step.width,
-            capacity=capacity,
-            BLOCK_M=tiles.pairs,
+        arguments = _strided("Q", "q", q)
+        if "SinkQ" in tensors:
+            arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
+        arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.may_wait})
+        arguments |= self.tables | {"Pages": table.on_device, "Slots": table.slots, "capacity": table.capacity}
+        arguments |= {"pages": table.on_device.shape[1], "tokens": len(out), "slots": tensors["K"].shape[2]}
+        # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
+        with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
+            for is_short in (False, True):
+                self._launch(step, is_short, arguments, out)
+        return out.to(self.dtype).transpose(0, 1)[None]
+
+    def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor) -> None:
+        spec, kernels = self.spec, load(self.source)
+        pack = spec.group if is_short else 1
+        tiles = self.target.tiles(is_short, self.size, self.dtype, self.heavy, spec.fp8_values)
+        if (work := work_of(step, is_short, pack, tiles.pairs)) is None:
+            return
+        units = len(work) * spec.heads // pack
+        busy = units * len(out) // len(step.counts) if step.width == 1 else units  # There empty rows have units too.
+        splits = self.target.splits(busy, min(step.bucket, spec.reach), tiles) if is_short else 1
+        totals = out.new_empty(units * tiles.pairs * splits if splits > 1 else 1, dtype=torch.float32)
+        shared = {
+            "Out": out,
+            "Parts": totals.new_empty(len(totals), spec.value_size),
+            "Totals": totals,
+            "Work": work,
+            "Extents": step.extents,
+            "rows": len(step.counts),
+            "BLOCK_M": tiles.pairs,
+            "PACK": pack,
+        }
+        kernels.attention[(units, splits)](
+            **arguments,
+            **shared,
             BLOCK_N=max(tiles.keys, 32) if spec.fp8_values else tiles.keys,  # The least for an FP8 product.
-            PACK=pack,
-            SPLIT=splits > 1,
+            MAY_SPLIT=is_short,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             maxnreg=255,  # Left to itself, ptxas sometimes spills to stay under a rounder number.
         )
         if splits > 1:
-            kernels.combine[(len(out) * spec.heads,)](parts, totals, out, splits, MOST_SPLITS)
-        return out.to(self.dtype).transpose(0, 1)[None]
+            pairs = min(tiles.pairs, min(step.width, LONGEST_SHORT_ROW) * pack)
+            kernels.combine[(units, pairs)](**shared, splits=splits, MOST_SPLITS=MOST_SPLITS)
 
 
 class Append:
     """RoPE, quantization and the write into the cache, in one launch."""
 
     def __init__(
-        self,
-        spec: StoreSpec,
-        heads: int,
-        keys: Side,
-        values: Side,
-        pointers: list[str],
-        dtype: torch.dtype,
-        target: Target,
+        self, spec: StoreSpec, keys: Side, values: Side, pointers: list[str], dtype: torch.dtype, target: Target
     ) -> None:
-        self.heads = heads
+        self.spec = spec
+        self.may_wait = _may_wait(spec, ["KStore", "VStore"], keys, values)
         self.block = 128 if target.interpreted else max(4, 2048 // max(keys.block, values.block))
         self.source = render(
             "append",
-            spec=spec,
-            heads=heads,
+            is_ring=spec.reach < FULL,
             sides={"k": keys, "v": values},
-            pointers=[*pointers, "Extents"],
+            pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait)],
             native_fp8=target.native_fp8,
             round_bfloat16=target.output_dtype(dtype) != dtype,
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> None:
-        pointers = _pointers(tensors)
-        batch, _, capacity, _ = pointers["KStore"].shape
-        block = 1 if step.width == 1 else self.block
-        load(self.source).append[(batch * self.heads, -(-step.width // block))](
-            **pointers,
-            **_strides("k", pointers["K"]),
-            **_strides("v", pointers["V"]),
-            Extents=step.extents,
-            width=step.width,
-            capacity=capacity,
-            BLOCK_T=block,
+        table, k, v = step.tables[self.spec], tensors.pop("K"), tensors.pop("V")
+        _, heads, slots, _ = tensors["KStore"].shape
+        tokens = k.shape[2]
+        for name in self.may_wait:
+            store = tensors[name]
+            if table.is_crowded:
+                step.defer(table, store, store.new_empty(1, heads, tokens, store.shape[3]))
+            tensors[f"{name}Chunk"] = step.deferred(store)
+        load(self.source).append[(-(-tokens // self.block), heads)](
+            **_pointers(tensors),
+            **_strided("K", "k", k),
+            **_strided("V", "v", v),
+            Slots=table.slots,
+            tokens=tokens,
+            slots=slots,
+            BLOCK_T=self.block,
         )
 
 

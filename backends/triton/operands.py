@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from attnrewrite.backends.lowering import Lowering
 from attnrewrite.backends.triton.launch import Append, Attention, Side
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
-from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
 
 LARGEST_HEAD = 256
 
 
-def attention_call(program: Program, node: Node, target: Target) -> tuple[Attention, dict[str, Node]]:
+def attention_call(lowering: Lowering, node: Node, target: Target) -> tuple[Attention, dict[str, Node]]:
+    program = lowering.program
     spec = ops.spec_of(node)
     dtype = dtype_of(node)
     if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
@@ -49,10 +50,11 @@ def attention_call(program: Program, node: Node, target: Target) -> tuple[Attent
     }
     pointers |= {pointer: extras[name] for name, pointer in names.items() if name in extras}
     keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
-    return Attention(spec, keys, values, pairing, [*pointers], dtype, target, program.device), pointers
+    store = lowering.store_specs[given.k]
+    return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device), pointers
 
 
-def append_call(program: Program, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
+def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
     given = Operands(node)
     stores, chunks = given.stores, given.chunks
     pointers: dict[str, Any] = {}
@@ -64,12 +66,11 @@ def append_call(program: Program, node: Node, target: Target) -> tuple[Append, d
             chunk, scale, *clipped = narrow.args
             pointers[f"{name}Scale"] = next(scale_stores) if scale in chunks else scale
             pointers |= dict(zip(["Clipped"], clipped, strict=False))
-        pairing, sources = _unrotated(Editor(program, node), chunk, name)
+        pairing, sources = _unrotated(Editor(lowering.program, node), chunk, name)
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
-    heads = shape_of(stores[0])[1]
     spec = StoreSpec.loads(given.spec)
-    return Append(spec, heads, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
+    return Append(spec, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
 
 
 def _side(store: Node, scale: Node | None) -> Side:

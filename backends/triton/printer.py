@@ -37,7 +37,7 @@ _PRECISE = {
 }
 """On a card the usual spellings are approximate, and a sum may be merged with a product."""
 _MAGNIFY_ERRORS = (*COMPARISONS, "to_int", "floor", "fmod", "sin", "cos", "round_bfloat16", "round_float16")
-_GATHERS = {
+GATHERS = {
     dtype: f'tl.inline_asm_elementwise("ld.global.nc.{bits} $0, [$1];", "={register},l", [{{}}], {dtype}, True, 1)'
     for dtype, bits, register in (("tl.float32", "f32", "f"), ("tl.int32", "b32", "r"), ("tl.int64", "b64", "l"))
 }
@@ -110,7 +110,7 @@ class TritonPrinter(Printer):
         places = f"{pointer} + {self.value(x.args[0])}"
         stored = _stored_as(x.value)
         if _has_both_axes(x) and not self.interpreted:
-            loaded = _GATHERS[stored].format(f"({places}).to(tl.int64)")
+            loaded = GATHERS[stored].format(f"({places}).to(tl.int64)")
         else:
             loaded = f"tl.load({places})"
         return f"{loaded} != 0" if x.kind == "bool" else _converted(loaded, stored, self._dtype(x))

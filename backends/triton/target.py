@@ -6,6 +6,7 @@ from importlib.metadata import version
 import torch
 from packaging.version import Version
 
+from attnrewrite.backends.pages import PAGE
 from attnrewrite.errors import BackendUnavailable
 
 WITH_WGMMA = (90, 100, 103)
@@ -20,6 +21,7 @@ class Tiles:
     pairs: int
     """Of a token and a head."""
     keys: int
+    """A divisor of PAGE, so that one entry of the page table serves a tile."""
     warps: int = 4
     stages: int = 3
 
@@ -48,10 +50,10 @@ class Target:
         """The interpreter truncates to bfloat16, so there torch does the last rounding."""
         return torch.float32 if self.interpreted and dtype == torch.bfloat16 else dtype
 
-    def tiles(self, decode: bool, size: int, dtype: torch.dtype, heavy: bool, fp8_values: bool = False) -> Tiles:
+    def tiles(self, is_short: bool, size: int, dtype: torch.dtype, heavy: bool, fp8_values: bool = False) -> Tiles:
         """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers."""
         if self.capability is None:
-            return Tiles(16 if decode else 128, 128)  # The interpreter pays by the step, hardly by the element.
+            return Tiles(16 if is_short else 128, PAGE)  # The interpreter pays by the step, hardly by the element.
         # Chosen so that nothing spills and shared memory fits, which `make kernel-check` checks; not tuned on a card.
         roomy = _SHARED_BYTES.get(self.capability, _LEAST_SHARED_BYTES) > _LEAST_SHARED_BYTES
         stages = 3 if roomy or size < 128 else 2
@@ -59,10 +61,12 @@ class Target:
             return (
                 Tiles(16, 16, 8, 1)
                 if size > 128
-                else Tiles(16 if decode or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
+                else Tiles(16 if is_short or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
             )
-        if decode:
-            return Tiles(16, 32, 8, stages) if size > 128 else Tiles(16, 64, 4, stages)
+        if is_short:
+            # In float16 an FP8 cache's values are scaled one by one, which takes more registers.
+            keys = 32 if heavy and size > 64 and dtype == torch.float16 else 64
+            return Tiles(16, 32, 8, stages) if size > 128 else Tiles(16, keys, 4, stages)
         if size < 128:
             return Tiles(128, 64, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
