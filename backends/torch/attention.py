@@ -27,7 +27,7 @@ _BANDED_QUERY_BLOCK = 256
 _flash = cpu_flash_attention()
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     queries: list[Tensor]
     """The query, and then the sink query if there is one."""
     stores: list[Tensor | None]
@@ -71,13 +71,13 @@ class Attention:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         clipped: Tensor | None = None,
-    ) -> _Inputs:
+    ) -> Inputs:
         queries = [q] if sink_query is None else [q, sink_query]
         if self.spec.fp8_scores:
             queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
-        return _Inputs(queries, [k, v, k_scale, v_scale], sink_logits)
+        return Inputs(queries, [k, v, k_scale, v_scale], sink_logits)
 
-    def _fill(self, out: Tensor, given: _Inputs, groups: Sequence[Rows], step: Step) -> None:
+    def _fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
         """Write what these rows attend to into their part of the packed output."""
         for rows in groups:
             into, *queries = map(rows.unpacked, [out, *given.queries])
@@ -86,19 +86,23 @@ class Attention:
                 block = given._replace(queries=[x[:, :, columns] for x in queries])
                 into[:, :, columns] = self._block(block, rows, rows.start + first, step)
 
-    def _block(self, given: _Inputs, rows: Rows, first: int, step: Step) -> Tensor:
+    def _block(self, given: Inputs, rows: Rows, first: int, step: Step) -> Tensor:
         """Queries [rows, heads, count, size] that start at token `first`."""
-        queries, stores, sink_logits = given
+        queries, stores = given.queries, given.stores
         stop, capacity = first + queries[0].shape[2], rows.table.capacity
         copies = not self.flash or bool(self.bias) or any(x is not None for x in stores[2:])
         key = (self.geometry, first, stop, capacity, rows.stored, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
             step.memo[key] = self.tiler(first, stop, capacity, rows.stored, longest, len(queries) > 1)
+        return self._over_tiles(given, rows, first, step.memo[key], step)
 
+    def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
+        queries, stores, sink_logits = given
+        stop = first + queries[0].shape[2]
         wide = torch.promote_types(queries[0].dtype, torch.float32)
         out, total = None, None
-        for tile in step.memo[key]:
+        for tile in tiles:
             parts = [x if x is None else rows.read(x, tile, step) for x in stores]
             bias = self._bias(first, stop, tile, step, wide)
             part, weight = self._tile(queries[tile.sink], first, tile, bias, *parts)

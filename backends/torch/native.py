@@ -1,6 +1,6 @@
-"""Under `fuse` on a CPU, C++ appends, and attends for rows of one token. Inductor's toolchain builds it."""
+"""Under `fuse` on a CPU, C++ appends, decodes and attends for short prompts. Inductor's toolchain builds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -11,9 +11,10 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.key_sets import recent_keys, sink_keys
 from attnrewrite.backends.pages import PAGE, Table
-from attnrewrite.backends.torch.attention import Attention
+from attnrewrite.backends.torch.attention import Attention, Inputs
 from attnrewrite.backends.torch.printer import CppPrinter
-from attnrewrite.backends.torch.rows import Append, rows_of
+from attnrewrite.backends.torch.rows import Append, Rows, rows_of
+from attnrewrite.backends.torch.tiles import Cover, Tile
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.torch_private import build_cpp
@@ -28,6 +29,10 @@ _DECODE_PARAMETERS = (
     *("const int64_t*", "const int64_t*", "float*"),
     *["int64_t"] * 10,
 )
+_PREFILL_PARAMETERS = (*["const float*"] * 3, "const int64_t*", "float*", *["int64_t"] * 11)
+_MOST_PREFILL_BYTES = 2**20
+"""Of one head's keys and values in a row. The C++ prefill reads them for every few queries, from a cache."""
+_WIDEST_PREFILL = 256
 _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
@@ -54,6 +59,30 @@ class NativeAppend(Append):
         _build("append.cpp", _APPEND_PARAMETERS)(store, chunk, table.slots, chunk.shape[2], heads, slots, *sizes)
 
 
+class _Prefill:
+    """For short rows, where flash spends as long on copying and merging as on the products."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.longest = _MOST_PREFILL_BYTES // (2 * spec.key_size * torch.float32.itemsize)
+        sizes = f"constexpr int64_t PAGE = {PAGE}, GROUP = {spec.group}, SIZE = {spec.key_size};"
+        self.definitions = f"{sizes}\nconstexpr float SCALE = {spec.scale};"
+
+    def build(self) -> Callable[..., None]:
+        return _build("prefill.cpp", _PREFILL_PARAMETERS, self.definitions)
+
+    def takes(self, tiles: Sequence[Tile], stop: int, capacity: int) -> bool:
+        """Whether the tiles are all the tokens before `stop`, in order in the store, and only causality hides any."""
+        are_plain = all(tile.cover in (Cover.OPEN, Cover.CAUSAL) and not (tile.is_new or tile.sink) for tile in tiles)
+        return are_plain and sum(tile.keys for tile in tiles) == stop <= min(self.longest, capacity)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rows: Rows, first: int) -> Tensor:
+        (_, heads, count, size), (_, kv_heads, slots, _) = q.shape, k.shape
+        out, pages = q.new_empty(rows.size, count, heads, size), rows.table.on_device[rows.first :]
+        sizes = rows.size, first, count, kv_heads, slots, pages.shape[1]
+        self.build()(q, k, v, pages, out, *q.stride(), *sizes, torch.get_num_threads())
+        return out.transpose(1, 2)
+
+
 class NativeAttention(Attention):
     def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
         super().__init__(spec, store, device)
@@ -61,6 +90,7 @@ class NativeAttention(Attention):
         self.structs = [printer.struct("Sinks", sink_keys(spec)), printer.struct("Recent", recent_keys(spec))]
         self.constants = printer.constants()
         self.kernel: Callable[..., None] | None = None
+        self.prefill = _Prefill(spec) if self.flash and not self.bias and spec.key_size <= _WIDEST_PREFILL else None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:
         if 1 not in step.counts:
@@ -86,6 +116,16 @@ class NativeAttention(Attention):
         scale_steps = int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)
         self.kernel(*tensors, out, *sizes, *scale_steps, torch.get_num_threads())
         return out
+
+    def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
+        q, (k, v, k_scale, v_scale) = given.queries[0], given.stores
+        assert k is not None and v is not None
+        is_plain = q.dtype == k.dtype == v.dtype == torch.float32 and k_scale is v_scale is given.sink_logits is None
+        if is_plain and self.prefill:
+            self.prefill.build()  # Even if this chunk is not for it, so that warming up leaves nothing to build.
+            if self.prefill.takes(tiles, first + q.shape[2], rows.table.capacity):
+                return self.prefill(q, k, v, rows, first)
+        return super()._over_tiles(given, rows, first, tiles, step)
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
         spec = self.spec
