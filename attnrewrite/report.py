@@ -58,7 +58,9 @@ class Report:
         counters = (Operands(node).clipped for node in program.calls(ops.quantize) + program.attentions())
         self._clipped = next((program.attributes[counter.target] for counter in counters if counter), None)
         self._model = planned.model
-        self._layout = Layout(program.stores, planned.plan.buckets, program.limit, program.device)
+        self._layout = Layout(
+            program.stores, planned.plan.buckets, program.limit, program.device, mixers=program.mixers
+        )
 
     def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
         spec = layer.spec

@@ -74,7 +74,10 @@ class SelfCheck:
         with torch.no_grad(), without_autocast(program.device):
             tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
         chunks = tokens.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
-        return tokens, torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
+        logits = torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
+        if program.mixers:  # One that follows the last attention must get every token, even if few logits are wanted.
+            logits[:, -1:] = runner(tokens, None, runner.new_cache(1), keep=1)
+        return tokens, logits
 
     def _compare(self, tokens: Tensor, got: Tensor) -> None:
         model = self.planned.model

@@ -1,6 +1,6 @@
 """What the runtime and a backend expect of each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -11,10 +11,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.pages import Pages, Table, gather, scatter
+from attnrewrite.backends.seating import Seating
 from attnrewrite.devices import to_device
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import StoreSpec
+
+Replay = Callable[[Seating, Tensor], Any]
+"""Runs a mixer again on some of a step's tokens, with another state."""
 
 
 @dataclass
@@ -34,6 +38,10 @@ class Step:
     pages: Mapping[StoreSpec, Pages]
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what all layers can share, such as a tile's mask."""
+    seats: Sequence[int] | None = None
+    """Each row's seat in the mixers' states. By default it is the row's own number."""
+    replays: dict[int, Replay] | None = None
+    """If there is one, each mixer enters itself here, under the id of its state."""
     _deferred: dict[int, tuple[Table, Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -52,6 +60,10 @@ class Step:
             spec: Table(spec, pages, self.starts, self.counts, self.bucket, self.device)
             for spec, pages in self.pages.items()
         }
+
+    @cached_property
+    def seating(self) -> Seating:
+        return Seating(self.starts, self.counts, self.offsets, self.seats or range(len(self.starts)), self.device)
 
     def defer(self, table: Table, store: Tensor, chunk: Tensor) -> None:
         """Keep the packed `chunk` for the rows that wait, to be read by attention and then written by `finish`."""

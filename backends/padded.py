@@ -47,9 +47,10 @@ class Padded:
     def _run(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, stores: Sequence[Tensor]) -> Tensor:
         if len(positions) < len(step.counts) * step.width:
             tokens, positions, keep = _padded(tokens, positions, keep, step)
+        stores, states = stores[: len(self.specs)], stores[len(self.specs) :]
         copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
         regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]
-        logits = self.execute(tokens, positions, keep, step, *regular)
+        logits = self.execute(tokens, positions, keep, step, *regular, *states)
         for spec, copy, store in zip(self.specs, regular, stores, strict=True):
             if copy is not store:
                 copiers[spec].write_back(copy, store)

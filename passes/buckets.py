@@ -9,8 +9,8 @@ from torch.fx import Node
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import Operands, Varies, dtype_of, shape_of, varies
-from attnrewrite.ir.program import Program, Store
+from attnrewrite.ir.nodes import Operands, Varies, dtype_of, module_of, op_name, shape_of, varies
+from attnrewrite.ir.program import Mixer, Program, Store
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
 from attnrewrite.passes.logits import SelectLogits
@@ -85,3 +85,19 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
                 program.stores += (Store(spec.layer, layout, spec.kv_heads, parts),)
             for name, given in (stored[key] | {"start": start, "count": count}).items():
                 setattr(attention, name, given)
+        for node in program.mixer_calls():
+            mixer, operands = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)
+            name = f"state_{len(program.mixers)}"
+            operands.state = inputs.add_input(name, (1, *mixer.shape), mixer.dtype, Varies.WITH_TOKENS)
+            operands.start = start
+            operands.count = count
+            program.mixers += (mixer,)
+
+
+def _state_shape(mixer: Node) -> tuple[int, ...]:
+    given = Operands(mixer)
+    if mixer.target is ops.causal_conv:
+        channels, taps = shape_of(given.weight)
+        return (taps - 1) * given.dilation, channels
+    _, _, heads, value_size = shape_of(given.v)
+    return heads, shape_of(given.k)[3], value_size

@@ -32,8 +32,8 @@ class SelectLogits(Silent, name="rows", phase=Phase.LOGITS):
 
 
 def _earliest_cut(program: Program) -> tuple[set[Node], set[Node]]:
-    """The nodes that can run on fewer tokens, and the tensors that enter them. No attention follows any of them."""
-    before = ancestors(program.calls(ops.attention) + program.calls(ops.append))
+    """The nodes that can run on fewer tokens, and the tensors that enter them. No attention or mixer follows them."""
+    before = ancestors(program.calls(ops.attention) + program.calls(ops.append) + program.mixer_calls())
     # Whatever reads the length or a table would need its own selection, so the tail starts after it.
     counted = descendants([program.length, program.input("positions")], stop=_from_tokens)
     before |= ancestors(user for node in counted for user in node.users if user.op != "output")

@@ -44,6 +44,8 @@ class Parallel(Section, section="parallel", phase=Phase.RANKS):
     def choose_passes(self, planning: Planning) -> list[Pass]:
         if self.tensor == 1:
             return []
+        if mixers := planning.found.mixer_calls():
+            raise PlanError(f"the state of {describe(mixers[0])} cannot be split among ranks. Remove parallel.tensor.")
         planning.notes.append(f"KV heads and cache sizes are those of one rank in {self.tensor}.")
         return [Shard(self.tensor, planning.rank)]
 

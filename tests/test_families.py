@@ -40,7 +40,7 @@ def test_the_tiny_lfm2_has_its_convolutions():
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("mamba", r"backbone\.layers\.\d\.mixer"),
+        ("mamba", "no attention to rewrite"),
         ("doge", r"model\.layers\.0\.self_attn"),
         ("jetmoe", r"self_attention\.experts"),
     ],

@@ -20,12 +20,14 @@ from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
-from attnrewrite.patterns import attention, experts, rope, spellings
+from attnrewrite.patterns import attention, catalogue, experts, mixers, rope, spellings
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
 from attnrewrite.tracing_lock import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"
 BUILT_IN = (
+    *catalogue.ENTRIES,
+    mixers.causal_convolution,
     spellings.positions_from_padding,
     spellings.scaled_product,
     spellings.einsum_product,
@@ -87,8 +89,9 @@ def _with_opaque_calls(request: Request, rules: Sequence[Rule]) -> tuple[Program
 
 
 def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
-    program = capture(request)
-    apply_rules(program, rules)
+    entries = tuple(rule.entry for rule in rules if isinstance(rule, mixers.MixerRule))
+    program = capture(replace(request, entries=entries))
+    apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.MixerRule)])
     check_tokenwise(program)
     if not program.attentions():
         raise UnsupportedModel("the model has no attention to rewrite")

@@ -1,4 +1,4 @@
-"""Checks that, attention apart, every op treats each token by itself. Only then is a KV cache enough."""
+"""Checks that, attention and mixers apart, every op treats each token by itself. Only then is a cache enough."""
 
 import math
 from collections.abc import Sequence
@@ -103,6 +103,8 @@ def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
     if node.op != "call_function" or node.target is ops.attention:
         return 1
     moving = [used for used in node.all_input_nodes if used in runs]
+    if node.target in ops.MIXERS:
+        return int(shape_of(node)[:2] == (1, TOKENS))
     traits = ops.TRAITS.get(node.target)
     if traits and traits.mixes_tokens:
         return 0

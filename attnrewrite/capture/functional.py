@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from attnrewrite.capture.convert import Unexplained
+from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Varies, aten, dtype_of, op_name, operand, shape_of, value_of, varies
 from attnrewrite.ir.program import Program
@@ -20,7 +21,7 @@ def remove_mutations(program: Program) -> None:
 
 def _mutates(node: Node) -> bool:
     schema = schema_of(node.target)
-    return schema is not None and bool(schema.is_mutable)
+    return schema is not None and bool(schema.is_mutable) and node.target not in ops.MIXERS  # They have no state yet.
 
 
 def _share_memory(a: Node, b: Node) -> bool:

@@ -45,7 +45,7 @@ def one_length_only(source: Node, length: int) -> UnsupportedModel:
     if sum(len(tree_leaves(value_of(node))) for node in picks) >= length:
         return UnsupportedModel(
             f"{Counter(map(module_path, picks)).most_common(1)[0][0] or 'the model'} takes the tokens one by one in "
-            "a Python loop. A cache of keys and values cannot hold the state of a recurrence."
+            "a Python loop. docs/hybrids.md shows how to add a recurrence to the catalogue."
         )
     places = (place for formula, place in shape_guards(value_of(source)) if isinstance(formula, sympy.Eq))
     code = next(

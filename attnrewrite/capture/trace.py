@@ -22,6 +22,7 @@ from attnrewrite.capture.functional import remove_mutations
 from attnrewrite.capture.habits import DataAssignments, symbolic_math
 from attnrewrite.capture.last_token import restore_all_logits
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
+from attnrewrite.capture.mixers import Entry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
 from attnrewrite.capture.twin import device_of, make_twin, plain_logits
 from attnrewrite.capture.untouched import attributes_restored
@@ -53,6 +54,8 @@ class Request:
     embedded: Tensor | None = None
     """One token's embedding, if the graph should take embeddings instead of ids."""
     stubs: dict[str, Stub] = field(default_factory=dict)
+    entries: tuple[Entry, ...] = ()
+    """The catalogue of scan functions."""
 
 
 class _Logits(nn.Module):
@@ -71,9 +74,11 @@ def capture(request: Request) -> Program:
     branches = Branches()
     flipped: set[str] = set()
     failure = None
+    swaps = Swaps(request.model, request.entries)
     for _ in range(_MOST_GUESSES):
         try:
-            exported = _export(request, branches, length)
+            with swaps.active():
+                exported = _export(request, branches, length)
         except Untraceable as error:
             # A wrong guess can run into the model's own assertion.
             if branches.latest is None or branches.latest in flipped:
@@ -89,6 +94,7 @@ def capture(request: Request) -> Program:
                     )
             wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
             if not wrong:
+                swaps.check()
                 narrow_to_assumptions(program, assumptions)
                 for node in assertions:
                     narrow_to_steady(program, operand(node), f"a branch ({describe(operand(node))})")

@@ -11,6 +11,8 @@ from attnrewrite.runtime.checkpoint import Checkpoint
 
 _PROMPT_END = 32
 """How many of its last tokens a prompt may not share with the next one, such as those that open the reasoning."""
+_MOST_READ_AGAIN = 256
+"""A hybrid's cache cannot be cropped, so it reads again all that has come since its checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ChatCache:
         specs = [store.spec for store in parts_of(fast).layout.stores]
         self.sinks = max(spec.sinks for spec in specs)
         self.reach = max(spec.reach for spec in specs)
+        self.has_states = bool(parts_of(fast).layout.mixers)
 
     def turn_to(self, prompt: list[int], said: list[int]) -> int:
         """Makes the cache stand for a start of `prompt`, and returns the length of that.
@@ -52,7 +55,8 @@ class ChatCache:
         cached = self._go_back(prompt, common)
         self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, Checkpoint(self.cache))
         settled = max(cached, common)
-        if len(prompt) - settled > self.reach:  # The window is about to drop that place.
+        # The window is about to drop that place, or going back there would cost too much.
+        if len(prompt) - settled > min(self.reach, _MOST_READ_AGAIN if self.has_states else self.reach):
             settled = len(prompt) - min(_PROMPT_END, self.reach)
         if cached < settled:
             ids = torch.tensor([prompt[cached:settled]], device=self.fast.device)
@@ -88,7 +92,7 @@ class ChatCache:
     def _window_in(self, prompt: list[int], common: int) -> int | None:
         """If the prompt differs only in tokens that every layer has dropped, the place in it where the window ends."""
         held = self._held()
-        if not self.sinks <= common <= len(held) - self.reach:
+        if self.has_states or not self.sinks <= common <= len(held) - self.reach:
             return None
         window = held[-self.reach :]
         ends = (end for end in range(len(prompt) - 1, common + self.reach - 1, -1) if prompt[end - 1] == window[-1])

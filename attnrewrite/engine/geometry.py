@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,12 +27,16 @@ class Ring(NamedTuple):
 
     def pages(self, length: int) -> int:
         """The pages of a job with `length` tokens."""
-        return -(-min(length, self.capacity) // PAGE)
+        return -(-min(length, self.capacity or 1) // PAGE)
+
+
+STATES = Ring(capacity=0)
+"""A hybrid's states are like a ring that has always gone round. A job has one page of it, which is its seat."""
 
 
 def page_bytes(layout: Layout) -> dict[Ring, int]:
     """What one page takes in all the stores of each ring."""
-    sizes: dict[Ring, int] = {}
+    sizes = {STATES: layout.state_bytes} if layout.mixers else {}
     for store in layout.stores:
         ring = Ring.of(store.spec, layout)
         sizes[ring] = sizes.get(ring, 0) + PAGE * store.slot_bytes
@@ -61,8 +65,10 @@ class Geometry:
         """The pages of each ring.
 
         Short jobs need equally many of every ring, and a long one needs few of a small ring. So half of the budget is
-        laid out for one long job, and the rest evens out the counts.
+        laid out for one long job, and the rest evens out the counts. Before that, a hybrid's states get up to half.
         """
+        if STATES in self.rings:
+            return self._divide_with_states(budget)
         one = [ring.pages(self.longest) for ring in self.rings]
         for_one = self._level(budget // 2, [0] * len(one), one)
         return self._level(budget, for_one, [pages * self.sequences for pages in one])
@@ -73,6 +79,14 @@ class Geometry:
 
     def least_budget(self, length: int) -> int:
         return bisect_left(range(_MOST_BYTES), length, key=lambda budget: self.most_tokens(self.divide(budget)))
+
+    def _divide_with_states(self, budget: int) -> list[int]:
+        seat = max(cost[STATES] for cost in self.costs)
+        costs = [{ring: size for ring, size in cost.items() if ring != STATES} for cost in self.costs]
+        stores = replace(self, costs=costs)
+        for_states = min(max(budget // 2, seat), self.sequences * seat, budget)
+        counts = stores.divide(budget - for_states)
+        return [min((budget - stores.nbytes(counts)) // seat, self.sequences), *counts]
 
     def _level(self, budget: int, least: Sequence[int], most: Sequence[int]) -> list[int]:
         """The largest counts within the budget that are as equal as their bounds allow."""

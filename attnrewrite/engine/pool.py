@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnrewrite.backends.pages import PAGE, Pages, gather, scatter, spread
 from attnrewrite.devices import to_device
-from attnrewrite.engine.geometry import Ring
+from attnrewrite.engine.geometry import STATES, Ring
 from attnrewrite.runtime.runner import Runner
 
 
@@ -41,12 +41,20 @@ class Pool:
                     shape = (1, store.heads, counts[self._rings[place]] * PAGE, size)
                     self._stores.append(torch.empty(shape, dtype=dtype, device=layout.device))
                 self.tensors[place].append(self._stores[-1])
+        for mixer in layout.mixers:
+            with torch.inference_mode(False):
+                self._stores.append(torch.empty(counts[STATES], *mixer.shape, dtype=mixer.dtype, device=layout.device))
+            self.tensors[self._rings.index(STATES)].append(self._stores[-1])
 
     @torch.no_grad()
     def run(self, work: Work) -> Tensor:
         device = self._runner.device
-        for tensors, copies in zip(self.tensors, work.copies, strict=True):
-            if copies:
+        for ring, tensors, copies in zip(self._rings, self.tensors, work.copies, strict=True):
+            if copies and ring == STATES:
+                sources, targets = to_device(copies, device).T // PAGE
+                for tensor in tensors:
+                    tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+            elif copies:
                 ends = (spread(pages, [PAGE] * len(pages))[1] for pages in zip(*copies, strict=True))
                 sources, targets = (to_device(slots, device) for slots in ends)
                 # All are read before any is written: one copy's source may already be another's target.
@@ -54,7 +62,8 @@ class Pool:
                     scatter(tensor, targets, gather(tensor, sources))
         pages = {spec: Pages(self._rings[place].capacity, work.tables[place]) for spec, place in self._places.items()}
         tokens = to_device(work.tokens, device)
-        return self._runner.step(tokens, work.starts, work.counts, work.keep, self._stores, pages)
+        seats = [page // PAGE for (page,) in work.tables[self._rings.index(STATES)]] if STATES in self.counts else None
+        return self._runner.step(tokens, work.starts, work.counts, work.keep, self._stores, pages, seats=seats)
 
     def claim(self) -> None:
         """Write to every page, so that the process has from now on all the memory that it will ever need for them."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.engine.geometry import Ring
+from attnrewrite.engine.geometry import STATES, Ring
 from attnrewrite.ir.specs import StoreSpec
 
 Copy = tuple[int, int]
@@ -84,6 +84,8 @@ class Shelf:
 
     def _overwritten(self, table: Sequence[int], start: int, stop: int) -> list[int]:
         """The places in the table where these tokens replace older ones."""
+        if self.ring == STATES:
+            return list(range(len(table)))
         sinks, capacity = self.ring
         if stop <= capacity:
             return []

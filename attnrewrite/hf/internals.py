@@ -1,5 +1,6 @@
 """The private names of transformers that we rely on."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -37,6 +38,13 @@ def _are_stock(names: list[str | None], *registries: Mapping[Any, Any]) -> bool:
     found = (registry[name] for registry in registries for name in names if name in registry)
     functions = (function.func if isinstance(function, partial) else function for function in found)
     return all(getattr(function, "__module__", "").partition(".")[0] == "transformers" for function in functions)
+
+
+def undecorated(function: Any) -> Any:
+    """A function's own torch code. The package `kernels` puts a module around it, whose `forward` closes over it."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function.forward)
+    return inspect.unwrap(function)
 
 
 def trained_length(model: nn.Module) -> int | None:

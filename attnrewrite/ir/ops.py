@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.ir import reference
+from attnrewrite.ir import recurrences, reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.torch_private import schema_of
@@ -71,6 +71,10 @@ all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
 routed_linear = _define(
     reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]), shards="outputs", **_PLAIN
 )
+causal_conv = _define(recurrences.causal_conv, lambda x, *_, **__: x.new_empty(x.shape), writes=("state",))
+scan = _define(recurrences.scan, lambda q, k, v, *_, **__: v.new_empty(v.shape), writes=("state",))
+MIXERS = (causal_conv, scan)
+"""The ops that mix tokens through a state of fixed size."""
 
 
 def is_ours(node: Node) -> bool:

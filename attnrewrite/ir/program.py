@@ -1,5 +1,6 @@
 """A graph together with the tensors it reads and the facts that hold for it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,6 +45,20 @@ class Store:
         return self.heads * sum(size * dtype.itemsize for _, size, dtype in self.parts)
 
 
+@dataclass(frozen=True)
+class Mixer:
+    """A convolution or a scan, and the state that each row has in it."""
+
+    module: str
+    op: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @dataclass
 class Program:
     graph: fx.Graph
@@ -61,6 +76,8 @@ class Program:
     padding_id: int | None = None
     """A token that the model does not count among its positions, so the graph must never be given it."""
     stores: tuple[Store, ...] = ()
+    mixers: tuple[Mixer, ...] = ()
+    """Their states are the inputs that follow the stores."""
     notes: list[str] = field(default_factory=list)
     consulted: tuple[torch.Tensor, ...] = ()
     """Weights from whose values something was concluded, so that the graph cannot follow a change to them."""
@@ -84,6 +101,9 @@ class Program:
 
     def attentions(self) -> list[Node]:
         return self.calls(ops.attention)
+
+    def mixer_calls(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.target in ops.MIXERS]
 
     def layers_in_order(self) -> list[int]:
         """The layer of each attention op."""

@@ -1,9 +1,10 @@
 """Pattern rules, which turn each spelling of attention into our ops.
 
-The names here are the public rule API; docs/rules.md is its tutorial.
+The names here are the public rule API; docs/rules.md is its tutorial, and docs/hybrids.md that of `mixer` and `scan`.
 """
 
 from attnrewrite.patterns.matcher import Pattern, named, one_of, op, scalar, tensor
+from attnrewrite.patterns.mixers import mixer, scan
 from attnrewrite.patterns.rules import Match, Mismatch, Rule, rule
 
-__all__ = ["Match", "Mismatch", "Pattern", "Rule", "named", "one_of", "op", "rule", "scalar", "tensor"]
+__all__ = ["Match", "Mismatch", "Pattern", "Rule", "mixer", "named", "one_of", "op", "rule", "scalar", "scan", "tensor"]

@@ -5,22 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from attnrewrite.devices import to_device
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
 from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.checkpoint import Checkpoint
 from attnrewrite.runtime.layout import Layout
-from attnrewrite.runtime.seats import Held, Seats
+from attnrewrite.runtime.seats import Held, Seats, Tensors, cloned
 from attnrewrite.runtime.state import State
+from attnrewrite.runtime.tape import LONGEST_CROP, Tape
 
 Result = TypeVar("Result")
 
 
 class Cache:
-    """Keys and values for a batch of sequences. Make one with `fast.new_cache()`."""
+    """Keys and values for a batch of sequences, and a hybrid's states. Make one with `fast.new_cache()`."""
 
     is_compileable = False
     is_croppable = True
@@ -40,7 +43,7 @@ class Cache:
             layout.check_memory(layout.nbytes(0, batch), 0, batch)
             seats = {spec: layout.seats(spec, lengths) for spec in layout.kinds}
             stores = tuple(layout.empty(store, seats[store.spec]) for store in layout.stores)
-        return State(stores, lengths)
+        return State(stores, lengths, mixers=layout.empty_states(batch))
 
     def __del__(self) -> None:
         if self._layout.buckets.max_length and hasattr(self, "_latest") and self._latest.mark is None:
@@ -58,20 +61,20 @@ class Cache:
     @property
     def nbytes(self) -> int:
         """Bytes really allocated, scales included."""
-        return sum(store.nbytes for store in self._state.stores)
+        return sum(tensor.nbytes for tensor in self._state.tensors)
 
     def reset(self) -> None:
         """Forget everything."""
-        keeps_memory = self._layout.buckets.max_length and self._state.mark is None
-        self._state = (
-            State(self._state.stores, (0,) * self.batch_size) if keeps_memory else self._empty(self.batch_size)
-        )
+        state, batch = self._state, self.batch_size
+        keeps_memory = self._layout.buckets.max_length and state.mark is None
+        self._state = State(state.stores, (0,) * batch, mixers=state.mixers) if keeps_memory else self._empty(batch)
 
     def fork(self) -> "Cache":
         """An independent copy."""
         state = self._state
         self._layout.check_memory(2 * self.nbytes, max(state.lengths), 2 * self.batch_size)
-        return Cache(self._layout, self.batch_size, replace(state, stores=tuple(map(Held.cloned, state.stores))))
+        stores = tuple(map(Held.cloned, state.stores))
+        return Cache(self._layout, self.batch_size, replace(state, stores=stores, mixers=cloned(state.mixers)))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `fast.load_cache`. A failure leaves an existing file whole."""
@@ -102,7 +105,12 @@ class Cache:
         self._check_memory([sum(store.seats.slots[row] for row in rows) for store in state.stores], lengths)
         stores = tuple(store.reordered(rows) for store in state.stores)
         mark = state.mark and tuple(state.mark[row] for row in rows)
-        self._state = replace(state, stores=stores, lengths=lengths, mark=mark, padding=state.padding.reordered(rows))
+        with torch.inference_mode(False):
+            mixers = tuple(own.index_select(0, to_device(rows, own.device)) for own in state.mixers)
+        padding = state.padding.reordered(rows)
+        self._state = replace(
+            state, stores=stores, lengths=lengths, mark=mark, padding=padding, mixers=mixers, tape=None
+        )
 
     def activate_past_recording(self, **_: Any) -> None:
         """From now on, keep what `crop` needs to undo the tokens added since the last crop."""
@@ -122,10 +130,23 @@ class Cache:
             raise InputError(
                 f"cannot crop {removed} tokens: the window has forgotten what they replaced. Fork the cache first."
             )
+        state = replace(state, mixers=self._states_at(lengths), tape=None)
         columns, real_columns = state.columns - removed, state.real_columns - removed
         self._state = replace(
             state, lengths=lengths, columns=columns, real_columns=real_columns, mark=state.mark and lengths
         )
+
+    def _states_at(self, lengths: tuple[int, ...]) -> Tensors:
+        state = self._state
+        if not state.mixers or lengths == state.lengths or not any(lengths):
+            return state.mixers
+        if state.tape is None or (earlier := state.tape.states_at(lengths)) is None:
+            raise InputError(
+                f"cannot crop {state.lengths[0] - lengths[0]} tokens: the state of {self._layout.mixers[0].module} has "
+                "taken them in. Fork the cache first, or call activate_past_recording(), after which each crop can "
+                f"remove up to {LONGEST_CROP} of the tokens that came since the last."
+            )
+        return earlier
 
     # For the runtime.
 
@@ -158,6 +179,10 @@ class Cache:
         state = self._state
         for checkpoint in self._live_checkpoints():
             checkpoint.protect(state.stores, starts, ends)
+            if state.mixers and any(counts):
+                checkpoint.protect_states(state.mixers)
+        if state.mark and state.mixers:
+            state = replace(state, tape=Tape(len(state.mixers)) if state.tape is None else state.tape.copy())
         return replace(state, overwritten=state.overwritten or max(ends) > min(map(layout.capacity, layout.kinds)))
 
     def _seats(self, spec: StoreSpec, ends: Sequence[int]) -> Seats:
@@ -205,7 +230,7 @@ class Cache:
 
     def _check_memory(self, slots: Sequence[int], lengths: Sequence[int]) -> None:
         needed = sum(store.slot_bytes * count for store, count in zip(self._layout.stores, slots, strict=True))
-        self._layout.check_memory(needed, max(lengths), len(lengths))
+        self._layout.check_memory(needed + len(lengths) * self._layout.state_bytes, max(lengths), len(lengths))
 
     def _commit(self, state: State, counts: Sequence[int], columns: int, real: Tensor | None) -> None:
         """Take on a prepared `state` once its stores are written. `real` is None if no column was masked."""
@@ -227,7 +252,7 @@ class Cache:
 
     def _stop_recording(self) -> None:
         """Rings go back to their usual size."""
-        self._state = replace(self._state, mark=None)
+        self._state = replace(self._state, mark=None, tape=None)
         self._prepare([0] * self.batch_size)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from attnrewrite.ir.specs import StoreSpec
-from attnrewrite.runtime.seats import Held, alike
+from attnrewrite.runtime.seats import Held, Tensors, alike, cloned
 from attnrewrite.runtime.state import Repair, Saved
 
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ class Checkpoint:
         """Let go of a store that has moved, if its new place has all that the old one had for us."""
         if self.stores[index] is old and new.seats.holds(self.seats[index]):
             self.stores[index] = new
+
+    def protect_states(self, written: Tensors) -> None:
+        """Called before a step changes the mixers' states. The cache keeps its tensors, and we take a copy."""
+        if self.state.mixers is written:
+            self.state = replace(self.state, mixers=cloned(written))
 
     def protect(self, written: Sequence[Held], starts: Sequence[int], ends: Sequence[int]) -> None:
         """Called before each row's tokens from `starts` to `ends` are written."""

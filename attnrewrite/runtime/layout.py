@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnrewrite.errors import ContextOverflow, InputError
-from attnrewrite.ir.program import Limit, Store
+from attnrewrite.ir.program import Limit, Mixer, Store
 from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.seats import Held, Seats, Tensors
@@ -29,6 +29,12 @@ class Layout:
     """Under `max_length`, the tensors of a dropped cache wait here for the next one."""
     owner: Any = None
     """The Owner whose digests a saved cache carries."""
+    mixers: tuple[Mixer, ...] = ()
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one row, in all mixers."""
+        return sum(mixer.nbytes for mixer in self.mixers)
 
     @property
     def revision(self) -> int:
@@ -95,7 +101,8 @@ class Layout:
         return min(self.buckets.max_length or (self.buckets.round_up(length) if length else 0), self.capacity(spec))
 
     def nbytes(self, length: int, batch: int) -> int:
-        return batch * sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
+        in_stores = sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
+        return batch * (in_stores + self.state_bytes)
 
     def seats(self, spec: StoreSpec, lengths: Sequence[int], capacity: int | None = None) -> Seats:
         """For rows of these lengths. With `capacity`, a ring that goes round is that wide."""
@@ -108,6 +115,10 @@ class Layout:
     def allocate(self, store: Store, slots: int) -> Tensors:
         """Packed tensors with this many slots for all rows together."""
         return self.empty(store, Seats(FULL, (slots,))).tensors
+
+    def empty_states(self, rows: int) -> Tensors:
+        with torch.inference_mode(False):
+            return tuple(torch.zeros(rows, *x.shape, dtype=x.dtype, device=self.device) for x in self.mixers)
 
     def empty(self, store: Store, seats: Seats) -> Held:
         # Ordinary tensors even under inference_mode, so that a cache can be used on both sides of it.

@@ -1,6 +1,7 @@
 """Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.state import State
+from attnrewrite.runtime.tape import Tape
 from attnrewrite.runtime.uncounted import check_absent
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
@@ -27,7 +29,9 @@ class Runner:
     def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
         self.backend, self.device = backend, program.device
         self.execute = backend.lower(program, fuse)
-        self.layout = Layout(program.stores, buckets, program.limit, program.device, backend.pads)
+        self.layout = Layout(
+            program.stores, buckets, program.limit, program.device, backend.pads, mixers=program.mixers
+        )
         self.chunk = buckets.chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
@@ -81,14 +85,14 @@ class Runner:
         stores, pages, sizes = state.tensors, state.pages(self.layout), np.array(counts)
         offsets = sizes.cumsum() - sizes
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
-            return self.step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
+            return self.step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages, tape=state.tape)
         logits = None
         for first in range(0, max(counts), self.chunk):
             done, now = sizes.clip(max=first), (sizes - first).clip(0, self.chunk)
             own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
             inside = (wanted >= first) & (wanted < (first + now)[:, None])
             keep, sources = np.unique((wanted - first + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
-            kept = self.step(own, (done + state.lengths).tolist(), now.tolist(), keep, stores, pages)
+            kept = self.step(own, (done + state.lengths).tolist(), now.tolist(), keep, stores, pages, tape=state.tape)
             if np.array_equal(sources, np.arange(wanted.size)):
                 logits = kept
             elif len(keep):
@@ -109,15 +113,21 @@ class Runner:
         keep: Sequence[int] | Numbers,
         stores: Sequence[Tensor],
         pages: Mapping[StoreSpec, Pages],
+        *,
+        seats: Sequence[int] | None = None,
+        tape: Tape | None = None,
     ) -> Tensor:
-        """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`."""
+        """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`.
+
+        `stores` ends with the mixers' states.
+        """
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
-        step = Step(starts, counts, width, self.bucket(longest), self.device, pages)
+        step = Step(starts, counts, width, self.bucket(longest), self.device, pages, seats=seats)
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         positions = to_device(spread(starts, counts)[1], self.device)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
-        with without_autocast(self.device):
+        with without_autocast(self.device), tape.recording(step, stores) if tape else nullcontext():
             logits = self.execute(tokens.to(self.device)[None], positions, kept, step, *stores)
         step.finish()
         return logits[0, : len(keep)]

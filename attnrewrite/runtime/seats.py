@@ -59,8 +59,7 @@ class Held(NamedTuple):
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def cloned(self) -> "Held":
-        with torch.inference_mode(False):
-            return Held(tuple(tensor.clone() for tensor in self.tensors), self.seats)
+        return Held(cloned(self.tensors), self.seats)
 
     def write(self, rows: slice, slot: int, values: Tensors) -> None:
         """Put [rows, heads, count, size] into each tensor, from the rows' own `slot` on."""
@@ -96,6 +95,11 @@ class Held(NamedTuple):
                 for source, target, count in moves:
                     into.narrow(2, target, count).copy_(out_of.narrow(2, source, count))
         return Held(new, seats)
+
+
+def cloned(tensors: Tensors) -> Tensors:
+    with torch.inference_mode(False):
+        return tuple(tensor.clone() for tensor in tensors)
 
 
 def alike(*columns: Sequence[int]) -> Iterator[slice]:

@@ -10,6 +10,7 @@ from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.padding import Padding
 from attnrewrite.runtime.seats import Held, Seats, Tensors
+from attnrewrite.runtime.tape import Tape
 
 
 class Saved(NamedTuple):
@@ -45,10 +46,14 @@ class State:
     """That of the model's weights when the first token came."""
     repairs: tuple[Repair, ...] = ()
     """While the cache goes back to a checkpoint, what each store still needs."""
+    mixers: Tensors = field(default=(), compare=False)
+    """In a hybrid model, the state [rows, ...] of each mixer. A step changes these in place."""
+    tape: Tape | None = field(default=None, compare=False)
+    """Takes the mixers' states back towards `mark`."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for store in self.stores for tensor in store.tensors]
+        return [tensor for store in self.stores for tensor in store.tensors] + list(self.mixers)
 
     def pages(self, layout: Layout) -> dict[StoreSpec, Pages]:
         return {spec: self.stores[indices[0]].seats.pages for spec, indices in layout.kinds.items()}

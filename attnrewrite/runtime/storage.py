@@ -53,9 +53,13 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
         raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
     capacities = [min(held.seats.capacity, longest) for held in state.stores]
     tensors: dict[str, Tensor] = {}
+    empty_rows = (torch.tensor(state.lengths, device="cpu") == 0).nonzero()[:, 0]
     for names, store, held in zip(_names(layout), layout.stores, state.stores, strict=True):
         tight = held.moved(_tight(held.seats.capacity, state.lengths), store.spec, state.lengths)
         tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}
+    for index, own in enumerate(state.mixers):
+        # The seat of an empty row may still hold what came before a reset.
+        tensors[f"state.{index}"] = own.to("cpu", copy=True).index_fill_(0, empty_rows, 0)
     tensors[_IMPRINT] = owner.imprint(longest)
     counts = {
         "lengths": state.lengths,
@@ -104,7 +108,10 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
 
     longest, batch = max(state.lengths), len(state.lengths)
     seats = {spec: layout.seats(spec, state.lengths) for spec in layout.kinds}
-    layout.check_memory(sum(x.slot_bytes * sum(seats[x.spec].slots) for x in layout.stores), longest, batch)
+    in_stores = sum(x.slot_bytes * sum(seats[x.spec].slots) for x in layout.stores)
+    layout.check_memory(in_stores + batch * layout.state_bytes, longest, batch)
+    with torch.inference_mode(False):
+        state = replace(state, mixers=tuple(saved.to(layout.device, copy=True) for saved in state.mixers))
     stores = tuple(
         saved.moved(seats[store.spec], store.spec, state.lengths, layout.device)
         for store, saved in zip(layout.stores, state.stores, strict=True)
@@ -152,7 +159,14 @@ def _read_state(
     )
     if attention is not None:
         _check_attention(path, owner.other_imprint(tensors[_IMPRINT], longest, min(_COARSEST, attention["precision"])))
-    return replace(state, stores=stores)
+    return replace(state, stores=stores, mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
+
+
+def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, rows: int) -> tuple[Tensor, ...]:
+    expected = {f"state.{index}": ((rows, *mixer.shape), mixer.dtype) for index, mixer in enumerate(layout.mixers)}
+    if {name: (x.shape, x.dtype) for name, x in tensors.items() if name.startswith("state.")} != expected:
+        raise InputError(f"the cache {path} does not have the shapes of this model's states")
+    return tuple(tensors[name] for name in expected)
 
 
 def _check_attention(path: PathLike, difference: str | None) -> None:

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
@@ -37,6 +38,7 @@ def _is_native(lowering: Lowering) -> bool:
 
 _TABLE: Table = {
     **COMMON,
+    **mixer_table(),
     ops.attention: Lowers(
         _attention,
         "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "

@@ -1,0 +1,42 @@
+"""What the lowerings of both mixers share: rows with equally many tokens run as one dense batch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.seating import Seating
+
+
+class Mixing:
+    def __call__(self, step: Step, state: Tensor, *operands: Any) -> Tensor:
+        if step.replays is not None:
+            step.replays[id(state)] = lambda rows, into: self.run(rows, into, *operands)
+        return self.run(step.seating, state, *operands)
+
+    def run(self, seating: Seating, state: Tensor, *operands: Any) -> Tensor:
+        """The packed result. It is defined for the tokens that `seating` names, and their rows' states move on."""
+        out = self.blank(*operands)
+        for count, rows in seating.by_count.items():
+            self.run_alike(rows, count, state, out, *operands)
+        return out
+
+    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+        """For rows of `count` tokens each."""
+        dense = (x[0, rows.tokens].unflatten(0, (-1, count)) if _is_packed(x) else x for x in operands)
+        own = rows.read(state)
+        out[0, rows.tokens] = self.dense(own, *dense).flatten(0, 1)
+        rows.write(state, own)
+
+    def blank(self, *operands: Any) -> Tensor:
+        """Room for the result."""
+        raise NotImplementedError
+
+    def dense(self, state: Tensor, *operands: Any) -> Tensor:
+        """The op on [rows, tokens, ...]. It changes `state` [rows, ...] in place."""
+        raise NotImplementedError
+
+
+def _is_packed(operand: Any) -> bool:
+    """The other tensors are matrices of weights."""
+    return isinstance(operand, Tensor) and operand.dim() > 2
