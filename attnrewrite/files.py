@@ -25,8 +25,7 @@ class FileKind:
     """May also raise an error of ours to say no."""
 
 
-def read_text(path: PathLike, what: str, error: type[Error] = InputError, most_bytes: int = MOST_TEXT_BYTES) -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, with any line ends."""
+def read_bytes(path: PathLike, what: str, error: type[Error], most_bytes: int) -> bytearray:
     try:
         with Path(path).expanduser().open("rb") as file:
             content = bytearray()
@@ -36,6 +35,12 @@ def read_text(path: PathLike, what: str, error: type[Error] = InputError, most_b
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
     if len(content) > most_bytes:
         raise error(f"{what} {path} is larger than the limit of {most_bytes // 2**20:,} MiB. Is it the right file?")
+    return content
+
+
+def read_text(path: PathLike, what: str, error: type[Error] = InputError, most_bytes: int = MOST_TEXT_BYTES) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with any line ends."""
+    content = read_bytes(path, what, error, most_bytes)
     try:
         return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeError:

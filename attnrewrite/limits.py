@@ -34,8 +34,22 @@ MOST_LOGPROBS = 100
 MOST_SCHEMA_BYTES = 2**17
 MOST_CACHE_BYTES = 2**48
 
+# Those of images, which docs/images.md lists.
+MOST_IMAGE_FILE_BYTES = 2**27
+MOST_IMAGE_BYTES = 2**23
+"""In a `data:` URL, once its base64 is decoded."""
+MOST_IMAGE_PIXELS = 2**25
+MOST_ASPECT_RATIO = 200
+MOST_IMAGES = 16
+"""In one request to the engine."""
+MOST_PROMPT_PIXELS = 2**26
+MOST_IMAGE_PROMPT_TOKENS = 2**15
+"""In a request with images, for which the model may build a mask of tokens by tokens."""
+
 # The server's, which docs/serving.md lists. They are closer to real use, since its clients share one machine.
 MOST_BODY_BYTES = 2**22
+MOST_IMAGE_BODY_BYTES = 2**24
+"""For a model that takes images."""
 MOST_OPEN_REQUESTS = 2**10
 MOST_CHOICES = 128
 """The prompts of one request times its `n`."""

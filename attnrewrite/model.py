@@ -18,6 +18,7 @@ from attnrewrite.ir.nodes import shape_of
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.insets import Insets
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
@@ -26,6 +27,7 @@ from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.selfcheck import SelfCheck
+from attnrewrite.vision.rehearsal import Rehearsal
 
 _IGNORED_LABEL = -100
 _CALLBACKS = (
@@ -44,6 +46,7 @@ class CompiledModel(Generator):
         self._watch = Watch(planned)
         self._traces = 0
         self._runner.layout.owner = Owner(planned, self._watch, self._runner.id_count)
+        self._rehearsal = Rehearsal(planned, self._runner, self._watch)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -91,12 +94,17 @@ class CompiledModel(Generator):
         logits_to_keep: int | Tensor = 0,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        _insets: Insets = (),
         **others: Any,
     ) -> Any:
-        """As the model's forward. With `cache` the tokens are appended to it, and a mask's last columns are theirs."""
+        """As the model's forward. With `cache` the tokens are appended to it, and a mask's last columns are theirs.
+
+        `others` may hold a processor's output for these tokens, such as `pixel_values`.
+        """
         tokens = _checked_tokens(input_ids, inputs_embeds)
         given = given_cache(cache, past_key_values)
         cache = self.new_cache(len(tokens)) if given is None else given
+        images = self._rehearsal.take(others)
         _refuse_the_rest(others, tokens, attention_mask, cache)
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
@@ -105,9 +113,14 @@ class CompiledModel(Generator):
             self._check_model(thorough=not is_step)
         generated = self._follows_the_prompt(tokens, cache)
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
+        if images:
+            runner.check_cache(cache, len(tokens))
+            _insets = self._rehearsal.insets(tokens, attention_mask, images, cache.lengths)
+        # generate repeats each row of the prompt for its beams.
+        insets = [row for row in _insets for _ in range(len(tokens) // len(_insets))]
 
         def run() -> Any:
-            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated)
+            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated, insets)
             loss = None if labels is None else _loss(logits, labels)
             if not getattr(self._generating, "active", False):
                 self._after_call()
@@ -185,6 +198,14 @@ class CompiledModel(Generator):
         other.layout = runner.layout
         return other
 
+    def _take_images(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None) -> Insets:
+        if not (images := self._rehearsal.take(options)):
+            return ()
+        self._check_model()
+        if cache is not None:
+            self._runner.check_cache(cache, len(prompt))
+        return self._rehearsal.insets(prompt, mask, images, () if cache is None else cache.lengths)
+
     def _check_model(self, thorough: bool = True) -> None:
         self._watch.check(thorough)
         if self._watch.traces != self._traces:  # The new trace says nothing of what the model does to embeddings.
@@ -216,7 +237,7 @@ class CompiledModel(Generator):
 
 def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
-    return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call)
+    return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._rehearsal.of_prompt)
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:

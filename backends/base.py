@@ -42,6 +42,8 @@ class Step:
     """Each row's seat in the mixers' states. By default it is the row's own number."""
     replays: dict[int, Replay] | None = None
     """If there is one, each mixer enters itself here, under the id of its state."""
+    blocks: dict[int, list[range]] = field(default_factory=dict)
+    """By row, the tokens of its two-way blocks, which end within the step. Only the torch backend is given any."""
     _deferred: dict[int, tuple[Table, Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property

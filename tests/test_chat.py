@@ -37,7 +37,7 @@ class Scripted:
         monkeypatch.setattr(
             parts_of(self.fast).runner,
             "step",
-            lambda tokens, *rest: self.fed.extend(tokens.tolist()) or step(tokens, *rest),
+            lambda tokens, *rest, **more: self.fed.extend(tokens.tolist()) or step(tokens, *rest, **more),
         )
         self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12, logits_processor=[force])
 

@@ -193,7 +193,7 @@ def test_a_step_that_fails_loses_only_its_jobs_and_keeps_nothing_of_its_own(monk
     lost, waiting = caller.add(tokens(300)), caller.add(tokens(300))
     caller.step()
     with monkeypatch.context() as patch, pytest.raises(StepFailed, match="ZeroDivisionError") as failure:
-        patch.setattr(parts_of(caller.fast).runner, "step", lambda *_: 1 / 0)
+        patch.setattr(parts_of(caller.fast).runner, "step", lambda *_, **__: 1 / 0)
         caller.step()
     assert failure.value.jobs == [lost]
     caller.live.remove(lost)

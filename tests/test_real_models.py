@@ -69,7 +69,9 @@ def test_twelve_turns_equal_one_stream(monkeypatch):
     chat, step = Chat(fast, Template(tokenizer, None, None), 16), parts_of(fast).runner.step
     with monkeypatch.context() as patch:
         patch.setattr(
-            parts_of(fast).runner, "step", lambda tokens, *rest: fed.extend(tokens.tolist()) or step(tokens, *rest)
+            parts_of(fast).runner,
+            "step",
+            lambda tokens, *rest, **more: fed.extend(tokens.tolist()) or step(tokens, *rest, **more),
         )
         for turn in range(12):
             assert "".join(chat.reply(f"Tell me, in a few words, something about the number {turn}."))

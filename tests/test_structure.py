@@ -11,7 +11,7 @@ ORDER = """
     errors  tracing_lock  torch_private
     limits  ranks  devices  identity
     files
-    hf
+    hf  image_files
     ir  corpus
     capture
     patterns
@@ -21,6 +21,7 @@ ORDER = """
     planning
     planner
     runtime
+    vision
     generation  selfcheck  report
     model
     compiler

@@ -13,6 +13,7 @@ from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.transcript import Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
+from attnrewrite.runtime.insets import Inset
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class Prepared:
     prompt: list[int]
     max_tokens: int
     grammar: Grammar | None = None
+    insets: Sequence[Inset] = ()
 
     def job(self) -> Job:
         most_tokens = len(self.prompt) + self.max_tokens
-        return Job(list(self.prompt), most_tokens, self.request.cache_salt, self.request.prompt_logprobs)
+        return Job(list(self.prompt), most_tokens, self.request.cache_salt, self.request.prompt_logprobs, self.insets)
 
 
 class Answering:

@@ -15,16 +15,18 @@ from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.engine.worker import Listener, Ticket, Worker
 from attnrewrite.errors import InputError
+from attnrewrite.hf.images import ImagePrompt, tokenizer_of
 from attnrewrite.hf.text import Message
 from attnrewrite.limits import MOST_ROWS, check_bytes, check_count
 from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.runtime.insets import Inset
 
 
 class Engine:
     """Runs requests in a thread of its own, with their caches in one pool of `cache_bytes`.
 
     At most `most_running` requests share a step, and `submit` refuses more than `most_waiting` beyond those.
-    Any thread may call any method.
+    Any thread may call any method. To read images, it needs the model's processor in place of its tokenizer.
     """
 
     def __init__(
@@ -42,12 +44,12 @@ class Engine:
         cache_bytes = check_bytes("cache_bytes", cache_bytes)
         self._most_running = check_count("most_running", most_running, MOST_ROWS)
         most_waiting = check_count("most_waiting", most_waiting, MOST_ROWS, least=0)
-        parts = parts_of(fast)
+        self._parts = parts = parts_of(fast)
         self._runner = runner = parts.runner
         self._unusable = [*range(runner.id_count, runner.vocabulary)]
         if runner.padding_id is not None:
             self._unusable.append(runner.padding_id)
-        self._settings = Settings(fast, tokenizer)
+        self._settings = Settings(fast, tokenizer_of(tokenizer))
         self._vocabulary = Vocabulary(tokenizer)
         self._grammars = Grammars(self._vocabulary.reader, runner.vocabulary)
         self._batcher = Batcher(parts, cache_bytes, self._most_running)
@@ -87,14 +89,20 @@ class Engine:
             return request
         if not isinstance(request, Request):
             raise InputError(f"the engine takes a Request, not a {type(request).__name__}. Write Request(prompt).")
-        prompt = self.encode(request.prompt) if isinstance(request.prompt, str) else list(request.prompt)
+        given = request.prompt
+        tokens = given.tokens if isinstance(given, ImagePrompt) else given
+        prompt = self.encode(tokens) if isinstance(tokens, str) else list(tokens)
         self._check_ids(request, prompt)
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens = max(min(self._settings.usual_length, self._batcher.most_tokens - len(prompt)), 1)
         prepared = Prepared(request, prompt, max_tokens)
         self._batcher.check(prepared.job())
-        return prepared if request.schema is None else replace(prepared, grammar=self._grammars.compile(request.schema))
+        if request.schema is not None:
+            prepared = replace(prepared, grammar=self._grammars.compile(request.schema))
+        if isinstance(given, ImagePrompt):  # The pixels are of no more use, and may be large.
+            prepared = replace(prepared, request=replace(request, prompt=prompt), insets=self._rehearse(given))
+        return prepared
 
     def submit(self, prepared: Sequence[Prepared], listener: Listener) -> list[Ticket]:
         """Queues all of them, or raises QueueFull. The engine's thread calls `listener`, so it must not block."""
@@ -104,8 +112,10 @@ class Engine:
         """With what the tokenizer puts around any text, such as BOS."""
         return self._vocabulary.encode(text)
 
-    def encode_chat(self, /, messages: Sequence[Message], tools: Any = None, **template_arguments: Any) -> list[int]:
-        """The tokens that prompt a reply to the messages."""
+    def encode_chat(
+        self, /, messages: Sequence[Message], tools: Any = None, **template_arguments: Any
+    ) -> list[int] | ImagePrompt:
+        """The tokens that prompt a reply to the messages. With images, a prompt that holds those too."""
         return self._vocabulary.encode_chat(messages, tools, template_arguments)
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
@@ -114,6 +124,10 @@ class Engine:
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
         return self._vocabulary.token_bytes(token)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._vocabulary.processor is not None
 
     @property
     def alive(self) -> bool:
@@ -131,6 +145,12 @@ class Engine:
     def follow(self) -> None:
         """Under torchrun, every rank but the first calls this and nothing else. It returns when the first closes."""
         self._batcher.follow()
+
+    def _rehearse(self, prompt: ImagePrompt) -> list[Inset]:
+        if self._parts.planned.plan.parallel.tensor > 1:
+            raise InputError("under [parallel] the engine takes no images. Run one process on each device instead.")
+        self._parts.check()
+        return self._parts.rehearse(prompt)
 
     def _answering(self, prepared: Prepared) -> Answering:
         return Answering(prepared, self._settings, self._vocabulary, self._unusable)

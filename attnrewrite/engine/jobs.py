@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attnrewrite.errors import Error
+from attnrewrite.runtime.insets import Inset
 
 
 @dataclass(eq=False)
@@ -21,6 +22,8 @@ class Job:
     """Jobs with different salts share no prefix."""
     scores_prompt: bool = False
     """Whether the logits after every token of the prompt are wanted."""
+    insets: Sequence[Inset] = ()
+    """The images of the prompt."""
     cached: int = field(default=0, init=False)
     """The prompt tokens that were reused when the job was first admitted."""
 

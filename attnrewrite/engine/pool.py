@@ -9,6 +9,7 @@ from torch import Tensor
 from attnrewrite.backends.pages import PAGE, Pages, gather, scatter, spread
 from attnrewrite.devices import to_device
 from attnrewrite.engine.geometry import STATES, Ring
+from attnrewrite.runtime.insets import Insets
 from attnrewrite.runtime.runner import Runner
 
 
@@ -23,6 +24,8 @@ class Work(NamedTuple):
     keep: Sequence[int]
     tables: Sequence[Sequence[Sequence[int]]]
     """For each ring, the pages of each row."""
+    insets: Insets = ()
+    """These hold tensors, so an engine that has other ranks takes no images."""
 
 
 class Pool:
@@ -63,7 +66,9 @@ class Pool:
         pages = {spec: Pages(self._rings[place].capacity, work.tables[place]) for spec, place in self._places.items()}
         tokens = to_device(work.tokens, device)
         seats = [page // PAGE for (page,) in work.tables[self._rings.index(STATES)]] if STATES in self.counts else None
-        return self._runner.step(tokens, work.starts, work.counts, work.keep, self._stores, pages, seats=seats)
+        return self._runner.step(
+            tokens, work.starts, work.counts, work.keep, self._stores, pages, seats=seats, insets=work.insets
+        )
 
     def claim(self) -> None:
         """Write to every page, so that the process has from now on all the memory that it will ever need for them."""

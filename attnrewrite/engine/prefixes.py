@@ -1,7 +1,7 @@
 """Finds the pages that earlier jobs have computed for the same first tokens.
 
-A prefix is a whole number of pages long, and is known by a digest of its salt and all its tokens. Until a ring has
-gone round, each prefix holds its last page, and the shorter ones hold the rest. After that it needs a snapshot: all
+A prefix is a whole number of pages long, and is known by a digest of its salt, its tokens and its images. Until a ring
+has gone round, each prefix holds its last page, and the shorter ones hold the rest. After that it needs a snapshot: all
 the ring's pages as they were at that very length.
 """
 
@@ -12,14 +12,16 @@ from hashlib import sha256
 from itertools import takewhile
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.shelf import Shelf
 
 _MOST_SEEN = 2**14
 
 
-def extended(digest: bytes, tokens: Sequence[int], length: int) -> bytes:
-    """The digest of the first `length` tokens, from that of one page fewer."""
-    return sha256(digest + array("q", tokens[length - PAGE : length]).tobytes()).digest()
+def extended(digest: bytes, job: Job, length: int) -> bytes:
+    """The digest of the job's first `length` tokens, from that of one page fewer."""
+    images = (inset.key for inset in job.insets if inset.first < length and inset.stop > length - PAGE)
+    return sha256(b"".join([digest, array("q", job.tokens[length - PAGE : length]).tobytes(), *images])).digest()
 
 
 class Prefixes:

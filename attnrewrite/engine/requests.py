@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from attnrewrite import limits
 from attnrewrite.errors import Error, InputError
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.limits import check_count, check_number
 
 FinishReason = Literal["stop", "length"]
@@ -35,8 +36,8 @@ class QueueFull(Error):
 class Request:
     """A prompt, and how to answer it. A sampler setting that is None takes the checkpoint's value."""
 
-    prompt: str | Sequence[int]
-    """Text to continue, or token ids such as those of `Engine.encode_chat`."""
+    prompt: str | Sequence[int] | ImagePrompt
+    """Text to continue, token ids, what `Engine.encode_chat` gives, or a processor's output for one prompt."""
     _: KW_ONLY
     max_tokens: int | None = None
     """None is the checkpoint's `max_new_tokens`, or else 4,096, and in either case no more than fits."""
@@ -130,7 +131,14 @@ class Answer:
     cached_tokens: int
 
 
-def _checked_prompt(prompt: Any) -> str | tuple[int, ...]:
+def _checked_prompt(prompt: Any) -> str | tuple[int, ...] | ImagePrompt:
+    if isinstance(prompt, Mapping):
+        prompt = ImagePrompt.of(prompt)
+    if isinstance(prompt, ImagePrompt):
+        if not prompt.inputs:
+            return _checked_prompt(prompt.tokens)
+        check_count("the number of tokens in a prompt with images", len(prompt), limits.MOST_IMAGE_PROMPT_TOKENS)
+        return prompt
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):

@@ -10,6 +10,7 @@ from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.pool import Work
 from attnrewrite.engine.prefixes import Prefixes, extended
 from attnrewrite.engine.shelf import Copy, Shelf
+from attnrewrite.runtime.insets import block_around, chunk_end
 
 _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
@@ -72,7 +73,8 @@ class Batch:
             tokens += progress.job.tokens[start:stop]
         starts, counts = [chunk.start for chunk in self.chunks], [chunk.stop - chunk.start for chunk in self.chunks]
         tables = list(zip(*(chunk.progress.tables for chunk in self.chunks), strict=True))
-        return Work(self.copies, tokens, starts, counts, keep, tables)
+        insets = [chunk.progress.job.insets for chunk in self.chunks]
+        return Work(self.copies, tokens, starts, counts, keep, tables, insets=insets if any(insets) else ())
 
 
 class Scheduler:
@@ -122,7 +124,7 @@ class Scheduler:
         for progress, start, _, stop in batch.chunks:
             progress.computed, progress.owed = stop, max(progress.owed, stop)
             for length in range(start // PAGE * PAGE + PAGE, stop + 1, PAGE):
-                progress.digest = extended(progress.digest, progress.job.tokens, length)
+                progress.digest = extended(progress.digest, progress.job, length)
                 self.prefixes.keep_page(progress.digest, length, progress.tables, stop)
             if stop in progress.stops:
                 self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=False)
@@ -140,6 +142,7 @@ class Scheduler:
         if is_prompt:
             stops = (length for length in progress.stops if length > start)
             stop = min(stop, start + batch.tokens_left, progress.owed + batch.logits_left, *stops)
+            stop = chunk_end(progress.job.insets, start, stop)
         while not self._fits(progress.tables, start, stop):
             if self._preempt_newest() is progress:
                 return
@@ -178,7 +181,7 @@ class Scheduler:
         if not progress.digests:
             progress.digests = [self.prefixes.root(progress.job.salt)]
             for length in range(PAGE, progress.owed + 1, PAGE):
-                progress.digests.append(extended(progress.digests[-1], progress.job.tokens, length))
+                progress.digests.append(extended(progress.digests[-1], progress.job, length))
         return progress.digests
 
     def _awaits_another(self, digests: Sequence[bytes], reused: int) -> bool:
@@ -194,6 +197,8 @@ class Scheduler:
         return False
 
     def _stop_at(self, progress: Progress, length: int) -> None:
+        while block := block_around(progress.job.insets, length):
+            length = block.first // PAGE * PAGE
         if len(progress.job.tokens) > self._smallest_ring:
             progress.stops.add(length)
 

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from attnrewrite.errors import InputError
+from attnrewrite.hf.images import ImagePrompt, encode_talk, takes_images, tokenizer_of
 from attnrewrite.hf.text import Decoder, Message, encode, encode_chat
+from attnrewrite.image_files import has_only_text, with_decoded_images
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -25,8 +27,9 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        if isinstance(tokenizer, ProcessorMixin):
-            tokenizer = tokenizer.tokenizer
+        self.processor = copy.deepcopy(tokenizer) if takes_images(tokenizer) else None
+        self._processing = threading.Lock()
+        tokenizer = tokenizer_of(tokenizer)
         self.reader = copy.deepcopy(tokenizer)
         """Only for decoding and looking up."""
         self._encoder = copy.deepcopy(tokenizer)
@@ -37,15 +40,21 @@ class Vocabulary:
         with self._encoding:
             return encode(self._encoder, text)
 
-    def encode_chat(self, talk: Sequence[Message], tools: Any, variables: Mapping[str, Any]) -> list[int]:
+    def encode_chat(self, talk: Sequence[Message], tools: Any, variables: Mapping[str, Any]) -> list[int] | ImagePrompt:
         if not getattr(self._encoder, "chat_template", None):
             raise InputError("this model has no chat template, so it takes a prompt and no messages")
         for name in sorted(variables.keys() & _TOKENIZERS_OPTIONS - {"documents"}):
             raise InputError(
                 f"{name} is an option of the tokenizer, not a variable of the chat template. Leave it out."
             )
-        with self._encoding:
-            return encode_chat(self._encoder, talk, tools=tools, **variables)
+        if has_only_text(talk):
+            with self._encoding:
+                return encode_chat(self._encoder, talk, tools=tools, **variables)
+        if self.processor is None:
+            raise InputError("a part of a message is not text. For images, give the engine the model's processor.")
+        talk = with_decoded_images(talk)
+        with self._processing:
+            return encode_talk(self.processor, self.reader, talk, tools=tools, **variables)
 
     def decode(self, tokens: Sequence[int], special: bool = True) -> str:
         return str(

@@ -11,6 +11,7 @@ from transformers.generation import GenerationMode
 from attnrewrite.errors import InputError
 from attnrewrite.hf.settings import reading_settings
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.insets import Insets
 
 if TYPE_CHECKING:
     from attnrewrite.generation.generator import Generator
@@ -55,6 +56,7 @@ class Decoding:
         cached: int = 0,
         processors: Any = None,
         memory: int | None = None,
+        insets: Insets = (),
     ) -> None:
         self.model = model
         self.cache = cache
@@ -64,6 +66,7 @@ class Decoding:
         self.length = prompt.shape[1]
         self.unfed = self.history[:, cached:]
         self.mask = mask
+        self.insets = insets
         self.padding = None
         """For each row, the number of columns before its first real token."""
         if mask is not None:
@@ -77,7 +80,8 @@ class Decoding:
 
     def choose(self) -> Tensor:
         """Feeds what the cache lacks, in one call, and returns the next token of each row."""
-        scores: Tensor = self.model(self.unfed, self.mask, cache=self.cache, logits_to_keep=1).logits[:, -1].float()
+        result = self.model(self.unfed, self.mask, cache=self.cache, logits_to_keep=1, _insets=self.insets)
+        scores: Tensor = result.logits[:, -1].float()
         if self.memory:
             self.history = self.history[:, -self.memory :]
         for processor in self.processors:
@@ -94,6 +98,7 @@ class Decoding:
         """Goes on with these tokens. The next `choose` feeds them."""
         self.unfed = token[:, None]
         self.mask = None
+        self.insets = ()
         self.history = torch.cat([self.history, self.unfed], 1)
         self.length += 1
 

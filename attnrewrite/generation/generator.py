@@ -16,6 +16,7 @@ from attnrewrite.generation.drafts import cut_drafts
 from attnrewrite.hf.internals import CACHE_KEY
 from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.insets import Insets
 
 _STREAM_HISTORY = 1024
 _NOT_IN_A_STREAM = {
@@ -64,6 +65,10 @@ class Generator(PreTrainedModel, GenerationMixin):
         """The token with which every rank goes on."""
         raise NotImplementedError
 
+    def _take_images(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None) -> Insets:
+        """Removes a processor's output from `options`, and runs the tower. `prompt` follows what `cache` holds."""
+        raise NotImplementedError
+
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """transformers' `generate`. If this raises, it is for the subclass to take the cache back."""
         cache = given_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
@@ -89,6 +94,10 @@ class Generator(PreTrainedModel, GenerationMixin):
         check_sizes(setting, batch, length)
         if cache is not None and option("use_cache") is False:
             raise InputError("generate got both a cache and use_cache=False; drop one")
+        mask = kwargs.get("attention_mask")
+        if prompt is not None and (insets := self._take_images(prompt, mask, kwargs, None)):
+            _check_whole(prompt, mask, setting("pad_token_id"))
+            kwargs["_insets"] = insets
         keeps_recording = option("is_assistant") or (cache is not None and cache._state.mark is not None)
         result = super().generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
         used = cache or getattr(result, CACHE_KEY, None)
@@ -139,7 +148,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         if config.stop_strings is not None:
             stops = StopStringCriteria(rest["target_tokenizer"], config.stop_strings)
             config.stop_strings = None  # transformers gives an assistant no tokenizer to look for them with.
-        drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=model_kwargs, **rest)
+        own = {name: value for name, value in model_kwargs.items() if name != "_insets"}  # A draft needs no images.
+        drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=own, **rest)
         cut_drafts(drafter, longest, stops, config.do_sample)
         return drafter
 
@@ -157,10 +167,12 @@ class Generator(PreTrainedModel, GenerationMixin):
 
         `input_ids` are appended to `cache`, and each token yielded joins it when the next is asked for. A step that
         raises leaves the cache as it was before that step. The stream ends only at `max_new_tokens` or at an
-        `eos_token_id` given here. `options` are generate's sampling settings; logits processors see the last 1,024
-        tokens.
+        `eos_token_id` given here. `options` are generate's sampling settings, and the rest of a processor's output.
+        Logits processors see the last 1,024 tokens.
         """
         _check_prompt(input_ids, attention_mask, None)
+        cache = given_cache(cache, None) or self.new_cache(len(input_ids))
+        insets = self._take_images(input_ids, attention_mask, options, cache)
         sizes = options | {"max_new_tokens": max_new_tokens or None}  # Unlike generate, a stream may be empty.
         check_sizes(sizes.get, len(input_ids), input_ids.shape[1])
         with reading_settings():
@@ -172,9 +184,15 @@ class Generator(PreTrainedModel, GenerationMixin):
         config.forced_eos_token_id = None
         ends = options.get("eos_token_id")
         ends = torch.as_tensor([] if ends is None else ends, dtype=torch.long, device=self.device)
-        cache = given_cache(cache, None) or self.new_cache(len(input_ids))
         decoding = Decoding(
-            self, config, input_ids, cache, mask=attention_mask, processors=logits_processor, memory=_STREAM_HISTORY
+            self,
+            config,
+            input_ids,
+            cache,
+            mask=attention_mask,
+            processors=logits_processor,
+            memory=_STREAM_HISTORY,
+            insets=insets,
         )
         return _stream(decoding, max_new_tokens, ends)
 
@@ -201,6 +219,14 @@ def _stream(decoding: Decoding, max_new_tokens: int | None, ends: Tensor) -> Ite
 def _check_padding(mask: Tensor | None) -> None:
     if mask is not None and mask.dim() == 2 and not mask[:, -1].all():
         raise InputError("generate cannot continue a row with right padding. Pad on the left: padding_side='left'.")
+
+
+def _check_whole(prompt: Tensor, mask: Tensor | None, pad_token: int | None) -> None:
+    """Images are placed by counting each row's real tokens, so `generate` must count the same ones."""
+    if mask is None and pad_token is not None and (prompt == pad_token).any():
+        raise InputError("the prompt has images and the pad token. Pass the processor's attention_mask too.")
+    if mask is not None and mask.shape != prompt.shape:
+        raise InputError("with images, generate takes the whole sequence, and an attention_mask of the same shape")
 
 
 def _check_prompt(prompt: Any, mask: Tensor | None, cache: Cache | None) -> None:

@@ -1,6 +1,6 @@
 """A reply as text, decoded under the checkpoint's generation settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from attnrewrite.hf.endings import Ending
 from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import Decoder, Message, message
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.insets import Inset
 
 ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
 
@@ -61,12 +62,12 @@ class Reply:
             if config.min_new_tokens is not None:
                 config.min_length = len(prompt) + config.min_new_tokens
 
-    def pieces(self, cache: Cache, cached: int = 0) -> Iterator[str]:
-        """The text as it comes. `cache` holds the first `cached` tokens of the prompt."""
+    def pieces(self, cache: Cache, cached: int = 0, insets: Sequence[Inset] = ()) -> Iterator[str]:
+        """The text as it comes. `cache` holds the first `cached` tokens of the prompt, and `insets` are its images."""
         closing = self.ending.closing_text
         decoder = Decoder(self.tokenizer, self.prompt if self.continues_text else ())
         held = ""
-        for token in self._decoded(cache, cached):
+        for token in self._decoded(cache, cached, insets):
             held += decoder.add(token)
             if closing and closing in held:
                 yield held.partition(closing)[0]
@@ -89,9 +90,11 @@ class Reply:
             text = text.partition(closing)[0].removeprefix(self.ending.opening_space)
         return message("assistant", text)
 
-    def _decoded(self, cache: Cache, cached: int) -> Iterator[int]:
+    def _decoded(self, cache: Cache, cached: int, insets: Sequence[Inset]) -> Iterator[int]:
         prompt = torch.tensor([self.prompt])
-        decoding = Decoding(self.model, self.config, prompt, cache, cached=cached, processors=self.processors)
+        decoding = Decoding(
+            self.model, self.config, prompt, cache, cached=cached, processors=self.processors, insets=[insets]
+        )
         with reading_settings():
             criteria = self.model._get_stopping_criteria(self.config, StoppingCriteriaList(), self.tokenizer)
         while True:

@@ -34,6 +34,15 @@ def choose_traceable_code(twin: nn.Module) -> None:
             config._experts_implementation = "batched_mm"
 
 
+def choose_plain_masks(decoder: nn.Module) -> None:
+    """Have a twin's decoder build its masks as booleans, or not at all where they are just causal."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    config = getattr(decoder, "config", None)
+    if isinstance(config, PretrainedConfig) and _are_stock([config._attn_implementation], ALL_MASK_ATTENTION_FUNCTIONS):
+        config._attn_implementation_internal = "sdpa"  # The setter would reach the tower's config too.
+
+
 def _are_stock(names: list[str | None], *registries: Mapping[Any, Any]) -> bool:
     found = (registry[name] for registry in registries for name in names if name in registry)
     functions = (function.func if isinstance(function, partial) else function for function in found)

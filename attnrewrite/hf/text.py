@@ -18,18 +18,18 @@ def message(role: str, content: str) -> Message:
 
 def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, goes_on: bool = True) -> str:
     """The talk as text. With `goes_on`, that ends with whatever prompts a reply."""
-    return str(_apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
+    return str(apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
 
 
 def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, **options: Any) -> list[int]:
     """The tokens that prompt a reply to the talk. `options` are for the template."""
-    tokens = _apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False, **options)
+    tokens = apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False, **options)
     if not tokens:
         raise InputError("the chat template gives no tokens. It must write out `messages`.")
     return list(tokens)
 
 
-def _apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, /, **options: Any) -> Any:
+def apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, /, **options: Any) -> Any:
     try:
         return tokenizer.apply_chat_template(list(talk), chat_template=template, **options)
     except Exception as error:  # A template's expressions can raise anything.

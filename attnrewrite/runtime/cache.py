@@ -14,6 +14,7 @@ from attnrewrite.files import PathLike
 from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.checkpoint import Checkpoint
+from attnrewrite.runtime.insets import remembered
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.seats import Held, Seats, Tensors, cloned
 from attnrewrite.runtime.state import State
@@ -107,9 +108,9 @@ class Cache:
         mark = state.mark and tuple(state.mark[row] for row in rows)
         with torch.inference_mode(False):
             mixers = tuple(own.index_select(0, to_device(rows, own.device)) for own in state.mixers)
-        padding = state.padding.reordered(rows)
+        padding, insets = state.padding.reordered(rows), state.insets and tuple(state.insets[row] for row in rows)
         self._state = replace(
-            state, stores=stores, lengths=lengths, mark=mark, padding=padding, mixers=mixers, tape=None
+            state, stores=stores, lengths=lengths, mark=mark, padding=padding, mixers=mixers, tape=None, insets=insets
         )
 
     def activate_past_recording(self, **_: Any) -> None:
@@ -130,7 +131,9 @@ class Cache:
             raise InputError(
                 f"cannot crop {removed} tokens: the window has forgotten what they replaced. Fork the cache first."
             )
-        state = replace(state, mixers=self._states_at(lengths), tape=None)
+        if any(x.first < length < x.stop for row, length in zip(state.insets, lengths, strict=False) for x in row):
+            raise InputError(f"cannot crop {removed} tokens: that would leave part of an image. Crop all of it.")
+        state = replace(state, mixers=self._states_at(lengths), tape=None, insets=remembered(state.insets, lengths))
         columns, real_columns = state.columns - removed, state.real_columns - removed
         self._state = replace(
             state, lengths=lengths, columns=columns, real_columns=real_columns, mark=state.mark and lengths

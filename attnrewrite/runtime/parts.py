@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.ir.program import Program
 from attnrewrite.planner import Planned
+from attnrewrite.runtime.insets import Inset
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.runner import Runner
 
@@ -21,6 +23,8 @@ class Parts:
     """Raises if the model has changed in a way that the graph cannot follow."""
     after_call: Callable[[], None]
     """What the passes do once a call has ended, such as warning of clipped values. It may wait for the device."""
+    rehearse: Callable[[ImagePrompt], list[Inset]]
+    """Runs the vision tower, in the caller's thread."""
 
     @property
     def program(self) -> Program:

@@ -1,7 +1,9 @@
 """Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
+from attnrewrite.runtime.insets import Insets, block_around, chunk_end, joined, remembered, text_positions
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.state import State
 from attnrewrite.runtime.tape import Tape
@@ -29,6 +33,7 @@ class Runner:
     def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
         self.backend, self.device = backend, program.device
         self.execute = backend.lower(program, fuse)
+        self.images = ImageGraphs(program, backend)
         self.layout = Layout(
             program.stores, buckets, program.limit, program.device, backend.pads, mixers=program.mixers
         )
@@ -51,16 +56,23 @@ class Runner:
 
     @torch.no_grad()
     def __call__(
-        self, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor = 0, generated: bool = False
+        self,
+        tokens: Tensor,
+        mask: Tensor | None,
+        cache: Cache,
+        keep: int | Tensor = 0,
+        generated: bool = False,
+        insets: Insets = (),
     ) -> Tensor:
         """Append tokens [batch, columns] to the cache, and return the logits of the last `keep` columns (0: all).
 
         `generated` tokens may hold `padding_id`, which `generate` feeds to rows that have ended and checks afterwards.
+        `insets` count each row's tokens from the start of the cache.
         """
         batch, columns = tokens.shape[:2]
-        self._check_cache(cache, batch)
+        self.check_cache(cache, batch)
         wanted = np.tile(_wanted_columns(keep, columns).numpy(), (batch, 1))
-        real = _real_tokens(mask, batch, columns)
+        real = real_tokens(mask, batch, columns)
         if mask is not None:
             cache._check_past(mask, columns)
         if self.padding_id is not None and not generated and not tokens.is_floating_point():
@@ -76,23 +88,29 @@ class Runner:
         self._check_ids(tokens, columns)
 
         state = cache._prepare(counts)
-        logits = self._run(tokens, counts, wanted, state)
+        if insets := joined(state.insets, insets, state.lengths):
+            ends = np.add(state.lengths, counts).tolist()
+            if any(map(block_around, insets, ends)):
+                raise InputError("the tokens end inside a two-way image block. Feed each image in one call.")
+            state = replace(state, insets=remembered(insets, ends))
+        logits = self._run(tokens, counts, wanted, state, insets)
         cache._commit(state, counts, columns, real)
         return logits.view(*wanted.shape, self.vocabulary)
 
-    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State) -> Tensor:
+    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State, insets: Insets) -> Tensor:
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
         stores, pages, sizes = state.tensors, state.pages(self.layout), np.array(counts)
         offsets = sizes.cumsum() - sizes
+        step = partial(self.step, tape=state.tape, insets=insets)
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
-            return self.step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages, tape=state.tape)
+            return step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
         logits = None
-        for first in range(0, max(counts), self.chunk):
-            done, now = sizes.clip(max=first), (sizes - first).clip(0, self.chunk)
+        for done, now in self._chunks(np.array(state.lengths), sizes, insets):
+            first, starts = done[:, None], (done + state.lengths).tolist()
             own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
-            inside = (wanted >= first) & (wanted < (first + now)[:, None])
+            inside = (wanted >= first) & (wanted < first + now[:, None])
             keep, sources = np.unique((wanted - first + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
-            kept = self.step(own, (done + state.lengths).tolist(), now.tolist(), keep, stores, pages, tape=state.tape)
+            kept = step(own, starts, now.tolist(), keep, stores, pages)
             if np.array_equal(sources, np.arange(wanted.size)):
                 logits = kept
             elif len(keep):
@@ -100,6 +118,16 @@ class Runner:
                 places = to_device(np.stack([np.flatnonzero(inside), sources]), self.device)
                 logits.index_copy_(0, places[0], kept.index_select(0, places[1]))
         return self._zeros(wanted.size) if logits is None else logits
+
+    def _chunks(self, lengths: Numbers, sizes: Numbers, insets: Insets) -> Iterator[tuple[Numbers, Numbers]]:
+        """For each step, how many of its new tokens each row has been fed, and how many it gets now."""
+        starts, ends = lengths, lengths + sizes
+        while (starts < ends).any():
+            stops = np.minimum(starts + self.chunk, ends)
+            if insets:
+                stops = np.array(list(map(chunk_end, insets, starts, stops)))
+            yield starts - lengths, stops - starts
+            starts = stops
 
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
@@ -116,6 +144,7 @@ class Runner:
         *,
         seats: Sequence[int] | None = None,
         tape: Tape | None = None,
+        insets: Insets = (),
     ) -> Tensor:
         """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`.
 
@@ -125,10 +154,13 @@ class Runner:
         width = self.backend.padded_width(max(counts), self.chunk)
         step = Step(starts, counts, width, self.bucket(longest), self.device, pages, seats=seats)
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
-        positions = to_device(spread(starts, counts)[1], self.device)
+        ids, positions = tokens.to(self.device)[None], text_positions(insets, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
         with without_autocast(self.device), tape.recording(step, stores) if tape else nullcontext():
-            logits = self.execute(tokens.to(self.device)[None], positions, kept, step, *stores)
+            if pieces := list(pieces_in(step, insets)):
+                logits = self.images.run(pieces, ids, positions, kept, step, *stores)
+            else:
+                logits = self.execute(ids, to_device(positions, self.device), kept, step, *stores)
         step.finish()
         return logits[0, : len(keep)]
 
@@ -143,7 +175,7 @@ class Runner:
             raise InputError(f"inputs_embeds has size {tokens.shape[-1]}, and the model's is {traced.shape[-1]}")
         return tokens.to(self.device, traced.dtype)
 
-    def _check_cache(self, cache: Cache, batch: int) -> None:
+    def check_cache(self, cache: Cache, batch: int) -> None:
         if not isinstance(cache, Cache) or cache._layout is not self.layout:
             raise InputError("this cache does not come from this compiled model. Make one with its new_cache().")
         if cache.batch_size != batch:
@@ -174,7 +206,7 @@ def _wanted_columns(keep: int | Tensor, columns: int) -> Tensor:
     return torch.arange(max(columns - keep, 0) if keep else 0, columns)
 
 
-def _real_tokens(mask: Tensor | None, batch: int, columns: int) -> Tensor | None:
+def real_tokens(mask: Tensor | None, batch: int, columns: int) -> Tensor | None:
     """The mask's last columns on the host, or None if they hide nothing."""
     if mask is None:
         return None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnrewrite.backends.pages import Pages
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.runtime.insets import Inset
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.padding import Padding
 from attnrewrite.runtime.seats import Held, Seats, Tensors
@@ -42,6 +43,8 @@ class State:
     overwritten: bool = False
     """Some ring has gone round, so that older tokens cannot be brought back."""
     padding: Padding = field(default_factory=Padding)
+    insets: tuple[tuple[Inset, ...], ...] = ()
+    """Each row's images that have moved its later positions, or are two-way blocks. Empty if no row has any."""
     revision: int = 0
     """That of the model's weights when the first token came."""
     repairs: tuple[Repair, ...] = ()

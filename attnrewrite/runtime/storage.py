@@ -17,6 +17,7 @@ from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.insets import Inset
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.padding import Padding
@@ -70,6 +71,8 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
         "masked": state.padding.rows,
         "unplaced": state.padding.unplaced,
     }
+    if state.insets:
+        counts["insets"] = [[(x.first, x.stop, x.offset, x.is_two_way) for x in row] for row in state.insets]
     header = {
         "format": FORMAT,
         "version": str(FORMAT_VERSION),
@@ -199,7 +202,14 @@ def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version
         masked = [sum(stop - first for first, stop in gaps) for gaps in rows or [()] * len(lengths)]
         if masked != [columns - length for length in lengths]:
             raise InputError(f"the cache {path} is damaged: its padding does not fit its lengths")
-    return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding)
+
+    def inset(length: int, first: Any, stop: Any, offset: Any, is_two_way: Any) -> Inset:
+        first, stop = (count("the place of an image", place, length) for place in (first, stop))
+        return Inset(first, stop, count("the offset of an image", offset, length, -stop), bool(is_two_way))
+
+    saved = zip(counts["insets"], lengths, strict=True) if "insets" in counts else ()
+    insets = tuple(tuple(inset(length, *numbers) for numbers in row) for row, length in saved)
+    return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding, insets=insets)
 
 
 def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state: State, capacity: int | None) -> Held:

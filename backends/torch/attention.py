@@ -95,7 +95,10 @@ class Attention:
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
             step.memo[key] = self.tiler(first, stop, capacity, rows.stored, longest, len(queries) > 1)
-        return self._over_tiles(given, rows, first, step.memo[key], step)
+        tiles = step.memo[key]
+        if blocks := step.blocks.get(rows.first):
+            tiles = tiles + self.tiler.ahead(blocks, first, stop, capacity, rows.stored)
+        return self._over_tiles(given, rows, first, tiles, step)
 
     def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
         queries, stores, sink_logits = given
@@ -126,7 +129,9 @@ class Attention:
             return step.memo[key]  # type: ignore[no-any-return]
         places = self._places(first, stop, tile)
         bias = self.bias[dtype](*places).clamp(min=_HIDDEN) if self.bias else places[2].new_zeros((), dtype=dtype)
-        if tile.cover is not Cover.OPEN:
+        if tile.cover is Cover.AHEAD:
+            bias = torch.where((places[1] >= tile.since) & (places[2] > places[1]), bias, _HIDDEN)
+        elif tile.cover is not Cover.OPEN:
             bias = torch.where(self.mask(*places), bias, _HIDDEN)
         masked = bias.expand(1, len(bias) if bias.dim() == 3 else 1, stop - first, tile.keys).contiguous()
         if (shared := step.memo.get("mask bytes", 0) + masked.nbytes) <= _MOST_SHARED_BYTES:

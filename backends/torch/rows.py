@@ -88,7 +88,7 @@ def rows_of(step: Step, spec: StoreSpec, least: int = 1) -> list[Rows]:
         for row, (start, count, pages) in enumerate(zip(step.starts, step.counts, table.pages.rows, strict=True)):
             if count >= least:
                 slot = _beginning(pages[: -(-(start + count) // PAGE)])
-                if not (found and found[-1].take(row, slot)):
+                if step.blocks or not (found and found[-1].take(row, slot)):
                     found.append(Rows(table, row, step.offsets[row], slot))
         step.memo[key] = found
     return step.memo[key]  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """Cuts the keys that a block of queries can see into tiles, most of which need no mask."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
@@ -23,6 +24,8 @@ class Cover(Enum):
     CAUSAL = auto()
     """The keys are the queries themselves, and only causality hides any."""
     MASKED = auto()
+    AHEAD = auto()
+    """In a two-way block: the queries from `since` on see the keys after their own."""
 
 
 class Tile(NamedTuple):
@@ -34,6 +37,7 @@ class Tile(NamedTuple):
     """Scored with the sink query."""
     is_new: bool = False
     """Not in the store yet. Then `slot` counts the row's tokens in the chunk."""
+    since: int = 0
 
 
 class Tiler:
@@ -63,9 +67,7 @@ class Tiler:
 
         tiles = []
         for low, high, cover, sink in ranges:
-            runs = [(*run, False) for run in StoreSpec(spec.sinks).runs(low, min(high, stored), capacity)]
-            if (new := max(low, stored)) < high:
-                runs.append((new, new - stored, high - new, True))
+            runs = self._runs(low, high, capacity, stored)
             if cover is Cover.CAUSAL and (len(runs) > 1 or high - low > longest):
                 cover = Cover.MASKED
             tiles += [Tile(token, slot, keys, cover, sink, is_new) for token, slot, keys, is_new in runs]
@@ -74,6 +76,23 @@ class Tiler:
             for tile in _joined(tiles, self.in_order)
             for piece in _cut(tile, min(longest, _LONGEST_MASKED) if tile.cover is Cover.MASKED else longest)
         ]
+
+    def ahead(self, blocks: Sequence[range], first: int, stop: int, capacity: int, stored: int) -> list[Tile]:
+        """The later keys that the queries from `first` to `stop` see in these two-way blocks."""
+        tiles = [
+            Tile(token, slot, keys, Cover.AHEAD, False, is_new, since=block.start)
+            for block in blocks
+            if block.start < stop
+            for token, slot, keys, is_new in self._runs(max(block.start, first) + 1, block.stop, capacity, stored)
+        ]
+        return [piece for tile in tiles for piece in _cut(tile, _LONGEST_MASKED)]
+
+    def _runs(self, low: int, high: int, capacity: int, stored: int) -> list[tuple[int, int, int, bool]]:
+        """The token, slot, count and `is_new` of each part of these keys that is contiguous in memory."""
+        runs = [(*run, False) for run in StoreSpec(self.spec.sinks).runs(low, min(high, stored), capacity)]
+        if (new := max(low, stored)) < high:
+            runs.append((new, new - stored, high - new, True))
+        return runs
 
     def _edge(self, queries: torch.Tensor, low: int, high: int) -> list[tuple[int, int, Cover]]:
         """A window's edge is no wider than the block of queries, and has nothing to skip."""

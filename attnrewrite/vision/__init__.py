@@ -1,0 +1,1 @@
+"""Vision-language models: finding out what images change for the decoder layers."""
