@@ -1,5 +1,6 @@
 """One cache for a talk whose earlier tokens can change from turn to turn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.runtime.checkpoint import Checkpoint
+from attnrewrite.runtime.insets import Inset, block_around
 
 _PROMPT_END = 32
 """How many of its last tokens a prompt may not share with the next one, such as those that open the reasoning."""
@@ -46,11 +48,12 @@ class ChatCache:
         self.reach = max(spec.reach for spec in specs)
         self.has_states = bool(parts_of(fast).layout.mixers)
 
-    def turn_to(self, prompt: list[int], said: list[int]) -> int:
-        """Makes the cache stand for a start of `prompt`, and returns the length of that.
+    def turn_to(self, tokens: list[int], said: list[int], insets: Sequence[Inset] = ()) -> int:
+        """Makes the cache stand for a start of the prompt `tokens`, and returns the length of that.
 
         The caller feeds the rest, and adds each token of the reply to `said` before it feeds that.
         """
+        prompt = _told_apart(tokens, insets)
         common = shared_start(self._held(), prompt[:-1])
         cached = self._go_back(prompt, common)
         self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, Checkpoint(self.cache))
@@ -58,11 +61,17 @@ class ChatCache:
         # The window is about to drop that place, or going back there would cost too much.
         if len(prompt) - settled > min(self.reach, _MOST_READ_AGAIN if self.has_states else self.reach):
             settled = len(prompt) - min(_PROMPT_END, self.reach)
+        if block := block_around(insets, settled):
+            settled = max(cached, block.first)
         if cached < settled:
-            ids = torch.tensor([prompt[cached:settled]], device=self.fast.device)
-            self.fast(ids, cache=self.cache, logits_to_keep=1)
+            ids = torch.tensor([tokens[cached:settled]], device=self.fast.device)
+            self.fast(ids, cache=self.cache, logits_to_keep=1, _insets=[self.placed(insets)])
             self.turn = replace(self.turn, checkpoint=Checkpoint(self.cache))
         return settled
+
+    def placed(self, insets: Sequence[Inset]) -> list[Inset]:
+        """The prompt's images, where the cache counts them."""
+        return [inset.moved(self.turn.surplus) for inset in insets]
 
     def _held(self) -> list[int]:
         return self.turn.held(self.cache.lengths[0])
@@ -97,3 +106,13 @@ class ChatCache:
         window = held[-self.reach :]
         ends = (end for end in range(len(prompt) - 1, common + self.reach - 1, -1) if prompt[end - 1] == window[-1])
         return next((end for end in ends if prompt[end - self.reach : end] == window), None)
+
+
+def _told_apart(tokens: list[int], insets: Sequence[Inset]) -> list[int]:
+    """All images have the same ids. For comparing prompts, their tokens get numbers that no other has."""
+    marked = list(tokens)
+    for inset in insets:
+        assert inset.content is not None
+        number = -int.from_bytes(inset.content.digest)
+        marked[inset.first : inset.stop] = range(number + inset.first - inset.stop, number)
+    return marked

@@ -7,8 +7,10 @@ from attnrewrite.chat.cache import ChatCache
 from attnrewrite.errors import InputError
 from attnrewrite.generation.replies import Reply
 from attnrewrite.hf.endings import reply_ending
+from attnrewrite.hf.images import encode_talk, with_images
 from attnrewrite.hf.text import Message, encode_chat, message, render_chat, shared_start
-from attnrewrite.model import CompiledModel
+from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.runtime.insets import Inset
 
 
 class Template:
@@ -54,9 +56,15 @@ class Chat:
         self.cache = self.memory.cache
         self.latest: tuple[list[Message], Reply] | None = None
         """The talk up to the user's last turn, and the reply to it."""
+        self.processor: Any = None
+        """The model's, once the talk has an image."""
+        self.insets: list[Inset] = []
 
-    def reply(self, user: str) -> Iterator[str]:
-        """The reply's text, piece by piece. If it stops early, by an exception too, the talk keeps what was said."""
+    def reply(self, user: str, images: Sequence[Any] = (), processor: Any = None) -> Iterator[str]:
+        """The reply's text, piece by piece. If it stops early, by an exception too, the talk keeps what was said.
+
+        `images` go before the user's words, and need the model's `processor`.
+        """
         template = self.template
         if self.latest is None:
             talk = template.opening(user)
@@ -64,6 +72,17 @@ class Chat:
             earlier, reply = self.latest
             talk = [*earlier, reply.as_message(), message("user", user)]
         ending = reply_ending(self.fast.generation_config, template.tokenizer, talk, template.source)
-        reply = Reply(self.fast, template.tokenizer, template.tokens(talk), ending, self.settings)
-        self.latest = talk, reply
-        yield from reply.pieces(self.cache, self.memory.turn_to(reply.prompt, reply.tokens))
+        talk[-1] = with_images(talk[-1], images)
+        processor = processor if images else self.processor
+        tokens, insets = self._read(talk, processor, bool(images)) if processor else (template.tokens(talk), [])
+        reply = Reply(self.fast, template.tokenizer, tokens, ending, self.settings)
+        self.latest, self.processor, self.insets = (talk, reply), processor, insets
+        cached = self.memory.turn_to(reply.prompt, reply.tokens, insets)
+        yield from reply.pieces(self.cache, cached, self.memory.placed(insets))
+
+    def _read(self, talk: list[Message], processor: Any, has_new_images: bool) -> tuple[list[int], list[Inset]]:
+        """The tower runs again only for a new image, or if the template has rewritten what precedes an old one."""
+        prompt = encode_talk(processor, self.template.tokenizer, talk, self.template.source)
+        same = 0 if has_new_images or self.latest is None else shared_start(self.latest[1].prompt, prompt.tokens)
+        is_known = bool(self.insets) and self.insets[-1].stop < same
+        return list(prompt.tokens), self.insets if is_known else parts_of(self.fast).rehearse(prompt)

@@ -13,6 +13,7 @@ from attnrewrite.cli.options import Source
 from attnrewrite.cli.prompts import read_prompts
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
+from attnrewrite.image_files import read_image
 from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ Temperature = Annotated[
 TopP = Annotated[
     float | None,
     Option(min=0, max=1, help="When sampling, keep this much of the probability. Default: the checkpoint's, or 1."),
+]
+Images = Annotated[
+    list[Path] | None,
+    Option("--image", metavar="FILE", help="A picture for a vision-language model. Repeat it for more."),
 ]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="For sampling that can be repeated.")]
 
@@ -72,6 +77,7 @@ def generate(
         Path | None,
         Option(metavar="FILE", help="Answer many at once: JSON Lines, each with a `prompt` or `messages`."),
     ] = None,
+    images: Images = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     max_new_tokens: Annotated[
         int | None,
@@ -94,13 +100,15 @@ def generate(
         raise InputError("give either --prompt or --prompt-file, or else --prompts")
     settings = sampling(temperature, top_p)
     if prompts is not None:
+        if images:
+            raise InputError("--image goes with --prompt or --prompt-file, and not with --prompts")
         budget = check_bytes("--cache-bytes", _USUAL_CACHE if cache_bytes is None else cache_bytes)
         _answer_many(source, prompts, raw, max_new_tokens, settings, seed, budget)
     elif cache_bytes is not None:
         raise InputError("--cache-bytes applies only to --prompts. A single prompt gets the cache that it needs.")
     else:
         text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
-        _answer_one(source, text, raw, max_new_tokens, settings, seed)
+        _answer_one(source, text, list(map(read_image, images or ())), raw, max_new_tokens, settings, seed)
 
 
 def _longest_answer(fast: "CompiledModel", max_new_tokens: int | None) -> int:
@@ -108,7 +116,13 @@ def _longest_answer(fast: "CompiledModel", max_new_tokens: int | None) -> int:
 
 
 def _answer_one(
-    source: Source, text: str, raw: bool, max_new_tokens: int | None, settings: dict[str, Any], seed: int | None
+    source: Source,
+    text: str,
+    images: list[Any],
+    raw: bool,
+    max_new_tokens: int | None,
+    settings: dict[str, Any],
+    seed: int | None,
 ) -> None:
     if not text.strip():
         raise InputError("the prompt is empty. Give some text to answer or continue.")
@@ -116,18 +130,27 @@ def _answer_one(
 
     from attnrewrite.generation.replies import Reply
     from attnrewrite.hf.endings import reply_ending
+    from attnrewrite.hf.images import encode_talk, encode_text, tokenizer_of, with_images
     from attnrewrite.hf.text import encode, encode_chat, message
+    from attnrewrite.model import parts_of
 
-    tokenizer = source.load_tokenizer()
+    processor = source.load_processor() if images else source.load_tokenizer()
+    tokenizer = tokenizer_of(processor)
     talk = [] if raw or not getattr(tokenizer, "chat_template", None) else [message("user", text)]
-    tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
+    if images:
+        shown = [with_images(turn, images) for turn in talk]
+        prompt = encode_talk(processor, tokenizer, shown) if talk else encode_text(processor, text, images)
+        tokens = list(prompt.tokens)
+    else:
+        tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
     fast = source.compile(plan)
+    insets = parts_of(fast).rehearse(prompt) if images else []
     prepare_to_reply(fast, seed)
     settings["max_new_tokens"] = _longest_answer(fast, max_new_tokens)
     ending = reply_ending(fast.generation_config, tokenizer, talk)
     reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk)
     try:
-        for piece in reply.pieces(fast.new_cache()):
+        for piece in reply.pieces(fast.new_cache(), insets=insets):
             write(piece)
     finally:
         write("\n")

@@ -5,6 +5,7 @@ import inspect
 import os
 import runpy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -45,7 +46,12 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 class Source:
     """A model and a plan, as the command line names them."""
 
-    model: Annotated[str, Argument(help="A hub name or a folder.", metavar="MODEL", show_default=False)]
+    model: Annotated[
+        str,
+        Argument(
+            help="A hub name, or the folder of a model or of a LoRA adapter.", metavar="MODEL", show_default=False
+        ),
+    ]
     plan: Annotated[
         str | None, _shared(f"A TOML or JSON file, or a preset: {', '.join(PRESETS)}.", "--plan", metavar="PLAN")
     ] = None
@@ -65,6 +71,7 @@ class Source:
         False
     )
     load_in_4bit: Annotated[bool, _shared("Quantise the weights to NF4.", "--load-in-4bit")] = False
+    text_only: Annotated[bool, _shared("Load a vision-language model without its tower.", "--text-only")] = False
     rules: Annotated[list[Path] | None, _shared("A Python file of pattern rules, which is run.", metavar="FILE")] = None
     passes: Annotated[
         list[Path] | None, _shared("A Python file whose `passes` is a list of passes, which is run.", metavar="FILE")
@@ -113,7 +120,7 @@ class Source:
         from attnrewrite.hf.loading import Checkpoint, quiet_transformers
 
         quiet_transformers(progress=stderr.is_terminal)
-        return Checkpoint(self.model, self.revision, self.trust_remote_code)
+        return Checkpoint(self.model, self.revision, self.trust_remote_code, self.text_only)
 
     def torch_device(self) -> "torch.device":
         from attnrewrite.devices import choose_device
@@ -128,11 +135,29 @@ class Source:
         return getattr(torch, name) if name else None
 
     def load_tokenizer(self) -> Any:
+        from attnrewrite.hf.images import tokenizer_of
+
+        # This comes first, so that a wrong name is the model's fault and not the tokenizer's.
+        if self.checkpoint().has_tower():
+            with suppress(InputError):  # The chat template may be the processor's. Text needs nothing else of it.
+                return tokenizer_of(self._tokenizer_files().processor())
+        return self._tokenizer_files().tokenizer()
+
+    def takes_images(self) -> bool:
+        return not self.text_only and self.checkpoint().has_tower()
+
+    def load_processor(self) -> Any:
+        from attnrewrite.image_files import check_pillow
+
+        if not self.takes_images():
+            cause = "--text-only is given" if self.text_only else f"{self.model} has no vision tower"
+            raise InputError(f"images cannot be read, since {cause}")
+        check_pillow()
+        return self._tokenizer_files().processor()
+
+    def _tokenizer_files(self) -> "Checkpoint":
         checkpoint = self.checkpoint()
-        if self.tokenizer:
-            return replace(checkpoint, name=self.tokenizer, revision=None).tokenizer()
-        checkpoint.config()  # A wrong name is the model's fault, not the tokenizer's.
-        return checkpoint.tokenizer()
+        return replace(checkpoint, name=self.tokenizer, revision=None) if self.tokenizer else checkpoint
 
     def load_model(self) -> "torch.nn.Module":
         return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
@@ -150,7 +175,7 @@ class Source:
         device = self.torch_device()
         load_backend(plan.backend, device)
         ranks.check_world(plan.parallel.tensor)
-        if model is None and plan.parallel.tensor > 1 and not self.load_in_4bit:
+        if model is None and plan.parallel.tensor > 1 and not self.load_in_4bit and not self.checkpoint().adapter:
             skeleton = self.checkpoint().weightless_model(self.torch_dtype())
             planned, backend = prepare_shard(skeleton, self.load_model, device, plan, rules, passes)
         else:

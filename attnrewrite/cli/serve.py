@@ -55,6 +55,7 @@ def serve(
     template = read_json(response_template, "the response template") if response_template else None
 
     from attnrewrite.engine.engine import Engine
+    from attnrewrite.hf.images import tokenizer_of
     from attnrewrite.serve.readers import check_response_template
     from attnrewrite.serve.served import Served
     from attnrewrite.serve.server import Server
@@ -65,11 +66,12 @@ def serve(
     with Server(host, port, key) as server:
         if key is None and not server.is_local:
             note(f"Anyone who can reach {server.url} can use the model. --api-key guards it.", "yellow")
-        tokenizer = source.load_tokenizer()
+        processor = _processor(source)
+        tokenizer = tokenizer_of(processor)
         template = getattr(tokenizer, "response_template", None) if template is None else template
         if template is not None:
             check_response_template(template)
-        with Engine(source.compile(plan), tokenizer, pool_bytes) as engine:
+        with Engine(source.compile(plan), processor, pool_bytes) as engine:
             with stderr.status("Warming up"):
                 engine.warm_up()
             served = Served(served_name or source.model, engine, getattr(tokenizer, "chat_template", None), template)
@@ -79,6 +81,16 @@ def serve(
             server.wait()
             if not engine.alive:
                 raise Error("the engine had stopped before the server did. Its error is above.")
+
+
+def _processor(source: Source) -> Any:
+    """The model's processor if it can read images, and else its tokenizer."""
+    if source.takes_images():
+        try:
+            return source.load_processor()
+        except InputError as error:
+            note(f"Serving text only: {error}", "yellow")
+    return source.load_tokenizer()
 
 
 def _checked_key(key: str | None) -> str | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from attnrewrite.errors import InputError
+from attnrewrite.hf.adapters import Adapter
+from attnrewrite.hf.images import takes_images
 from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
 
 
@@ -21,19 +24,53 @@ class Checkpoint:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    text_only: bool = False
+    """Leave out a vision tower, where transformers has a class for the rest."""
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return Adapter.find(self.name)
+
+    @property
+    def _base(self) -> "Checkpoint":
+        assert self.adapter is not None
+        base = replace(self, name=self.adapter.base, revision=self.revision or self.adapter.revision)
+        if base.adapter:
+            raise InputError(f"the adapter {self.name} names {base.name} as its model, and that is an adapter too")
+        return base
 
     @property
     def _options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def config(self) -> Any:
+        if self.adapter:
+            return self._base.config()
         looks_like_a_path = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
         if looks_like_a_path and not Path(self.name).exists():
             raise InputError(f"the model folder {self.name} does not exist")
         with self._loading_model():
             return AutoConfig.from_pretrained(self.name, **self._options)
 
+    def has_tower(self) -> bool:
+        """Whether `model` gives a vision-language model."""
+        return self._auto_class(self.config()) is AutoModelForImageTextToText
+
+    def _auto_class(self, config: Any) -> Any:
+        own = getattr(config, "auto_map", {}) if self.trust_remote_code else {}
+        for auto in (AutoModelForCausalLM, AutoModelForImageTextToText):
+            if auto.__name__ in own:
+                return auto
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+        text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        is_text = text not in (None, whole) and (self.text_only or text.__name__ in (config.architectures or ()))
+        return AutoModelForCausalLM if whole is None or is_text else AutoModelForImageTextToText
+
     def model(self, device: torch.device, dtype: torch.dtype | None, in_4bit: bool = False) -> nn.Module:
+        if self.adapter:
+            base = self._base.model(device, dtype, in_4bit)
+            with _loading(f"the adapter {self.name}"):
+                return self.adapter.applied_to(base, merge=not getattr(base, "is_quantized", False))
         config, options = self.config(), self._options
         if in_4bit:
             if not (find_spec("bitsandbytes") and find_spec("accelerate")):
@@ -43,11 +80,10 @@ class Checkpoint:
             )
         if in_4bit or (device.type == "cuda" and find_spec("accelerate")):
             options["device_map"] = {"": device}
-        has_own_code = self.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        auto = self._auto_class(config)
+        has_own_code = self.trust_remote_code and auto.__name__ in getattr(config, "auto_map", {})
         with self._loading_model(config), without_initialisation() if has_own_code else nullcontext():
-            model, info = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype or "auto", output_loading_info=True, **options
-            )
+            model, info = auto.from_pretrained(self.name, dtype=dtype or "auto", output_loading_info=True, **options)
         missing = sorted(info["missing_keys"])
         if has_own_code:
             missing = fill_unsaved(model, self.weightless_model(model.dtype))
@@ -59,7 +95,7 @@ class Checkpoint:
     def random_model(self, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
         config = self.config()
         with self._loading_model(config), device:
-            model: nn.Module = AutoModelForCausalLM.from_config(
+            model: nn.Module = self._auto_class(config).from_config(
                 config, dtype=dtype or _own_dtype(config), trust_remote_code=self.trust_remote_code
             )
         return model.eval()
@@ -77,7 +113,21 @@ class Checkpoint:
         saved_by = getattr(config, "transformers_version", None)
         return _loading(f"the model {self.name}", own_code=self.trust_remote_code, saved_by=saved_by)
 
+    def _leaves_to_base(self, *files: str) -> bool:
+        return self.adapter is not None and not any((self.adapter.folder / name).exists() for name in files)
+
+    def processor(self) -> Any:
+        if self._leaves_to_base("processor_config.json", "preprocessor_config.json"):
+            return self._base.processor()
+        with _loading(f"a processor from {self.name}", own_code=self.trust_remote_code):
+            processor = AutoProcessor.from_pretrained(self.name, **self._options)
+        if not takes_images(processor):
+            raise InputError(f"{self.name} has no files for an image processor. Name another with --tokenizer.")
+        return processor
+
     def tokenizer(self) -> Any:
+        if self._leaves_to_base("tokenizer_config.json", "tokenizer.json"):
+            return self._base.tokenizer()
         advice = "Name another with --tokenizer."
         with _loading(f"a tokenizer from {self.name}", advice, self.trust_remote_code):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)

@@ -35,11 +35,10 @@ def _prompts(value: Any) -> Any:
 
 
 def _text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    """Parts that are all text become one. The engine checks any others."""
+    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
         return "\n".join(part["text"] for part in content)
-    raise ValueError('the model reads only text, so each part must be {"type": "text", "text": ...}')
+    return content
 
 
 def _arguments(value: Any) -> Any:
@@ -98,7 +97,7 @@ class ToolCall(_Object):
 
 class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_text)] = None
+    content: Annotated[str | list[Any] | None, BeforeValidator(_text)] = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], _FAIL_FAST] = []
@@ -108,6 +107,8 @@ class Message(_Object):
     def _has_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs `content`")
+        if isinstance(self.content, list) and self.role != "user":
+            raise ValueError(f'each part of a {self.role} message must be {{"type": "text", "text": ...}}')
         return self
 
 

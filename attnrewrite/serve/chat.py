@@ -1,6 +1,7 @@
 """/v1/chat/completions."""
 
 from attnrewrite.engine.requests import Piece
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.serve.bodies import ChatBody
 from attnrewrite.serve.completion import Completion, Json
 from attnrewrite.serve.logprobs import chat_logprobs, concatenated
@@ -29,7 +30,7 @@ class ChatCompletion(Completion):
             self._readers = [ForcedCallReader() for _ in range(body.n)]
         elif served.response_template and body.response_format.type == "text":
             settings["special_tokens"] = True
-            prefix = served.engine.decode(prompt)
+            prefix = served.engine.decode(prompt.tokens if isinstance(prompt, ImagePrompt) else prompt)
             arguments = served.response_template, prefix, offer.described(), body.parallel_tool_calls
             self._readers = [TemplateReader(*arguments) for _ in range(body.n)]
         super().__init__(served, body, [prompt], **settings)

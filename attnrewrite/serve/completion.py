@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 from attnrewrite.engine.answering import Prepared
 from attnrewrite.engine.engine import Engine
 from attnrewrite.engine.requests import Piece, Request
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.limits import MOST_CHOICES, MOST_SERVED_LOGPROBS, MOST_SERVED_PROMPT_TOKENS
 from attnrewrite.serve.bodies import Body
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
 
 Json = dict[str, Any]
+Prompt = str | list[int] | ImagePrompt
 
 _PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _PASSED_ON |= {"logit_bias", "stop", "ignore_eos", "cache_salt"}
@@ -29,7 +31,7 @@ class Completion(ABC):
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
 
-    def __init__(self, served: Served, body: Body, prompts: Sequence[str | list[int]], **settings: Any) -> None:
+    def __init__(self, served: Served, body: Body, prompts: Sequence[Prompt], **settings: Any) -> None:
         self.served, self.body = served, body
         self.prepared = _prepare(served.engine, body, prompts, settings)
         """One for each choice: `n` for the first prompt, then `n` for the next."""
@@ -78,7 +80,7 @@ class Completion(ABC):
         }
 
 
-def _prepare(engine: Engine, body: Body, prompts: Sequence[str | list[int]], settings: Json) -> list[Prepared]:
+def _prepare(engine: Engine, body: Body, prompts: Sequence[Prompt], settings: Json) -> list[Prepared]:
     if len(prompts) * body.n > MOST_CHOICES:
         raise Refusal(f"{len(prompts)} prompts times n = {body.n} pass the limit of {MOST_CHOICES} choices", "n")
     shared = body.model_dump(include=_PASSED_ON) | {
@@ -95,8 +97,8 @@ def _prepare(engine: Engine, body: Body, prompts: Sequence[str | list[int]], set
             scored = first.max_tokens + len(first.prompt) * request.prompt_logprobs
             logprobs += body.n * scored * (1 + request.logprobs)
         _check_size(tokens, logprobs)
-        others = (replace(request, prompt=first.prompt, seed=_seed(body.seed, choice)) for choice in range(1, body.n))
-        prepared += [first, *map(engine.prepare, others)]
+        others = (replace(first.request, seed=_seed(body.seed, choice)) for choice in range(1, body.n))
+        prepared += [first, *(replace(first, request=other) for other in others)]
     return prepared
 
 

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from attnrewrite.limits import MOST_BODY_BYTES, MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
+from attnrewrite.limits import MOST_BODY_BYTES, MOST_IMAGE_BODY_BYTES, MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
 from attnrewrite.serve.completion import Completion
 from attnrewrite.serve.delivery import Delivery
 from attnrewrite.serve.metrics import Metrics
@@ -30,6 +30,9 @@ class Desk:
         self.served, self.metrics = served, Metrics(served.engine)
         self.workers = ThreadPoolExecutor(4, "attnrewrite-prepare")
         """They parse, tokenise and compile schemas, so that the event loop never waits for that."""
+        self.image_worker = ThreadPoolExecutor(1, "attnrewrite-images")
+        """Prepares the requests that have images, so that text does not queue behind the vision tower."""
+        self.most_body_bytes = MOST_IMAGE_BODY_BYTES if served.engine.takes_images else MOST_BODY_BYTES
         self.open_requests = 0
 
 
@@ -57,14 +60,15 @@ class Exchange:
     async def _read_body(self) -> bytes:
         body, blocks = bytearray(), self._request.stream()
         declared = int(self._request.headers.get("content-length", 0))
+        most = self._desk.most_body_bytes
         try:
-            while max(declared, len(body)) <= MOST_BODY_BYTES:
+            while max(declared, len(body)) <= most:
                 if not (block := await asyncio.wait_for(anext(blocks), MOST_STALLED_SECONDS)):
                     return bytes(body)
                 body += block
         except TimeoutError:
             raise Refusal(f"no more of the body came for {MOST_STALLED_SECONDS} seconds", status=408) from None
-        raise Refusal(f"the body is larger than the limit of {MOST_BODY_BYTES // 2**20} MiB", code="body_too_large")
+        raise Refusal(f"the body is larger than the limit of {most // 2**20} MiB", code="body_too_large")
 
     async def _while_connected(self, work: Awaitable[None]) -> None:
         """Once the body is read, the only message that can still come is that the client has left."""
@@ -79,7 +83,8 @@ class Exchange:
 
     async def _answer(self, raw: bytes) -> None:
         desk = self._desk
-        completion = await asyncio.wrap_future(desk.workers.submit(self._kind, desk.served, raw))
+        workers = desk.image_worker if b'"image_url"' in raw else desk.workers
+        completion = await asyncio.wrap_future(workers.submit(self._kind, desk.served, raw))
         with Delivery(completion, desk.metrics, self._arrival) as delivery:
             if completion.body.stream:
                 events, headers = self._events(completion, delivery), {"Cache-Control": "no-cache"}

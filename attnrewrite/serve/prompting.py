@@ -7,6 +7,7 @@ from typing import Any
 
 from attnrewrite.engine.engine import Engine
 from attnrewrite.errors import InputError
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.hf.text import Message, message
 from attnrewrite.serve import bodies
 from attnrewrite.serve.refusals import Refusal
@@ -16,9 +17,13 @@ from attnrewrite.serve.tools import Offer
 _SAMPLE_TOOL = bodies.Tool(function=bodies.Function(name="sample", description="A sample.")).model_dump()
 
 
-def chat_prompt(served: Served, body: bodies.ChatBody, offer: Offer) -> list[int]:
+def chat_prompt(served: Served, body: bodies.ChatBody, offer: Offer) -> list[int] | ImagePrompt:
     if not served.chat_template:
         raise Refusal("the model has no chat template. Use /v1/completions, or serve it with another --tokenizer.")
+    for place, one in enumerate(body.messages):
+        if isinstance(one.content, list) and not served.engine.takes_images:
+            advice = 'the model reads only text, so each part must be {"type": "text", "text": ...}'
+            raise Refusal(f"messages.{place}.content: {advice}", f"messages.{place}.content")
     talk, tools = [_for_template(one) for one in body.messages], offer.described()
     if (tools or any(one.tool_calls or one.role == "tool" for one in body.messages)) and not _shows_tools(
         served.engine
@@ -29,6 +34,8 @@ def chat_prompt(served: Served, body: bodies.ChatBody, offer: Offer) -> list[int
 
 def _for_template(given: bodies.Message) -> Message:
     result = given.model_dump(exclude_none=True, exclude=set() if given.tool_calls else {"tool_calls"})
+    if isinstance(given.content, list):
+        return result
     return result | message("system" if given.role == "developer" else given.role, given.content or "")
 
 
@@ -60,12 +67,16 @@ def _in_plain_words(talk: list[Message], offer: Offer) -> list[Message]:
     if offer.tools:
         lines = ["You can call these functions:", *(_json(tool["function"]) for tool in offer.described())]
         lines += ['Write a call as {"name": ..., "arguments": {...}}.'] if offer.forced else []
-        result[0]["content"] = "\n".join([*lines, "", result[0]["content"]])
+        opening, content = "\n".join([*lines, "", ""]), result[0]["content"]
+        parts = isinstance(content, list)
+        result[0]["content"] = [{"type": "text", "text": opening}, *content] if parts else opening + content
     return result
 
 
 def _with_calls(turn: Message) -> Message:
     calls = [_json(call["function"]) for call in turn.pop("tool_calls", ())]
+    if isinstance(turn["content"], list):
+        return turn
     return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
 
 

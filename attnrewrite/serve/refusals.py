@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from attnrewrite.engine.requests import QueueFull
-from attnrewrite.errors import ContextOverflow, InputError
+from attnrewrite.errors import BackendUnavailable, ContextOverflow, InputError, UnsupportedModel
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _LONGEST_MESSAGE = 1000
@@ -42,7 +42,7 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(str(error), code="context_length_exceeded")
         case QueueFull():
             return Refusal(str(error), status=429, code="queue_full")
-        case InputError():
+        case InputError() | UnsupportedModel() | BackendUnavailable():  # The last two come from a request's images.
             return Refusal(str(error))
     logging.getLogger(__name__).error("A request failed.", exc_info=error)
     return Refusal(f"the server failed: {type(error).__name__}: {error}", status=500)
