@@ -1,5 +1,6 @@
 """What was found in a model and what the plan did to it, layer by layer."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -12,6 +13,7 @@ from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import Expr
 from attnrewrite.ir.nodes import Operands, dtype_of, operand
+from attnrewrite.ir.program import Mixer
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
@@ -128,6 +130,8 @@ class Report:
                 "original_cache_bytes": original_bytes,
             }
             layers.append(asdict(layer) | sizes)
+        states = self._layout.state_bytes
+        in_states = {"cache_bytes": states, "original_cache_bytes": (self._own_cache or self._layout).state_bytes}
         return {
             "version": FORMAT_VERSION,
             "model": self.model,
@@ -138,11 +142,12 @@ class Report:
             "max_tokens": self.max_tokens,
             "length": length,
             "batch": batch,
-            **{key: sum(layer[key] for layer in layers) for key in ("cache_bytes", "original_cache_bytes")},
+            **{key: sum(layer[key] for layer in layers) + batch * size for key, size in in_states.items()},
             "original_cache_measured": self._own_cache is not None,
             "clipped": self.clipped,
             "notes": self.notes,
             "layers": layers,
+            "mixers": [_mixer(mixer, batch) for mixer in self._layout.mixers],
         }
 
     def __repr__(self) -> str:
@@ -153,6 +158,8 @@ class Report:
         lines = [f"{self.model}: passes {', '.join(self.passes)}; {self.positions} positions"]
         for text, equal in groupby(self.layers, summary):
             lines.append(f"layer {index_ranges([layer.index for layer in equal])}: {text}")
+        for (op, shape), count in Counter((mixer.op, mixer.shape) for mixer in self._layout.mixers).items():
+            lines.append(f"{count} x {op}, with a state of {' x '.join(map(str, shape))}")
         return "\n".join(lines + self.notes + ([f"{self.clipped:,} values were clipped."] if self.clipped else []))
 
 
@@ -160,6 +167,11 @@ def index_ranges(indices: list[int]) -> str:
     """`0-2,5` for [0, 1, 2, 5]."""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _mixer(mixer: Mixer, batch: int) -> dict[str, Any]:
+    state = {"state_shape": list(mixer.shape), "state_dtype": str(mixer.dtype).removeprefix("torch.")}
+    return {"module": mixer.module, "op": mixer.op, **state, "state_bytes": batch * mixer.nbytes}
 
 
 def _mask(layer: Layer, passes: list[Pass]) -> str:

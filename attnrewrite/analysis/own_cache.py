@@ -19,13 +19,21 @@ _LARGE = 2**20
 
 def held_bytes(layer: Any) -> int:
     """In one layer of a transformers cache. A layer that reads another's keys holds nothing."""
-    return sum(part.nbytes for part in (layer.keys, layer.values) if part is not None)
+    return sum(part.nbytes for name in ("keys", "values") if (part := getattr(layer, name, None)) is not None)
+
+
+def state_bytes(layer: Any) -> int:
+    """The same for the states of a hybrid's mixers."""
+    parts = tree_leaves([getattr(layer, name, None) for name in ("conv_states", "recurrent_states")])
+    return sum(part.nbytes for part in parts if part is not None)
 
 
 @dataclass(frozen=True)
 class OwnCache:
     layers: list[Any]
     """The layers that hold something, after the short run."""
+    state_bytes: int
+    """Of one row."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "OwnCache | None":
@@ -36,7 +44,7 @@ class OwnCache:
             layers = [layer for layer in cache.layers if held_bytes(layer)]
         except Exception:  # Models with their own code reject the argument, or the cache, in many ways.
             return None
-        return cls(layers) if layers else None
+        return cls(layers, sum(map(state_bytes, cache.layers))) if layers else None
 
     def bytes_by_layer(self, length: int, batch: int) -> list[int]:
         return [held_bytes(_filled(layer, length, batch)) for layer in self.layers]

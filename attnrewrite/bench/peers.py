@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
-from attnrewrite.analysis.own_cache import held_bytes
+from attnrewrite.analysis.own_cache import held_bytes, state_bytes
 from attnrewrite.hf.internals import CACHE_KEY
 
 
@@ -29,7 +29,7 @@ class Eager:
         return logits
 
     def cache_bytes(self, cache: Any) -> int:
-        return sum(map(held_bytes, cache.layers))
+        return sum(held_bytes(layer) + state_bytes(layer) for layer in cache.layers)
 
 
 class StaticCompiled(Eager):

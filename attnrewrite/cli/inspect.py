@@ -114,6 +114,8 @@ def _print_table(content: dict[str, Any]) -> None:
     stdout.print(plain(content["model"]), style="bold")
     stdout.print(f"passes: {', '.join(content['passes'])}\n")
     stdout.print(rows)
+    if content["mixers"]:
+        _print_mixers(content["mixers"])
     ours, own = content["cache_bytes"], content["original_cache_bytes"]
     whose = "the original's" if content["original_cache_measured"] else "a plain cache's"
     stdout.print(
@@ -122,6 +124,18 @@ def _print_table(content: dict[str, Any]) -> None:
     )
     for text in content["notes"]:
         stdout.print(plain(text), style="dim")
+
+
+def _print_mixers(mixers: list[dict[str, Any]]) -> None:
+    rows = table("mixers", "op", "first in", "state", "state each", numbers=1)
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for mixer in mixers:
+        state = f"{' x '.join(map(str, mixer['state_shape']))} {mixer['state_dtype']}"
+        alike.setdefault((mixer["op"], state, size(mixer["state_bytes"])), []).append(mixer["module"])
+    for (op, state, each), modules in alike.items():
+        rows.add_row(str(len(modules)), op, plain(modules[0]), state, each)
+    stdout.print()
+    stdout.print(rows)
 
 
 def _diff(planned: "Planned", layer: int) -> list[str]:

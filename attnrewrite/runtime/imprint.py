@@ -33,13 +33,13 @@ def _positions(length: int) -> Tensor:
 
 @torch.no_grad()
 def take_imprint(program: Program, known_ids: int, length: int) -> Tensor:
-    """float32 [attentions, 3, tokens, numbers], for a cache of `length` tokens."""
+    """float32 [attentions and then mixers, 3, tokens, numbers], for a cache of `length` tokens."""
     program = program.copy()
     pin_dtypes(program)
     positions = _positions(length).to(program.device)
     ids = (3 + 7919 * torch.arange(len(positions), device=program.device)) % known_ids
     values: dict[Node, Any] = {program.tokens: ids[None], program.input("positions"): positions}
-    needed = ancestors(program.attentions() + program.calls(ops.append))
+    needed = ancestors(program.attentions() + program.calls(ops.append) + program.mixer_calls())
     imprint = []
     with without_autocast(program.device):
         for node in program.graph.nodes:
@@ -54,6 +54,8 @@ def take_imprint(program: Program, known_ids: int, length: int) -> Tensor:
                 imprint.append(torch.stack([_shortened(operand) for operand in operands]))
             else:
                 values[node] = _compute(program, node, args, kwargs)
+    for node in program.mixer_calls():  # Its result shows all that it is given.
+        imprint.append(_shortened(values[node].flatten(2)[:, None]).expand(3, -1, -1))
     return torch.stack(imprint).nan_to_num()
 
 

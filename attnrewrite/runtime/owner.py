@@ -99,7 +99,10 @@ class Owner:
         if (saved.shape, saved.dtype) != (own.shape, own.dtype):
             return "it has other layers"
         if found := first_difference(saved, own, length, max(precision, self.precision())):
-            layer = ops.spec_of(self.planned.program.attentions()[found[0]]).layer
+            attentions = self.planned.program.attentions()
+            if found[0] >= len(attentions):
+                return f"{self.planned.program.mixers[found[0] - len(attentions)].module} computes something else"
+            layer = ops.spec_of(attentions[found[0]]).layer
             return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
         return None
 

@@ -111,6 +111,8 @@ def refuse_the_unportable(program: Program) -> None:
                 f"{module_of(node) or node.target} runs as Python code, which an export cannot hold. "
                 "If it is quantised, load the model in full precision; otherwise add a rule that explains it."
             )
+        if node.target in ops.MIXERS:
+            raise UnsupportedModel(f"an export has no place for the state of {describe(node)}, as hybrids need.")
         if getattr(node.target, "namespace", "aten") not in ("aten", ops.NAMESPACE):
             raise UnsupportedModel(f"{describe(node)} is not a standard op. Add a rule that replaces it.")
     refuse_the_unlisted(program, _table(), "portable")

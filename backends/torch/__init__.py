@@ -11,7 +11,7 @@ from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.linear import choose_linear
-from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, has_native_decode
+from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, NativeConvolution, NativeScan, has_native_decode
 from attnrewrite.backends.torch.rows import Append
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
@@ -38,7 +38,6 @@ def _is_native(lowering: Lowering) -> bool:
 
 _TABLE: Table = {
     **COMMON,
-    **mixer_table(),
     ops.attention: Lowers(
         _attention,
         "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "
@@ -53,7 +52,9 @@ class TorchBackend(Backend):
     name = "torch"
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        lowering = Lowering(program, fuse).apply(_TABLE, self.name)
+        lowering = Lowering(program, fuse)
+        mixers = mixer_table(NativeConvolution, NativeScan) if _is_native(lowering) else mixer_table()
+        lowering.apply({**_TABLE, **mixers}, self.name)
         if program.device.type == "cpu":
             _tune_linears(lowering.program, fuse)
         return lowering.finish()

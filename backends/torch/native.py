@@ -1,4 +1,4 @@
-"""Under `fuse` on a CPU, C++ appends, decodes and attends for short prompts. Inductor's toolchain builds it."""
+"""Under `fuse` on a CPU, C++ appends, decodes, mixes and reads short prompts. Inductor's toolchain builds it."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,7 +10,10 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.key_sets import recent_keys, sink_keys
+from attnrewrite.backends.mixers.convolution import Convolution
+from attnrewrite.backends.mixers.scans import Scan
 from attnrewrite.backends.pages import PAGE, Table
+from attnrewrite.backends.seating import Seating
 from attnrewrite.backends.torch.attention import Attention, Inputs
 from attnrewrite.backends.torch.printer import CppPrinter
 from attnrewrite.backends.torch.rows import Append, Rows, rows_of
@@ -33,6 +36,9 @@ _PREFILL_PARAMETERS = (*["const float*"] * 3, "const int64_t*", "float*", *["int
 _MOST_PREFILL_BYTES = 2**20
 """Of one head's keys and values in a row. The C++ prefill reads them for every few queries, from a cache."""
 _WIDEST_PREFILL = 256
+_CONVOLVED_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
+_CONVOLUTION_PARAMETERS = ("const Value*", "const Value*", "Value*", "Value*", "const int64_t*", *["int64_t"] * 5)
+_SCAN_PARAMETERS = (*["const float*"] * 6, "float*", "float*", "const int64_t*", *["int64_t"] * 9)
 _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
@@ -49,6 +55,28 @@ def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Cal
     source = f"{definitions}\n{_read(name)}"
     with TRACING:  # Inductor's caches and settings belong to the process.
         return build_cpp(parameters, source)
+
+
+class NativeConvolution(Convolution):
+    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+        x, weight, dilation = operands
+        if count > 1 or x.dtype not in _CONVOLVED_TYPES or weight.dtype != x.dtype:
+            return super().run_alike(rows, count, state, out, *operands)
+        kernel = _build("convolution.cpp", _CONVOLUTION_PARAMETERS, f"using Value = {_CONVOLVED_TYPES[x.dtype]};")
+        sizes = len(rows.seats), *weight.shape, dilation
+        kernel(x.contiguous(), weight.contiguous(), state, out, rows.on_device, *sizes, torch.get_num_threads())
+
+
+class NativeScan(Scan):
+    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+        if count > 1:
+            return super().run_alike(rows, count, state, out, *operands)
+        _, k, _, log_decay, beta, rates = operands
+        tensors = [out if x is None else x.contiguous() for x in operands]  # One that is absent is not read.
+        sizes = len(rows.seats), k.shape[2], *state.shape[1:], log_decay.shape[3]
+        flags = int(beta is not None), int(rates is not None)
+        kernel = _build("scan.cpp", _SCAN_PARAMETERS)
+        kernel(*tensors, state, out, rows.on_device, *sizes, *flags, torch.get_num_threads())
 
 
 class NativeAppend(Append):
