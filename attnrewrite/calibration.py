@@ -12,6 +12,7 @@ from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.files import PathLike, check_writable
 from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS, check_count
 from attnrewrite.passes import Pass
+from attnrewrite.passes.latent import EXPANDED
 from attnrewrite.passes.observe import Observe, save_calibration
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.patterns import Rule
@@ -43,7 +44,12 @@ def calibrate(
     samples = check_count("samples", samples, MOST_SAMPLES)
     check_writable(out, kind=CALIBRATION_FILE)
     ids = token_ids(text, model, tokenizer, max(length * samples, 2))
-    measure(*prepare(model, replace(Plan.load(plan), fp8=None), rules, passes), ids, length, out, progress)
+    measure(*prepare(model, plan_to_measure(Plan.load(plan)), rules, passes), ids, length, out, progress)
+
+
+def plan_to_measure(plan: Plan) -> Plan:
+    """In full precision, and with the heads that FP8 will round."""
+    return replace(plan, fp8=None, latent=EXPANDED)
 
 
 def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:

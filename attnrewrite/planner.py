@@ -101,6 +101,7 @@ def plan_model(
     if program.limit.tokens < horizon < FULL and program.limit.movable:
         program = _at_horizon(planned, replace(request, length=horizon, fixed=True))
     planned.stages = {FIRST_STAGE: program, **dict(run_passes(program, planned.passes))}
+    planned.notes += planned.program.notes[len(program.notes) :]
     if planned.most_positions <= planned.program.limit.tokens < FULL:
         planned.program.limit = Limit()
     return planned

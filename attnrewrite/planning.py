@@ -14,6 +14,7 @@ from attnrewrite.passes.base import SECTIONS, Section
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.fp8 import Fp8
 from attnrewrite.passes.gqa import Gqa
+from attnrewrite.passes.latent import Latent
 from attnrewrite.passes.parallel import Parallel
 from attnrewrite.passes.window import Window
 from attnrewrite.plan import keys
@@ -34,6 +35,7 @@ class Plan:
     buckets: Buckets = Buckets()
     fp8: Fp8 | None = None
     parallel: Parallel = Parallel()
+    latent: Latent = Latent()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))

@@ -30,6 +30,7 @@ class Phase(IntEnum):
     """From here on, a layer may be several attention ops that each have some of its heads."""
     SCORE = auto()
     PRECISION = auto()
+    LATENT = auto()
     CACHE = auto()
     LOGITS = auto()
     OBSERVE = auto()
@@ -49,6 +50,8 @@ class Planning:
     notes: list[str] = field(default_factory=list)
     passes: list["Pass"] = field(default_factory=list)
     """Those chosen so far, in order."""
+    needs_heads: list[str] = field(default_factory=list)
+    """What in the plan needs a cache of each head's own keys and values, in words."""
 
     def warn(self, message: str) -> None:
         self.notes.append(message)

@@ -68,7 +68,7 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
         for node in program.attentions():
             spec, attention = ops.spec_of(node), Operands(node)
             layout = StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec()
-            new = {"k": attention.k, "v": attention.v}
+            new = {"latent": attention.k} if spec.latent_size else {"k": attention.k, "v": attention.v}
             for name in ("k_scale", "v_scale"):
                 if (scale := getattr(attention, name)) is not None and varies(scale) is Varies.WITH_TOKENS:
                     new[name] = scale
@@ -82,8 +82,9 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
                     ops.append, [*stores.values()], [*new.values()], start, count, layout.dumps()
                 )
                 parts = tuple((name, shape_of(x)[-1], dtype_of(x)) for name, x in new.items())
-                program.stores += (Store(spec.layer, layout, spec.kv_heads, parts),)
-            for name, given in (stored[key] | {"start": start, "count": count}).items():
+                program.stores += (Store(spec.layer, layout, shape_of(attention.k)[1], parts),)
+            operands = dict.fromkeys("kv", stored[key]["latent"]) if spec.latent_size else stored[key]
+            for name, given in (operands | {"start": start, "count": count}).items():
                 setattr(attention, name, given)
         for node in program.mixer_calls():
             mixer, operands = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)

@@ -38,6 +38,7 @@ class Fp8(Section, section="fp8", phase=Phase.PRECISION):
         self._check("quant_config", keys.path)
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
+        planning.needs_heads.append("[fp8]")
         model, layers = planning.model, planning.layers
         wishes = precision.Wishes(self.kv, self.attention, self.scales)
         if self.quant_config is None:

@@ -21,6 +21,8 @@ class Gqa(Section, section="gqa", phase=Phase.HEADS):
         self._check("mode", keys.choice, ("grouped", "expand"))
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
+        if self.mode == "expand":
+            planning.needs_heads.append('gqa.mode = "expand"')
         return [ShareHeads(expand=self.mode == "expand")]
 
 

@@ -47,6 +47,7 @@ class Parallel(Section, section="parallel", phase=Phase.RANKS):
         if mixers := planning.found.mixer_calls():
             raise PlanError(f"the state of {describe(mixers[0])} cannot be split among ranks. Remove parallel.tensor.")
         planning.notes.append(f"KV heads and cache sizes are those of one rank in {self.tensor}.")
+        planning.needs_heads.append("[parallel]")
         return [Shard(self.tensor, planning.rank)]
 
 

@@ -60,6 +60,8 @@ class Window(Section, section="window", phase=Phase.WINDOW):
         sizes = {span for layer in spans for span in layer}
         if sizes == {FULL}:
             return []
+        if any(len(set(layer)) > 1 for layer in spans):
+            planning.needs_heads.append("the spans for each head")
         reason = self._why_absolute(planning, sizes, sinks)
         if reason and self.positions == "cache":
             raise PlanError(

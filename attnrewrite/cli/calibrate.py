@@ -1,6 +1,5 @@
 """`attnrewrite calibrate`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -45,11 +44,11 @@ def calibrate(
         raise InputError("say where to write the scales: --out FILE")
     check_writable(out, unlike=text, kind=CALIBRATION_FILE)
 
-    from attnrewrite.calibration import measure
+    from attnrewrite.calibration import measure, plan_to_measure
     from attnrewrite.corpus import token_ids
 
     tokenizer = source.load_tokenizer()
-    planned, backend = source.prepare(replace(plan, fp8=None))
+    planned, backend = source.prepare(plan_to_measure(plan))
     ids = token_ids(content, planned.model, tokenizer, max(length * samples, 2))
     with progress() as update:
         measure(planned, backend, ids, length, out, update)

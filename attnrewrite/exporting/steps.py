@@ -23,6 +23,7 @@ from attnrewrite.hf.text import message
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.passes.latent import EXPANDED, Latent
 from attnrewrite.planning import Plan
 from attnrewrite.tracing_lock import TRACING
 
@@ -30,6 +31,7 @@ from attnrewrite.tracing_lock import TRACING
 def plan_to_export(plan: Plan, max_length: int | None) -> Plan:
     if plan.parallel.tensor > 1:
         raise PlanError("an export runs in one process, so it cannot hold parallel.tensor. Remove it from the plan.")
+    plan = replace(plan, latent=EXPANDED)
     return plan if max_length is None else replace(plan, buckets=replace(plan.buckets, max_length=max_length))
 
 
@@ -79,7 +81,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
             format=target.name,
             opset=target.opset,
             model=fast.report.model,
-            plan=fast.plan.to_dict(),
+            plan=replace(fast.plan, latent=Latent()).to_dict(),  # Every export is expanded, so none need say so.
             eos_token_ids=ending.tokens,
             interface=interface,
             files=destination.digests(staged),

@@ -47,8 +47,9 @@ def _define(definition: Callable[..., Any], shape: Callable[..., Any] | None = N
     return op
 
 
-def _attention_shape(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
-    return q.new_empty(*q.shape[:3], v.shape[3])
+def _attention_shape(q: Tensor, k: Tensor, v: Tensor, spec: str, *_: Any, **__: Any) -> Tensor:
+    layer = AttentionSpec.loads(spec)
+    return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size else v.shape[3])
 
 
 def _nothing(*_: Any, **__: Any) -> None:

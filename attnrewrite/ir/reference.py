@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite import ranks
+from attnrewrite.ir import latent
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
@@ -39,12 +40,15 @@ def attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     clipped: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
 ) -> Tensor:
     """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
 
     Without `start` and `count` there is one row, and `k` and `v` are simply its keys and values. `sink_query` scores
     the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. The scales turn FP8
-    stores back into real values, and broadcast against [B, heads, slots, 1].
+    stores back into real values, and broadcast against [B, heads, slots, 1]. With the two weights, `k` and `v` are one
+    store of latents, which `ir/latent.py` describes.
     """
     layer = AttentionSpec.loads(spec)
     out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
@@ -52,6 +56,8 @@ def attention(
         q = through_fp8(q, q_scale, clipped)
         sink_query = None if sink_query is None else through_fp8(sink_query, q_scale)
     q = at_least_float(q)
+    if key_weight is not None and value_weight is not None:
+        k, v = latent.expand(k.to(q.dtype), key_weight.to(q.dtype), value_weight.to(q.dtype), layer)
     keys, values = (
         x.to(q.dtype) if scale is None else x.to(q.dtype) * scale for x, scale in ((k, k_scale), (v, v_scale))
     )

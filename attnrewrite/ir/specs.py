@@ -1,7 +1,7 @@
 """What each op computes, as frozen values that travel inside the graph as JSON."""
 
 import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
@@ -85,10 +85,36 @@ class AttentionSpec(Spec):
     """Of `q_scale`, `k_scale` and `v_scale`, those that are static and equal for all heads."""
     probability_scale: float | None = None
     """A static scale for the probabilities, for kernels that cannot choose one for each query."""
+    latent_size: int = 0
+    """Where the op takes a latent in place of keys and values: the channels of it that the weights project."""
+    shared_keys: tuple[int, ...] = ()
+    """With a latent: where a key's channels that all heads share begin and end. They are its first or its last."""
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def shared_size(self) -> int:
+        return self.shared_keys[1] - self.shared_keys[0]
+
+    @cached_property
+    def shared_channels(self) -> slice:
+        return slice(*self.shared_keys)
+
+    @cached_property
+    def own_channels(self) -> slice:
+        """Those of a key that are projections of the latent."""
+        first, stop = self.shared_keys
+        return slice(0, first) if first else slice(stop, self.key_size)
+
+    @cached_property
+    def absorbed(self) -> "AttentionSpec":
+        """Plain attention of absorbed queries, with the latent as the one KV head."""
+        size = self.latent_size
+        return replace(
+            self, kv_heads=1, key_size=size + self.shared_size, value_size=size, latent_size=0, shared_keys=()
+        )
 
     @property
     def model_heads(self) -> tuple[int, ...]:

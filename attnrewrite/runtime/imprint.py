@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.devices import without_autocast
-from attnrewrite.ir import ops, reference
+from attnrewrite.ir import latent, ops, reference
 from attnrewrite.ir.nodes import Operands, ancestors
 from attnrewrite.ir.program import Program
 
@@ -75,6 +75,8 @@ def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[
     """The attention's result, and its scaled queries, keys and values."""
     spec = replace(ops.spec_of(node), fp8_scores=False, fp8_values=False)
     q, k, v = operands
+    if spec.latent_size:  # So the imprint is the same whichever form the cache has.
+        k, v = latent.expand(k, given["key_weight"], given["value_weight"], spec)
     k, v = k * given.get("k_scale", 1), v * given.get("v_scale", 1)
     extras = {name: given.get(name) for name in ("sink_query", "sink_logits")}
     return reference.attention(q, k, v, spec.dumps(), **extras), [q.float() * spec.scale, k, v]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.runtime.cache import Cache
+from attnrewrite.runtime.expanded import Expanded
 from attnrewrite.runtime.insets import Inset
 from attnrewrite.runtime.layout import Layout
 from attnrewrite.runtime.owner import Owner
@@ -30,8 +32,8 @@ _MOST_COLUMNS = 2**62
 _COARSEST = torch.finfo(torch.bfloat16).eps
 
 
-def _names(layout: Layout) -> list[list[str]]:
-    return [[f"{index}.{name}" for name, _, _ in store.parts] for index, store in enumerate(layout.stores)]
+def _names(stores: Sequence[Store]) -> list[list[str]]:
+    return [[f"{index}.{name}" for name, _, _ in store.parts] for index, store in enumerate(stores)]
 
 
 def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:
@@ -55,7 +57,7 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
     capacities = [min(held.seats.capacity, longest) for held in state.stores]
     tensors: dict[str, Tensor] = {}
     empty_rows = (torch.tensor(state.lengths, device="cpu") == 0).nonzero()[:, 0]
-    for names, store, held in zip(_names(layout), layout.stores, state.stores, strict=True):
+    for names, store, held in zip(_names(layout.stores), layout.stores, state.stores, strict=True):
         tight = held.moved(_tight(held.seats.capacity, state.lengths), store.spec, state.lengths)
         tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}
     for index, own in enumerate(state.mixers):
@@ -156,13 +158,21 @@ def _read_state(
         _check_attention(path, owner.other_attention(attention["layers"]))
     layout.check_fits(longest)
     capacities = counts["capacities"] if version > 2 else [None] * len(layout.stores)
-    stores = tuple(
+    expanded = {
+        index: Expanded.of(owner.planned.program, store)
+        for index, store in enumerate(layout.stores)
+        if store.parts[0][0] == "latent" and f"{index}.k" in tensors
+    }
+    saved = [expanded[index].store if index in expanded else store for index, store in enumerate(layout.stores)]
+    stores = [
         _read_store(path, store, [tensors.get(name) for name in names], state, capacity)
-        for store, names, capacity in zip(layout.stores, _names(layout), capacities, strict=True)
-    )
+        for store, names, capacity in zip(saved, _names(saved), capacities, strict=True)
+    ]
     if attention is not None:
         _check_attention(path, owner.other_imprint(tensors[_IMPRINT], longest, min(_COARSEST, attention["precision"])))
-    return replace(state, stores=stores, mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
+    for index, heads in expanded.items():
+        stores[index] = _as_latents(path, stores[index], heads, owner.precision())
+    return replace(state, stores=tuple(stores), mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
 
 
 def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, rows: int) -> tuple[Tensor, ...]:
@@ -170,6 +180,16 @@ def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, row
     if {name: (x.shape, x.dtype) for name, x in tensors.items() if name.startswith("state.")} != expected:
         raise InputError(f"the cache {path} does not have the shapes of this model's states")
     return tuple(tensors[name] for name in expected)
+
+
+def _as_latents(path: PathLike, saved: Held, heads: Expanded, precision: float) -> Held:
+    k, v = saved.tensors
+    if (latents := heads.latents(k, v, precision)) is None:
+        raise InputError(
+            f"the cache {path} holds expanded heads that this model's weights do not make from any latent. "
+            'Open it with latent.mode = "expand", or feed the tokens again.'
+        )
+    return Held((latents,), saved.seats)
 
 
 def _check_attention(path: PathLike, difference: str | None) -> None:
@@ -216,7 +236,9 @@ def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state:
     """Before version 3 there is no `capacity`, and each row has as many slots as the longest."""
     saved = tuple(tensor for tensor in found if tensor is not None and tensor.shape[1:2] == (store.heads,))
     if len(saved) < len(found):
-        raise InputError(f"the cache {path} was saved under another plan, with another gqa.mode. Use that plan.")
+        raise InputError(
+            f"the cache {path} was saved under another plan, with another gqa.mode or latent.mode. Use that plan."
+        )
     if capacity is None:
         slots = saved[0].shape[2] if saved[0].dim() == 4 else -1
         seats = Seats(slots, (slots,) * len(state.lengths), is_regular=True)

@@ -19,6 +19,7 @@ from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
 from attnrewrite.passes.buckets import Buckets
+from attnrewrite.passes.latent import EXPANDED
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.passes.window import SlideWindow, Window
 from attnrewrite.patterns import Rule
@@ -173,7 +174,7 @@ class _Trial:
     def __init__(
         self, model: nn.Module, base: Plan, rules: Sequence[Rule], passes: Sequence[Pass], length: int
     ) -> None:
-        planned = plan_model(model, Plan(), all_rules(rules), passes=passes)
+        planned = plan_model(model, Plan(latent=EXPANDED), all_rules(rules), passes=passes)
         self.passes = planned.passes
         SelfCheck(planned).run()
         self.found, self.layers, self.length = planned.found, planned.layers, length

@@ -29,6 +29,8 @@ class HpuBackend(Backend):
     def describe(self, attention: Node) -> str:
         if reasons := why_not_sdpa(attention):
             return f"matmul and softmax for {' and '.join(reasons)}"
+        if ops.spec_of(attention).latent_size:
+            return "FusedSDPA for long chunks, else matmul and softmax on the latent"
         return "fp8_fused_sdpa" if ops.spec_of(attention).fp8_scores else "FusedSDPA"
 
     def padded_width(self, width: int, chunk: int) -> int:

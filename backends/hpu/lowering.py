@@ -11,6 +11,7 @@ from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.attention import Sdpa, SdpaFp8
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.experts import routed_linear
+from attnrewrite.backends.hpu.latent import LatentAttention
 from attnrewrite.backends.hpu.masks import Masks
 from attnrewrite.backends.hpu.matmul import ByMatmul, Observer
 from attnrewrite.backends.hpu.obstacles import why_not_sdpa
@@ -27,6 +28,7 @@ from attnrewrite.ir.specs import StoreSpec
 
 _VARIANT = "sink_query sink_logits mask score sinks spans cache_positions head_ids"
 _FP8 = "q_scale k_scale v_scale clipped fp8_scores fp8_values shared_scales probability_scale"
+_LATENT = "key_weight value_weight latent_size shared_keys"
 
 
 def lower_ops(program: Program, bridge: Bridge) -> Executable:
@@ -49,7 +51,7 @@ class _Lowerer:
     def table(self) -> Table:
         return {
             **COMMON,
-            ops.attention: Lowers(self._attention, f"start count {_VARIANT} {_FP8}"),
+            ops.attention: Lowers(self._attention, f"start count {_VARIANT} {_FP8} {_LATENT}"),
             ops.observe: Lowers(self._observe, _VARIANT),
             ops.append: Lowers(self._append),
             ops.angles: Lowers(_angles),
@@ -71,6 +73,8 @@ class _Lowerer:
             function = SdpaFp8(spec, self.bridge, self.masks(spec), lowering.program.device, **scales)
         else:
             function = Sdpa(spec, self.bridge, self.masks(spec))
+        if spec.latent_size:
+            function = LatentAttention(function)
         lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
 
     def _observe(self, lowering: Lowering, node: Node) -> None:

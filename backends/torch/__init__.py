@@ -10,6 +10,7 @@ from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
+from attnrewrite.backends.torch.latent import LatentAttention
 from attnrewrite.backends.torch.linear import choose_linear
 from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, NativeConvolution, NativeScan, has_native_decode
 from attnrewrite.backends.torch.rows import Append
@@ -23,7 +24,8 @@ def _attention(lowering: Lowering, node: Node) -> None:
     spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
     kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
-    attention = kind(spec, lowering.store_specs[given.k], device)
+    store = lowering.store_specs[given.k]
+    attention = LatentAttention(kind, spec, store, device) if spec.latent_size else kind(spec, store, device)
     lowering.call(node, attention, given.q, given.k, given.v, lowering.step, **extras)
 
 
@@ -41,7 +43,8 @@ _TABLE: Table = {
     ops.attention: Lowers(
         _attention,
         "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "
-        "head_ids fp8_scores fp8_values shared_scales probability_scale",
+        "head_ids fp8_scores fp8_values shared_scales probability_scale "
+        "key_weight value_weight latent_size shared_keys",
     ),
     ops.append: Lowers(_append),
     ops.routed_linear: Lowers(lambda lowering, node: lowering.call(node, routed_linear, *node.args)),

@@ -33,6 +33,8 @@ class Inputs(NamedTuple):
     stores: list[Tensor | None]
     """The keys, the values and their scales."""
     sink_logits: Tensor | None
+    weights: tuple[Tensor, ...] = ()
+    """Those that expand a latent."""
 
 
 class Attention:
@@ -52,12 +54,15 @@ class Attention:
         """Then a query may see no key, and a score need not be finite."""
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Tensor | None) -> Tensor:
-        given, groups = self._inputs(q, k, v, **extras), rows_of(step, self.store)
-        if len(groups) == 1 and groups[0].size == 1 and groups[0].count <= self.block:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Tensor | None
+    ) -> Tensor:
+        """With `groups`, the result is written for those rows only."""
+        given, groups = self._inputs(q, k, v, **extras), groups or rows_of(step, self.store)
+        if groups[0].count == q.shape[2] <= self.block:
             return self._block(given, groups[0], groups[0].start, step).to(q.dtype)
         out = q.new_empty(1, q.shape[2], self.spec.heads, self.spec.value_size).transpose(1, 2)
-        self._fill(out, given, groups, step)
+        self.fill(out, given, groups, step)
         return out
 
     def _inputs(
@@ -77,7 +82,7 @@ class Attention:
             queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
         return Inputs(queries, [k, v, k_scale, v_scale], sink_logits)
 
-    def _fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
+    def fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
         """Write what these rows attend to into their part of the packed output."""
         for rows in groups:
             into, *queries = map(rows.unpacked, [out, *given.queries])
@@ -88,9 +93,9 @@ class Attention:
 
     def _block(self, given: Inputs, rows: Rows, first: int, step: Step) -> Tensor:
         """Queries [rows, heads, count, size] that start at token `first`."""
-        queries, stores = given.queries, given.stores
+        queries, stores, _, weights = given
         stop, capacity = first + queries[0].shape[2], rows.table.capacity
-        copies = not self.flash or bool(self.bias) or any(x is not None for x in stores[2:])
+        copies = not self.flash or bool(self.bias or weights) or any(x is not None for x in stores[2:])
         key = (self.geometry, first, stop, capacity, rows.stored, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
@@ -101,12 +106,12 @@ class Attention:
         return self._over_tiles(given, rows, first, tiles, step)
 
     def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
-        queries, stores, sink_logits = given
+        queries, sink_logits = given.queries, given.sink_logits
         stop = first + queries[0].shape[2]
         wide = torch.promote_types(queries[0].dtype, torch.float32)
         out, total = None, None
         for tile in tiles:
-            parts = [x if x is None else rows.read(x, tile, step) for x in stores]
+            parts = self._read(given, rows, tile, step)
             bias = self._bias(first, stop, tile, step, wide)
             part, weight = self._tile(queries[tile.sink], first, tile, bias, *parts)
             if out is None or total is None:
@@ -119,6 +124,9 @@ class Attention:
         if self.is_unfamiliar:
             out = out.masked_fill((total < _HIDDEN / 2).unsqueeze(-1), 0)
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
+
+    def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
+        return [x if x is None else rows.read(x, tile, step) for x in given.stores]
 
     def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:
         """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""

@@ -120,12 +120,15 @@ class NativeAttention(Attention):
         self.kernel: Callable[..., None] | None = None
         self.prefill = _Prefill(spec) if self.flash and not self.bias and spec.key_size <= _WIDEST_PREFILL else None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: Step, **extras: Any) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Any
+    ) -> Tensor:
         if 1 not in step.counts:
-            return super().__call__(q, k, v, step, **extras)
+            return super().__call__(q, k, v, step, groups, **extras)
         out = self._decode(q.contiguous(), k, v, step, extras)
         if step.width > 1:
-            self._fill(out, self._inputs(q, k, v, **extras), rows_of(step, self.store, least=2), step)
+            wider = [rows for rows in groups if rows.count > 1] if groups else rows_of(step, self.store, least=2)
+            self.fill(out, self._inputs(q, k, v, **extras), wider, step)
         return out if q.dtype == torch.float32 else out.to(q.dtype)
 
     def _decode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, extras: dict[str, Any]) -> Tensor:
