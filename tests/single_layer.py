@@ -1,5 +1,7 @@
 """One attention with no model around it: q, k and v come in side by side, as the graph's embeddings."""
 
+from dataclasses import replace
+
 import torch
 from torch import fx
 
@@ -26,8 +28,26 @@ def make_spec(
     return AttentionSpec(0, heads, kv_heads, size, value_size or size, size**-0.5, **defaults | fields)
 
 
+def with_latent(spec, size, shared):
+    """A key's last `shared` channels are then the same for all heads."""
+    return replace(spec, latent_size=size, shared_keys=(spec.key_size - shared, spec.key_size))
+
+
+def latent_weights(spec, dtype):
+    """The key weight and the value weight, as views of one tensor."""
+    sizes, generator = [spec.shared_keys[0], spec.value_size], torch.Generator().manual_seed(1)
+    both = torch.randn(spec.kv_heads, sum(sizes), spec.latent_size, generator=generator) * spec.latent_size**-0.5
+    return both.to(dtype).split(sizes, 1)
+
+
 def widths(spec):
+    if spec.latent_size:
+        return [spec.heads * spec.key_size, spec.absorbed.key_size]
     return [spec.heads * spec.key_size, spec.kv_heads * spec.key_size, spec.kv_heads * spec.value_size]
+
+
+def head_counts(spec):
+    return (spec.heads, 1) if spec.latent_size else (spec.heads, spec.kv_heads, spec.kv_heads)
 
 
 def single_layer(
@@ -44,7 +64,7 @@ def single_layer(
     positions = edit.add_input("positions", [TOKENS], torch.int64, Varies.WITH_POSITION)
 
     first, heads = 0, []
-    for width, count in zip(widths(spec), (spec.heads, spec.kv_heads, spec.kv_heads), strict=True):
+    for width, count in zip(widths(spec), head_counts(spec), strict=True):
         part = edit.emit(aten.slice.Tensor, tokens, 2, first, first := first + width)
         heads.append(edit.permute(edit.reshape(part, [1, TOKENS, count, width // count]), [0, 2, 1, 3]))
     extras = {} if sink_logits is None else {"sink_logits": edit.constant("sinks", sink_logits)}
@@ -52,7 +72,12 @@ def single_layer(
         angles = edit.emit(ops.angles, positions, edit.constant("frequencies", torch.ones(spec.key_size).double()))
         cos, sin = (edit.cast(edit.emit(wave, angles), dtype) for wave in (aten.cos.default, aten.sin.default))
         extras |= {"sink_query": edit.emit(ops.rope, heads[0], sin, cos, rope)} if spec.cache_positions else {}
-        heads[:2] = (edit.emit(ops.rope, x, cos, sin, rope) for x in heads[:2])
+        rotated = 1 if spec.latent_size else 2
+        heads[:rotated] = (edit.emit(ops.rope, x, cos, sin, rope) for x in heads[:rotated])
+    if spec.latent_size:
+        heads.append(heads[1])
+        for name, weight in zip(("key_weight", "value_weight"), latent_weights(spec, dtype), strict=True):
+            extras[name] = edit.constant(name, weight)
     out = edit.emit(ops.attention, *heads, spec.dumps(), **extras)
     output.args = (edit.reshape(edit.permute(out, [0, 2, 1, 3]), [1, TOKENS, spec.heads * spec.value_size]),)
     planned = apply_passes(program, [InsertCache(), SelectLogits(), *([Quantize((fp8,))] if fp8 else [])])
@@ -70,7 +95,12 @@ def feed(runner, qkv, sizes, cache=None):
 
 def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None):
     """The same in float64, from the definition, with absolute positions. The two functions are as FlexAttention's."""
-    counts, own = (spec.heads, spec.kv_heads, spec.kv_heads), spec.familiar
+    if spec.latent_size:
+        q, latents, shared = qkv.double().split([widths(spec)[0], spec.latent_size, spec.shared_size], -1)
+        k, v = (torch.einsum("btl,hcl->bthc", latents, x.double()) for x in latent_weights(spec, qkv.dtype))
+        k = torch.cat([k, shared[:, :, None].expand(-1, -1, spec.kv_heads, -1)], -1)
+        qkv, spec = torch.cat([q, k.flatten(2), v.flatten(2)], -1), replace(spec, latent_size=0, shared_keys=())
+    counts, own = head_counts(spec), spec.familiar
     parts = zip(qkv.double().split(widths(spec), -1), counts, strict=True)
     q, k, v = (x.unflatten(-1, (n, -1)).transpose(1, 2).repeat_interleave(spec.heads // n, 1) for x, n in parts)
     h, t, j = torch.arange(spec.heads)[:, None, None], torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])

@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -51,9 +52,8 @@ inline float largest(Vec x) { return at::vec::vec_reduce_all<float>([](Vec a, Ve
 struct Partial {
   float peak = HIDDEN, mass = 0, out[VALUE] = {};
 
-  // `value(j)` gives the floats of value j.
-  template <typename Values>
-  void add(float* scores, int64_t count, Values value, const float* value_scales) {
+  // Turns scores into weights, and returns what `out` must be multiplied by before their values are added.
+  float weigh(float* scores, int64_t count) {
     std::fill(scores + count, scores + padded(count), -INFINITY);
     Vec top(peak), total(0.0f);
     for (int64_t j = 0; j < count; j += LANES) top = at::vec::maximum(top, Vec::loadu(scores + j));
@@ -65,6 +65,13 @@ struct Partial {
     }
     peak = new_peak;
     mass = mass * decay + sum(total);
+    return decay;
+  }
+
+  // `value(j)` gives the floats of value j.
+  template <typename Values>
+  void add(float* scores, int64_t count, Values value, const float* value_scales) {
+    const float decay = weigh(scores, count);
     if (VALUES_SCALED)
       for (int64_t j = 0; j < count; j++) scores[j] *= value_scales[j];
 
@@ -90,6 +97,51 @@ inline float dot(const float* a, const float* b) {
   for (int64_t i = 0; i < KEY / LANES; i++)
     sums[i % 2] = at::vec::fmadd(Vec::loadu(a + i * LANES), Vec::loadu(b + i * LANES), sums[i % 2]);
   return sum(sums[0] + sums[1]);
+}
+
+// A latent is its own value, and every head reads it. So arithmetic sets the pace, and TOGETHER heads share each load.
+constexpr int64_t TOGETHER = std::gcd(GROUP, 4);
+
+void score_latents(const float (*queries)[KEY], const float* const* latents, int64_t count, float (*scores)[TILE]) {
+  for (int64_t first = 0; first < GROUP; first += TOGETHER)
+    for (int64_t j = 0; j < count; j += 2) {
+      const int64_t next = std::min(j + 1, count - 1);
+      Vec sums[2 * TOGETHER];
+#pragma GCC unroll 8
+      for (int64_t g = 0; g < 2 * TOGETHER; g++) sums[g] = Vec(0.0f);
+      for (int64_t i = 0; i < KEY; i += LANES) {
+        const Vec one = Vec::loadu(latents[j] + i), other = Vec::loadu(latents[next] + i);
+#pragma GCC unroll 4
+        for (int64_t g = 0; g < TOGETHER; g++) {
+          const Vec query = Vec::loadu(queries[first + g] + i);
+          sums[2 * g] = at::vec::fmadd(query, one, sums[2 * g]);
+          sums[2 * g + 1] = at::vec::fmadd(query, other, sums[2 * g + 1]);
+        }
+      }
+#pragma GCC unroll 8
+      for (int64_t g = 0; g < 2 * TOGETHER; g++) scores[first + g / 2][g % 2 ? next : j] = sum(sums[g]);
+    }
+}
+
+void add_latents(Partial* heads, float (*scores)[TILE], const float* const* latents, int64_t count) {
+  float decays[GROUP];
+  for (int64_t g = 0; g < GROUP; g++) decays[g] = heads[g].weigh(scores[g], count);
+  constexpr int64_t AT_ONCE = std::gcd(VALUE / LANES, 2), SUMS = TOGETHER * AT_ONCE;
+  for (int64_t channel = 0; channel < VALUE; channel += AT_ONCE * LANES)
+    for (int64_t first = 0; first < GROUP; first += TOGETHER) {
+      const auto head = [&](int64_t i) { return first + i / AT_ONCE; };
+      const auto place = [&](int64_t i) { return channel + i % AT_ONCE * LANES; };
+      Vec sums[SUMS];
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < SUMS; i++) sums[i] = Vec::loadu(heads[head(i)].out + place(i)) * Vec(decays[head(i)]);
+      for (int64_t j = 0; j < count; j++) {
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < SUMS; i++)
+          sums[i] = at::vec::fmadd(Vec(scores[head(i)][j]), Vec::loadu(latents[j] + place(i)), sums[i]);
+      }
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < SUMS; i++) sums[i].store(heads[head(i)].out + place(i));
+    }
 }
 
 template <typename T>
@@ -172,6 +224,19 @@ extern "C" void kernel(
         token = tile.stop;
         const int64_t count = tile.count;
         if (count == 0) continue;
+        const auto change_and_mask = [&](int64_t g) {
+          for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.token(j));
+          for (int64_t j = 0; j < count && tile.token(j) < heads[g].first_open; j++)
+            if (!heads[g].sees(tile.token(j))) scores[g][j] = -INFINITY;
+        };
+        if constexpr (IS_LATENT) {
+          const float* latents[TILE];
+          for (int64_t j = 0; j < count; j++) latents[j] = as_floats<KEY_SIZE>(k + tile.slot(j) * KEY_SIZE, value_buffer[j]);
+          score_latents(queries, latents, count, scores);
+          for (int64_t g = 0; g < GROUP; g++) change_and_mask(g);
+          add_latents(&partials[task * GROUP], scores, latents, count);
+          continue;
+        }
         for (int64_t j = 0; j < count; j++) {
           const int64_t at = kv_head * slots + tile.slot(j);
           prefetch(v + at * VALUE_SIZE, VALUE_SIZE);
@@ -190,9 +255,7 @@ extern "C" void kernel(
           return as_floats<VALUE_SIZE>(v + (kv_head * slots + tile.slot(j)) * VALUE_SIZE, nullptr);
         };
         for (int64_t g = 0; g < GROUP; g++) {
-          for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.token(j));
-          for (int64_t j = 0; j < count && tile.token(j) < heads[g].first_open; j++)
-            if (!heads[g].sees(tile.token(j))) scores[g][j] = -INFINITY;
+          change_and_mask(g);
           partials[task * GROUP + g].add(scores[g], count, value, value_scales);
         }
       }

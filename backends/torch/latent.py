@@ -15,6 +15,7 @@ from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Tile
 from attnrewrite.devices import to_device
 from attnrewrite.ir import latent
+from attnrewrite.ir.reference import at_least_float
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 
@@ -37,7 +38,8 @@ class LatentAttention:
 
         groups = rows_of(step, self.store)
         out = q.new_empty(1, q.shape[2], spec.heads, spec.value_size).transpose(1, 2)
-        given = Inputs([*queries.values()], [k, k, None, None], extras.get("sink_logits"), (key_weight, value_weight))
+        weights = at_least_float(key_weight), at_least_float(value_weight)  # As the tiles' arithmetic is.
+        given = Inputs([*queries.values()], [k], extras.get("sink_logits"), weights)
         self.expanding.fill(out, given, [rows for rows in groups if expands[rows.first]], step)
         if short := [rows for rows in groups if not expands[rows.first]]:
             tokens = to_device(spread(step.offsets, np.where(expands, 0, step.counts))[1], step.device)
@@ -56,4 +58,5 @@ class _Expanding(Attention):
     def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
         assert given.stores[0] is not None
         key_weight, value_weight = given.weights
-        return [*latent.expand(rows.read(given.stores[0], tile, step), key_weight, value_weight, self.spec), None, None]
+        latents = rows.read(given.stores[0], tile, step).to(key_weight.dtype)
+        return [*latent.expand(latents, key_weight, value_weight, self.spec), None, None]

@@ -167,6 +167,7 @@ class NativeAttention(Attention):
             "int64_t KEY_SIZE": spec.key_size,
             "int64_t VALUE_SIZE": spec.value_size,
             "float SCALE": spec.scale,
+            "bool IS_LATENT": int(k is v),
             "bool SINK_LOGITS": int("sink_logits" in extras),
             "bool KEYS_SCALED": int("k_scale" in extras),
             "bool VALUES_SCALED": int("v_scale" in extras),
