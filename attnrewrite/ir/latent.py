@@ -24,14 +24,9 @@ def expand(latents: Tensor, key_weight: Tensor, value_weight: Tensor, spec: Atte
     return torch.cat([own, shared] if spec.shared_channels.start else [shared, own], -1), values
 
 
-def absorb_apart(q: Tensor, key_weight: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-    """Packed queries as what scores a latent's first channels, and what scores its shared ones."""
-    return _by_head(q[..., spec.own_channels], key_weight), q[..., spec.shared_channels]
-
-
 def absorb(q: Tensor, key_weight: Tensor, spec: AttentionSpec) -> Tensor:
     """Packed queries that give a latent the scores that `q` gives its keys."""
-    return torch.cat(absorb_apart(q, key_weight, spec), -1)
+    return torch.cat([_by_head(q[..., spec.own_channels], key_weight), q[..., spec.shared_channels]], -1)
 
 
 def restore(mixed: Tensor, value_weight: Tensor, spec: AttentionSpec) -> Tensor:

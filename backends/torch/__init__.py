@@ -25,8 +25,10 @@ def _attention(lowering: Lowering, node: Node) -> None:
     kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
     store = lowering.store_specs[given.k]
-    attention = LatentAttention(kind, spec, store, device) if spec.latent_size else kind(spec, store, device)
-    lowering.call(node, attention, given.q, given.k, given.v, lowering.step, **extras)
+    if spec.latent_size:
+        lowering.call(node, LatentAttention(kind, spec, store, device), given.q, given.k, lowering.step, **extras)
+    else:
+        lowering.call(node, kind(spec, store, device), given.q, given.k, given.v, lowering.step, **extras)
 
 
 def _append(lowering: Lowering, node: Node) -> None:
