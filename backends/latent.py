@@ -22,9 +22,9 @@ class RaggedLatent:
 
     def __call__(
         self,
+        step: Step,
         q: Tensor,
         latents: Tensor,
-        step: Step,
         key_weight: Tensor,
         value_weight: Tensor,
         sink_query: Tensor | None = None,

@@ -24,7 +24,7 @@ from attnrewrite.backends.triton.target import Target
 from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once
-from tests.single_layer import make_spec, random_qkv, single_layer
+from tests.single_layer import make_spec, random_qkv, single_layer, with_latent
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 PREFILL_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
@@ -56,6 +56,7 @@ VARIANTS = {
     "static fp8": (make_spec(8, 1, 192, 128), {"fp8": LayerFp8(**STATIC)}),
     "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
     "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
+    "latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {}),
     "dilated": (make_spec(8, 2, 64, mask=((Q - K) % 3).equals(0)), {}),
     "relative bias": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {}),
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
@@ -69,6 +70,13 @@ SIZES = {
         {"dtype": dtype, "rope": "half", "fp8": fp8},
     )
     for size, dtype, fp8 in itertools.product((8, 64, 128, 256), (torch.float32, torch.bfloat16), (None, LayerFp8()))
+} | {
+    f"latent {size} {dtype}": (
+        with_latent(make_spec(16, 16, *head, **STREAMING), size, shared),
+        {"dtype": dtype, "rope": "half"},
+    )
+    for size, shared, head in ((512, 64, (192, 128)), (256, 32, (96, 64)))
+    for dtype in (torch.float32, torch.bfloat16)
 }
 
 
@@ -114,7 +122,7 @@ def launch(spec, options, target, launched):
     options = {"dtype": torch.bfloat16} | options
     runner, by_phase = single_layer(spec, TritonBackend(target), **options), {}
     cache = runner.new_cache(1)
-    for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 97), ("prefill", 256), ("decode", 7)):
+    for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 197), ("prefill", 256), ("decode", 7)):
         launched.clear()
         runner(random_qkv(spec, 1, length, options["dtype"]), None, cache)
         assert by_phase.setdefault(phase, list(launched)) == launched, f"{phase} of {length} tokens compiled again"

@@ -26,7 +26,7 @@ from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model, through_fp8
 from tests.hpu.standin import running
-from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths
+from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
 
 pytestmark = pytest.mark.gpu
 on_each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
@@ -317,3 +317,20 @@ def test_cards_without_fp8(capability, monkeypatch):
     )
     with pytest.raises(attnrewrite.BackendUnavailable, match=r"sm_89.*fp8.kv alone works"):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {"attention": True}})
+
+
+@pytest.mark.parametrize("name", ["torch", "triton", pytest.param("native", marks=needs_cpu)])
+@pytest.mark.parametrize(
+    ("spec", "dtype", "tolerance"),
+    [
+        (with_latent(make_spec(4, 4, 192, 128), 512, 64), torch.float32, 1e-5),
+        (with_latent(make_spec(6, 3, 24, 16, sinks=3, span=70, softcap=1.5), 50, 7), torch.bfloat16, 2e-2),
+    ],
+    ids=["576", "ring"],
+)
+def test_a_latent_absorbed_and_expanded(name, spec, dtype, tolerance, without_inductor, monkeypatch):
+    monkeypatch.setattr("attnrewrite.backends.triton.latent._MOST_EXPANDED_BYTES", 100_000)  # So the heads take turns.
+    qkv, sink_logits = random_qkv(spec, 1, 330, dtype), torch.linspace(-1, 3, spec.heads)
+    got = feed(layer(name, spec, dtype=dtype, sink_logits=sink_logits), qkv, [100, 1, 18, 206, 1, 3, 1])
+    expected = dense(spec, qkv, sink_logits)
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance

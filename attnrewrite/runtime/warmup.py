@@ -50,6 +50,8 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
         state = cache._prepare([end] * batch)
         for width in widths:
             run(end, [width] * batch, state)
+            if runner.bucket(width) == runner.bucket(end):
+                run(width, [width] * batch, state)  # With nothing before it, a chunk expands a latent.
         # The end of a long row among short ones can be a step of a single token.
         run(end, [1] + [0] * (batch - 1), state)
         if backend.compiles_store_shapes:

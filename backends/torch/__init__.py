@@ -26,7 +26,7 @@ def _attention(lowering: Lowering, node: Node) -> None:
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
     store = lowering.store_specs[given.k]
     if spec.latent_size:
-        lowering.call(node, LatentAttention(kind, spec, store, device), given.q, given.k, lowering.step, **extras)
+        lowering.call(node, LatentAttention(kind, spec, store, device), lowering.step, given.q, given.k, **extras)
     else:
         lowering.call(node, kind(spec, store, device), given.q, given.k, given.v, lowering.step, **extras)
 

@@ -42,7 +42,8 @@ class TritonBackend(Backend):
             ops.attention: Lowers(
                 partial(self._launch, attention_call),
                 "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
-                "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale",
+                "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale "
+                "key_weight value_weight latent_size shared_keys",
             ),
             ops.append: Lowers(partial(self._launch, append_call)),
             ops.routed_linear: Lowers(self._routed_linear),

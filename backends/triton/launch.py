@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.latent import Chosen
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.triton.generate import load, render, stride_unit
 from attnrewrite.backends.triton.printer import GATHERS, table_on
@@ -52,9 +53,9 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
     return {pointer: chunk, f"{name}_head": head // unit, f"{name}_token": token // unit}
 
 
-def _may_wait(store: StoreSpec, names: list[str], keys: Side, values: Side) -> list[str]:
+def _may_wait(store: StoreSpec, names: list[str], *sides: Side) -> list[str]:
     """The pointers to the stores of a ring. Each has a twin for the chunk in which the tokens of a crowded row wait."""
-    scales = [f"{name}Scale" for name, side in (("K", keys), ("V", values)) if side.scales == "dynamic"]
+    scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales == "dynamic"]
     return names + scales if store.reach < FULL else []
 
 
@@ -72,12 +73,17 @@ class Attention:
         dtype: torch.dtype,
         target: Target,
         device: torch.device,
+        form: Literal["plain", "absorbed", "some heads"] = "plain",
     ) -> None:
+        """An absorbed kernel has one store, whose slots are a value and then the rest of the key, which `keys` describes.
+
+        One for some heads is told which at each launch, and its stores hold no others.
+        """
         self.spec = spec
         self.store = store
         self.target = target
         self.dtype = dtype
-        self.may_wait = _may_wait(store, ["K", "V"], keys, values)
+        self.may_wait = _may_wait(store, ["K"] if form == "absorbed" else ["K", "V"], keys, values)
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, target.interpreted)
         self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
@@ -86,6 +92,7 @@ class Attention:
             "attention",
             spec=spec,
             store=store,
+            form=form,
             keys=keys,
             values=values,
             key_block=keys.block,
@@ -107,27 +114,43 @@ class Attention:
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
-        spec, table, q = self.spec, step.tables[self.store], tensors.pop("Q")
-        out = q.new_empty(q.shape[2], spec.heads, spec.value_size, dtype=self.target.output_dtype(self.dtype))
+        arguments, out = self.arguments(step, tensors), self.new_output(tensors["Q"])
+        for is_short in (False, True):
+            self.launch(step, is_short, arguments, out)
+        return self.packed(out)
+
+    def new_output(self, q: Tensor) -> Tensor:
+        spec = self.spec
+        return q.new_empty(q.shape[2], spec.heads, spec.value_size, dtype=self.target.output_dtype(self.dtype))
+
+    def packed(self, out: Tensor) -> Tensor:
+        return out.to(self.dtype).transpose(0, 1)[None]
+
+    def arguments(self, step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        tensors = dict(tensors)
+        table, q = step.tables[self.store], tensors.pop("Q")
         arguments = _strided("Q", "q", q)
         if "SinkQ" in tensors:
             arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
         arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.may_wait})
         arguments |= self.tables | {"Pages": table.on_device, "Slots": table.slots, "capacity": table.capacity}
-        arguments |= {"pages": table.on_device.shape[1], "tokens": len(out), "slots": tensors["K"].shape[2]}
+        return arguments | {"pages": table.on_device.shape[1], "tokens": q.shape[2], "slots": tensors["K"].shape[2]}
+
+    def launch(
+        self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None = None
+    ) -> None:
+        """With the tiles of short rows or of wide ones, for `rows` or else for all of that kind."""
         # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
         with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
-            for is_short in (False, True):
-                self._launch(step, is_short, arguments, out)
-        return out.to(self.dtype).transpose(0, 1)[None]
+            self._launch(step, is_short, arguments, out, rows)
 
-    def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor) -> None:
+    def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None) -> None:
         spec, kernels = self.spec, load(self.source)
         pack = spec.group if is_short else 1
         tiles = self.target.tiles(is_short, self.size, self.dtype, self.heavy, spec.fp8_values)
-        if (work := work_of(step, is_short, pack, tiles.pairs)) is None:
+        if (work := work_of(step, is_short, pack, tiles.pairs, rows)) is None:
             return
-        units = len(work) * spec.heads // pack
+        units = len(work) * arguments.get("heads", spec.heads) // pack
         busy = units * len(out) // len(step.counts) if step.width == 1 else units  # There empty rows have units too.
         splits = self.target.splits(busy, min(step.bucket, spec.reach), tiles) if is_short else 1
         totals = out.new_empty(units * tiles.pairs * splits if splits > 1 else 1, dtype=torch.float32)
@@ -159,24 +182,28 @@ class Append:
     """RoPE, quantization and the write into the cache, in one launch."""
 
     def __init__(
-        self, spec: StoreSpec, keys: Side, values: Side, pointers: list[str], dtype: torch.dtype, target: Target
+        self, spec: StoreSpec, sides: list[Side], pointers: list[str], dtype: torch.dtype, target: Target
     ) -> None:
+        """`sides` are the keys and the values, or a latent alone."""
         self.spec = spec
-        self.may_wait = _may_wait(spec, ["KStore", "VStore"], keys, values)
-        self.block = 128 if target.interpreted else max(4, 2048 // max(keys.block, values.block))
+        self.names = "KV"[: len(sides)]
+        self.may_wait = _may_wait(spec, [f"{name}Store" for name in self.names], *sides)
+        self.block = 128 if target.interpreted else max(4, 2048 // max(side.block for side in sides))
         self.source = render(
             "append",
             is_ring=spec.reach < FULL,
-            sides={"k": keys, "v": values},
+            sides=dict(zip(self.names.lower(), sides, strict=True)),
             pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait)],
             native_fp8=target.native_fp8,
             round_bfloat16=target.output_dtype(dtype) != dtype,
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> None:
-        table, k, v = step.tables[self.spec], tensors.pop("K"), tensors.pop("V")
+        table, tokens = step.tables[self.spec], tensors["K"].shape[2]
         _, heads, slots, _ = tensors["KStore"].shape
-        tokens = k.shape[2]
+        chunks: dict[str, Any] = {}
+        for name in self.names:
+            chunks |= _strided(name, name.lower(), tensors.pop(name))
         for name in self.may_wait:
             store = tensors[name]
             if table.is_crowded:
@@ -184,8 +211,7 @@ class Append:
             tensors[f"{name}Chunk"] = step.deferred(store)
         load(self.source).append[(-(-tokens // self.block), heads)](
             **_pointers(tensors),
-            **_strided("K", "k", k),
-            **_strided("V", "v", v),
+            **chunks,
             Slots=table.slots,
             tokens=tokens,
             slots=slots,

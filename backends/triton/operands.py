@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.backends.lowering import Lowering
+from attnrewrite.backends.triton.latent import LatentAttention
 from attnrewrite.backends.triton.launch import Append, Attention, Side
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
@@ -17,9 +18,12 @@ from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
 
 LARGEST_HEAD = 256
+LARGEST_LATENT = 512 + 64
 
 
-def attention_call(lowering: Lowering, node: Node, target: Target) -> tuple[Attention, dict[str, Node]]:
+def attention_call(
+    lowering: Lowering, node: Node, target: Target
+) -> tuple[Attention | LatentAttention, dict[str, Node]]:
     program = lowering.program
     spec = ops.spec_of(node)
     dtype = dtype_of(node)
@@ -34,6 +38,8 @@ def attention_call(lowering: Lowering, node: Node, target: Target) -> tuple[Atte
             f"fp8.attention needs FP8 matmuls, which came with sm_89, and this card is sm_{target.capability}. "
             "fp8.kv alone works here."
         )
+    if spec.latent_size:
+        return _latent_call(lowering, node, target)
     extras: Any = node.kwargs
     given = Operands(node)
     editor = Editor(program, node)
@@ -54,6 +60,22 @@ def attention_call(lowering: Lowering, node: Node, target: Target) -> tuple[Atte
     return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device), pointers
 
 
+def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[LatentAttention, dict[str, Node]]:
+    spec, given = ops.spec_of(node), Operands(node)
+    if Side(spec.latent_size).block + Side(spec.shared_size).block > LARGEST_LATENT:
+        raise BackendUnavailable(
+            f"the Triton kernels take a latent of up to 512 channels with 64 shared ones, and this one has "
+            f'{spec.latent_size} with {spec.shared_size}. Use latent.mode = "expand", or backend = "torch".'
+        )
+    operands = {name: getattr(given, name) for name in node.kwargs if name not in ("start", "count")}
+    extras = [pointer for name, pointer in (("sink_query", "SinkQ"), ("sink_logits", "SinkLogits")) if name in operands]
+    store, device = lowering.store_specs[given.k], lowering.program.device
+    return LatentAttention(spec, store, extras, dtype_of(node), target, device), operands | {
+        "q": given.q,
+        "latents": given.k,
+    }
+
+
 def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
     given = Operands(node)
     stores, chunks = given.stores, given.chunks
@@ -70,7 +92,7 @@ def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append,
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
     spec = StoreSpec.loads(given.spec)
-    return Append(spec, sides[0], sides[1], [*pointers], dtype_of(chunk), target), pointers
+    return Append(spec, sides, [*pointers], dtype_of(chunk), target), pointers
 
 
 def _side(store: Node, scale: Node | None) -> Side:

@@ -1,0 +1,104 @@
+"""Attention over a latent. One kernel reads it as it is, and for long rows the usual one reads its expansion."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.latent import Chosen, RaggedLatent
+from attnrewrite.backends.pages import PAGE, Table, gather, spread
+from attnrewrite.backends.triton.launch import Attention, Side
+from attnrewrite.backends.triton.target import Target
+from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
+from attnrewrite.devices import to_device
+from attnrewrite.ir import latent
+from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+
+_MOST_EXPANDED_BYTES = 2**30
+"""A long context is expanded a few heads at a time, to stay within this."""
+
+
+class LatentAttention(RaggedLatent):
+    longest_always_absorbed = LONGEST_SHORT_ROW
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        store: StoreSpec,
+        extras: list[str],
+        dtype: torch.dtype,
+        target: Target,
+        device: torch.device,
+    ) -> None:
+        """`extras` holds SinkQ and SinkLogits, if the kernels take them."""
+        self.spec = spec
+        self.store = store
+        sides = Side(spec.shared_size), Side(spec.latent_size)
+        self.absorbing = Attention(
+            spec.absorbed, store, *sides, None, ["Q", "K", *extras], dtype, target, device, form="absorbed"
+        )
+        sides = Side(spec.key_size), Side(spec.value_size)
+        self.expanding = Attention(
+            spec, store, *sides, None, ["Q", "K", "V", *extras], dtype, target, device, form="some heads"
+        )
+        self.source = f"{self.absorbing.source}\n\n{self.expanding.source}"
+
+    def _absorbed(
+        self, queries: list[Tensor], latents: Tensor, sink_logits: Tensor | None, step: Step, rows: Chosen | None
+    ) -> Tensor:
+        kernel, out = self.absorbing, self.absorbing.new_output(queries[0])
+        arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents})
+        # The heads share a tile however long the row is, since a tile of one head would need far more registers.
+        kernel.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
+        return kernel.packed(out)
+
+    def _expanded(
+        self,
+        queries: list[Tensor],
+        latents: Tensor,
+        weights: tuple[Tensor, Tensor],
+        sink_logits: Tensor | None,
+        step: Step,
+        rows: Chosen,
+    ) -> Tensor:
+        spec, kernel, out = self.spec, self.expanding, self.expanding.new_output(queries[0])
+        if (key := (_side_by_side, self.store, rows.tobytes())) not in step.memo:
+            step.memo[key] = _side_by_side(step.tables[self.store], rows)
+        slots, pages = step.memo[key]
+        held = gather(latents, slots)
+        waiting = step.deferred(latents) if step.tables[self.store].is_crowded else None
+        arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents, "V": latents})
+        arguments |= {"Pages": pages, "slots": len(slots)}
+
+        head_bytes = (len(slots) + len(out)) * (2 * spec.key_size + spec.value_size) * latents.itemsize
+        at_once = max(_MOST_EXPANDED_BYTES // head_bytes, 1)
+        for first in range(0, spec.kv_heads, at_once):
+            some = [weight[first : first + at_once] for weight in weights]
+            arguments |= {"lowest_head": first * spec.group, "heads": len(some[0]) * spec.group}
+            kernel.launch(step, False, arguments | self._heads(held, waiting, *some), out, rows)
+        return kernel.packed(out)
+
+    def _heads(
+        self, held: Tensor, waiting: Tensor | None, key_weight: Tensor, value_weight: Tensor
+    ) -> dict[str, Tensor]:
+        """The kernel's stores for the heads of these weights. In a ring, new tokens may be waiting in the chunk."""
+        k, v = latent.expand(held, key_weight, value_weight, self.spec)
+        if not self.expanding.may_wait:
+            return {"K": k, "V": v}
+        new_k, new_v = (k, v) if waiting is None else latent.expand(waiting, key_weight, value_weight, self.spec)
+        return {"K": k, "V": v, "KChunk": new_k, "VChunk": new_v}
+
+
+def _named(queries: list[Tensor], sink_logits: Tensor | None) -> dict[str, Tensor]:
+    named = dict(zip(("Q", "SinkQ"), queries, strict=False))
+    return named if sink_logits is None else named | {"SinkLogits": sink_logits}
+
+
+def _side_by_side(table: Table, rows: Chosen) -> tuple[Tensor, Tensor]:
+    """The slots of these rows, in whole pages, and the page table of a copy that holds just those."""
+    used = np.where(rows, np.add(table.starts, table.counts).clip(max=table.capacity), 0)
+    sizes = -(-used // PAGE) * PAGE
+    row, own = spread(np.zeros_like(sizes), sizes)
+    slots = table.place(row, np.minimum(own, used[row] - 1))  # A row's last page may be a short one.
+    pages = (sizes.cumsum() - sizes)[:, None] + PAGE * np.arange(table.firsts.shape[1])
+    return to_device(slots, table.device), to_device(pages, table.device)
