@@ -62,8 +62,9 @@ VARIANTS = {
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
     "every op": (make_spec(8, 2, 16, mask=every_op(Q) < K, score=SCORE + every_op(H)), {}),
 }
-MAY_SPILL = {"every op"}
-"""It only has to compile. CUDA's sine always takes some stack, and Triton 3.6 runs out of registers."""
+MAY_SPILL = {"every op", "latent 512 torch.float32"}
+"""These only have to compile. In the first, CUDA's sine always takes some stack, and Triton 3.6 runs out of registers.
+In the second, a product without tensor cores gives each thread a whole query."""
 SIZES = {
     f"{size} {dtype} {fp8 and 'fp8'}": (
         make_spec(8, 2, size, **STREAMING),

@@ -175,7 +175,8 @@ class Attention:
         )
         if splits > 1:
             pairs = min(tiles.pairs, min(step.width, LONGEST_SHORT_ROW) * pack)
-            kernels.combine[(units, pairs)](**shared, splits=splits, MOST_SPLITS=MOST_SPLITS)
+            warps = 8 if self.size > 256 else 4  # It holds all splits of a head in registers.
+            kernels.combine[(units, pairs)](**shared, splits=splits, MOST_SPLITS=MOST_SPLITS, num_warps=warps)
 
 
 class Append:
