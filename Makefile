@@ -52,6 +52,7 @@ mods: $(VENV)/ready
 
 families: $(VENV)/ready
 	$(BIN)/python -m tests.sweep
+	ATTNREWRITE_SWEEP=1 $(BIN)/python $(PYTEST) tests/test_latent.py -k a_family
 
 kernel-check: $(VENV)/ready
 	$(BIN)/python -m tests.cross_compile 80 89 90 100 --sizes
@@ -61,7 +62,7 @@ WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses
 
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA card'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py tests/test_latent.py
 
 gpu-bench:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.kernels

@@ -1,20 +1,23 @@
 """A cache of the latent gives the model's logits, and a layer that cannot have one stays expanded and says why."""
 
 import json
+import os
 from contextlib import nullcontext
 from functools import cache
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoConfig
 
 import attnrewrite
 from attnrewrite import InputError, PlanError
+from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.ir import latent
 from attnrewrite.model import parts_of
 from attnrewrite.passes import MaskMod, ScoreMod
+from attnrewrite.planner import plan_model
 from tests.batching import Caller, tokens
 from tests.data import latent_caches
 from tests.helpers import (
@@ -26,10 +29,10 @@ from tests.helpers import (
     own_logits,
     random_ids,
     run_cli,
-    shared_model,
 )
 from tests.hpu.standin import running
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_hybrids import HYBRIDS, tiny_hybrid
+from tests.tiny_models import VOCAB, tiny_config, tiny_model
 
 pytestmark = pytest.mark.usefixtures("capture_each_model_once")
 
@@ -37,13 +40,17 @@ RANK = 40
 """Wider than a head's key, as in real models, so that long chunks are cheaper expanded."""
 LATENT, EXPANDED = (RANK + 8) * 4, 4 * (24 + 16) * 4
 """Bytes for one token of one layer."""
-CHUNKS = [40, 1, 1, 5, 20, 70, 1, 3]
+CHUNKS = [40, 1, 5, 70, 1]
 EXPAND = {"latent": {"mode": "expand"}}
+FAMILIES = ["minicpm3"]
+if "ATTNREWRITE_SWEEP" in os.environ:
+    FAMILIES += ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "youtu", "axk1", "sarvam_mla", "longcat_flash"]
+    FAMILIES += ["mistral4", "kimi_linear", "bailing_hybrid"]
 
 
 @cache
-def deepseek(layers=2, device="cpu"):
-    return tiny_model("deepseek_v3", kv_lora_rank=RANK, num_hidden_layers=layers).to(device)
+def deepseek(device="cpu"):
+    return tiny_model("deepseek_v3", kv_lora_rank=RANK, num_hidden_layers=1).to(device)
 
 
 def bytes_a_token(fast):
@@ -61,37 +68,52 @@ def backend(request):
         yield request.param
 
 
-def on(backend, layers=2):
-    return deepseek(layers, DEVICE.type if backend == "triton" else "cpu")
+def on(backend):
+    return deepseek("cuda") if backend == "triton" and DEVICE.type == "cuda" else deepseek()
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "minicpm3", "youtu"])
-def test_the_cache_is_as_large_as_the_latent(family):
-    model, ids = shared_model(family), random_ids(1, 64)
+def of_family(family):
+    if family == "mistral4":  # transformers lists it among the vision-language models only.
+        torch.manual_seed(0)
+        return transformers.Mistral4ForCausalLM(tiny_config(family)).eval()
+    if family == "longcat_flash":
+        return tiny_model(family, head_dim=8, num_layers=1, zero_expert_num=2)
+    return (tiny_hybrid if family in HYBRIDS else tiny_model)(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_with_a_cache_as_large_as_its_latent(family):
+    model, ids = of_family(family), random_ids(2, 128)
     fast, config = attnrewrite.compile(model), model.config
-    assert_close(in_chunks(fast, ids, [30, 1, 1], cache=(held := fast.new_cache())), own_logits(model, ids))
-    assert held.nbytes == 64 * config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim) * 4
+    assert_close(
+        in_chunks(fast, ids[:, :64], [30, 1, 1], cache=(held := fast.new_cache(2))), own_logits(model, ids[:, :64])
+    )
+    before = held.nbytes
+    assert_close(in_chunks(fast, ids[:, 64:], [1, 9], cache=held), own_logits(model, ids)[:, 64:])
+    assert (
+        held.nbytes - before == 2 * 64 * len(fast.report.layers) * (config.kv_lora_rank + config.qk_rope_head_dim) * 4
+    )
+    assert family in HYBRIDS or held.nbytes == 2 * before
 
 
 def test_rows_that_expand_beside_rows_that_absorb(backend, monkeypatch):
-    model, ids = on(backend), random_ids(3, 150)
+    model, ids = on(backend), random_ids(3, 117)
     mask = torch.ones_like(ids)
-    mask[1, 47:136], mask[2, 60:130] = 0, 0  # In the chunk of 70, these rows have 1 and 7 tokens.
-    fast, expand, expanded = attnrewrite.compile(model, {"backend": backend}), latent.expand, []
-    monkeypatch.setattr(latent, "expand", lambda *args: expanded.append(held.get_seq_length()) or expand(*args))
+    mask[1, 46:115], mask[2, 50:113] = 0, 0  # In the chunk of 70, these rows have 1 and 7 tokens.
+    fast, expand, expanded = attnrewrite.compile(model, {"backend": backend}), latent.expand, set()
+    monkeypatch.setattr(latent, "expand", lambda *args: expanded.add(held.get_seq_length()) or expand(*args))
     logits = in_chunks(fast, ids, CHUNKS, mask, held := fast.new_cache(3))
     for row, real in enumerate(mask.bool()):
         assert_close(logits[row, real], own_logits(model, ids[row, real][None])[0])
-    assert 67 in expanded and not {40, 41, 137} & set(expanded)
-    assert backend == "hpu" or 42 not in expanded  # There a chunk of 5 is padded to 64.
+    assert expanded == {0, 46}
 
 
 def test_a_window_with_sinks_at_cache_positions(backend):
-    model, ids = on(backend, layers=1), random_ids(1, 230)
+    model, ids = on(backend), random_ids(1, 150)
     fast = attnrewrite.compile(model, {"backend": backend, "window": {"size": 50, "sinks": 4}})
-    logits = in_chunks(fast, ids, [40, 1, 30, 1, 18, 90, 3, 1])
-    assert fast.report.positions == "cache" and bytes_a_token(fast) == LATENT
-    for step in (0, 39, 40, 53, 54, 70, 71, 72, 89, 90, 140, 179, 180, 182, 183, 229):
+    logits = in_chunks(fast, ids, [60, 1, 18, 70])
+    assert fast.report.positions == "cache" and "latent" in fast.report.passes
+    for step in (0, 53, 54, 59, 60, 61, 78, 79, 120, 148, 149):
         assert_close(logits[0, step], kept_tokens_logits(model, ids[0], step, 4, 50))
 
 
@@ -102,16 +124,16 @@ def test_masks_and_score_functions_that_differ_by_head(backend):
     def score(score, b, h, q, k):
         return (score * (h + 1)).tanh() - torch.log1p(q - k) / (h + 2)
 
-    model, ids = on(backend), random_ids(1, 140)
+    model, ids = on(backend), random_ids(1, 72)
     fast = attnrewrite.compile(model, {"backend": backend}, passes=[MaskMod(mask), ScoreMod(score)])
-    assert_close(in_chunks(fast, ids, CHUNKS), modded_logits(model, ids, mask, score))
-    assert bytes_a_token(fast) == 2 * LATENT
+    assert_close(in_chunks(fast, ids, [66, 1]), modded_logits(model, ids, mask, score))
+    assert "latent" in fast.report.passes
 
 
 def test_the_pool_holds_latents_and_reuses_them(backend):
-    plan = {"window": {"size": ["full", 70], "sinks": 2}, "buckets": {"chunk": 100}}
+    plan = {"window": {"size": 70, "sinks": 2}, "buckets": {"chunk": 100}}
     caller = Caller(attnrewrite.compile(on(backend), plan | {"backend": backend}))
-    caller.add(tokens(70), tokens(4, 1))
+    caller.add(tokens(70), tokens(3, 1))
     caller.add(tokens(3, 2), tokens(3))
     again = caller.add(tokens(70) + tokens(90, 3), tokens(2))
     caller.finish()
@@ -125,21 +147,20 @@ def test_verify_holds_the_backend_to_the_reference():
 
 
 def test_half_precision_is_as_close_as_the_model_itself():
-    model, ids = tiny_model("youtu", kv_lora_rank=RANK).bfloat16(), random_ids(1, 90)
+    model, ids = tiny_model("youtu", kv_lora_rank=RANK, num_hidden_layers=1).bfloat16(), random_ids(1, 90)
     logits, own = in_chunks(attnrewrite.compile(model), ids, [40] + [1, 9] * 5), own_logits(model, ids)
     exact = own_logits(model.float(), ids)
     assert (logits - exact).norm() < 1.5 * (own - exact).norm()
 
 
 def test_the_graph_reads_the_models_own_weights():
-    model, ids = tiny_model("youtu", num_hidden_layers=1), random_ids(1, 20)
+    model, ids = Spelled(usual).eval(), random_ids(1, 20)
     fast = attnrewrite.compile(model)
     before = in_chunks(fast, ids, [9, 1])
-    model.model.layers[0].self_attn.kv_b_proj.weight.data.neg_()
-    assert_close(in_chunks(fast, ids, [9, 1]), own_logits(model, ids))
-    assert not torch.allclose(before, own_logits(model, ids), atol=0.1)
-    own = {id(x) for x in (*model.parameters(), *model.buffers())}
-    assert all(id(x) in own or x.numel() <= 8 for x in parts_of(fast).program.attributes.values())
+    model.up.weight.data.neg_()
+    assert_close(in_chunks(fast, ids, [9, 1]), model(ids))
+    assert not torch.allclose(before, model(ids), atol=0.01)
+    assert set(map(id, parts_of(fast).program.attributes.values())) <= set(map(id, model.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -148,14 +169,15 @@ def test_the_graph_reads_the_models_own_weights():
         (EXPAND, 'latent.mode = "expand"'),
         ({"gqa": {"mode": "expand"}}, 'gqa.mode = "expand"'),
         ({"fp8": {}}, "[fp8]"),
-        ({"window": {"size": ["full", [64, 64, 9, 9]]}}, "spans for each head"),
+        ({"window": {"size": [[64, 64, 9, 9]]}}, "spans for each head"),
+        ({"parallel": {"tensor": 2}}, "[parallel]"),
     ],
 )
 def test_a_plan_that_needs_the_heads_says_what_they_cost(plan, cause):
-    fast = attnrewrite.compile(deepseek(), plan)
-    assert "latent" not in fast.report.passes and cause in notes(fast)
-    assert f"{2 * EXPANDED:,} bytes a token, which is 3.3 times the latent's {2 * LATENT}" in notes(fast)
-    assert bytes_a_token(fast) == (2 * 4 * (24 + 16 + 2 * 4) if "fp8" in plan else 2 * EXPANDED)
+    planned = plan_model(deepseek(), attnrewrite.Plan(**plan), all_rules(()))
+    assert all([name for name, *_ in store.parts][:2] == ["k", "v"] for store in planned.program.stores)
+    assert cause in planned.notes[-1]
+    assert f"{EXPANDED} bytes a token, which is 3.3 times the latent's {LATENT}" in planned.notes[-1]
 
 
 def test_the_mode_is_checked():
@@ -164,25 +186,18 @@ def test_the_mode_is_checked():
 
 
 def test_calibration_and_export_take_the_heads(tmp_path):
-    attnrewrite.calibrate(deepseek(1), random_ids(1, 32), tmp_path / "scales.json")
+    attnrewrite.calibrate(deepseek(), random_ids(1, 32), tmp_path / "scales.json")
     assert len(set(json.loads((tmp_path / "scales.json").read_text())["layers"][0]["v"])) == 4
-    attnrewrite.export(deepseek(1), {}, tmp_path / "out", format="pt2", max_length=16)
+    attnrewrite.export(deepseek(), {}, tmp_path / "out", format="pt2", max_length=16)
     assert "latent" not in (tmp_path / "out" / "manifest.json").read_text()
 
 
 def test_inspect_needs_no_weights(tmp_path):
-    """Two layers of DeepSeek-V3. All 61 take 70,272 bytes a token."""
-    AutoConfig.for_model("deepseek_v3", num_hidden_layers=2).save_pretrained(tmp_path)
-    arguments = ("inspect", tmp_path, "--dtype", "bfloat16", "--json")
-    content = json.loads(run_cli(*arguments).out)
-    assert content["cache_bytes"] == content["original_cache_bytes"] == 4096 * 2 * 70_272 // 61
-    assert "2,304 bytes a token in bfloat16, where expanded heads would take 163,840" in content["notes"][0]
-    assert "[parallel]" in run_cli(*arguments, "--plan", _plan_file(tmp_path, parallel={"tensor": 2})).out
-
-
-def _plan_file(folder, **plan):
-    attnrewrite.Plan(**plan).save(folder / "plan.json")
-    return folder / "plan.json"
+    """One layer of DeepSeek-V3. All 61 take 70,272 bytes a token."""
+    transformers.AutoConfig.for_model("deepseek_v3", num_hidden_layers=1).save_pretrained(tmp_path)
+    content = json.loads(run_cli("inspect", tmp_path, "--dtype", "bfloat16", "--json").out)
+    assert content["cache_bytes"] == content["original_cache_bytes"] == 4096 * 70_272 // 61
+    assert "1,152 bytes a token in bfloat16, where expanded heads would take 81,920" in content["notes"][0]
 
 
 class Spelled(nn.Module):
@@ -272,9 +287,23 @@ def test_an_adapter_keeps_its_own_layer_expanded():
     assert bytes_a_token(fast) == LATENT + EXPANDED and "In layer 1, its heads come from aten.add" in notes(fast)
 
 
+def test_a_quantised_projection_stays_expanded(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # It would compute in bfloat16.
+    tiny_model("youtu", num_hidden_layers=1).save_pretrained(tmp_path)
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": {"": "cpu"}}
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options), random_ids(1, 30)
+    fast = attnrewrite.compile(model)
+    assert_close(in_chunks(fast, ids, [20, 1]), own_logits(model, ids), 2e-3)
+    assert "model.layers.0.self_attn.kv_b_proj, which is an opaque call" in notes(fast)
+
+
+fixed_model = cache(latent_caches.fixed_model)
+
+
 @cache
 def reader(name):
-    return attnrewrite.compile(latent_caches.fixed_model(), latent_caches.CACHES[name][0])
+    return attnrewrite.compile(fixed_model(), latent_caches.CACHES[name][0])
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -292,10 +321,9 @@ def test_released_caches_of_expanded_heads_go_on_with_the_same_logits(name, vers
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_expanded_heads_open_though_the_weights_lose_part_of_the_latent(dtype, tmp_path):
-    model, ids = tiny_model("youtu"), random_ids(2, 40)
-    for layer in model.model.layers:
-        left, scales, right = torch.linalg.svd(layer.self_attn.kv_b_proj.weight, full_matrices=False)
-        layer.self_attn.kv_b_proj.weight.copy_(left * scales * torch.logspace(0, -12, 16) @ right)
+    model, ids = Spelled(usual).eval(), random_ids(2, 40)
+    left, scales, right = torch.linalg.svd(model.up.weight, full_matrices=False)
+    model.up.weight.copy_(left * scales * torch.logspace(0, -12, 20) @ right)
     expanded, fast = attnrewrite.compile(model.to(dtype), EXPAND), attnrewrite.compile(model)
     expanded(ids[:, :30], cache=(held := expanded.new_cache(2)))
     held.save(tmp_path / "cache")

@@ -4,6 +4,7 @@ Nothing here reads a weight, so what is found holds for any weights, and for a m
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from attnrewrite.ir.nodes import (
     describe,
     dtype_of,
     is_tensor,
+    module_of,
     operand,
     shape_at,
     shape_of,
@@ -208,9 +210,10 @@ def _for_each_token(labels: Tensor) -> Tensor:
 
 
 def _check_projection(node: Node) -> None:
+    if node.target is operator.getitem and operand(node).op == "call_module":
+        raise NotProved(f"its heads come from {module_of(node)}, which is an opaque call")
     if node.target not in _PROJECTIONS:
-        name = f"the opaque module {node.target}" if node.op == "call_module" else describe(node)
-        raise NotProved(f"its heads come from {name}, which is not a plain projection")
+        raise NotProved(f"its heads come from {describe(node)}, which is not a plain projection")
     given: dict[str, Any] = arguments(node)
     x, weight = operand(node), operand(node, 1)
     if given.get("bias") is not None:
