@@ -30,7 +30,8 @@ class ChatCompletion(Completion):
             self._readers = [ForcedCallReader() for _ in range(body.n)]
         elif served.response_template and body.response_format.type == "text":
             settings["special_tokens"] = True
-            prefix = served.engine.decode(prompt.tokens if isinstance(prompt, ImagePrompt) else prompt)
+            tokens = prompt.tokens if isinstance(prompt, ImagePrompt) else prompt
+            prefix = served.engine.decode(tokens, special_tokens=True)
             arguments = served.response_template, prefix, offer.described(), body.parallel_tool_calls
             self._readers = [TemplateReader(*arguments) for _ in range(body.n)]
         super().__init__(served, body, [prompt], **settings)

@@ -18,7 +18,8 @@ class TextCompletion(Completion):
         # The engine takes no request for nothing, so a bare echo has its prompt scored all the same.
         scores_prompt = body.echo and (scored or 0 in (body.max_tokens, body.max_completion_tokens))
         super().__init__(served, body, body.prompt, logprobs=body.logprobs, prompt_logprobs=scores_prompt)
-        texts = [one if isinstance(one, str) else engine.decode(one) for one in body.prompt if body.echo]
+        echoed = body.prompt if body.echo else []
+        texts = [one if isinstance(one, str) else engine.decode(one, special_tokens=True) for one in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(body.n)))
         self._logprobs = [TextLogprobs(served.token_bytes) for _ in self.prepared if scored]
 

@@ -170,7 +170,7 @@ def test_echo_scores_a_prompt_without_answering(server):
     assert scores.token_logprobs[1:] == pytest.approx(expected.gather(1, ids[0, 1:, None])[:, 0].tolist(), abs=1e-4)
     assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
     assert scores.text_offset == [0, 1, 2, 3, 3, 4, 5, 6]
-    assert server.complete(ids[0].tolist(), echo=True, max_tokens=0).choices[0].text == text
+    assert server.complete([END, *ids[0].tolist()], echo=True, max_tokens=0).choices[0].text == f"<end>{text}"
 
 
 def test_response_formats(server):

@@ -9,7 +9,6 @@ from unittest import mock
 import openai
 import pytest
 
-from attnrewrite.runtime.layout import Layout
 from tests.serve.harness import (
     PATIENCE,
     PLANS,
@@ -117,17 +116,12 @@ def test_old_bytes_in_the_pool_are_never_read(plan):
     """vllm-project/vllm#35219."""
     prompts = ["a", "Some more " * 7, "And more still " * 9]
     expected = [own_answer(compiled(plan), prompt, 8) for prompt in prompts]
-    allocate, poisoned = Layout.allocate, []
-
-    def full_of_nan(*arguments):
-        poisoned.append(tensors := allocate(*arguments))
-        for tensor in tensors:
-            tensor.fill_(math.nan)
-        return tensors
-
-    with mock.patch.object(Layout, "allocate", full_of_nan), serving(plan) as server:
+    with serving(plan) as server:
+        stores = [tensor for tensors in server.engine._batcher._pool.tensors for tensor in tensors]
+        for store in stores:
+            store.fill_(math.nan)
         assert [choice.text for choice in server.complete(prompts, max_tokens=8).choices] == expected
-    assert poisoned
+        assert all(store.isnan().any() and not store.isnan().all() for store in stores)
 
 
 @pytest.mark.parametrize("plan", PLANS)

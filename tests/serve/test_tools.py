@@ -87,6 +87,11 @@ def test_reasoning_that_the_prompt_opens(trained):
     assert (message.reasoning_content, message.content) == ("Hm", "Yes")
 
 
+def test_markup_in_earlier_turns_opens_nothing_in_the_reply(trained):
+    with saying("Yes"):
+        assert trained.chat("What does <think> mean?").choices[0].message.content == "Yes"
+
+
 @pytest.mark.parametrize(
     ("said", "fields", "reason"),
     [
