@@ -24,6 +24,9 @@ constexpr int64_t PANEL_VECTORS = LANES == 8 ? 3 : 4, PANEL_ROWS = PANEL_VECTORS
 constexpr int64_t STRIPE_BYTES = 20 << 10, SMALLEST_BLOCK = 16, LARGEST_BLOCK = 48;
 // A band is the panels that stay in the second cache while the whole weight passes.
 constexpr int64_t BAND_BYTES = 512 << 10, FEWEST_BAND_ROWS = 64;
+// With no more rows than this, the memory sets the pace.
+constexpr int64_t FEW_ROWS = 4;
+static_assert(FEW_ROWS <= PANEL_ROWS);
 
 constexpr int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
@@ -35,7 +38,9 @@ inline Vec repeated(const at::BFloat16* four) {
   return _mm512_castsi512_ps(_mm512_unpacklo_epi16(_mm512_setzero_si512(), halves));
 }
 inline Vec folded(Vec a, Vec b, Vec c, Vec d) {
-  const auto pairs = [](Vec p, Vec q) { return Vec(_mm512_shuffle_ps(p, q, 0x88)) + Vec(_mm512_shuffle_ps(p, q, 0xDD)); };
+  const auto pairs = [](Vec p, Vec q) {
+    return Vec(_mm512_shuffle_ps(p, q, 0x88)) + Vec(_mm512_shuffle_ps(p, q, 0xDD));
+  };
   return pairs(pairs(a, b), pairs(c, d));
 }
 #elif defined(CPU_CAPABILITY_AVX2)
@@ -100,6 +105,7 @@ struct Band {
 
   int64_t quads() const { return inputs / QUAD; }
   int64_t vectors_from(int64_t row) const { return std::min(PANEL_VECTORS, parts_of(rows - row, VECTOR_ROWS)); }
+  float with_bias(float sum, int64_t output) const { return bias ? sum + float(bias[output]) : sum; }
 
   // Each panel becomes [quad, row, 4]. Its last vector is filled up with the last row, whose sums are dropped.
   const Vec* packed() const {
@@ -110,7 +116,8 @@ struct Band {
       float* panel = (float*)buffer.data() + first * inputs;
       for (int64_t row = 0; row < height; row++) {
         const Value* from = x + std::min(first + row, rows - 1) * inputs;
-        for (int64_t quad = 0; quad < quads(); quad++) copy_quad(from + quad * QUAD, panel + (quad * height + row) * QUAD);
+        for (int64_t quad = 0; quad < quads(); quad++)
+          copy_quad(from + quad * QUAD, panel + (quad * height + row) * QUAD);
       }
     }
     return buffer.data();
@@ -118,13 +125,31 @@ struct Band {
 
   void compute(int64_t first_output, int64_t stop) const {
     const Vec* panels = packed();
-    const int64_t panel_count = parts_of(rows, PANEL_ROWS), block = std::min(SMALLEST_BLOCK * panel_count, LARGEST_BLOCK);
+    if (rows <= FEW_ROWS) return compute_in_streams(panels, first_output, stop);
+    const int64_t panel_count = parts_of(rows, PANEL_ROWS);
+    const int64_t block = std::min(SMALLEST_BLOCK * panel_count, LARGEST_BLOCK);
     for (int64_t output = first_output; output < stop; output += block) {
       // All panels together fetch the next block, in the time that they take over this one.
       const int64_t stride = output + block < stop ? parts_of(QUAD * QUAD * sizeof(Value), panel_count) : 0;
       Prefetch ahead{uintptr_t(weight + std::min(output + block, stop - 1) * inputs), uintptr_t(stride)};
       for (int64_t row = 0; row < rows; row += PANEL_ROWS)
         compute_block(panels + row / VECTOR_ROWS * quads(), row, output, std::min(block, stop - output), ahead);
+    }
+  }
+
+  // A processor fetches four streams that lie far apart more quickly than one, and needs no help with them.
+  void compute_in_streams(const Vec* panel, int64_t first_output, int64_t stop) const {
+    const int64_t apart = parts_of(stop - first_output, QUAD);
+    for (int64_t output = first_output; output < first_output + apart; output++) {
+      const Value* weights[QUAD];
+      for (int64_t w = 0; w < QUAD; w++) weights[w] = weight + std::min(output + w * apart, stop - 1) * inputs;
+      Vec totals[PANEL_VECTORS];
+      std::fill_n(totals, PANEL_VECTORS, Vec(0.0f));
+      multiply<PANEL_VECTORS>(vectors_from(0), panel, weights, quads(), totals, Prefetch{uintptr_t(panel), 0});
+      float sums[PANEL_ROWS][QUAD];
+      std::memcpy(sums, totals, sizeof sums);
+      for (int64_t w = 0, own = output; w < QUAD && own < stop; w++, own += apart)
+        for (int64_t row = 0; row < rows; row++) out[row * outputs + own] = with_bias(sums[row][w], own);
     }
   }
 
@@ -148,7 +173,7 @@ struct Band {
         std::memcpy(sums + tile * QUAD, (const char*)totals[tile] + row * QUAD * sizeof(float), QUAD * sizeof(float));
       Value* to = out + (first_row + row) * outputs + first_output;
 #pragma omp simd
-      for (int64_t i = 0; i < width; i++) to[i] = bias ? sums[i] + float(bias[first_output + i]) : sums[i];
+      for (int64_t i = 0; i < width; i++) to[i] = with_bias(sums[i], first_output + i);
     }
   }
 };
@@ -168,7 +193,8 @@ extern "C" void kernel(
     const int64_t first = omp_get_thread_num() * share, stop = std::min(first + share, outputs);
     for (int64_t row = 0; row < rows && first < stop; row += band) {
       const int64_t height = std::min(band, rows - row);
-      Band{x + row * inputs, weight, has_bias ? bias : nullptr, out + row * outputs, height, inputs, outputs}.compute(first, stop);
+      Band part{x + row * inputs, weight, has_bias ? bias : nullptr, out + row * outputs, height, inputs, outputs};
+      part.compute(first, stop);
     }
   }
 }
