@@ -1,4 +1,6 @@
 import os
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +8,11 @@ import torch
 # Must precede the first import of Triton, which transformers may trigger.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ImportError):
+        from triton.runtime.interpreter import interpreter_builder
+
+        # The interpreter checks every sum and product of integers for overflow, slowly, and then drops the result.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 os.environ.pop("QUANT_CONFIG", None)
 
 import transformers

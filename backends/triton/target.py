@@ -64,9 +64,10 @@ class Target:
                 else Tiles(16 if is_short or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
             )
         if is_short:
-            # In float16 an FP8 cache's values are scaled one by one, which takes more registers.
-            keys = 32 if heavy and size > 64 and dtype == torch.float16 else 64
-            return Tiles(16, 32, 8, stages) if size > 128 else Tiles(16, keys, 4, stages)
+            if size > 128:
+                return Tiles(16, 32, 8, stages)
+            # Half the keys, and twice as many tiles on their way.
+            return Tiles(16, 32, 4, 2 * stages - 1) if heavy and size > 64 else Tiles(16, 64, 4, stages)
         if size < 128:
             return Tiles(128, 64, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
