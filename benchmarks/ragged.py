@@ -35,6 +35,5 @@ def cost(*calls: tuple[torch.Tensor, ...]) -> tuple[float, int]:
 
 pairs = [(cost((ids, mask)), cost((ids[:1],), (ids[1:, -SHORT:],))) for _ in range(2)]
 (seconds, nbytes), (seconds_apart, nbytes_apart) = map(min, zip(*pairs, strict=True))
-print(
-    f"together: {seconds:.1f} s and {nbytes / 2**20:.0f} MiB; apart: {seconds_apart:.1f} s and {nbytes_apart / 2**20:.0f} MiB"
-)
+print(f"together: {seconds:.1f} s and {nbytes / 2**20:.0f} MiB")
+print(f"apart: {seconds_apart:.1f} s and {nbytes_apart / 2**20:.0f} MiB")

@@ -12,7 +12,13 @@ from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.latent import LatentAttention
 from attnrewrite.backends.torch.linear import choose_linear
-from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, NativeConvolution, NativeScan, has_native_decode
+from attnrewrite.backends.torch.native import (
+    NativeAppend,
+    NativeAttention,
+    NativeConvolution,
+    NativeScan,
+    has_native_decode,
+)
 from attnrewrite.backends.torch.rows import Append
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of

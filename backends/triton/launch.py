@@ -75,7 +75,7 @@ class Attention:
         device: torch.device,
         form: Literal["plain", "absorbed", "some heads"] = "plain",
     ) -> None:
-        """An absorbed kernel has one store, whose slots are a value and then the rest of the key, which `keys` describes.
+        """An absorbed kernel has one store, whose slots are a value and then the rest of the key that `keys` describes.
 
         One for some heads is told which at each launch, and its stores hold no others.
         """
