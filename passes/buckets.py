@@ -87,11 +87,11 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
             for name, given in (operands | {"start": start, "count": count}).items():
                 setattr(attention, name, given)
         for node in program.mixer_calls():
-            mixer, operands = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)
+            mixer, call = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)
             name = f"state_{len(program.mixers)}"
-            operands.state = inputs.add_input(name, (1, *mixer.shape), mixer.dtype, Varies.WITH_TOKENS)
-            operands.start = start
-            operands.count = count
+            call.state = inputs.add_input(name, (1, *mixer.shape), mixer.dtype, Varies.WITH_TOKENS)
+            call.start = start
+            call.count = count
             program.mixers += (mixer,)
 
 

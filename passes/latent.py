@@ -50,8 +50,8 @@ class CacheLatent(Silent, name="latent", phase=Phase.LATENT):
         for node in narrow:
             try:
                 proved[node] = factor(program, node)
-            except NotProved as reason:
-                reasons[node] = reason
+            except NotProved as doubt:
+                reasons[node] = doubt
         if proved:
             latent, expanded = _bytes({node: narrow[node] for node in proved})
             program.notes.append(

@@ -83,7 +83,7 @@ class Completion(ABC):
 def _prepare(engine: Engine, body: Body, prompts: Sequence[Prompt], settings: Json) -> list[Prepared]:
     if len(prompts) * body.n > MOST_CHOICES:
         raise Refusal(f"{len(prompts)} prompts times n = {body.n} pass the limit of {MOST_CHOICES} choices", "n")
-    shared = body.model_dump(include=_PASSED_ON) | {
+    shared: Json = body.model_dump(include=_PASSED_ON) | {
         "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "schema": body.response_format.wanted_schema(),

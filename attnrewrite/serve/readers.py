@@ -64,7 +64,7 @@ class TemplateReader(Reader):
         if self._parser is None:
             return super().read(text, finish_reason)
         self._unshown += text
-        deltas = []
+        deltas: list[Json] = []
         try:
             for event in self._parser.feed(text):
                 deltas += self._deltas(event)

@@ -83,7 +83,7 @@ class Rehearsal:
             given[name] = pad(given[name][:, -ids.shape[1] :], edges)
         image = _run(self._stage, text | given)
         found = differences(_run(self._stage, text), image, real, partial(self._stage.run_on_zeros, image))
-        axes = ()
+        axes: tuple[int, ...] = ()
         if found.tables is not None:
             axes = channel_axes(self._planned.found, found.tables.module, len(found.tables.positions))
         return [_row_insets(found, row, real[row], axes) for row in range(len(ids))]

@@ -27,7 +27,7 @@ class Scan(Mixing):
 
     def dense(self, state: Tensor, *operands: Any) -> Tensor:
         q, k, v, log_decay, beta, rates = operands
-        groups, out = k.shape[2], v.new_empty(v.shape)
+        groups, out = k.shape[2], self.blank(*operands)
         by_channel = rates is not None or log_decay.shape[3] > 1
         size = _CHUNK_BY_CHANNEL if by_channel else _CHUNK
         form: Callable[..., Tensor] = _by_products

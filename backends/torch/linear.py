@@ -142,7 +142,7 @@ def _timed(weights: Sequence[Tensor], fuse: bool) -> list[Route]:
     return chosen
 
 
-def _seconds(routes: list[Route], samples: list[tuple[Iterator[Tensor], int]], rows: int) -> dict[Route, float]:
+def _seconds(routes: list[Route], samples: Sequence[tuple[Iterator[Tensor], int]], rows: int) -> dict[Route, float]:
     """For all weights. Other work on the machine spares some short calls, so the quickest of each shape counts."""
     totals = dict.fromkeys(routes, 0.0)
     for alike, count in samples:
