@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants mods families kernel-check gpu-check gpu-bench hpu-check
+.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check gpu-check gpu-bench hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -54,6 +54,11 @@ families: $(VENV)/ready
 	$(BIN)/python -m tests.sweep
 	ATTNREWRITE_SWEEP=1 $(BIN)/python $(PYTEST) tests/test_latent.py -k a_family
 
+# fla-core stays out of the environment, since transformers would then give it the scans of the tests' oracles.
+fla-check: $(VENV)/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/fla fla-core einops
+	PYTHONPATH=build/fla $(BIN)/python $(PYTEST) tests/test_mixers.py -k through_fla
+
 kernel-check: $(VENV)/ready
 	$(BIN)/python -m tests.cross_compile 80 89 90 100 --sizes
 
@@ -62,7 +67,7 @@ WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses
 
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA card'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py tests/test_latent.py
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py tests/test_latent.py tests/test_mixers.py
 
 gpu-bench:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.kernels

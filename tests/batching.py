@@ -8,6 +8,7 @@ import torch
 
 from attnrewrite.backends.pages import PAGE
 from attnrewrite.engine.batcher import Batcher, Job
+from attnrewrite.engine.geometry import STATES
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, mean_kl
 from tests.tiny_models import VOCAB
@@ -85,8 +86,9 @@ class Caller:
         """All bits set is NaN in every dtype."""
         for shelf, tensors in zip(self.scheduler.shelves, self.pool.tensors, strict=True):
             for tensor in tensors:
-                pages = tensor.view(torch.uint8).unflatten(2, (-1, PAGE))
-                pages[:, :, [page // PAGE for page in shelf.free]] = 255
+                pages = tensor.view(torch.uint8)
+                pages = pages if shelf.ring == STATES else pages.unflatten(2, (-1, PAGE)).movedim(2, 0)
+                pages[[page // PAGE for page in shelf.free]] = 255
 
     def check_logits(self, alone=None):
         """Against each job alone, through the library."""

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, PreTrainedTokenizerFast
 
 from tests.tiny_models import VOCAB, tiny_model
@@ -47,7 +48,7 @@ def real_cache_bytes(model, ids):
     result = model(ids, use_cache=True)
     own = result.get("cache", result.get("past_key_values"))
     layers = getattr(own, "self_attention_cache", own).layers if own is not None else []
-    sizes = (sum(x.nbytes for x in vars(layer).values() if torch.is_tensor(x) and x.dim() > 2) for layer in layers)
+    sizes = (sum(x.nbytes for x in tree_leaves(vars(layer)) if torch.is_tensor(x) and x.dim() > 2) for layer in layers)
     return [size for size in sizes if size]
 
 
@@ -62,6 +63,11 @@ def in_chunks(fast, ids, sizes, mask=None, cache=None):
 
 def assert_close(got, expected, tolerance=1e-4):
     torch.testing.assert_close(got.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=0)
+
+
+def gap(got, expected):
+    """Infinite for a NaN, which `max` and `>` would pass over."""
+    return float((got - expected).abs().nan_to_num(torch.inf, torch.inf).max())
 
 
 def mean_kl(expected, got):

@@ -11,12 +11,14 @@ import torch
 import transformers
 
 import attnrewrite
-from tests.helpers import ROOT, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
+from tests import sweep_vision
+from tests.helpers import ROOT, gap, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
 from tests.tiny_hybrids import HYBRIDS, tiny_hybrid
 from tests.tiny_models import SIZES, tiny_config, tiny_model
+from tests.tiny_vlms import tiny_vlm
 
 FAMILIES = tomllib.loads((ROOT / "tests" / "families.toml").read_text())
-OTHERS = FAMILIES["hybrid"] + FAMILIES["other"]
+KINDS = ("attention", "hybrid", "vision", "other")
 TOLERANCE = 2e-3
 BEYOND_ROUNDING = 1e-4
 """A change must pass this to count. Two runs that should agree differ by about 1e-5."""
@@ -52,22 +54,18 @@ def one_layer(family):
         return None
 
 
-def gap(got, expected):
-    """Infinite for a NaN, which `max` and `>` would pass over."""
-    return float((got - expected).abs().nan_to_num(torch.inf, torch.inf).max())
-
-
 def check_window(family, model, ids):
     """The oracle's name and the error. Where one layer can be built, against the original on the kept tokens."""
-    model = one_layer(family) or model
+    model = model if family in HYBRIDS else one_layer(family) or model
     fast = attnrewrite.compile(model, {"window": {"size": SIZE, "sinks": SINKS}})
     logits, row = in_chunks(fast, ids[:1], [5, 1, 70, 1])[0], ids[0]
-    if len(fast.report.layers) == 1 and fast.report.positions == "cache":
+    has_memory = len(fast.report.layers) > 1 or family in HYBRIDS  # Of tokens that have left the window.
+    if not has_memory and fast.report.positions == "cache":
         steps = (8, 9, 10, 76, 79)
         return "kept tokens", max(gap(logits[t], kept_tokens_logits(model, row, t, SINKS, SIZE)) for t in steps)
     dense, full = own_logits(model, ids[:1])[0], SINKS + SIZE
     error = gap(logits[:full], dense[:full])
-    if len(fast.report.layers) > 1:
+    if has_memory:
         return "until full", error if gap(logits[full], dense[full]) > BEYOND_ROUNDING else torch.inf
 
     # With absolute positions, the last token must ignore what it has forgotten and heed the oldest that it has kept.
@@ -88,6 +86,16 @@ def check_fp8(model, ids, expected):
     return narrow.report.positions, is_right
 
 
+def generate_error(model, fast, steps=4):
+    """Two prompts of different lengths. The original reads each one alone, with the tokens that we chose."""
+    ids, mask = random_ids(2, 12, seed=1), torch.ones(2, 12, dtype=torch.long)
+    mask[1, :5] = 0
+    options = {"eos_token_id": None, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
+    result = fast.generate(ids, attention_mask=mask, max_new_tokens=steps, do_sample=False, **options)
+    rows = result.sequences[:1, :-1], result.sequences[1:, 5:-1]
+    return gap(torch.stack(result.logits, 1), torch.cat([own_logits(model, row)[:, -steps:] for row in rows]))
+
+
 def reports_the_real_cache(fast, model, ids):
     content, real = fast.report.to_dict(ids.shape[1], len(ids)), real_cache_bytes(model, ids)
     return content["original_cache_bytes"] == sum(real) if real else not content["original_cache_measured"]
@@ -106,6 +114,9 @@ def check_family(family):
     logits, expected = in_chunks(fast, ids, [37, 1, 1, 30, 1], mask), own_logits(model, ids[:1])
     error = max(gap(logits[0], expected[0]), gap(logits[1, 5:], own_logits(model, ids[1:, 5:])[0]))
 
+    if family in HYBRIDS:
+        error = max(error, generate_error(model, fast))
+
     with warnings.catch_warnings(action="ignore"):
         oracle, window_error = check_window(family, model, ids)
         positions, fp8_is_right = check_fp8(model, ids[:1], expected)
@@ -117,16 +128,28 @@ def check_family(family):
     }
     if failed := [name for name, holds in checks.items() if not holds]:
         return Outcome(family, "WRONG", ", ".join(failed), max(error, window_error), positions, oracle)
-    layers = fast.report.layers
-    found = dict.fromkeys(part for layer in layers for part in f"{layer.encoding}, {layer.mask}".split(", "))
-    detail = ", ".join(part for part in found if part not in ("none", "causal"))
-    return Outcome(family, "right", detail, max(error, window_error), positions, oracle)
+    return Outcome(family, "right", what_was_found(fast), max(error, window_error), positions, oracle)
+
+
+@torch.no_grad()
+def check_vision_family(family):
+    transformers.logging.set_verbosity_error()
+    fast = attnrewrite.compile(tiny_vlm(family), sweep_vision.PLAN)
+    error = sweep_vision.largest_error(family, tiny_vlm(family), fast)
+    return Outcome(family, "right" if error < TOLERANCE else "WRONG", what_was_found(fast), error)
+
+
+def what_was_found(fast):
+    parts = [part for layer in fast.report.layers for part in f"{layer.encoding}, {layer.mask}".split(", ")]
+    parts += ["latent"] * ("latent" in fast.report.passes)
+    parts += [mixer["op"] for mixer in fast.report.to_dict(1)["mixers"]]
+    return ", ".join(part for part in dict.fromkeys(parts) if part not in ("none", "causal"))
 
 
 def _check_in_worker(family):
     torch.set_num_threads(1)
     try:
-        outcome = check_family(family)
+        outcome = (check_vision_family if family in FAMILIES["vision"] else check_family)(family)
     except Exception as error:
         outcome = Outcome(family, "CRASHED", repr(error)[:300])
     print(outcome, file=sys.stderr, flush=True)
@@ -136,23 +159,49 @@ def _check_in_worker(family):
 PAGE = """\
 # Families
 
-{count} of the {attention} transformers families in which only attention mixes tokens compile and match the original.
-Another {other} are hybrids, recurrent, not causal or masked by their data, and must be right or refused.
-`make families` wrote this page, on a CPU with torch {torch} and transformers {transformers}.
+A *family* is a model type in transformers. These compile and match their originals within 2e-3:
 
-Each family is a random two-layer float32 model, and must match within 2e-3: in a padded batch, through chunked
-prefill, decoding and bucket changes. It then runs with sinks and an FP8 cache, where chunking must change the
-logits by a KL under 2e-3. The report's figure for the original's cache must equal what transformers holds. The last
-column says how its window was checked:
+| kind | right |
+|---|---|
+| [Only attention mixes tokens](#attention) | {counts[attention]} |
+| [Hybrids](#hybrids) | {counts[hybrid]} |
+| [Vision-language models](#vision-language-models) | {counts[vision]} |
+| Other recurrences, and models that are not causal or are masked by their data | {counts[other]} |
+
+The rest are [refused](#refused). `make families` wrote this page, on a CPU with torch {torch} and transformers
+{transformers}. Each family is a tiny float32 model with random weights, and is compared with its own forward without a
+cache.
+
+## Attention
+
+Each family runs in a padded batch, through chunked prefill, decoding and bucket changes. It then runs with sinks and an
+FP8 cache, where chunking must change the logits by a KL under 2e-3. The report's figure for the original's cache must
+equal what transformers holds. The last column says how its window was checked:
 
 - **kept tokens**: a one-layer model equals the original run on the kept tokens alone.
 - **forgetting**: with absolute positions, a one-layer model ignores the tokens that it dropped and heeds the rest.
-- **until full**: the family has no form with one attention, so it equals the original until the window fills, and
-  departs from it at the next token.
+- **until full**: the family has no form in which one attention is all that mixes tokens. So it equals the original
+  until the window fills, and departs from it at the next token.
 
 | family | found | largest error | positions under a window | window check |
 |---|---|---|---|---|
-{right}
+{rows[attention]}
+
+## Hybrids
+
+A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`.
+
+| family | found | largest error | positions under a window | window check |
+|---|---|---|---|---|
+{rows[hybrid]}
+
+## Vision-language models
+
+Each reads text and [images](images.md) in mixed chunks, in padded rows with different images, and through `generate`.
+
+| family | found | largest error |
+|---|---|---|
+{rows[vision]}
 
 ## Refused
 
@@ -162,32 +211,36 @@ column says how its window was checked:
 """
 
 
+def table_row(outcome):
+    cells = [outcome.family, outcome.detail, f"{outcome.error:.0e}", *filter(None, [outcome.positions, outcome.window])]
+    return f"| {' | '.join(cells)} |"
+
+
 def write_table(outcomes):
-    right = [outcome for outcome in outcomes if outcome.status == "right"]
-    count = sum(outcome.family in FAMILIES["attention"] for outcome in right)
+    right = {kind: [o for o in outcomes if o.status == "right" and o.family in FAMILIES[kind]] for kind in KINDS}
+    rows = {kind: "\n".join(map(table_row, right[kind])) for kind in KINDS}
     page = PAGE.format(
-        count=count,
-        attention=len(FAMILIES["attention"]),
-        other=len(OTHERS),
+        counts={kind: f"{len(right[kind])} of {len(FAMILIES[kind])}" for kind in KINDS},
         torch=torch.__version__,
         transformers=transformers.__version__,
-        right="\n".join(f"| {o.family} | {o.detail} | {o.error:.0e} | {o.positions} | {o.window} |" for o in right),
+        rows=rows | {"hybrid": f"{rows['hybrid']}\n{rows['other']}".rstrip()},
         refused="\n".join(f"| {o.family} | {o.detail} |" for o in outcomes if o.status == "refused"),
     )
     (ROOT / "docs" / "families.md").write_text(page)
-    return count
 
 
 def main():
     chosen = sys.argv[1:]
     with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn")) as pool:
-        outcomes = list(pool.map(_check_in_worker, chosen or FAMILIES["attention"] + OTHERS))
+        outcomes = list(pool.map(_check_in_worker, chosen or [name for kind in KINDS for name in FAMILIES[kind]]))
     if failed := [outcome.family for outcome in outcomes if outcome.status not in ("right", "refused")]:
         sys.exit(f"wrong or crashed: {', '.join(failed)}")
-    if chosen and (refused := [o.family for o in outcomes if o.status == "refused" and o.family not in OTHERS]):
+    if not chosen:
+        write_table(outcomes)
+    refused = [o.family for o in outcomes if o.status == "refused" and o.family not in FAMILIES["other"]]
+    allowed = 0 if chosen else len(FAMILIES["attention"]) - FAMILIES["target"]
+    if len(refused) > allowed or set(refused) - set(FAMILIES["attention"]):
         sys.exit(f"refused: {', '.join(refused)}")
-    if not chosen and (count := write_table(outcomes)) < FAMILIES["target"]:
-        sys.exit(f"only {count} families are right, and the target is {FAMILIES['target']}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.helpers import in_chunks, random_ids
+from tests.helpers import gap, in_chunks, random_ids
 from tests.tiny_vlms import IMAGE, followed_by, image_inputs, padded_batch, text_inputs
 
 PLAN = {"buckets": {"size": 16, "chunk": 7}}
@@ -15,10 +15,6 @@ def words(length, seed=0):
 
 def original(model, inputs):
     return model(**inputs, use_cache=False).logits[0]
-
-
-def gap(got, expected):
-    return float((got - expected).abs().nan_to_num(torch.inf, torch.inf).max())
 
 
 def mixed_chunks_error(family, model, fast):

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.operands import append_call, attention_call
@@ -28,8 +29,9 @@ class TritonBackend(Backend):
     def lower(self, program: Program, fuse: bool) -> Executable:
         execute = Lowering(program, fuse).apply(self._table(), self.name).apply(COMMON, self.name).finish()
         on_card = program.device.type == "cuda" and not self.target.interpreted
-        waits = any(map(ops.waits_for_host, program.graph.nodes))
-        return Replay(execute, program.device) if on_card and not waits else execute
+        # The host chooses which states a mixer reads, and a CUDA graph would keep that choice.
+        needs_host = program.mixers or any(map(ops.waits_for_host, program.graph.nodes))
+        return Replay(execute, program.device) if on_card and not needs_host else execute
 
     def width_class(self, width: int) -> int:
         """One token, a short row, or a wide one."""
@@ -39,6 +41,7 @@ class TritonBackend(Backend):
         return {
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
             **{op: Lowers(lambda *_: None, entry.honours) for op, entry in COMMON.items()},
+            **mixer_table(),
             ops.attention: Lowers(
                 partial(self._launch, attention_call),
                 "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
