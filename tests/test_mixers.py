@@ -90,9 +90,14 @@ def test_a_scan_of_ragged_rows(mixing, kind):
 @pytest.mark.parametrize("kind", list(SCANS)[:4])
 def test_a_scan_through_fla(kind, dtype, tolerance, monkeypatch):
     def by_the_recurrent_kernel(form, rule):
-        """The chunked kernels do not run in the interpreter. Their arguments go to these, by the same names."""
-        signature = inspect.signature(own(form, rule))
-        return lambda *args, **kwargs: own("fused_recurrent", rule)(**signature.bind(*args, **kwargs).arguments)
+        """The chunked kernels do not run in the interpreter. Their arguments must still have these names."""
+
+        def kernel(*args, **kwargs):
+            names = list(inspect.signature(own(form, rule)).parameters)
+            assert form != "chunk" or (names[: len(args)] == list("qkvg") and kwargs.keys() <= set(names))
+            return own("fused_recurrent", rule)(*args, **kwargs)
+
+        return kernel
 
     own = fla._kernel
     if DEVICE.type == "cpu":
