@@ -49,7 +49,7 @@ def calibrate(
 
 def plan_to_measure(plan: Plan) -> Plan:
     """In full precision, and with the heads that FP8 will round."""
-    return replace(plan, fp8=None, latent=EXPANDED)
+    return replace(plan, fp8=None, kv=None, latent=EXPANDED)
 
 
 def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:

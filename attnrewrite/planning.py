@@ -14,6 +14,7 @@ from attnrewrite.passes.base import SECTIONS, Section
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.fp8 import Fp8
 from attnrewrite.passes.gqa import Gqa
+from attnrewrite.passes.kv import Kv
 from attnrewrite.passes.latent import Latent
 from attnrewrite.passes.parallel import Parallel
 from attnrewrite.passes.window import Window
@@ -36,12 +37,16 @@ class Plan:
     fp8: Fp8 | None = None
     parallel: Parallel = Parallel()
     latent: Latent = Latent()
+    kv: Kv | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))
         keys.flag("fuse", self.fuse)
         for name, kind in SECTIONS.items():
             object.__setattr__(self, name, _section(name, kind, getattr(self, name)))
+        for section in sections_of(self):
+            if other := next((name for name in section.excludes if getattr(self, name)), None):
+                raise PlanError(f"a plan cannot have both [{section.section}] and [{other}]. Remove one.")
 
     @classmethod
     def load(cls, source: "PlanLike") -> "Plan":

@@ -85,7 +85,7 @@ class Report:
             spans=["full"] * spec.heads,
             encoding=", ".join(filter(None, encodings)) or "none",
             positions=self.positions,
-            cache_dtype="/".join(dtypes),
+            cache_dtype=f"int{lowered.bits}" if lowered.bits else "/".join(dtypes),
             backend=f"{backend.name} ({', '.join(features)})" if any(features) else backend.name,
         )
         decided = (current.report_fields(layer) for current in planned.passes)

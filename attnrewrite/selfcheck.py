@@ -58,7 +58,7 @@ class SelfCheck:
         if is_comparable:
             self._compare(*self._chunked(planned.program, length))
         elif not self._chunked(planned.program, min(_LENGTH, longest))[1].isfinite().all():
-            suspects = "its FP8 scales" if planned.rounds and not planned.given else "what its passes compute"
+            suspects = "its FP8 scales" if planned.plan.fp8 and not planned.given else "what its passes compute"
             raise PlanError(f"under this plan the logits of a short input are not finite. Check {suspects}.")
 
     def run_exact_part(self, tokens: int = FULL) -> None:

@@ -120,6 +120,8 @@ COMMON: Table = {
     ops.observe: Lowers(_observe, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
 }
 """What a backend's table can start from."""
+PACKING: Table = {ops.code_range: Lowers(as_defined), ops.pack: Lowers(as_defined)}
+"""For a backend whose attention reads codes."""
 
 
 class ReferenceBackend(Backend):

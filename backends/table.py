@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.fx import Node
 
-from attnrewrite.errors import BackendUnavailable
+from attnrewrite.errors import BackendUnavailable, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, op_name
 from attnrewrite.ir.program import Program
@@ -27,6 +27,8 @@ class Lowers(Generic[Context]):
 def refuse_the_unlisted(program: Program, table: Mapping[Any, Lowers[Any]], backend: str) -> None:
     for node in filter(ops.is_ours, program.graph.nodes):
         if node.target not in table:
+            if key := ops.TRAITS[node.target].asked_for_by:
+                raise PlanError(f"the {backend} backend has no {key}. Remove that key, or run on torch or triton.")
             raise BackendUnavailable(f"the {backend} backend cannot lower {describe(node)}. Use another backend.")
         if unknown := sorted(_options(node) - set(table[node.target].honours.split())):
             raise BackendUnavailable(

@@ -31,6 +31,7 @@ class Phase(IntEnum):
     SCORE = auto()
     PRECISION = auto()
     LATENT = auto()
+    PACKING = auto()
     CACHE = auto()
     LOGITS = auto()
     OBSERVE = auto()
@@ -159,6 +160,8 @@ class Section:
     phase: ClassVar[Phase]
     paths: ClassVar[tuple[str, ...]] = ()
     """The keys that name files."""
+    excludes: ClassVar[tuple[str, ...]] = ()
+    """The sections that a plan cannot have beside it."""
 
     def __init_subclass__(cls, section: str, phase: Phase) -> None:
         if section in SECTIONS:

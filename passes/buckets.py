@@ -66,26 +66,24 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
         # Layers that share their keys and values share a store.
         stored: dict[Any, dict[str, Node]] = {}
         for node in program.attentions():
-            spec, attention = ops.spec_of(node), Operands(node)
-            layout = StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec()
-            new = {"latent": attention.k} if spec.latent_size else {"k": attention.k, "v": attention.v}
-            for name in ("k_scale", "v_scale"):
-                if (scale := getattr(attention, name)) is not None and varies(scale) is Varies.WITH_TOKENS:
-                    new[name] = scale
-            key = (layout, *new.values())
-            if key not in stored:
-                stores = stored[key] = {
-                    name: inputs.add_input(f"{name}_{len(stored)}", shape_of(x), dtype_of(x), Varies.WITH_TOKENS)
-                    for name, x in new.items()
-                }
-                Editor(program, node).emit(
-                    ops.append, [*stores.values()], [*new.values()], start, count, layout.dumps()
-                )
-                parts = tuple((name, shape_of(x)[-1], dtype_of(x)) for name, x in new.items())
-                program.stores += (Store(spec.layer, layout, shape_of(attention.k)[1], parts),)
-            operands = dict.fromkeys("kv", stored[key]["latent"]) if spec.latent_size else stored[key]
-            for name, given in (operands | {"start": start, "count": count}).items():
-                setattr(attention, name, given)
+            attention = Operands(node)
+            for layout, new in _to_store(node):
+                key = (layout, *new.values())
+                if key not in stored:
+                    stores = stored[key] = {
+                        name: inputs.add_input(f"{name}_{len(stored)}", shape_of(x), dtype_of(x), Varies.WITH_TOKENS)
+                        for name, x in new.items()
+                    }
+                    Editor(program, node).emit(
+                        ops.append, [*stores.values()], [*new.values()], start, count, layout.dumps()
+                    )
+                    parts = tuple((name, shape_of(x)[-1], dtype_of(x)) for name, x in new.items())
+                    program.stores += (Store(ops.spec_of(node).layer, layout, shape_of(attention.k)[1], parts),)
+                operands = dict.fromkeys("kv", stored[key]["latent"]) if "latent" in new else stored[key]
+                for name, given in operands.items():
+                    setattr(attention, name, given)
+            attention.start = start
+            attention.count = count
         for node in program.mixer_calls():
             mixer, call = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)
             name = f"state_{len(program.mixers)}"
@@ -93,6 +91,17 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
             call.start = start
             call.count = count
             program.mixers += (mixer,)
+
+
+def _to_store(node: Node) -> list[tuple[StoreSpec, dict[str, Node]]]:
+    """Each store that an attention needs, and what a step adds to its parts."""
+    spec, given = ops.spec_of(node), Operands(node)
+    new = {"latent": given.k} if spec.latent_size else {"k": given.k, "v": given.v}
+    for name in ("k_scale", "v_scale"):
+        if (scale := getattr(given, name)) is not None and varies(scale) is Varies.WITH_TOKENS:
+            new[name] = scale
+    exact = [(spec.exact_store, {"k_exact": given.k_exact, "v_exact": given.v_exact})] if spec.exact else []
+    return [(StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec(), new), *exact]
 
 
 def _state_shape(mixer: Node) -> tuple[int, ...]:

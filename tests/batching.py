@@ -98,8 +98,8 @@ class Caller:
                 script, first = self.scripts[job]
                 expected = (alone or self.fast)(torch.tensor([script[: first + len(rows)]])).logits[0, first:]
                 got = torch.stack(rows)
-                if self.fast.plan.fp8:
-                    # One rounding the other way moves a logit visibly, so FP8 is promised a small KL and no more.
+                if self.fast.plan.fp8 or self.fast.plan.kv:
+                    # One rounding the other way moves a logit visibly, so these are promised a small KL and no more.
                     assert math.isfinite(kl := mean_kl(expected, got)) and kl < 2e-3
                 else:
                     assert_close(got, expected, 2e-4)

@@ -22,6 +22,7 @@ from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
+from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once
 from tests.single_layer import make_spec, random_qkv, single_layer, with_latent
@@ -57,6 +58,7 @@ VARIANTS = {
     "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
     "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
     "latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {}),
+    "int4": (make_spec(8, 2, 128), {"kv": Pack(4, 32)}),
     "dilated": (make_spec(8, 2, 64, mask=((Q - K) % 3).equals(0)), {}),
     "relative bias": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {}),
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
@@ -65,20 +67,31 @@ VARIANTS = {
 MAY_SPILL = {"every op", "latent 512 torch.float32"}
 """These only have to compile. In the first, CUDA's sine always takes some stack, and Triton 3.6 runs out of registers.
 In the second, a product without tensor cores gives each thread a whole query."""
-SIZES = {
-    f"{size} {dtype} {fp8 and 'fp8'}": (
-        make_spec(8, 2, size, **STREAMING),
-        {"dtype": dtype, "rope": "half", "fp8": fp8},
-    )
-    for size, dtype, fp8 in itertools.product((8, 64, 128, 256), (torch.float32, torch.bfloat16), (None, LayerFp8()))
-} | {
-    f"latent {size} {dtype}": (
-        with_latent(make_spec(16, 16, *head, **STREAMING), size, shared),
-        {"dtype": dtype, "rope": "half"},
-    )
-    for size, shared, head in ((512, 64, (192, 128)), (256, 32, (96, 64)))
-    for dtype in (torch.float32, torch.bfloat16)
-}
+SIZES = (
+    {
+        f"{size} {dtype} {fp8 and 'fp8'}": (
+            make_spec(8, 2, size, **STREAMING),
+            {"dtype": dtype, "rope": "half", "fp8": fp8},
+        )
+        for size, dtype, fp8 in itertools.product(
+            (8, 64, 128, 256), (torch.float32, torch.bfloat16), (None, LayerFp8())
+        )
+    }
+    | {
+        f"latent {size} {dtype}": (
+            with_latent(make_spec(16, 16, *head, **STREAMING), size, shared),
+            {"dtype": dtype, "rope": "half"},
+        )
+        for size, shared, head in ((512, 64, (192, 128)), (256, 32, (96, 64)))
+        for dtype in (torch.float32, torch.bfloat16)
+    }
+    | {
+        "int8 128": (make_spec(8, 2, 128), {"kv": Pack(8, 0)}),
+        "int4 64 streaming": (make_spec(8, 2, 64, **STREAMING), {"kv": Pack(4, 32), "rope": "half"}),
+        "int4 256": (make_spec(8, 2, 256), {"kv": Pack(4, 32)}),
+        "int4 latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {"kv": Pack(4, 32)}),
+    }
+)
 
 
 class StubDriver:

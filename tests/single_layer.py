@@ -51,7 +51,16 @@ def head_counts(spec):
 
 
 def single_layer(
-    spec, backend, dtype=torch.float32, device="cpu", fp8=None, sink_logits=None, rope=None, fuse=False, **buckets
+    spec,
+    backend,
+    dtype=torch.float32,
+    device="cpu",
+    fp8=None,
+    sink_logits=None,
+    rope=None,
+    fuse=False,
+    kv=None,
+    **buckets,
 ):
     graph = fx.Graph()
     tokens = graph.placeholder("inputs_embeds")
@@ -80,7 +89,7 @@ def single_layer(
             extras[name] = edit.constant(name, weight)
     out = edit.emit(ops.attention, *heads, spec.dumps(), **extras)
     output.args = (edit.reshape(edit.permute(out, [0, 2, 1, 3]), [1, TOKENS, spec.heads * spec.value_size]),)
-    planned = apply_passes(program, [InsertCache(), SelectLogits(), *([Quantize((fp8,))] if fp8 else [])])
+    planned = apply_passes(program, [InsertCache(), SelectLogits(), *filter(None, [fp8 and Quantize((fp8,)), kv])])
     return Runner(planned, backend, Buckets(**buckets), fuse)
 
 
@@ -93,18 +102,27 @@ def feed(runner, qkv, sizes, cache=None):
     return torch.cat([runner(piece, None, cache).cpu() for piece in qkv.split(sizes, 1)], 1)
 
 
-def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None):
-    """The same in float64, from the definition, with absolute positions. The two functions are as FlexAttention's."""
+def in_heads(spec, qkv):
+    """q, k and v in float64, each [batch, heads, tokens, size]."""
     if spec.latent_size:
         q, latents, shared = qkv.double().split([widths(spec)[0], spec.latent_size, spec.shared_size], -1)
         k, v = (torch.einsum("btl,hcl->bthc", latents, x.double()) for x in latent_weights(spec, qkv.dtype))
         k = torch.cat([k, shared[:, :, None].expand(-1, -1, spec.kv_heads, -1)], -1)
         qkv, spec = torch.cat([q, k.flatten(2), v.flatten(2)], -1), replace(spec, latent_size=0, shared_keys=())
-    counts, own = head_counts(spec), spec.familiar
-    parts = zip(qkv.double().split(widths(spec), -1), counts, strict=True)
-    q, k, v = (x.unflatten(-1, (n, -1)).transpose(1, 2).repeat_interleave(spec.heads // n, 1) for x, n in parts)
+    parts = zip(qkv.double().split(widths(spec), -1), head_counts(spec), strict=True)
+    return [x.unflatten(-1, (n, -1)).transpose(1, 2).repeat_interleave(spec.heads // n, 1) for x, n in parts]
+
+
+def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None, rounded=None, reads_rounded=lambda t, j: j < 0):
+    """The same in float64, from the definition, with absolute positions. The two mods are as FlexAttention's.
+
+    Where `reads_rounded` holds for a query and a key, the key and the value come from `rounded`.
+    """
+    (q, k, v), own = in_heads(spec, qkv), spec.familiar
+    _, other_k, other_v = in_heads(spec, qkv if rounded is None else rounded)
     h, t, j = torch.arange(spec.heads)[:, None, None], torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
-    scores = q @ k.mT * spec.scale
+    is_rounded = reads_rounded(t, j)
+    scores = torch.where(is_rounded, q @ other_k.mT, q @ k.mT) * spec.scale
     if score_mod:
         scores = score_mod(scores, None, h, t, j).double().expand_as(scores)
     else:
@@ -115,4 +133,4 @@ def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None):
     scores = torch.where(seen, scores, -torch.inf)
     column = torch.full((spec.heads,), -1e300, dtype=torch.float64) if sink_logits is None else sink_logits.double()
     weights = torch.cat([scores, column[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
-    return (weights @ v).transpose(1, 2).flatten(2)
+    return ((weights * ~is_rounded) @ v + (weights * is_rounded) @ other_v).transpose(1, 2).flatten(2)

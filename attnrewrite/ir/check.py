@@ -21,6 +21,8 @@ def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
         expected = [(spec.heads, spec.key_size), (spec.kv_heads, spec.key_size), (spec.kv_heads, spec.value_size)]
         if spec.latent_size:
             expected[1:] = [(1, spec.absorbed.key_size)] * 2
+        if spec.bits:
+            expected[1:] = [(spec.kv_heads, size * spec.bits // 8) for size in (spec.held_key_size, spec.value_size)]
         per_head = {len(values) for values in (spec.spans, spec.head_ids) if values}
         if found != expected or spec.heads % spec.kv_heads or per_head - {spec.heads}:
             raise AssertionError(

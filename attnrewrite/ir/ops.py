@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.ir import recurrences, reference
+from attnrewrite.ir import codes, recurrences, reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.torch_private import schema_of
@@ -31,6 +31,8 @@ class Traits:
     shards: Literal["heads", "elements", "outputs"] | None = None
     """What ranks can divide among them: the heads of [1, heads, tokens, size], the elements along any axis but the
     last, or the outputs of a weight [..., outputs, inputs] that is the second operand. With None, nothing."""
+    asked_for_by: str = ""
+    """The plan's key that brings it into a graph, if a backend may lack it."""
 
 
 TRAITS: dict[Any, Traits] = {}
@@ -49,7 +51,7 @@ def _define(definition: Callable[..., Any], shape: Callable[..., Any] | None = N
 
 def _attention_shape(q: Tensor, k: Tensor, v: Tensor, spec: str, *_: Any, **__: Any) -> Tensor:
     layer = AttentionSpec.loads(spec)
-    return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size else v.shape[3])
+    return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size or layer.bits else v.shape[3])
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -68,6 +70,8 @@ absmax_scale = _define(reference.absmax_scale, None, **_PLAIN)
 quantize = _define(
     reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), writes=("clipped",), **_PLAIN
 )
+code_range = _define(codes.code_range, None, asked_for_by="kv.format", **_PLAIN)
+pack = _define(codes.pack, None, asked_for_by="kv.format", **_PLAIN)
 all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
 routed_linear = _define(
     reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]), shards="outputs", **_PLAIN

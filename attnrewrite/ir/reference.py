@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite import ranks
-from attnrewrite.ir import latent
+from attnrewrite.ir import codes, latent
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
@@ -42,13 +42,16 @@ def attention(
     clipped: Tensor | None = None,
     key_weight: Tensor | None = None,
     value_weight: Tensor | None = None,
+    k_exact: Tensor | None = None,
+    v_exact: Tensor | None = None,
 ) -> Tensor:
     """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
 
     Without `start` and `count` there is one row, and `k` and `v` are simply its keys and values. `sink_query` scores
     the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. The scales turn FP8
     stores back into real values, and broadcast against [B, heads, slots, 1]. With the two weights, `k` and `v` are one
-    store of latents, which `ir/latent.py` describes.
+    store of latents, which `ir/latent.py` describes. Where `k` and `v` are codes, the scales are their ranges, and
+    `k_exact` and `v_exact` are stores of the spec's `exact_store`.
     """
     layer = AttentionSpec.loads(spec)
     out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
@@ -58,16 +61,24 @@ def attention(
     q = at_least_float(q)
     if key_weight is not None and value_weight is not None:
         k, v = latent.expand(k.to(q.dtype), key_weight.to(q.dtype), value_weight.to(q.dtype), layer)
-    keys, values = (
-        x.to(q.dtype) if scale is None else x.to(q.dtype) * scale for x, scale in ((k, k_scale), (v, v_scale))
-    )
-    for row, columns, slots, weights, total in probabilities(q, keys, layer, start, count, sink_query, sink_logits):
+    keys, values = _held(k, k_scale, k_exact, layer, q.dtype), _held(v, v_scale, v_exact, layer, q.dtype)
+    keys = torch.cat([values, keys], -1) if layer.values_in_keys else keys
+    found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, keys.shape[2] - k.shape[2])
+    for row, columns, slots, weights, total in found:
         if layer.fp8_values and v_scale is not None:
             # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
             scales = v_scale.expand(*v.shape[:3], 1)[row, :, slots].repeat_interleave(layer.group, 0).mT
             weights = weights_through_fp8(weights * scales, total) / scales
         out[0, :, columns] = (weights @ values[row, :, slots].repeat_interleave(layer.group, 0)).to(out.dtype)
     return out
+
+
+def _held(x: Tensor, scale: Tensor | None, exact: Tensor | None, layer: AttentionSpec, dtype: torch.dtype) -> Tensor:
+    """The vectors that a store stands for, followed by the slots of the exact store."""
+    if scale is None:
+        return x.to(dtype)
+    x = codes.unpack(x, scale, layer.bits).to(dtype) if layer.bits else x.to(dtype) * scale
+    return x if exact is None else torch.cat([x, exact.to(dtype)], 2)
 
 
 def probabilities(
@@ -78,6 +89,7 @@ def probabilities(
     count: Tensor | None,
     sink_query: Tensor | None,
     sink_logits: Tensor | None,
+    exact_slots: int = 0,
 ) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
     """For each row: its columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
     q = at_least_float(q)
@@ -90,14 +102,20 @@ def probabilities(
         queries = torch.arange(first, first + real, device=q.device)
         tokens = torch.arange(first + real, device=q.device)
         tokens = tokens[(tokens < layer.sinks) | (tokens > first - layer.reach)]
-        slots = StoreSpec(layer.sinks).slots(tokens, k.shape[2])
+        slots = StoreSpec(layer.sinks).slots(tokens, k.shape[2] - exact_slots)
+        if exact_slots:  # Every token comes twice, and a query sees it in one of the two stores.
+            slots = torch.cat([slots, k.shape[2] - exact_slots + layer.exact_store.slots(tokens, exact_slots)])
+            tokens = tokens.repeat(2)
         keys = k[row, :, slots].to(q.dtype).repeat_interleave(layer.group, 0).mT * layer.scale
         scores = q[0, :, columns] @ keys
         if sink_query is not None:
             scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].to(q.dtype) @ keys, scores)
         places = torch.arange(layer.heads, device=q.device)[:, None, None], queries[:, None], tokens
         changed = Formula(layer.for_all.score, q.device, q.dtype)(*places, scores).expand_as(scores)
-        scores = changed.masked_fill(~Formula(layer.for_all.mask, q.device)(*places), -math.inf)
+        seen = Formula(layer.for_all.mask, q.device)(*places)
+        if exact_slots:
+            seen = seen & (Formula(layer.reads_exact, q.device)(*places) == (slots >= k.shape[2] - exact_slots))
+        scores = changed.masked_fill(~seen, -math.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sink_logits is not None:
             total = torch.logaddexp(total, sink_logits.to(q.dtype)[:, None, None])

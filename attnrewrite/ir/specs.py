@@ -16,6 +16,8 @@ from attnrewrite.ir.key_ranges import KeyRange, key_range, reach_of
 from attnrewrite.ir.variants import Familiar
 
 Pairing = Literal["half", "interleaved"]
+FIRST_EXACT = 4
+"""Where recent tokens are read unrounded, so are at least this many of the first, which draw much of the attention."""
 
 
 def ring_slots(sinks: int, reach: int) -> int:
@@ -89,6 +91,12 @@ class AttentionSpec(Spec):
     """Where the op takes a latent in place of keys and values: the channels of it that the weights project."""
     shared_keys: tuple[int, ...] = ()
     """With a latent: where a key's channels that all heads share begin and end. They are its first or its last."""
+    bits: int = 0
+    """Where `k` and `v` are codes (`ir/codes.py`): the bits of each. The two scales are then their ranges."""
+    exact: int = 0
+    """With codes: a query reads this many recent tokens, and the first ones, from `k_exact` and `v_exact`."""
+    values_in_keys: bool = False
+    """A key is its token's value followed by what `k` holds, as in absorbed attention over a latent."""
 
     @property
     def group(self) -> int:
@@ -115,6 +123,20 @@ class AttentionSpec(Spec):
         return replace(
             self, kv_heads=1, key_size=size + self.shared_size, value_size=size, latent_size=0, shared_keys=()
         )
+
+    @property
+    def held_key_size(self) -> int:
+        """The channels of a key that are in `k`."""
+        return self.key_size - self.value_size * self.values_in_keys
+
+    @cached_property
+    def exact_store(self) -> "StoreSpec":
+        return StoreSpec(max(self.sinks, FIRST_EXACT), self.exact)
+
+    @cached_property
+    def reads_exact(self) -> Expr:
+        """Whether token `q` reads token `k` unrounded."""
+        return (self.exact_store.sinks > K) | (self.exact > Q - K)
 
     @property
     def model_heads(self) -> tuple[int, ...]:

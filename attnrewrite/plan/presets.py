@@ -7,4 +7,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "streaming": {"window": {"size": 1020, "sinks": 4}},
     "fp8": {"fp8": {"kv": True}},
     "streaming-fp8": {"window": {"size": 1020, "sinks": 4}, "fp8": {"kv": True}},
+    "int8": {"kv": {"format": "int8"}},
+    "int4": {"kv": {"format": "int4"}},
+    "streaming-int8": {"window": {"size": 1020, "sinks": 4}, "kv": {"format": "int8"}},
+    "streaming-int4": {"window": {"size": 1020, "sinks": 4}, "kv": {"format": "int4"}},
 }

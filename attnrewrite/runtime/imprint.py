@@ -65,7 +65,7 @@ def _compute(program: Program, node: Node, args: Any, kwargs: Any) -> Any:
         return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
     if node.target is ops.quantize:  # Rounding would blow the smallest difference up, and the plan is compared anyway.
         return args[0] / args[1]
-    if node.target is ops.all_reduce:  # A rank saves its cache without the others.
+    if node.target in (ops.pack, ops.all_reduce):  # The first for that reason too. A rank saves without the others.
         return args[0]
     assert callable(node.target)
     return node.target(*args, **kwargs)
@@ -77,7 +77,8 @@ def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[
     q, k, v = operands
     if spec.latent_size:  # So the imprint is the same whichever form the cache has.
         k, v = latent.expand(k, given["key_weight"], given["value_weight"], spec)
-    k, v = k * given.get("k_scale", 1), v * given.get("v_scale", 1)
+    if not spec.bits:
+        k, v = k * given.get("k_scale", 1), v * given.get("v_scale", 1)
     extras = {name: given.get(name) for name in ("sink_query", "sink_logits")}
     return reference.attention(q, k, v, spec.dumps(), **extras), [q.float() * spec.scale, k, v]
 

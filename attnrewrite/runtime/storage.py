@@ -140,7 +140,7 @@ def _check_header(path: PathLike, header: dict[str, str], owner: Owner) -> int:
         )
     if header.get("plan") not in owner.plan_digests(version):
         raise InputError(
-            f"the cache {path} was saved under another plan, with another window, FP8 setting or rank. Use that plan."
+            f"the cache {path} was saved under another plan, with another window, precision or rank. Use that plan."
         )
     return version
 

@@ -30,7 +30,7 @@ _AROUND_AN_EDGE = 2
 _LAYER_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _KL_TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # One value that rounds the other way moves by a sixteenth or more.
-_FP8_LAYER_TOLERANCE, _FP8_KL_TOLERANCE = 0.1, 2e-3
+_FP8_LAYER_TOLERANCE, _ROUNDED_KL_TOLERANCE = 0.1, 2e-3
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Verification:
         elif cost.exact_plan:
             verdict = " It should cost nothing, but DIFFERS."
         else:
-            verdict = f" The first {cost.exact_tokens:,} tokens fit its window, but it DIFFERS there."
+            verdict = f" The first {cost.exact_tokens:,} tokens should stay as they are, but it DIFFERS there."
         return "\n".join(
             [
                 *lines,
@@ -210,9 +210,10 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
     kl = float(divergences(logits[0], logits[1]).nan_to_num(torch.inf, torch.inf).mean())
     progress("Checking the lowering", len(runners) * len(cuts), len(runners) * len(cuts))
 
-    fp8 = planned.rounds
-    allowed = _LAYER_TOLERANCE[fast.dtype] + fp8 * _FP8_LAYER_TOLERANCE
-    allowed_kl = _KL_TOLERANCE[fast.dtype] + fp8 * _FP8_KL_TOLERANCE
+    # A tap sees the very codes that the backend reads, so they add nothing to a layer's error.
+    has_fp8 = planned.rounds and not planned.plan.kv
+    allowed = _LAYER_TOLERANCE[fast.dtype] + has_fp8 * _FP8_LAYER_TOLERANCE
+    allowed_kl = _KL_TOLERANCE[fast.dtype] + planned.rounds * _ROUNDED_KL_TOLERANCE
     errors = [(tap.spec.layer, tap.errors()) for tap in taps]
     wrong = ((layer, int((error > allowed).nonzero()[0])) for layer, error in errors if error.max() > allowed)
     layer, token = next(wrong, (None, None))

@@ -28,7 +28,7 @@ class Tap(nn.Module):
 
     def errors(self) -> Tensor:
         """For each token, the error of the output as a share of its size."""
-        seen = {name: torch.cat([piece[name].float() for piece in self.pieces], 2) for name in self.pieces[0]}
+        seen = {name: torch.cat([_widened(piece[name]) for piece in self.pieces], 2) for name in self.pieces[0]}
         got = seen.pop("out")
         expected = []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
@@ -41,6 +41,10 @@ class Tap(nn.Module):
         sizes = vector_norm(wanted, dim=(0, 1, 3))
         errors: Tensor = vector_norm(got - wanted, dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
         return errors.nan_to_num(torch.inf, torch.inf)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
 
 
 def with_taps(program: Program) -> tuple[Program, list[Tap]]:

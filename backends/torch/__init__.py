@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
@@ -48,11 +48,12 @@ def _is_native(lowering: Lowering) -> bool:
 
 _TABLE: Table = {
     **COMMON,
+    **PACKING,
     ops.attention: Lowers(
         _attention,
         "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "
         "head_ids fp8_scores fp8_values shared_scales probability_scale "
-        "key_weight value_weight latent_size shared_keys",
+        "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
     ),
     ops.append: Lowers(_append),
     ops.routed_linear: Lowers(lambda lowering, node: lowering.call(node, routed_linear, *node.args)),

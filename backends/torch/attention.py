@@ -9,6 +9,7 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
+from attnrewrite.ir.codes import unpack
 from attnrewrite.ir.expressions import SCORE, Expr, number
 from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
@@ -35,17 +36,21 @@ class Inputs(NamedTuple):
     sink_logits: Tensor | None
     weights: tuple[Tensor, ...] = ()
     """Those that expand a latent."""
+    exact: tuple[Tensor, ...] = ()
+    """Beside codes, the keys and the values of the exact store."""
 
 
 class Attention:
     def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
         self.spec = spec
         self.store = store
-        self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all)
+        self.exact_store = spec.exact_store if spec.exact else None
+        self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all, spec.exact)
         """Equal for layers whose tiles and masks are equal."""
         self.tiler = Tiler(spec)
         self.heads = torch.arange(spec.heads, device=device)[:, None, None]
         self.mask = Formula(spec.for_all.mask, device)
+        self.reads_exact = Formula(spec.reads_exact, device)
         changed, bias = split_bias(spec.for_all.score)
         self.changed = {} if changed is SCORE else _by_dtype(changed, device)
         self.bias = {} if bias is number(0.0) else _by_dtype(bias, device)
@@ -58,7 +63,7 @@ class Attention:
         self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Tensor | None
     ) -> Tensor:
         """With `groups`, the result is written for those rows only."""
-        given, groups = self._inputs(q, k, v, **extras), groups or rows_of(step, self.store)
+        given, groups = self._inputs(q, k, v, **extras), groups or rows_of(step, self.store, exact=self.exact_store)
         if groups[0].count == q.shape[2] <= self.block:
             return self._block(given, groups[0], groups[0].start, step).to(q.dtype)
         out = q.new_empty(1, q.shape[2], self.spec.heads, self.spec.value_size).transpose(1, 2)
@@ -76,11 +81,14 @@ class Attention:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         clipped: Tensor | None = None,
+        k_exact: Tensor | None = None,
+        v_exact: Tensor | None = None,
     ) -> Inputs:
         queries = [q] if sink_query is None else [q, sink_query]
         if self.spec.fp8_scores:
             queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
-        return Inputs(queries, [k, v, k_scale, v_scale], sink_logits)
+        exact = () if k_exact is None or v_exact is None else (k_exact, v_exact)
+        return Inputs(queries, [k, v, k_scale, v_scale], sink_logits, exact=exact)
 
     def fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
         """Write what these rows attend to into their part of the packed output."""
@@ -93,16 +101,16 @@ class Attention:
 
     def _block(self, given: Inputs, rows: Rows, first: int, step: Step) -> Tensor:
         """Queries [rows, heads, count, size] that start at token `first`."""
-        queries, stores, _, weights = given
-        stop, capacity = first + queries[0].shape[2], rows.table.capacity
+        queries, stores, _, weights, _ = given
+        stop, holdings = first + queries[0].shape[2], rows.holdings
         copies = not self.flash or bool(self.bias or weights) or any(x is not None for x in stores[2:])
-        key = (self.geometry, first, stop, capacity, rows.stored, copies, len(queries))
+        key = (self.geometry, first, stop, holdings, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
-            step.memo[key] = self.tiler(first, stop, capacity, rows.stored, longest, len(queries) > 1)
+            step.memo[key] = self.tiler(first, stop, holdings, longest, len(queries) > 1)
         tiles = step.memo[key]
         if blocks := step.blocks.get(rows.first):
-            tiles = tiles + self.tiler.ahead(blocks, first, stop, capacity, rows.stored)
+            tiles = tiles + self.tiler.ahead(blocks, first, stop, holdings)
         return self._over_tiles(given, rows, first, tiles, step)
 
     def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
@@ -126,7 +134,14 @@ class Attention:
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
     def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
-        return [x if x is None else rows.read(x, tile, step) for x in given.stores]
+        if not self.spec.bits:
+            return [x if x is None else rows.read(x, tile, step) for x in given.stores]
+        if tile.is_exact and rows.exact:
+            k, v = (rows.exact.read(x, tile, step) for x in given.exact)
+        else:
+            k, v, k_range, v_range = (rows.read(x, tile, step) for x in given.stores if x is not None)
+            k, v = unpack(k, k_range, self.spec.bits), unpack(v, v_range, self.spec.bits)
+        return [torch.cat([v, k], -1) if self.spec.values_in_keys else k, v, None, None]
 
     def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:
         """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""
@@ -141,6 +156,8 @@ class Attention:
             bias = torch.where((places[1] >= tile.since) & (places[2] > places[1]), bias, _HIDDEN)
         elif tile.cover is not Cover.OPEN:
             bias = torch.where(self.mask(*places), bias, _HIDDEN)
+            if self.spec.exact:
+                bias = torch.where(self.reads_exact(*places) == tile.is_exact, bias, _HIDDEN)
         masked = bias.expand(1, len(bias) if bias.dim() == 3 else 1, stop - first, tile.keys).contiguous()
         if (shared := step.memo.get("mask bytes", 0) + masked.nbytes) <= _MOST_SHARED_BYTES:
             step.memo["mask bytes"] = shared

@@ -1,7 +1,7 @@
 // Attention on a CPU, for a step's rows of one token.
 // Each KV head is read once for its whole group, in the store's own type.
-// In front of this file, native.py puts the sizes, the types Value, KeyStore and ValueStore, functions.cpp, and the
-// types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges.
+// In front of this file, native.py puts the sizes, the types Value, KeyStore, ValueStore and Scale, functions.cpp,
+// the types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges, and stores.cpp.
 
 #include <algorithm>
 #include <array>
@@ -13,37 +13,8 @@
 
 namespace {
 
-using Vec = at::vec::Vectorized<float>;
-constexpr int64_t LANES = Vec::size(), TILE = 64;
-constexpr int64_t padded(int64_t size) { return (size + LANES - 1) / LANES * LANES; }
-constexpr int64_t KEY = padded(KEY_SIZE), VALUE = padded(VALUE_SIZE);
+constexpr int64_t TILE = 64, KEY = padded(KEY_SIZE), VALUE = padded(VALUE_SIZE);
 constexpr float HIDDEN = -1e30f;
-
-inline float from_bits(uint32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-inline float widen(float x) { return x; }
-inline float widen(uint16_t bfloat) { return from_bits(uint32_t(bfloat) << 16); }
-inline float widen(uint8_t e4m3) {
-  uint32_t magnitude = e4m3 & 0x7F;
-  float value = magnitude < 8 ? int32_t(magnitude) * 0x1p-9f : from_bits((magnitude << 20) + (120u << 23));
-  return e4m3 & 0x80 ? -value : value;
-}
-
-template <int64_t SIZE, typename T>
-constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
-
-// SIZE values as padded(SIZE) floats, copied to `buffer` only if they are not that already.
-template <int64_t SIZE, typename T>
-const float* as_floats(const T* stored, float* buffer) {
-  if constexpr (IS_READY<SIZE, T>) return stored;
-#pragma omp simd
-  for (int64_t i = 0; i < SIZE; i++) buffer[i] = widen(stored[i]);
-  std::fill(buffer + SIZE, buffer + padded(SIZE), 0.0f);
-  return buffer;
-}
 
 inline float sum(Vec x) { return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, x); }
 inline float largest(Vec x) { return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return at::vec::maximum(a, b); }, x); }
@@ -144,11 +115,6 @@ void add_latents(Partial* heads, float (*scores)[TILE], const float* const* late
     }
 }
 
-template <typename T>
-void prefetch(const T* first, int64_t count) {
-  for (int64_t byte = 0; byte < count * int64_t(sizeof(T)); byte += 64) __builtin_prefetch((const char*)first + byte);
-}
-
 // One Sinks or Recent for each head of a group.
 template <typename Keys>
 using Group = std::array<Keys, size_t(GROUP)>;
@@ -192,14 +158,19 @@ struct Tile {
 }  // namespace
 
 // extents: each row's earlier tokens, then its new ones, then where those begin among the packed tokens.
-// pages: for each row, the slot at which each of its pages begins.
+// pages: for each row, the slot at which each of its pages begins. Without EXACT, nothing named exact is read.
 // A scale step is 1 where each slot has its own scale, and 0 where each head has one.
 extern "C" void kernel(
-    const Value* q, const Value* sink_q, const KeyStore* k, const ValueStore* v, const float* k_scales,
-    const float* v_scales, const float* sink_logits, const int64_t* numbers, const int64_t* int_tables,
-    const float* float_tables, const int64_t* extents, const int64_t* pages, float* out, int64_t batch,
-    int64_t most_pages, int64_t tokens, int64_t kv_heads, int64_t slots, int64_t capacity, int64_t sinks,
+    const Value* q, const Value* sink_q, const KeyStore* k, const ValueStore* v, const Scale* k_scales,
+    const Scale* v_scales, const Value* exact_k, const Value* exact_v, const float* sink_logits,
+    const int64_t* numbers, const int64_t* int_tables, const float* float_tables, const int64_t* extents,
+    const int64_t* pages, const int64_t* exact_pages, float* out, int64_t batch, int64_t tokens, int64_t kv_heads,
+    int64_t most_pages, int64_t slots, int64_t capacity, int64_t sinks,
+    int64_t most_exact_pages, int64_t exact_slots, int64_t exact_capacity, int64_t first_exact,
     int64_t k_scale_step, int64_t v_scale_step, int64_t threads) {
+  const Store<KeyStore, ValueStore, BITS> usual{{k, k_scales}, {v, v_scales}, pages, most_pages, slots, capacity, sinks};
+  const Store<Value, Value, 0> exact{
+      {exact_k, nullptr}, {exact_v, nullptr}, exact_pages, most_exact_pages, exact_slots, exact_capacity, first_exact};
   const Constants constants{numbers, int_tables, float_tables};
   const int64_t *starts = extents, *counts = starts + batch, *offsets = counts + batch;
   std::vector<int64_t> rows;
@@ -212,15 +183,17 @@ extern "C" void kernel(
   for (int64_t task = 0; task < stores * splits; task++) {
     const int64_t store = task / splits, split = task % splits, row = rows[store / kv_heads], kv_head = store % kv_heads;
     const int64_t stop = starts[row] + 1;
-    float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_buffer[TILE][VALUE], value_scales[TILE];
+    float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_scales[TILE];
+    float value_buffer[TILE][VALUES_IN_KEYS ? KEY + LANES : VALUE];
 
-    auto attend = [&](const Value* query, const auto& heads, int64_t first, int64_t last) {
+    auto attend = [&](const Value* query, const auto& heads, const auto& from, int64_t first, int64_t last) {
+      if (first >= last) return;
       for (int64_t g = 0; g < GROUP; g++) {
         const Value* own = query + ((kv_head * GROUP + g) * tokens + offsets[row]) * KEY_SIZE;
         for (int64_t i = 0; i < KEY; i++) queries[g][i] = i < KEY_SIZE ? widen(own[i]) * SCALE : 0;
       }
       for (int64_t token = first; token < last;) {
-        const Tile tile(heads, token, last, sinks, capacity, pages + row * most_pages);
+        const Tile tile(heads, token, last, from.sinks, from.capacity, from.pages + row * from.most_pages);
         token = tile.stop;
         const int64_t count = tile.count;
         if (count == 0) continue;
@@ -231,28 +204,28 @@ extern "C" void kernel(
         };
         if constexpr (IS_LATENT) {
           const float* latents[TILE];
-          for (int64_t j = 0; j < count; j++) latents[j] = as_floats<KEY_SIZE>(k + tile.slot(j) * KEY_SIZE, value_buffer[j]);
+          for (int64_t j = 0; j < count; j++) latents[j] = from.latent(tile.slot(j), value_buffer[j]);
           score_latents(queries, latents, count, scores);
           for (int64_t g = 0; g < GROUP; g++) change_and_mask(g);
           add_latents(&partials[task * GROUP], scores, latents, count);
           continue;
         }
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = kv_head * slots + tile.slot(j);
-          prefetch(v + at * VALUE_SIZE, VALUE_SIZE);
-          prefetch(k + (at + tile.stop - tile.first_token) * KEY_SIZE, KEY_SIZE);  // If the next tile is like this one.
-          const float* key = as_floats<KEY_SIZE>(k + at * KEY_SIZE, key_buffer);
+          const int64_t at = kv_head * from.slots + tile.slot(j);
+          from.values.prefetch(at);
+          from.keys.prefetch(at + tile.stop - tile.first_token);  // If the next tile is like this one.
+          const float* key = from.keys.floats(at, key_buffer);
           const float key_scale = KEYS_SCALED ? k_scales[k_scale_step ? at : kv_head] : 1;
           for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
         }
         for (int64_t j = 0; j < count; j++) {
-          const int64_t at = kv_head * slots + tile.slot(j);
-          as_floats<VALUE_SIZE>(v + at * VALUE_SIZE, value_buffer[j]);
+          const int64_t at = kv_head * from.slots + tile.slot(j);
+          from.values.floats(at, value_buffer[j]);
           if (VALUES_SCALED) value_scales[j] = v_scales[v_scale_step ? at : kv_head];
         }
         const auto value = [&](int64_t j) -> const float* {
-          if constexpr (!IS_READY<VALUE_SIZE, ValueStore>) return value_buffer[j];
-          return as_floats<VALUE_SIZE>(v + (kv_head * slots + tile.slot(j)) * VALUE_SIZE, nullptr);
+          if constexpr (!decltype(from.values)::IS_READY) return value_buffer[j];
+          else return from.values.floats(kv_head * from.slots + tile.slot(j), nullptr);
         };
         for (int64_t g = 0; g < GROUP; g++) {
           change_and_mask(g);
@@ -262,12 +235,21 @@ extern "C" void kernel(
     };
 
     constexpr auto members = std::make_index_sequence<GROUP>();
-    if (split == 0 && sinks > 0)
-      attend(sink_q, for_group<Sinks>(constants, kv_head * GROUP, stop - 1, members), 0, std::min(sinks, stop));
+    if (split == 0 && sinks > 0) {
+      const auto heads = for_group<Sinks>(constants, kv_head * GROUP, stop - 1, members);
+      if constexpr (EXACT > 0) attend(sink_q, heads, exact, 0, std::min(sinks, stop));
+      else attend(sink_q, heads, usual, 0, std::min(sinks, stop));
+    }
     const auto heads = for_group<Recent>(constants, kv_head * GROUP, stop - 1, members);
-    int64_t low = stop;
+    int64_t low = stop, high = stop;
     for (const Recent& head : heads) low = std::min(low, head.first_seen);
-    attend(q, heads, low + (stop - low) * split / splits, low + (stop - low) * (split + 1) / splits);
+    if constexpr (EXACT > 0) {
+      if (split == 0) attend(q, heads, exact, low, std::min(first_exact, stop));
+      low = std::max(low, first_exact);
+      high = std::max(low, stop - EXACT);
+      if (split == splits - 1) attend(q, heads, exact, high, stop);
+    }
+    attend(q, heads, usual, low + (high - low) * split / splits, low + (high - low) * (split + 1) / splits);
   }
 
   for (int64_t head = 0; head < stores * GROUP; head++) {

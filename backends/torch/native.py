@@ -18,19 +18,20 @@ from attnrewrite.backends.torch.attention import Attention, Inputs
 from attnrewrite.backends.torch.printer import CppPrinter
 from attnrewrite.backends.torch.rows import Append, Rows, rows_of
 from attnrewrite.backends.torch.tiles import Cover, Tile
+from attnrewrite.ir.codes import RANGE_DTYPE
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.torch_private import build_cpp
 from attnrewrite.tracing_lock import TRACING
 
-_C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t"}
+_C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t", torch.uint8: "uint8_t"}
 _APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 6)
 _DECODE_PARAMETERS = (
     *("const Value*", "const Value*", "const KeyStore*", "const ValueStore*"),
-    *["const float*"] * 3,
+    *("const Scale*", "const Scale*", "const Value*", "const Value*", "const float*"),
     *("const int64_t*", "const int64_t*", "const float*"),
-    *("const int64_t*", "const int64_t*", "float*"),
-    *["int64_t"] * 10,
+    *("const int64_t*", "const int64_t*", "const int64_t*", "float*"),
+    *["int64_t"] * 14,
 )
 _PREFILL_PARAMETERS = (*["const float*"] * 3, "const int64_t*", "float*", *["int64_t"] * 11)
 _MOST_PREFILL_BYTES = 2**20
@@ -127,7 +128,11 @@ class NativeAttention(Attention):
             return super().__call__(q, k, v, step, groups, **extras)
         out = self._decode(q.contiguous(), k, v, step, extras)
         if step.width > 1:
-            wider = [rows for rows in groups if rows.count > 1] if groups else rows_of(step, self.store, least=2)
+            wider = (
+                [rows for rows in groups if rows.count > 1]
+                if groups
+                else rows_of(step, self.store, 2, self.exact_store)
+            )
             self.fill(out, self._inputs(q, k, v, **extras), wider, step)
         return out if q.dtype == torch.float32 else out.to(q.dtype)
 
@@ -142,10 +147,15 @@ class NativeAttention(Attention):
         sink_logits = extras["sink_logits"].float().contiguous() if "sink_logits" in extras else _UNUSED
         strides = (0, spec.value_size, spec.heads * spec.value_size, 1)
         out = torch.empty_strided((1, spec.heads, tokens, spec.value_size), strides, dtype=torch.float32)
-        tensors = q, sink_query, k, v, k_scale, v_scale, sink_logits, *self.constants, step.extents, table.on_device
-        sizes = *table.firsts.shape, tokens, kv_heads, slots, table.capacity, spec.sinks
-        scale_steps = int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads)
-        self.kernel(*tensors, out, *sizes, *scale_steps, torch.get_num_threads())
+        k_exact, v_exact = extras.get("k_exact", q), extras.get("v_exact", q)
+        exact = step.tables[self.exact_store] if self.exact_store else table
+        self.kernel(
+            *(q, sink_query, k, v, k_scale, v_scale, k_exact, v_exact, sink_logits, *self.constants),
+            *(step.extents, table.on_device, exact.on_device, out, len(step.counts), tokens, kv_heads),
+            *(table.firsts.shape[1], slots, table.capacity, spec.sinks),
+            *(exact.firsts.shape[1], k_exact.shape[2], exact.capacity, exact.spec.sinks),
+            *(int(k_scale.numel() > kv_heads), int(v_scale.numel() > kv_heads), torch.get_num_threads()),
+        )
         return out
 
     def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
@@ -161,18 +171,22 @@ class NativeAttention(Attention):
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
         spec = self.spec
         types = {"Value": q.dtype, "KeyStore": k.dtype, "ValueStore": v.dtype}
+        types["Scale"] = RANGE_DTYPE if spec.bits else torch.float32
         constants = {
             "int64_t PAGE": PAGE,
             "int64_t GROUP": spec.group,
             "int64_t KEY_SIZE": spec.key_size,
             "int64_t VALUE_SIZE": spec.value_size,
             "float SCALE": spec.scale,
-            "bool IS_LATENT": int(k is v),
+            "int64_t BITS": spec.bits,
+            "int64_t EXACT": spec.exact,
+            "bool IS_LATENT": int(k is v or spec.values_in_keys),
+            "bool VALUES_IN_KEYS": int(spec.values_in_keys),
             "bool SINK_LOGITS": int("sink_logits" in extras),
-            "bool KEYS_SCALED": int("k_scale" in extras),
-            "bool VALUES_SCALED": int("v_scale" in extras),
+            "bool KEYS_SCALED": int("k_scale" in extras and not spec.bits),
+            "bool VALUES_SCALED": int("v_scale" in extras and not spec.bits),
         }
         lines = [f"using {name} = {_C_TYPES[dtype]};" for name, dtype in types.items()]
         lines += [f"constexpr {name} = {value};" for name, value in constants.items()]
         # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
-        return "\n".join([*lines, _read("functions.cpp"), "namespace {", *self.structs, "}"])
+        return "\n".join([*lines, _read("functions.cpp"), "namespace {", *self.structs, "}", _read("stores.cpp")])

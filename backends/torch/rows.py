@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import PAGE, Table, gather, scatter
-from attnrewrite.backends.torch.tiles import Tile
+from attnrewrite.backends.torch.tiles import Holding, Tile
 from attnrewrite.devices import to_device
 from attnrewrite.ir.specs import StoreSpec
 
@@ -42,6 +42,8 @@ class Rows:
     """Where the first row begins in a store. None for a row whose pages are scattered, which is on its own."""
     size: int = 1
     stride: int = 0
+    exact: "Rows | None" = None
+    """The same row in the exact store, beside a store of codes. Such a row is on its own."""
     _places: dict[Tile, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,6 +51,10 @@ class Rows:
         self.count = self.table.counts[self.first]
         self.stored = self.start if self.table.waits[self.first] else self.start + self.count
         """Tokens from this one on are in the chunk alone."""
+
+    @property
+    def holdings(self) -> tuple[Holding, ...]:
+        return (Holding(self.table.capacity, self.stored), *(self.exact.holdings if self.exact else ()))
 
     def take(self, row: int, slot: int | None) -> bool:
         """Adds the row if it fits."""
@@ -81,20 +87,22 @@ class Rows:
         return gather(store, self._places[tile])
 
 
-def rows_of(step: Step, spec: StoreSpec, least: int = 1) -> list[Rows]:
+def rows_of(step: Step, spec: StoreSpec, least: int = 1, exact: StoreSpec | None = None) -> list[Rows]:
     """The rows that have `least` tokens or more in this step."""
-    if (key := (Rows, spec, least)) not in step.memo:
+    if (key := (Rows, spec, least, exact)) not in step.memo:
         table, found = step.tables[spec], list[Rows]()
-        for row, (start, count, pages) in enumerate(zip(step.starts, step.counts, table.pages.rows, strict=True)):
-            if count >= least:
-                slot = _beginning(pages[: -(-(start + count) // PAGE)])
-                if step.blocks or not (found and found[-1].take(row, slot)):
-                    found.append(Rows(table, row, step.offsets[row], slot))
+        for row in (row for row, count in enumerate(step.counts) if count >= least):
+            slot = _beginning(table, row)
+            if step.blocks or exact or not (found and found[-1].take(row, slot)):
+                found.append(Rows(table, row, step.offsets[row], slot))
+            if exact:
+                found[-1].exact = Rows(step.tables[exact], row, step.offsets[row], _beginning(step.tables[exact], row))
         step.memo[key] = found
     return step.memo[key]  # type: ignore[no-any-return]
 
 
-def _beginning(pages: Sequence[int]) -> int | None:
+def _beginning(table: Table, row: int) -> int | None:
+    pages = table.pages.rows[row][: -(-(table.starts[row] + table.counts[row]) // PAGE)]
     return pages[0] if list(pages) == list(range(pages[0], pages[0] + len(pages) * PAGE, PAGE)) else None
 
 

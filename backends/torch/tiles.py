@@ -38,6 +38,16 @@ class Tile(NamedTuple):
     is_new: bool = False
     """Not in the store yet. Then `slot` counts the row's tokens in the chunk."""
     since: int = 0
+    is_exact: bool = False
+    """In the exact store, beside a store of codes."""
+
+
+class Holding(NamedTuple):
+    """What a store has of a row."""
+
+    capacity: int
+    stored: int
+    """Tokens from this one on are in the chunk alone."""
 
 
 class Tiler:
@@ -49,8 +59,8 @@ class Tiler:
         self.masks_at_once = spec.heads if "h" in spec.for_all.mask.variables else 1
         self.in_order = "k" in spec.for_all.score.variables
 
-    def __call__(self, first: int, stop: int, capacity: int, stored: int, longest: int, sink_query: bool) -> list[Tile]:
-        """Tiles of at most `longest` keys for the queries from `first` to `stop`. The store has `stored` tokens."""
+    def __call__(self, first: int, stop: int, stores: Sequence[Holding], longest: int, sink_query: bool) -> list[Tile]:
+        """Tiles of at most `longest` keys for the queries from `first` to `stop`. A second store is the exact one."""
         spec, queries = self.spec, torch.arange(first, stop, device=_HOST)[:, None]
         first_key = int(self.first_seen(self.heads, queries).min())
         shared_key = max(int(self.first_open(self.heads, queries).max()), first_key)
@@ -66,32 +76,44 @@ class Tiler:
         ranges += [(*found, False) for found in recent]
 
         tiles = []
-        for low, high, cover, sink in ranges:
-            runs = self._runs(low, high, capacity, stored)
-            if cover is Cover.CAUSAL and (len(runs) > 1 or high - low > longest):
-                cover = Cover.MASKED
-            tiles += [Tile(token, slot, keys, cover, sink, is_new) for token, slot, keys, is_new in runs]
+        for low, high, whole_cover, sink in ranges:
+            for since, until, is_exact, is_shared in self._by_store(first, stop):
+                runs = self._runs(max(low, since), min(high, until), stores, is_exact)
+                is_cut = [run.keys for run in runs] != [high - low] or high - low > longest
+                cover = Cover.MASKED if is_shared or (whole_cover is Cover.CAUSAL and is_cut) else whole_cover
+                tiles += [run._replace(cover=cover, sink=sink) for run in runs]
         return [
             piece
             for tile in _joined(tiles, self.in_order)
             for piece in _cut(tile, min(longest, _LONGEST_MASKED) if tile.cover is Cover.MASKED else longest)
         ]
 
-    def ahead(self, blocks: Sequence[range], first: int, stop: int, capacity: int, stored: int) -> list[Tile]:
+    def ahead(self, blocks: Sequence[range], first: int, stop: int, stores: Sequence[Holding]) -> list[Tile]:
         """The later keys that the queries from `first` to `stop` see in these two-way blocks."""
         tiles = [
-            Tile(token, slot, keys, Cover.AHEAD, False, is_new, since=block.start)
+            run._replace(cover=Cover.AHEAD, since=block.start)
             for block in blocks
             if block.start < stop
-            for token, slot, keys, is_new in self._runs(max(block.start, first) + 1, block.stop, capacity, stored)
+            for run in self._runs(max(block.start, first) + 1, block.stop, stores, bool(self.spec.exact))
         ]
         return [piece for tile in tiles for piece in _cut(tile, _LONGEST_MASKED)]
 
-    def _runs(self, low: int, high: int, capacity: int, stored: int) -> list[tuple[int, int, int, bool]]:
-        """The token, slot, count and `is_new` of each part of these keys that is contiguous in memory."""
-        runs = [(*run, False) for run in StoreSpec(self.spec.sinks).runs(low, min(high, stored), capacity)]
+    def _by_store(self, first: int, stop: int) -> list[tuple[int, int, bool, bool]]:
+        """Ranges of keys, whether they are read from the exact store, and whether only by some of the queries."""
+        if not self.spec.exact:
+            return [(0, stop, False, False)]
+        firsts = self.spec.exact_store.sinks
+        old, recent = (max(end - self.spec.exact, firsts) for end in (first + 1, stop))
+        shared = [(old, recent, is_exact, True) for is_exact in (False, True)]
+        return [(0, firsts, True, False), (firsts, old, False, False), *shared, (recent, stop, True, False)]
+
+    def _runs(self, low: int, high: int, stores: Sequence[Holding], is_exact: bool) -> list[Tile]:
+        """Each part of these keys that is contiguous in memory."""
+        capacity, stored = stores[is_exact]
+        layout = self.spec.exact_store if is_exact else StoreSpec(self.spec.sinks)
+        runs = [Tile(*run, Cover.OPEN, is_exact=is_exact) for run in layout.runs(low, min(high, stored), capacity)]
         if (new := max(low, stored)) < high:
-            runs.append((new, new - stored, high - new, True))
+            runs.append(Tile(new, new - stored, high - new, Cover.OPEN, is_new=True, is_exact=is_exact))
         return runs
 
     def _edge(self, queries: torch.Tensor, low: int, high: int) -> list[tuple[int, int, Cover]]:
@@ -130,10 +152,10 @@ def _cut(tile: Tile, longest: int) -> list[Tile]:
 def _joined(tiles: list[Tile], in_order: bool) -> list[Tile]:
     """Joins open tiles that touch in memory. If the score ignores the key's position, a whole ring is one tile."""
     joined: list[Tile] = []
-    for tile in sorted(tiles, key=lambda tile: (tile.is_new, tile.slot)):
+    for tile in sorted(tiles, key=lambda tile: (tile.is_exact, tile.is_new, tile.slot)):
         last = joined[-1] if joined else None
         touches = last and last.slot + last.keys == tile.slot and (last.token + last.keys == tile.token or not in_order)
-        is_alike = last and (last.sink, last.is_new) == (tile.sink, tile.is_new)
+        is_alike = last and (last.sink, last.is_new, last.is_exact) == (tile.sink, tile.is_new, tile.is_exact)
         if last and touches and is_alike and last.cover is tile.cover is Cover.OPEN:
             joined[-1] = last._replace(keys=last.keys + tile.keys)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.triton.launch import RoutedLinear
@@ -41,12 +41,13 @@ class TritonBackend(Backend):
         return {
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
             **{op: Lowers(lambda *_: None, entry.honours) for op, entry in COMMON.items()},
+            **PACKING,
             **mixer_table(),
             ops.attention: Lowers(
                 partial(self._launch, attention_call),
                 "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
                 "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale "
-                "key_weight value_weight latent_size shared_keys",
+                "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
             ),
             ops.append: Lowers(partial(self._launch, append_call)),
             ops.routed_linear: Lowers(self._routed_linear),
@@ -62,14 +63,15 @@ class TritonBackend(Backend):
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:
             return "interpreted"
-        emulated = "k_scale" in attention.kwargs and not self.target.native_fp8
+        has_fp8 = "k_scale" in attention.kwargs and not ops.spec_of(attention).bits
+        emulated = has_fp8 and not self.target.native_fp8
         return f"sm_{self.target.capability}" + (", FP8 decoded by bit shifts" if emulated else "")
 
     def source(self, program: Program, layer: int) -> str:
         lowering = Lowering(program)
         program = lowering.program
         attentions = [node for node in program.attentions() if ops.spec_of(node).layer == layer]
-        stores = {Operands(node).k for node in attentions}
+        stores = {store for node in attentions for store in node.all_input_nodes}
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
         sources = [append_call(lowering, node, self.target)[0].source for node in appends]
         return "\n\n".join(sources + [attention_call(lowering, node, self.target)[0].source for node in attentions])

@@ -48,8 +48,7 @@ class LatentAttention(RaggedLatent):
     ) -> Tensor:
         kernel, out = self.absorbing, self.absorbing.new_output(queries[0])
         arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents})
-        # The heads share a tile however long the row is, since a tile of one head would need far more registers.
-        kernel.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
+        kernel.launch_absorbed(step, arguments, out, rows)
         return kernel.packed(out)
 
     def _expanded(

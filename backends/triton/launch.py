@@ -17,6 +17,7 @@ from attnrewrite.backends.triton.printer import GATHERS, table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, WITH_WGMMA, Target
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW, work_of
+from attnrewrite.ir.codes import RANGE_DTYPE
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
@@ -28,9 +29,14 @@ class Side:
     size: int
     fp8: bool = False
     scales: str | None = None
-    """dynamic: one for each slot; static: one for each head."""
+    """dynamic: one for each slot; static: one for each head; ranges: a scale and an offset for each slot of codes."""
     pairing: str | None = None
     """Set if the kernel rotates them on their way in."""
+    bits: int = 0
+
+    @property
+    def slot_size(self) -> int:
+        return self.size * self.bits // 8 if self.bits else self.size
 
     @property
     def block(self) -> int:
@@ -55,7 +61,7 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
 
 def _may_wait(store: StoreSpec, names: list[str], *sides: Side) -> list[str]:
     """The pointers to the stores of a ring. Each has a twin for the chunk in which the tokens of a crowded row wait."""
-    scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales == "dynamic"]
+    scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales in ("dynamic", "ranges")]
     return names + scales if store.reach < FULL else []
 
 
@@ -77,13 +83,16 @@ class Attention:
     ) -> None:
         """An absorbed kernel has one store, whose slots are a value and then the rest of the key that `keys` describes.
 
-        One for some heads is told which at each launch, and its stores hold no others.
+        With `spec.values_in_keys`, those two parts have a store each. A kernel for some heads is told which at each
+        launch, and its stores hold no others.
         """
         self.spec = spec
         self.store = store
         self.target = target
         self.dtype = dtype
-        self.may_wait = _may_wait(store, ["K"] if form == "absorbed" else ["K", "V"], keys, values)
+        has_one_store = form == "absorbed" and not spec.values_in_keys
+        self.may_wait = _may_wait(store, ["K"] if has_one_store else ["K", "V"], keys, values)
+        self.may_wait += ["ExactK", "ExactV"] if spec.exact else []
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, target.interpreted)
         self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
@@ -93,6 +102,8 @@ class Attention:
             spec=spec,
             store=store,
             form=form,
+            has_one_store=has_one_store,
+            exact_sides=(Side(keys.size), Side(values.size)),
             keys=keys,
             values=values,
             key_block=keys.block,
@@ -115,8 +126,11 @@ class Attention:
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
         arguments, out = self.arguments(step, tensors), self.new_output(tensors["Q"])
-        for is_short in (False, True):
-            self.launch(step, is_short, arguments, out)
+        if self.spec.values_in_keys:
+            self.launch_absorbed(step, arguments, out)
+        else:
+            for is_short in (False, True):
+                self.launch(step, is_short, arguments, out)
         return self.packed(out)
 
     def new_output(self, q: Tensor) -> Tensor:
@@ -133,6 +147,10 @@ class Attention:
         if "SinkQ" in tensors:
             arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
         arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.may_wait})
+        if self.spec.exact:
+            exact = step.tables[self.spec.exact_store]
+            arguments |= {"ExactPages": exact.on_device, "ExactSlots": exact.slots, "exact_capacity": exact.capacity}
+            arguments |= {"exact_pages": exact.on_device.shape[1], "exact_slots": tensors["ExactK"].shape[2]}
         arguments |= self.tables | {"Pages": table.on_device, "Slots": table.slots, "capacity": table.capacity}
         return arguments | {"pages": table.on_device.shape[1], "tokens": q.shape[2], "slots": tensors["K"].shape[2]}
 
@@ -143,6 +161,10 @@ class Attention:
         # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
         with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
             self._launch(step, is_short, arguments, out, rows)
+
+    def launch_absorbed(self, step: Step, arguments: dict[str, Any], out: Tensor, rows: Chosen | None = None) -> None:
+        """The heads share a tile however long the row is, since a tile of one head would need far more registers."""
+        self.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
 
     def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None) -> None:
         spec, kernels = self.spec, load(self.source)
@@ -218,6 +240,20 @@ class Append:
             slots=slots,
             BLOCK_T=self.block,
         )
+
+
+class AppendCodes:
+    """The graph has made the codes and their ranges, so each is a plain copy."""
+
+    def __init__(self, spec: StoreSpec, sizes: list[int], target: Target) -> None:
+        pointers = ["K", "KStore", "V", "VStore"]
+        self.codes = Append(spec, list(map(Side, sizes)), pointers, torch.uint8, target)
+        self.ranges = Append(spec, [Side(2), Side(2)], pointers, RANGE_DTYPE, target)
+        self.source = f"{self.codes.source}\n\n{self.ranges.source}"
+
+    def __call__(self, step: Step, stores: list[Tensor], chunks: list[Tensor]) -> None:
+        for append, at in ((self.codes, 0), (self.ranges, 2)):
+            append(step, K=chunks[at], KStore=stores[at], V=chunks[at + 1], VStore=stores[at + 1])
 
 
 class RoutedLinear:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.lowering import Lowering
 from attnrewrite.backends.triton.latent import LatentAttention
-from attnrewrite.backends.triton.launch import Append, Attention, Side
+from attnrewrite.backends.triton.launch import Append, AppendCodes, Attention, Side
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
@@ -27,7 +27,9 @@ def attention_call(
     program = lowering.program
     spec = ops.spec_of(node)
     dtype = dtype_of(node)
-    if max(spec.key_size, spec.value_size) > LARGEST_HEAD:
+    if spec.values_in_keys:
+        _check_latent(spec.value_size, spec.held_key_size)
+    elif max(spec.key_size, spec.value_size) > LARGEST_HEAD:
         raise BackendUnavailable(
             f'the Triton kernels take heads of up to {LARGEST_HEAD} channels. Use backend = "torch".'
         )
@@ -53,20 +55,29 @@ def attention_call(
         "q_scale": "QScale",
         "sink_logits": "SinkLogits",
         "clipped": "Clipped",
+        "k_exact": "ExactK",
+        "v_exact": "ExactV",
     }
     pointers |= {pointer: extras[name] for name, pointer in names.items() if name in extras}
     keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
+    if spec.bits:
+        keys, values = (Side(size, scales="ranges", bits=spec.bits) for size in (spec.held_key_size, spec.value_size))
     store = lowering.store_specs[given.k]
-    return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device), pointers
+    form: Any = "absorbed" if spec.values_in_keys else "plain"
+    return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device, form), pointers
+
+
+def _check_latent(size: int, shared: int) -> None:
+    if Side(size).block + Side(shared).block > LARGEST_LATENT:
+        raise BackendUnavailable(
+            f"the Triton kernels take a latent of up to 512 channels with 64 shared ones, and this one has "
+            f'{size} with {shared}. Use latent.mode = "expand", or backend = "torch".'
+        )
 
 
 def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[LatentAttention, dict[str, Node]]:
     spec, given = ops.spec_of(node), Operands(node)
-    if Side(spec.latent_size).block + Side(spec.shared_size).block > LARGEST_LATENT:
-        raise BackendUnavailable(
-            f"the Triton kernels take a latent of up to 512 channels with 64 shared ones, and this one has "
-            f'{spec.latent_size} with {spec.shared_size}. Use latent.mode = "expand", or backend = "torch".'
-        )
+    _check_latent(spec.latent_size, spec.shared_size)
     operands = {name: getattr(given, name) for name in node.kwargs if name not in ("start", "count")}
     extras = [pointer for name, pointer in (("sink_query", "SinkQ"), ("sink_logits", "SinkLogits")) if name in operands]
     store, device = lowering.store_specs[given.k], lowering.program.device
@@ -76,9 +87,12 @@ def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[Latent
     }
 
 
-def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append, dict[str, Node]]:
+def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append | AppendCodes, dict[str, Any]]:
     given = Operands(node)
-    stores, chunks = given.stores, given.chunks
+    stores, chunks, spec = given.stores, given.chunks, StoreSpec.loads(given.spec)
+    if dtype_of(stores[0]) == torch.uint8:
+        sizes = [shape_of(store)[-1] for store in stores[:2]]
+        return AppendCodes(spec, sizes, target), {"stores": stores, "chunks": chunks}
     pointers: dict[str, Any] = {}
     sides = []
     scale_stores = iter(stores[2:])
@@ -91,7 +105,6 @@ def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append,
         pairing, sources = _unrotated(Editor(lowering.program, node), chunk, name)
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
-    spec = StoreSpec.loads(given.spec)
     return Append(spec, sides, [*pointers], dtype_of(chunk), target), pointers
 
 

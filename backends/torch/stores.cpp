@@ -1,0 +1,102 @@
+// How decode.cpp reads the slots of a store as floats, whatever the store holds. `ir/codes.py` describes codes.
+
+#include <algorithm>
+#include <cstring>
+
+namespace {
+
+using Vec = at::vec::Vectorized<float>;
+constexpr int64_t LANES = Vec::size();
+constexpr int64_t padded(int64_t size) { return (size + LANES - 1) / LANES * LANES; }
+
+inline float from_bits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+inline float widen(float x) { return x; }
+inline float widen(uint16_t bfloat) { return from_bits(uint32_t(bfloat) << 16); }
+inline float widen(uint8_t e4m3) {
+  uint32_t magnitude = e4m3 & 0x7F;
+  float value = magnitude < 8 ? int32_t(magnitude) * 0x1p-9f : from_bits((magnitude << 20) + (120u << 23));
+  return e4m3 & 0x80 ? -value : value;
+}
+
+// Some bits of each of LANES bytes. Left to itself, the compiler uses narrower vectors, whose stores stall the loads.
+template <int SHIFT, int MASK>
+inline Vec codes_of(const uint8_t* bytes) {
+#if defined(CPU_CAPABILITY_AVX512)
+  const __m512i wide = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)bytes));
+  return _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_srli_epi32(wide, SHIFT), _mm512_set1_epi32(MASK)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  const __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)bytes));
+  return _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srli_epi32(wide, SHIFT), _mm256_set1_epi32(MASK)));
+#else
+  float codes[LANES];
+  for (int64_t i = 0; i < LANES; i++) codes[i] = bytes[i] >> SHIFT & MASK;
+  return Vec::loadu(codes);
+#endif
+}
+
+template <int64_t COUNT, int SHIFT, int MASK>
+inline void unpack(const uint8_t* bytes, float scale, float offset, float* out) {
+  constexpr int64_t WHOLE = COUNT / LANES * LANES;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < WHOLE; i += LANES)
+    at::vec::fmadd(codes_of<SHIFT, MASK>(bytes + i), Vec(scale), Vec(offset)).store(out + i);
+  for (int64_t i = WHOLE; i < COUNT; i++) out[i] = (bytes[i] >> SHIFT & MASK) * scale + offset;
+}
+
+// The keys or the values of a store. They are codes of CODE_BITS, unless that is 0.
+template <int64_t SIZE, typename T, int64_t CODE_BITS>
+struct Side {
+  static constexpr int64_t STRIDE = CODE_BITS ? SIZE * CODE_BITS / 8 : SIZE;
+  static constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
+  const T* data;
+  const Scale* ranges;
+
+  // One slot as padded(SIZE) floats.
+  void copy(int64_t at, float* buffer) const {
+    const T* own = data + at * STRIDE;
+    if constexpr (CODE_BITS > 0) {
+      const float scale = widen(ranges[2 * at]), offset = widen(ranges[2 * at + 1]);
+      unpack<STRIDE, 0, (1 << CODE_BITS) - 1>(own, scale, offset, buffer);
+      if constexpr (CODE_BITS == 4) unpack<STRIDE, 4, 15>(own, scale, offset, buffer + STRIDE);
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < SIZE; i++) buffer[i] = widen(own[i]);
+    }
+    std::fill(buffer + SIZE, buffer + padded(SIZE), 0.0f);
+  }
+
+  // The same, copied to `buffer` only if it is not that already.
+  const float* floats(int64_t at, float* buffer) const {
+    if constexpr (IS_READY) return data + at * STRIDE;
+    copy(at, buffer);
+    return buffer;
+  }
+
+  void prefetch(int64_t at) const {
+    for (int64_t byte = 0; byte < STRIDE * int64_t(sizeof(T)); byte += 64)
+      __builtin_prefetch((const char*)(data + at * STRIDE) + byte);
+  }
+};
+
+template <typename KeyType, typename ValueType, int64_t CODE_BITS>
+struct Store {
+  Side<VALUES_IN_KEYS ? KEY_SIZE - VALUE_SIZE : KEY_SIZE, KeyType, CODE_BITS> keys;
+  Side<VALUE_SIZE, ValueType, CODE_BITS> values;
+  const int64_t* pages;
+  int64_t most_pages, slots, capacity, sinks;
+
+  // A key that begins with its value. `buffer` has a vector to spare.
+  const float* latent(int64_t at, float* buffer) const {
+    if constexpr (!VALUES_IN_KEYS) return keys.floats(at, buffer);
+    values.copy(at, buffer);
+    keys.copy(at, buffer + VALUE_SIZE);
+    std::fill(buffer + KEY_SIZE, buffer + padded(KEY_SIZE), 0.0f);
+    return buffer;
+  }
+};
+
+}  // namespace
