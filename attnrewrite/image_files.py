@@ -50,6 +50,19 @@ def with_decoded_images(talk: Sequence[Any]) -> list[Any]:
     return [{**turn, "content": list(map(decoded, parts))} if (parts := _parts(turn)) else turn for turn in talk]
 
 
+def with_encoded_images(talk: Sequence[Any]) -> list[Any]:
+    """The reverse, with each image as a `data:` URL of a PNG."""
+
+    def encoded(part: Any) -> Any:
+        if part["type"] != "image":
+            return part
+        part["image"].save(content := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return [{**turn, "content": list(map(encoded, parts))} if (parts := _parts(turn)) else turn for turn in talk]
+
+
 def _parts(turn: Any) -> Sequence[Any]:
     content = turn.get("content") if isinstance(turn, Mapping) else None
     return content if isinstance(content, list | tuple) else ()

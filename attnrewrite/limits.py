@@ -1,6 +1,7 @@
 """The largest sizes, counts and lengths that we take. Each is far above real use; docs/cli.md lists them."""
 
 import re
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
@@ -65,6 +66,7 @@ MOST_UNREAD_TOKENS = 2**14
 MOST_STALLED_SECONDS = 60
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII)
+_SHORT_LENGTH = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([KM])", re.IGNORECASE | re.ASCII)
 
 
 def check_count(
@@ -75,6 +77,14 @@ def check_count(
     if whole and least <= int(value) <= most:
         return int(value)
     raise error(f"{name} is {_shown(value)}; use a whole number from {least} to {most:,}{alternative}")
+
+
+def expanded_length(value: Any) -> Any:
+    """32,768 for "32k", and 1,048,576 for "1m". Anything else stays as it is."""
+    if isinstance(value, str) and (found := _SHORT_LENGTH.fullmatch(value.strip())):
+        length = Fraction(found[1]) * (2**10 if found[2] in "kK" else 2**20)
+        return int(length) if length.denominator == 1 else value
+    return value
 
 
 def check_number(name: str, value: Any, least: float, most: float) -> float:

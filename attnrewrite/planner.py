@@ -73,11 +73,13 @@ def plan_model(
     embedded: Tensor | None = None,
     rank: int = 0,
     passes: Sequence[Pass] = (),
+    found: Program | None = None,
 ) -> Planned:
+    """`found` saves a trace. It must come from the same model, rules and `buckets.max_length`."""
     given = checked_passes(passes)
     wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
     request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
-    program = recognize(request, rules)
+    program = recognize(request, rules) if found is None else found
     planned = Planned(
         model=model,
         found=program,

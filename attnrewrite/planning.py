@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from attnrewrite.errors import PlanError
-from attnrewrite.files import FileKind, PathLike, read_json, read_text, write_json
+from attnrewrite.errors import InputError, PlanError
+from attnrewrite.files import FileKind, PathLike, read_json, read_text, replacing, write_json
 from attnrewrite.limits import MOST_SETTINGS_BYTES
 from attnrewrite.passes.base import SECTIONS, Section
 from attnrewrite.passes.buckets import Buckets
@@ -69,12 +69,26 @@ class Plan:
         return dict(_plain(self))
 
     def save(self, path: PathLike) -> None:
-        """Write the plan as JSON."""
-        write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
+        """Write the plan as TOML if the name ends in .toml, and otherwise as JSON."""
+        if Path(path).suffix.lower() != ".toml":
+            return write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
+        with replacing(path) as scratch:
+            scratch.write_text(as_toml(self), encoding="utf-8")
 
 
 PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
-PLAN_FILE = FileKind("a plan in JSON", lambda path: bool(Plan.load(read_json(path, "the plan"))))
+PLAN_FILE = FileKind("a plan", lambda path: bool(Plan.load(path)))
+
+
+def as_toml(plan: Plan) -> str:
+    import tomli_w
+
+    return tomli_w.dumps({"version": FORMAT_VERSION, **plan.to_dict()})
+
+
+def check_plan_name(path: Path) -> None:
+    if path.suffix.lower() not in (".toml", ".json"):
+        raise InputError(f"cannot write a plan to {path}; end the name in .toml or .json")
 
 
 def sections_of(plan: Plan) -> list[Section]:

@@ -17,7 +17,7 @@ ids = torch.randint(model.config.vocab_size, (1, TOKENS - STEPS), generator=torc
 contenders = {mode: attnrewrite.compile(model, {"fuse": True, "latent": {"mode": mode}}) for mode in ("expand", "auto")}
 
 
-def turn(fast: attnrewrite.CompiledModel) -> tuple[float, float, int]:
+def turn(fast) -> tuple[float, float, int]:
     """The seconds of the prompt and of a decode step, and the cache's bytes."""
     cache, times = fast.new_cache(), [time.perf_counter()]
     for tokens in (ids, *ids[:, :STEPS].split(1, 1)):

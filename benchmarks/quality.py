@@ -1,4 +1,4 @@
-"""What plans cost on a real model: python -m benchmarks.quality BOOK OTHER_BOOK [--stream PLOT]
+"""What plans cost on a real model: python -m benchmarks.quality BOOK OTHER_BOOK [--plot PLOT | --stream PLOT]
 
 Scores the first 1,024 tokens of BOOK, with scales calibrated on OTHER_BOOK. `--stream` instead reads 32,000 tokens
 of BOOK and plots the perplexity along the way.
@@ -6,39 +6,88 @@ of BOOK and plots the perplexity along the way.
 
 import argparse
 import tempfile
+from itertools import cycle
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
+from attnrewrite.model import parts_of
 from attnrewrite.verification.quality import compare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECE = 1000
+LENGTH, PROBES, REPEAT = 1024, 3, 128
 
 
 def window(sinks: int, size: int, positions: str = "absolute") -> dict:
     return {"window": {"size": size, "sinks": sinks, "positions": positions}}
 
 
-def table(model, ids: torch.Tensor, scales: Path) -> None:
+def share_of_16_bits(fast) -> float:
+    """The cache at LENGTH tokens, if the model were a 16-bit one, over such a model's dense cache."""
+    layout, scales = parts_of(fast).layout, ("k_scale", "v_scale")
+    held = sum(
+        layout.slots(store.spec, LENGTH)
+        * store.heads
+        * size
+        * (dtype.itemsize if name in scales else min(dtype.itemsize, 2))
+        for store in layout.stores
+        for name, size, dtype in store.parts
+    )
+    return held / (fast.report.to_dict(LENGTH)["original_cache_bytes"] / 2)
+
+
+def recall(fast, book: torch.Tensor) -> float:
+    """How much of a passage the model predicts when it comes again, about 880 tokens later."""
+    pieces = book[: PROBES * LENGTH].view(PROBES, LENGTH)
+    probes = torch.cat([pieces[:, :-REPEAT], pieces[:, 16 : 16 + REPEAT]], 1)
+    logits = fast(probes, logits_to_keep=REPEAT).logits[:, :-1]
+    return float((logits.argmax(-1) == probes[:, 1 - REPEAT :]).float().mean())
+
+
+def table(model, book: torch.Tensor, scales: Path, plot: Path | None) -> None:
+    int8, int4, sinks = {"kv": {"format": "int8"}}, {"kv": {"format": "int4"}}, window(4, 252, "cache")
     plans = {
         "empty": {},
+        "int8": int8,
+        "int4": int4,
+        "int4, `exact = 0`": {"kv": {"format": "int4", "exact": 0}},
+        "FP8": {"fp8": {}},
+        "FP8, calibrated": {"fp8": {"scales": scales}},
+        "FP8 with attention": {"fp8": {"attention": True}},
+        "FP8 with attention, calibrated": {"fp8": {"attention": True, "scales": scales}},
         "window 256": window(0, 256),
+        "4 sinks + 252": sinks,
         "4 sinks + 252, absolute positions": window(4, 252),
-        "4 sinks + 252, cache positions": window(4, 252, "cache"),
-        "FP8 cache": {"fp8": {}},
-        "4 sinks + 252, absolute positions, FP8 cache": window(4, 252) | {"fp8": {}},
-        "4 sinks + 252, cache positions, FP8 cache": window(4, 252, "cache") | {"fp8": {}},
-        "FP8 cache, calibrated": {"fp8": {"scales": scales}},
-        "FP8 cache and attention": {"fp8": {"attention": True}},
-        "FP8 cache and attention, calibrated": {"fp8": {"attention": True, "scales": scales}},
+        "4 sinks + 252, int8": sinks | int8,
+        "4 sinks + 252, int4": sinks | int4,
+        "4 sinks + 252, FP8": sinks | {"fp8": {}},
     }
+    ids, points = book[:LENGTH], {}
     original = model(ids[None]).logits[0]
     for title, plan in plans.items():
-        cost = compare(original, attnrewrite.compile(model, plan)(ids[None]).logits[0], ids)
-        print(f"| {title} | {cost.perplexity:.2f} | {cost.kl:.4f} | {cost.agreement:.2f} |", flush=True)
+        fast = attnrewrite.compile(model, plan)
+        cost, share = compare(original, fast(ids[None]).logits[0], ids), share_of_16_bits(fast)
+        figures = f"{cost.perplexity:.2f} | {cost.kl:.4f} | {cost.agreement:.2f} | {recall(fast, book):.1%}"
+        print(f"| {title} | {share:.2f} | {figures} |", flush=True)
+        points[title.replace("`", "")] = share, cost.kl
+    if plot:
+        draw({title: point for title, point in points.items() if title != "empty"}, plot)
+
+
+def draw(points: dict[str, tuple[float, float]], plot: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for (title, point), marker in zip(points.items(), cycle("osD^v"), strict=False):
+        axes.plot(*point, marker, label=title, markersize=8, alpha=0.8)
+    axes.set(yscale="log", xlim=(0, 0.6), xlabel="bytes, as a share of a dense 16-bit cache", ylabel="KL from dense")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
+    figure.savefig(plot, dpi=100)
 
 
 def stream(model, ids: torch.Tensor, plot: Path) -> None:
@@ -71,6 +120,7 @@ def stream(model, ids: torch.Tensor, plot: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("books", type=Path, nargs="+")
+    parser.add_argument("--plot", type=Path)
     parser.add_argument("--stream", type=Path)
     arguments = parser.parse_args()
     tokenizer, model = (
@@ -85,7 +135,7 @@ def main() -> None:
         attnrewrite.calibrate(
             model, arguments.books[1].read_text(), scales := Path(folder, "scales.json"), tokenizer=tokenizer
         )
-        table(model, ids[:1024], scales)
+        table(model, ids, scales, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of small objects, and each full collection would walk all of torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

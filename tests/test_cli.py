@@ -87,7 +87,7 @@ def test_inspect_views(model_folder, tmp_path):
     views = ["--diff", "--mask", "--kernel", "--svg", tmp_path / "graph.svg", "--layer", 1, "--length", 5]
     content = json.loads(run_cli("inspect", model_folder, "--plan", plan, *views, "--json").out)
     assert [line.split()[1][::2] for line in content["mask"][1:]] == ["█····", "██···", "███··", "█·██·", "█··██"]
-    changes = {part.split()[1]: part for part in "\n".join(content["diff"]).split("\n# ")[1:]}
+    changes = {part.split()[1]: part for part in "\n".join(content["diff"]).split("\n\n# ")[1:]}
     assert "- expand_heads" in changes["gqa"] and "sink_query" in changes["window"]
     assert "+ quantize" in changes["fp8"] and "+ append" in changes["buckets"]
     compile("\n".join(content["kernel"]), "kernel", "exec")

@@ -7,8 +7,11 @@ import pytest
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("arguments", [["80"], ["90"], ["89", "100", "streaming fp8"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "arguments", [["80", "streaming fp8", "static fp8"], ["90"], ["89", "100", "dense"]], ids=" ".join
+)
 def test_kernels_compile_for_cards_without_spills(arguments):
+    """`make kernel-check` compiles every variant for every card."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.cross_compile", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

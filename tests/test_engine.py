@@ -49,8 +49,12 @@ def model():
 
 
 @cache
-def compiled(plan="dense"):
+def _compiled(plan):
     return attnrewrite.compile(model(), PLANS[plan])
+
+
+def compiled(plan="dense"):
+    return _compiled(plan)
 
 
 def engine_of(plan="dense", tokenizer=TOKENIZER, **options):

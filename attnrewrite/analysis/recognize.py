@@ -1,8 +1,9 @@
 """From a model to its attention graph: capture, rules, and the proofs that nothing else mixes tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import entry_points
 
 from torch.fx import Node
@@ -55,12 +56,18 @@ def all_rules(given: Sequence[Rule]) -> list[Rule]:
 
 def recognize(request: Request, rules: Sequence[Rule]) -> Program:
     with TRACING, without_autocast(device_of(request.model)):
-        program, request = _with_opaque_calls(request, rules)
+        program, request = _with_opaque_calls(request, partial(_recognize, rules=rules))
         if not request.fixed:
             program = widest(program, lambda length: _elsewhere(replace(request, length=length), rules))
     if request.stubs:
         program.notes.append(f"{len(request.stubs)} modules stay opaque calls, such as {min(request.stubs)}.")
     return program
+
+
+def as_captured(request: Request, rules: Sequence[Rule]) -> Program:
+    """The graph that the rules are given, whether or not they can explain it."""
+    with TRACING, without_autocast(device_of(request.model)):
+        return _with_opaque_calls(request, partial(_capture, rules=rules))[0]
 
 
 def _elsewhere(request: Request, rules: Sequence[Rule]) -> Program | None:
@@ -70,7 +77,7 @@ def _elsewhere(request: Request, rules: Sequence[Rule]) -> Program | None:
     return None
 
 
-def _with_opaque_calls(request: Request, rules: Sequence[Rule]) -> tuple[Program, Request]:
+def _with_opaque_calls(request: Request, make: Callable[[Request], Program]) -> tuple[Program, Request]:
     """The program, and the request with the stubs that it needed."""
     try:
         stubs = make_stubs(request.model, quantised_modules(request.model), request.trial_length)
@@ -79,7 +86,7 @@ def _with_opaque_calls(request: Request, rules: Sequence[Rule]) -> tuple[Program
     while True:
         request = replace(request, stubs=stubs)
         try:
-            return _recognize(request, rules), request
+            return make(request), request
         except Untraceable as error:
             stubs = _hide(request, error.module, f"{error.module or 'the top module'}: {error.reason}.", error)
         except Unexplained as error:
@@ -88,9 +95,12 @@ def _with_opaque_calls(request: Request, rules: Sequence[Rule]) -> tuple[Program
             stubs = _hide(request, module_of(error.node), _refusal(error), None)
 
 
+def _capture(request: Request, rules: Sequence[Rule]) -> Program:
+    return capture(replace(request, entries=tuple(x.entry for x in rules if isinstance(x, mixers.MixerRule))))
+
+
 def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
-    entries = tuple(rule.entry for rule in rules if isinstance(rule, mixers.MixerRule))
-    program = capture(replace(request, entries=entries))
+    program = _capture(request, rules)
     apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.MixerRule)])
     check_tokenwise(program)
     if not program.attentions():
@@ -128,7 +138,7 @@ def _refusal(error: Unexplained) -> str:
     message = f"{describe(error.node)}: {error.reason}."
     if miss := _nearest_miss(error.node):
         message += f" The nearest rule was {miss.rule} ({miss.ops} ops matched): {miss.reason}."
-    return f"{message} docs/rules.md shows how to add a rule."
+    return f"{message} `inspect --captured` prints the graph, and docs/rules.md shows how to add a rule."
 
 
 def _nearest_miss(node: Node) -> Miss | None:

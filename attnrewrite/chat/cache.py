@@ -8,6 +8,7 @@ import torch
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
 from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.checkpoint import Checkpoint
 from attnrewrite.runtime.insets import Inset, block_around
 
@@ -39,10 +40,11 @@ class _Turn:
 class ChatCache:
     """Keeps what it can of the last turn's tokens for the next turn."""
 
-    def __init__(self, fast: CompiledModel) -> None:
+    def __init__(self, fast: CompiledModel, cache: Cache | None = None, held: Sequence[int] = ()) -> None:
+        """`cache` and `held` are what `settle` left, to go on from there."""
         self.fast = fast
-        self.cache = fast.new_cache()
-        self.turn = _Turn([], [], 0, Checkpoint(self.cache))
+        self.cache = fast.new_cache() if cache is None else cache
+        self._begin_at(list(held))
         specs = [store.spec for store in parts_of(fast).layout.stores]
         self.sinks = max(spec.sinks for spec in specs)
         self.reach = max(spec.reach for spec in specs)
@@ -68,6 +70,19 @@ class ChatCache:
             self.fast(ids, cache=self.cache, logits_to_keep=1, _insets=[self.placed(insets)])
             self.turn = replace(self.turn, checkpoint=Checkpoint(self.cache))
         return settled
+
+    def settle(self) -> list[int]:
+        """Makes the cache all that the next turn needs, and returns the tokens that it then stands for.
+
+        A cache that cannot be cropped goes back to its checkpoint, since the next prompt may rewrite the last reply.
+        """
+        if self.has_states or self.cache._state.overwritten:
+            self.turn.checkpoint.restore()
+        self._begin_at(self._held())
+        return self.turn.prompt
+
+    def _begin_at(self, held: list[int]) -> None:
+        self.turn = _Turn(held, [], self.cache.lengths[0] - len(held), Checkpoint(self.cache))
 
     def placed(self, insets: Sequence[Inset]) -> list[Inset]:
         """The prompt's images, where the cache counts them."""

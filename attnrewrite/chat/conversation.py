@@ -52,25 +52,31 @@ class Chat:
         self.fast = fast
         self.template = template
         self.settings = sampling | {"max_new_tokens": max_new_tokens}
-        self.memory = ChatCache(fast)
+        self.restart()
+
+    def restart(self, talk: Sequence[Message] = (), memory: ChatCache | None = None, processor: Any = None) -> None:
+        """Forgets everything, or goes on from a talk that was saved."""
+        self.memory = memory or ChatCache(self.fast)
         self.cache = self.memory.cache
+        self.loaded = list(talk)
         self.latest: tuple[list[Message], Reply] | None = None
         """The talk up to the user's last turn, and the reply to it."""
-        self.processor: Any = None
+        self.processor = processor
         """The model's, once the talk has an image."""
         self.insets: list[Inset] = []
+
+    @property
+    def talk(self) -> list[Message]:
+        """Every turn so far."""
+        return self.loaded if self.latest is None else [*self.latest[0], self.latest[1].as_message()]
 
     def reply(self, user: str, images: Sequence[Any] = (), processor: Any = None) -> Iterator[str]:
         """The reply's text, piece by piece. If it stops early, by an exception too, the talk keeps what was said.
 
         `images` go before the user's words, and need the model's `processor`.
         """
-        template = self.template
-        if self.latest is None:
-            talk = template.opening(user)
-        else:
-            earlier, reply = self.latest
-            talk = [*earlier, reply.as_message(), message("user", user)]
+        template, earlier = self.template, self.talk
+        talk = [*earlier, message("user", user)] if earlier else template.opening(user)
         ending = reply_ending(self.fast.generation_config, template.tokenizer, talk, template.source)
         talk[-1] = with_images(talk[-1], images)
         processor = processor if images else self.processor

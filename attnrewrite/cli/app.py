@@ -3,21 +3,22 @@
 import os
 import sys
 import warnings
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from attnrewrite import __version__
 from attnrewrite.cli.bench import bench
 from attnrewrite.cli.calibrate import calibrate
-from attnrewrite.cli.chat import chat
+from attnrewrite.cli.chat import chat, plan_to_chat
 from attnrewrite.cli.console import note, stderr
 from attnrewrite.cli.export import export
 from attnrewrite.cli.generate import generate
 from attnrewrite.cli.inspect import inspect
 from attnrewrite.cli.options import with_source
+from attnrewrite.cli.plan import plan
 from attnrewrite.cli.search import search
-from attnrewrite.cli.serve import serve
+from attnrewrite.cli.serve import plan_to_serve, serve
 from attnrewrite.cli.verify import verify
 from attnrewrite.errors import Error
 
@@ -26,8 +27,9 @@ BAD_INPUT = 2
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for command in (generate, chat, serve, inspect, verify, calibrate, search, bench, export):
-    app.command()(with_source(command))
+_OWN_PLANS: dict[Any, Any] = {chat: plan_to_chat, serve: plan_to_serve}
+for command in (generate, chat, serve, plan, inspect, verify, calibrate, search, bench, export):
+    app.command()(with_source(command, _OWN_PLANS.get(command)))
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stdout, table
-from attnrewrite.cli.options import Json, Source
+from attnrewrite.cli.options import Json, Source, whole_number
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
 from attnrewrite.files import check_writable, replacing
@@ -29,12 +29,9 @@ class Peers(StrEnum):
 
 
 def _numbers(option: str, text: str, most: int) -> list[int]:
-    try:
-        numbers = [int(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        numbers = []
+    numbers = [whole_number(part) or 0 for part in text.replace(",", " ").split()]
     if not numbers or not all(1 <= number <= most for number in numbers):
-        raise InputError(f"{option} is {text!r}; give whole numbers from 1 to {most:,}, such as 128,1024")
+        raise InputError(f"{option} is {text!r}; give whole numbers from 1 to {most:,}, such as 128,4k")
     return numbers
 
 

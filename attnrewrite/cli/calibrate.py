@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, progress
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import check_writable, read_text
 from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS
@@ -26,7 +26,7 @@ def calibrate(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The file to write. Default: where a MEASURE file says.")
     ] = None,
-    length: Annotated[int, Option(min=1, max=MOST_TOKENS, help="Tokens in each sample.")] = 1024,
+    length: Annotated[int, length_option("Tokens in each sample.", MOST_TOKENS)] = 1024,
     samples: Annotated[int, Option(min=1, max=MOST_SAMPLES, help="The most samples to read.")] = 8,
 ) -> None:
     """Measure the ranges that static FP8 scales need."""

@@ -3,25 +3,24 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from attnrewrite.cli.console import note, stderr, write
+from attnrewrite.cli.console import note
 from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, prepare_to_reply, report_clipping, sampling
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.files import read_text
 from attnrewrite.image_files import read_image
-from attnrewrite.limits import MOST_NEW_TOKENS
-from attnrewrite.plan.presets import PRESETS
+from attnrewrite.limits import MOST_NEW_TOKENS, MOST_PROMPT_LENGTH
+
+if TYPE_CHECKING:
+    from attnrewrite.chat.conversation import Template
+    from attnrewrite.planning import Plan
 
 _USUAL_LENGTH = 512
-_LONGEST_TURN = 2**24
-"""In characters."""
-_IMAGE_COMMAND = "/image "
 
 
 def chat(
@@ -32,78 +31,68 @@ def chat(
     ] = None,
     images: Images = None,
     max_new_tokens: Annotated[
-        int | None,
-        Option(min=1, max=MOST_NEW_TOKENS, help=f"The longest reply. Default: the checkpoint's, or {_USUAL_LENGTH}."),
+        int | None, length_option(f"The longest reply. Default: the checkpoint's, or {_USUAL_LENGTH}.", MOST_NEW_TOKENS)
     ] = None,
     temperature: Temperature = 0.0,
     top_p: TopP = None,
     seed: Seed = None,
 ) -> None:
-    """Talk without end, on one cache. Piped input has one turn a line. `/image FILE` adds a picture to the next."""
+    """Talk without end, on one cache. In a terminal, /help lists the commands. Piped input has one turn a line."""
     settings = sampling(temperature, top_p)
-    plan = source.load_plan()
-    template_source = read_text(chat_template, "the chat template") if chat_template else None
+    plan = source.load_plan("streaming")
+    template_source = _read_template(chat_template)
     shown = list(map(read_image, images or ()))
 
     from attnrewrite import ranks
     from attnrewrite.chat.conversation import Chat, Template
+    from attnrewrite.cli.talking import Talking
 
-    processor = cache(source.load_processor)
     if shown:
-        processor()  # It fails before the weights are read.
-    takes_images = source.takes_images()
+        source.load_processor()  # It fails before the weights are read.
     template = Template(source.load_tokenizer(), template_source, system)
-    window = plan.window if source.plan else replace(plan, **PRESETS["streaming"]).window
-    if system and window:
-        if window.file:
-            raise PlanError(
-                "--system pins the prompt as sinks, and a window.file sets the sinks itself. Use window.size."
-            )
-        window = replace(window, sinks=max(window.sinks or 0, template.system_tokens()))
-    if window and not source.plan:
-        note(f"No plan given: keeping {window.sinks} sinks and a window of {window.size} tokens.")
-    elif window and system:
-        note(f"The system prompt is pinned: {window.sinks} sinks.")
-    fast = source.compile(replace(plan, window=window))
+    plan = _with_pinned_system(plan, template)
+    if plan.window and not source.plan and not source.settings:
+        note(f"No plan given: keeping {plan.window.sinks} sinks and a window of {plan.window.size} tokens.")
+    elif plan.window and system:
+        note(f"The system prompt is pinned: {plan.window.sinks} sinks.")
+    fast = source.compile(plan)
     prepare_to_reply(fast, seed)
     longest = max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
-    conversation = Chat(fast, template, longest, **settings)
+    is_typed = sys.stdin.isatty()
+    talking = Talking(Chat(fast, template, longest, **settings), source, shown, seed, is_typed)
 
-    for turn in ranks.lines_from_first(_turns()) if plan.parallel.tensor > 1 else _turns():
-        if takes_images and turn.startswith(_IMAGE_COMMAND):
-            shown += _read_or_tell(turn.removeprefix(_IMAGE_COMMAND).strip())
-            continue
-        try:
-            for piece in conversation.reply(turn, shown, processor() if shown else None):
-                write(piece)
-        except KeyboardInterrupt:
-            stderr.print(" [stopped]", style="dim", end="")
-        write("\n")
-        shown = []
+    lines = talking.typed_lines() if is_typed else _piped_lines()
+    for line in ranks.lines_from_first(lines) if plan.parallel.tensor > 1 else lines:
+        talking.take(line)
     report_clipping(fast)
 
 
-def _read_or_tell(path: str) -> list[Any]:
-    """A mistyped name must not end a talk that someone is typing."""
-    try:
-        return [read_image(path)]
-    except InputError as error:
-        if not sys.stdin.isatty():
-            raise
-        note(str(error), "yellow")
-        return []
+def plan_to_chat(source: Source, system: str | None, chat_template: Path | None, **_: Any) -> "Plan":
+    plan = source.load_plan("streaming")
+    if not system:
+        return plan
+
+    from attnrewrite.chat.conversation import Template
+
+    return _with_pinned_system(plan, Template(source.load_tokenizer(), _read_template(chat_template), system))
 
 
-def _turns() -> Iterator[str]:
+def _read_template(path: Path | None) -> str | None:
+    return read_text(path, "the chat template") if path else None
+
+
+def _with_pinned_system(plan: "Plan", template: "Template") -> "Plan":
+    if not template.system or not (window := plan.window):
+        return plan
+    if window.file:
+        raise PlanError("--system pins the prompt as sinks, and a window.file sets the sinks itself. Use window.size.")
+    return replace(plan, window=replace(window, sinks=max(window.sinks or 0, template.system_tokens())))
+
+
+def _piped_lines() -> Iterator[str]:
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # type: ignore[union-attr]
-    if typing := sys.stdin.isatty():
-        note("Ctrl-C stops a reply. Ctrl-D ends the chat.")
-    while True:
-        if typing:
-            stderr.print("> ", style="bold", end="")
-        if not (line := sys.stdin.readline(_LONGEST_TURN + 1)):
-            return
-        if len(line.removesuffix("\n")) > _LONGEST_TURN:
-            raise InputError(f"a turn has more than {_LONGEST_TURN:,} characters. Split it into several lines.")
+    while line := sys.stdin.readline(MOST_PROMPT_LENGTH + 1):
+        if len(line.removesuffix("\n")) > MOST_PROMPT_LENGTH:
+            raise InputError(f"a turn has more than {MOST_PROMPT_LENGTH:,} characters. Split it into several lines.")
         if line.strip():
             yield line.strip()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from attnrewrite.cli.console import note, stderr, stdout, table
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError
 from attnrewrite.limits import MOST_TOKENS
 
@@ -32,7 +32,7 @@ def export(
     opset: Annotated[int | None, Option(help="The ONNX opset. Default: 18.")] = None,
     max_length: Annotated[
         int | None,
-        Option(min=1, max=MOST_TOKENS, help="The most slots in the cache. Default: the plan's, or the trained length."),
+        length_option("The most slots in the cache. Default: the plan's, or the trained length.", MOST_TOKENS),
     ] = None,
     check_only: Annotated[bool, Option("--check-only", help="Check the export in DIR, and write nothing.")] = False,
 ) -> None:
@@ -60,7 +60,7 @@ def check_existing(source: Source, folder: Path) -> None:
 
     from attnrewrite.exporting.steps import check_folder, plan_to_check
 
-    given = plan if source.plan or plan.fp8 else None
+    given = plan if source.plan or source.settings or plan.fp8 else None
     plan = plan_to_check(given, folder, source.trust_remote_code)
     fast = source.compile(replace(plan, backend=source.backend) if source.backend else plan)
     with _checking("Checking", f"Do not use the export in {folder} with this model."):

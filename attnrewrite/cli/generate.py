@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from attnrewrite.cli.answers import answer_lines
 from attnrewrite.cli.console import note, write
-from attnrewrite.cli.options import Source
-from attnrewrite.cli.prompts import read_prompts
+from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
 from attnrewrite.image_files import read_image
@@ -81,11 +79,7 @@ def generate(
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     max_new_tokens: Annotated[
         int | None,
-        Option(
-            min=1,
-            max=MOST_NEW_TOKENS,
-            help=f"Stop after this many tokens. Default: the checkpoint's, or {_USUAL_LENGTH}.",
-        ),
+        length_option(f"Stop after this many tokens. Default: the checkpoint's, or {_USUAL_LENGTH}.", MOST_NEW_TOKENS),
     ] = None,
     temperature: Temperature = 0.0,
     top_p: TopP = None,
@@ -166,6 +160,9 @@ def _answer_many(
     seed: int | None,
     cache_bytes: int,
 ) -> None:
+    from attnrewrite.cli.answers import answer_lines
+    from attnrewrite.cli.prompts import read_prompts
+
     leads = not int(os.environ.get("RANK", 0))  # The file may be a pipe, which only one rank can read.
     lines = read_prompts(path, raw) if leads else []
     plan = source.load_plan()

@@ -1,95 +1,93 @@
 """`attnrewrite inspect`."""
 
-import difflib
-from itertools import pairwise
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from attnrewrite.cli.console import plain, print_json, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, Source
+from attnrewrite.cli.options import Json, Source, length_option
 from attnrewrite.cli.pictures import PICTURES
-from attnrewrite.errors import BackendUnavailable, InputError
+from attnrewrite.errors import InputError
 from attnrewrite.files import check_writable, replacing
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS
-
-if TYPE_CHECKING:
-    from attnrewrite.backends.base import Backend
-    from attnrewrite.planner import Planned
-
-_USUAL_CARD = 90
 
 
 def inspect(
     source: Source,
     length: Annotated[
-        int | None, Option(min=1, max=MOST_TOKENS, help="Size the cache for this many tokens. Default: 4096.")
+        int | None, length_option("Size the cache for this many tokens. Default: 4096.", MOST_TOKENS)
     ] = None,
     batch: Annotated[int, Option(min=1, max=MOST_ROWS, help="Size the cache for this many rows.")] = 1,
-    layer: Annotated[int, Option(min=0, help="The layer for the four options below.")] = 0,
+    layer: Annotated[int, Option(min=0, help="The layer for the five options below.")] = 0,
+    captured: Annotated[
+        bool, Option("--captured", help="Show its graph before any rule, even if the model is refused.")
+    ] = False,
     diff: Annotated[bool, Option("--diff", help="Show its graph, and what each pass changed.")] = False,
     mask: Annotated[bool, Option("--mask", help="Draw its mask.")] = False,
     kernel: Annotated[bool, Option("--kernel", help="Print its generated Triton kernels.")] = False,
-    svg: Annotated[Path | None, Option(metavar="FILE", help="Write its planned graph as SVG.")] = None,
+    svg: Annotated[Path | None, Option(metavar="FILE", help="Draw it before and after the passes, as SVG.")] = None,
+    module: Annotated[
+        str | None, Option(metavar="PATH", help="With --captured, show this module in place of a layer.")
+    ] = None,
     weights: Annotated[bool, Option("--weights", help="Load the weights, which opaque modules need.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what a plan does to a model. It needs only the config."""
     plan = source.load_plan()
+    if module is not None and not captured:
+        raise InputError("--module goes with --captured")
     if svg:
         check_writable(svg, kind=PICTURES[".svg"])
 
     from attnrewrite.analysis.recognize import all_rules
+    from attnrewrite.cli import graphs
     from attnrewrite.cli.masks import draw_masks
-    from attnrewrite.ir.printing import as_svg, layer_nodes
     from attnrewrite.planner import plan_model
-    from attnrewrite.report import Report
+    from attnrewrite.report import FORMAT_VERSION, Report
 
-    backend, rules = _backend(plan.backend, source), all_rules(source.load_rules())
-    passes = source.load_passes()
-    model = (
-        source.load_model()
-        if weights or source.load_in_4bit
-        else source.checkpoint().weightless_model(source.torch_dtype())
-    )
-    with stderr.status("Capturing"):
-        planned = plan_model(model, plan, rules, backend.fp8_max, passes=passes)
-    if layer >= len(planned.layers):
-        raise InputError(f"--layer is {layer}, and the model has layers 0 to {len(planned.layers) - 1}")
-    report = Report(planned, backend)
-    if length:
-        report._layout.check_fits(length)
-    content = report.to_dict(length or min(4096, report._layout.most_tokens), batch)
+    backend, rules, passes = source.backend_to_describe(plan), all_rules(source.load_rules()), source.load_passes()
+    model = source.model_to_describe(needs_weights=weights)
+    content: dict[str, Any] = {"version": FORMAT_VERSION}
+    views, picture = {}, ""
+    if captured:
+        with stderr.status("Capturing"):
+            views["captured"], picture = graphs.captured(model, rules, layer, module)
+        if not as_json:  # The rules may yet refuse the model.
+            _print_view("captured", views["captured"])
+    if not captured or diff or mask or kernel:
+        with stderr.status("Capturing"):
+            planned = plan_model(model, plan, rules, backend.fp8_max, passes=passes)
+        if layer >= len(planned.layers):
+            raise InputError(f"--layer is {layer}, and the model has layers 0 to {len(planned.layers) - 1}")
+        report = Report(planned, backend)
+        if length:
+            report._layout.check_fits(length)
+        content = report.to_dict(length or min(4096, report._layout.most_tokens), batch)
+        views |= {"diff": graphs.diff(planned, layer)} if diff else {}
+        views |= {"mask": draw_masks(planned.program, layer, content["length"])} if mask else {}
+        views |= {"kernel": graphs.kernel(planned, layer, backend)} if kernel else {}
+        picture = graphs.before_and_after(planned, layer) if svg else ""
 
-    views = {"diff": _diff(planned, layer)} if diff else {}
-    views |= {"mask": draw_masks(planned.program, layer, content["length"])} if mask else {}
-    views |= {"kernel": _kernel(planned, layer, backend)} if kernel else {}
     if svg:
         with replacing(svg, PICTURES[".svg"]) as scratch:
-            scratch.write_text(as_svg(layer_nodes(planned.program, layer)), encoding="utf-8")
+            scratch.write_text(picture, encoding="utf-8")
     if as_json:
         print_json(content | views)
     elif not views:
         _print_table(content)
-    for name, lines in () if as_json else views.items():
-        for line in lines:
-            style = {"+": "green", "-": "red", "#": "bold"}.get(line[:1]) if name != "kernel" else None
-            stdout.print(plain(line), style=style, soft_wrap=name == "kernel" or not stdout.is_terminal)
+    else:
+        for name in [name for name in views if name != "captured"]:
+            _print_view(name, views[name])
 
 
-def _backend(name: str, source: Source) -> "Backend":
-    """Nothing runs, so kernels for a card that is not here can still be described."""
-    from attnrewrite.backends import load_backend
-    from attnrewrite.backends.triton import TritonBackend
-    from attnrewrite.backends.triton.target import Target
-
-    try:
-        return load_backend(name, source.torch_device())
-    except BackendUnavailable:
-        if name != "triton" or source.torch_device().type == "cuda":
-            raise
-        return TritonBackend(Target(_USUAL_CARD))
+def _print_view(name: str, lines: list[str]) -> None:
+    for line in map(plain, lines):
+        style = {"+": "green", "-": "red", "#": "bold"}.get(line[:1]) if name != "kernel" else None
+        if name != "kernel" and stdout.is_terminal and len(line) > stdout.width:
+            line = textwrap.fill(line, stdout.width, subsequent_indent=" " * 8, break_on_hyphens=False)
+        stdout.print(line, style=style, soft_wrap=True)
 
 
 def _print_table(content: dict[str, Any]) -> None:
@@ -136,26 +134,3 @@ def _print_mixers(mixers: list[dict[str, Any]]) -> None:
         rows.add_row(str(len(modules)), op, plain(modules[0]), state, each)
     stdout.print()
     stdout.print(rows)
-
-
-def _diff(planned: "Planned", layer: int) -> list[str]:
-    from attnrewrite.ir.printing import Listing, layer_nodes
-
-    listing = Listing()
-    stages = {name: listing.lines(layer_nodes(program, layer)) for name, program in planned.stages.items()}
-    lines = [f"# layer {layer} after the rules (N is the number of tokens)", *(f"  {line}" for line in stages["rules"])]
-    for (_, before), (name, after) in pairwise(stages.items()):
-        changes = [
-            f"{line[0]} {line[1:]}" for line in list(difflib.unified_diff(before, after, n=0))[2:] if line[0] in "+-"
-        ]
-        lines += ["", f"# the {name} pass", *(changes or ["  (no change in this layer)"])]
-    return lines
-
-
-def _kernel(planned: "Planned", layer: int, backend: "Backend") -> list[str]:
-    from attnrewrite.backends.triton import TritonBackend
-    from attnrewrite.backends.triton.target import Target
-
-    generator = backend if isinstance(backend, TritonBackend) else TritonBackend(Target(_USUAL_CARD))
-    target = "the interpreter" if generator.target.interpreted else f"sm_{generator.target.capability}"
-    return [f"# layer {layer}, generated for {target}", *generator.source(planned.program, layer).splitlines()]

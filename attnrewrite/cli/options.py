@@ -11,10 +11,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-from attnrewrite.cli.console import note, stderr
-from attnrewrite.errors import InputError, PlanError
+from attnrewrite.cli.console import note, stderr, write
+from attnrewrite.errors import BackendUnavailable, InputError, PlanError
+from attnrewrite.limits import expanded_length
 from attnrewrite.plan.presets import PRESETS
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from attnrewrite.planning import Plan
 
 
+USUAL_CARD = 90
+
+
 class Dtype(StrEnum):
     float32 = "float32"
     float16 = "float16"
@@ -37,6 +41,25 @@ class Dtype(StrEnum):
 
 def _shared(text: str, *names: str, metavar: str | None = None, **options: Any) -> Any:
     return Option(*names, help=text, metavar=metavar, rich_help_panel="Model and plan", show_default=False, **options)
+
+
+def whole_number(text: str) -> int | None:
+    """From digits, or from a length such as 32k."""
+    try:
+        return int(expanded_length(text))
+    except ValueError:
+        return None
+
+
+def length_option(text: str, most: int, least: int = 1) -> Any:
+    """An option for a number of tokens."""
+
+    def parse(given: str) -> int:
+        if (length := whole_number(given)) is None or not least <= length <= most:
+            raise BadParameter(f"use a whole number from {least} to {most:,}, such as 4096 or 4k")
+        return length
+
+    return Option(help=text, metavar="TOKENS", parser=parse)
 
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -55,6 +78,10 @@ class Source:
     plan: Annotated[
         str | None, _shared(f"A TOML or JSON file, or a preset: {', '.join(PRESETS)}.", "--plan", metavar="PLAN")
     ] = None
+    settings: Annotated[
+        list[str] | None, _shared("Change a key of the plan, as in window.size=2k.", "--set", metavar="KEY=VALUE")
+    ] = None
+    print_plan: Annotated[bool, _shared("Print the resulting plan as TOML, and stop.", "--print-plan")] = False
     backend: Annotated[str | None, _shared("auto, torch, triton or hpu.", metavar="NAME")] = None
     device: Annotated[str | None, _shared("Default: the best present.", metavar="NAME")] = None
     dtype: Annotated[
@@ -80,11 +107,15 @@ class Source:
         str | None, _shared("An optimum-habana FP8 file. Default: $QUANT_CONFIG.", metavar="FILE")
     ] = None
 
-    def load_plan(self) -> "Plan":
+    def load_plan(self, usual: str | None = None) -> "Plan":
+        """`usual` is the preset to start from if there is no --plan."""
         from attnrewrite.passes.fp8 import Fp8
+        from attnrewrite.plan.settings import with_settings
         from attnrewrite.planning import Plan
 
-        plan = Plan.load(self.plan)
+        plan = Plan.load(usual if self.plan is None else self.plan)
+        if self.settings:
+            plan = Plan.load(with_settings(plan.to_dict(), self.settings))
         if quant_config := self.quant_config or os.environ.get("QUANT_CONFIG"):
             fp8 = plan.fp8 or Fp8()
             if fp8.quant_config and Path(fp8.quant_config).resolve() != Path(quant_config).resolve():
@@ -92,6 +123,13 @@ class Source:
                 raise PlanError(f"the plan names {fp8.quant_config} and {given} names {quant_config}. Keep one.")
             plan = replace(plan, fp8=replace(fp8, quant_config=quant_config))
         return replace(plan, backend=self.backend) if self.backend else plan
+
+    def states(self, key: str) -> bool:
+        """Whether --plan or --set spells out this top-level key, even at its default."""
+        from attnrewrite.planning import stated_keys
+
+        is_set = any(setting.partition("=")[0].strip() == key for setting in self.settings or ())
+        return is_set or (self.plan is not None and key in stated_keys(self.plan))
 
     def load_rules(self) -> list["Rule"]:
         from attnrewrite.patterns import Rule
@@ -162,6 +200,25 @@ class Source:
     def load_model(self) -> "torch.nn.Module":
         return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
 
+    def model_to_describe(self, needs_weights: bool) -> "torch.nn.Module":
+        """Without its weights, where it can do without."""
+        if needs_weights or self.load_in_4bit:
+            return self.load_model()
+        return self.checkpoint().weightless_model(self.torch_dtype())
+
+    def backend_to_describe(self, plan: "Plan") -> "Backend":
+        """Nothing runs, so kernels for a card that is not here can still be described."""
+        from attnrewrite.backends import load_backend
+        from attnrewrite.backends.triton import TritonBackend
+        from attnrewrite.backends.triton.target import Target
+
+        try:
+            return load_backend(plan.backend, self.torch_device())
+        except BackendUnavailable:
+            if plan.backend != "triton" or self.torch_device().type == "cuda":
+                raise
+            return TritonBackend(Target(USUAL_CARD))
+
     def prepare(
         self, plan: "Plan", model: "torch.nn.Module | None" = None, to_verify: bool = False
     ) -> tuple["Planned", "Backend"]:
@@ -203,8 +260,11 @@ def _run(path: Path, content: str) -> dict[str, Any]:
         raise InputError(f"cannot run the {content} file {path}: {type(error).__name__}: {error}") from None
 
 
-def with_source(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread a command's first parameter, a Source, into the options that make it up."""
+def with_source(command: Callable[..., None], plan_of: Callable[..., "Plan"] | None = None) -> Callable[..., None]:
+    """Spread a command's first parameter, a Source, into the options that make it up.
+
+    A command that adds to the plan has a `plan_of`, which takes the Source and the command's other arguments.
+    """
     shared = inspect.signature(Source).parameters
     model, *options = shared.values()
     _, *own = inspect.signature(command).parameters.values()
@@ -212,7 +272,13 @@ def with_source(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        command(Source(**{name: values.pop(name) for name in shared}), **values)
+        source = Source(**{name: values.pop(name) for name in shared})
+        if source.print_plan:
+            from attnrewrite.planning import as_toml
+
+            write(as_toml(plan_of(source, **values) if plan_of else source.load_plan()))
+        else:
+            command(source, **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -8,8 +8,8 @@ from typer import Option
 
 from attnrewrite.cli.calibrate import Text, read_corpus
 from attnrewrite.cli.console import note, progress, stdout, table
-from attnrewrite.cli.options import Source
-from attnrewrite.errors import InputError, PlanError
+from attnrewrite.cli.options import Source, length_option
+from attnrewrite.errors import PlanError
 from attnrewrite.files import check_writable
 from attnrewrite.limits import MOST_COMPARED_TOKENS
 
@@ -17,8 +17,8 @@ from attnrewrite.limits import MOST_COMPARED_TOKENS
 def search(
     source: Source,
     text: Text,
-    out: Annotated[Path, Option(metavar="FILE", help="The plan to write, as JSON.", show_default=False)],
-    length: Annotated[int, Option(min=128, max=MOST_COMPARED_TOKENS, help="The context length to plan for.")] = 1024,
+    out: Annotated[Path, Option(metavar="FILE", help="The plan to write, as TOML or JSON.", show_default=False)],
+    length: Annotated[int, length_option("The context length to plan for.", MOST_COMPARED_TOKENS, 128)] = 1024,
     budget: Annotated[float, Option(min=0, max=1, help="The share of the dense cache to spend.")] = 0.25,
 ) -> None:
     """Choose a span for each head under a cache budget."""
@@ -27,11 +27,10 @@ def search(
         raise PlanError("search chooses the window; give a plan without one")
     if base.parallel.tensor > 1:
         raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
-    if out.suffix.lower() != ".json":
-        raise InputError(f"--out is {out}; plans are written as JSON, so end the name in .json")
 
-    from attnrewrite.planning import PLAN_FILE
+    from attnrewrite.planning import PLAN_FILE, check_plan_name
 
+    check_plan_name(out)
     check_writable(out, unlike=text, kind=PLAN_FILE)
 
     from attnrewrite.search.spans import SINKS, check_budget, search

@@ -60,7 +60,7 @@ def serve(
     from attnrewrite.serve.served import Served
     from attnrewrite.serve.server import Server
 
-    plan = _with_fusing(source, fuse)
+    plan = plan_to_serve(source, fuse)
     if int(os.environ.get("RANK", 0)):
         return _follow(Engine(source.compile(plan), source.load_tokenizer(), pool_bytes))
     with Server(host, port, key) as server:
@@ -100,13 +100,11 @@ def _checked_key(key: str | None) -> str | None:
     return key
 
 
-def _with_fusing(source: Source, fuse: bool | None) -> "Plan":
-    from attnrewrite.planning import stated_keys
-
+def plan_to_serve(source: Source, fuse: bool | None, **_: Any) -> "Plan":
     plan = source.load_plan()
     if fuse is not None:
         return replace(plan, fuse=fuse)
-    if source.plan and "fuse" in stated_keys(source.plan):
+    if source.states("fuse"):
         return plan
     if source.torch_device().type == "cpu" and (lacking := _lacking_to_fuse()):
         note(f"Fusing needs {lacking}. Serving unfused, which is slower.", "yellow")

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from attnrewrite.cli.console import print_json, progress, stdout
-from attnrewrite.cli.options import Json, Source
+from attnrewrite.cli.options import Json, Source, length_option
 from attnrewrite.errors import InputError
 from attnrewrite.files import read_text
 from attnrewrite.limits import MOST_COMPARED_TOKENS
@@ -21,7 +21,7 @@ def verify(
     ] = None,
     length: Annotated[
         int | None,
-        Option(min=2, max=MOST_COMPARED_TOKENS, help="Tokens of it to use. Default: 1024, or twice the window."),
+        length_option("Tokens of it to use. Default: 1024, or twice the window.", MOST_COMPARED_TOKENS, 2),
     ] = None,
     as_json: Json = False,
 ) -> None:

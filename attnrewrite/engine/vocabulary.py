@@ -75,6 +75,8 @@ class Vocabulary:
             return name
         if found := _FALLBACK_BYTE.fullmatch(name):
             return bytes.fromhex(found[1])
+        if token in getattr(self.reader, "added_tokens_decoder", ()):  # Its name is its text, and spells no bytes.
+            return str(name).encode()
         if set(name) <= _BYTE_OF_LETTER.keys():
             return bytes(map(_BYTE_OF_LETTER.__getitem__, name))
         return text.encode()

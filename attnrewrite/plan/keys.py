@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from attnrewrite.errors import PlanError
-from attnrewrite.limits import MOST_TOKENS, check_count
+from attnrewrite.limits import MOST_TOKENS, check_count, expanded_length
 
 
 def choice(key: str, value: Any, allowed: Collection[str]) -> str:
@@ -17,7 +17,7 @@ def choice(key: str, value: Any, allowed: Collection[str]) -> str:
 
 
 def tokens(key: str, value: Any, least: int = 1, alternative: str = "") -> int:
-    return check_count(key, value, MOST_TOKENS, least, PlanError, alternative)
+    return check_count(key, expanded_length(value), MOST_TOKENS, least, PlanError, alternative)
 
 
 def flag(key: str, value: Any) -> bool:

@@ -29,6 +29,10 @@ from attnrewrite.runtime.uncounted import check_absent
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
 
 
+def usual_chunk(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
+
+
 class Runner:
     def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
         self.backend, self.device = backend, program.device
@@ -37,7 +41,7 @@ class Runner:
         self.layout = Layout(
             program.stores, buckets, program.limit, program.device, backend.pads, mixers=program.mixers
         )
-        self.chunk = buckets.chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
+        self.chunk = buckets.chunk or usual_chunk(self.device)
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
         self.known_ids = min((shape_of(table)[0] for table in tables), default=None)

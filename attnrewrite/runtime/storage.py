@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from attnrewrite.runtime.seats import Held, Seats
 from attnrewrite.runtime.state import State
 
 FORMAT, FORMAT_VERSION = "attnrewrite-cache", 3
+NOTES = "notes"
+"""The key in the header for text that the writer wants back with the cache, such as a chat's talk."""
 _IMPRINT = "imprint"
 _MOST_COLUMNS = 2**62
 _COARSEST = torch.finfo(torch.bfloat16).eps
@@ -37,7 +40,7 @@ def _names(stores: Sequence[Store]) -> list[list[str]]:
 
 
 def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:
-    digest = hashlib.sha256((header.get("counts", "") + header.get("attention", "")).encode())
+    digest = hashlib.sha256("".join(header.get(key, "") for key in ("counts", "attention", NOTES)).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -48,7 +51,7 @@ def _tight(capacity: int, lengths: tuple[int, ...]) -> Seats:
     return Seats(capacity, tuple(min(length, capacity) for length in lengths))
 
 
-def save_cache(path: PathLike, layout: Layout, state: State) -> None:
+def save_cache(path: PathLike, layout: Layout, state: State, notes: str | None = None) -> None:
     longest = max(state.lengths)
     owner: Owner = layout.owner
     owner.watch.check()
@@ -84,6 +87,7 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
         "model": owner.model_digest(FORMAT_VERSION),
         "plan": owner.plan_digests(FORMAT_VERSION)[0],
     }
+    header |= {} if notes is None else {NOTES: notes}
     with replacing(path) as scratch:
         try:
             save_file(tensors, scratch, header | {"checksum": _checksum(tensors, header)})
@@ -91,17 +95,30 @@ def save_cache(path: PathLike, layout: Layout, state: State) -> None:
             raise InputError(f"cannot write {path}: {error}") from None
 
 
-def load_cache(path: PathLike, layout: Layout) -> Cache:
-    layout.owner.watch.check()
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     try:
         with safe_open(Path(path).expanduser(), "pt") as file:
-            header: Any = file.metadata() or {}
-            version = _check_header(path, header, layout.owner)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except OSError as error:
         raise InputError(f"cannot read the cache {path}: {error}") from None
     except SafetensorError as error:
         raise InputError(f"the cache {path} is cut off, damaged or not a safetensors file ({error})") from None
+
+
+def notes_in(path: PathLike) -> str | None:
+    """Only `load_cache` checks that they are whole."""
+    with _opened(path) as file:
+        notes: str | None = (file.metadata() or {}).get(NOTES)
+    return notes
+
+
+def load_cache(path: PathLike, layout: Layout) -> Cache:
+    layout.owner.watch.check()
+    with _opened(path) as file:
+        header = file.metadata() or {}
+        version = _check_header(path, header, layout.owner)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if header.get("checksum") != _checksum(tensors, header):
         raise InputError(f"the cache {path} is damaged: its contents do not match its checksum")
     try:

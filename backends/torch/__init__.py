@@ -62,6 +62,7 @@ _TABLE: Table = {
 
 class TorchBackend(Backend):
     name = "torch"
+    reads_codes = True
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         lowering = Lowering(program, fuse)

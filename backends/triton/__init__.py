@@ -22,6 +22,7 @@ from attnrewrite.ir.program import Program
 
 class TritonBackend(Backend):
     name = "triton"
+    reads_codes = True
 
     def __init__(self, target: Target) -> None:
         self.target = target

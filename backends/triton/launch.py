@@ -198,7 +198,9 @@ class Attention:
         if splits > 1:
             pairs = min(tiles.pairs, min(step.width, LONGEST_SHORT_ROW) * pack)
             warps = 8 if self.size > 256 else 4  # It holds all splits of a head in registers.
-            kernels.combine[(units, pairs)](**shared, splits=splits, MOST_SPLITS=MOST_SPLITS, num_warps=warps)
+            kernels.combine[(units, pairs)](
+                **shared, splits=splits, MOST_SPLITS=MOST_SPLITS, num_warps=warps, maxnreg=255
+            )
 
 
 class Append:

@@ -63,8 +63,9 @@ def test_a_request_larger_than_the_pool_does_not_block_the_queue():
     """vllm-project/vllm#39734. This pool holds 256 tokens, and the model's context is 512."""
     with serving(cache_bytes="128KiB") as server:
         for prompt, max_tokens in [("a" * 300, 1), ("a", 300)]:
-            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            with pytest.raises(openai.BadRequestError, match="holds a request of 256 tokens") as refusal:
                 server.complete(prompt, max_tokens=max_tokens, stream=True)
+            assert refusal.value.code == "context_length_exceeded"
         assert server.complete("a" * 200, max_tokens=8).choices[0].text == own_answer(model(), "a" * 200, 8)
 
 

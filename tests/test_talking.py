@@ -1,0 +1,121 @@
+"""`attnrewrite chat` in a real pseudo-terminal, and saved chats."""
+
+import json
+import os
+import re
+import sys
+
+import pexpect
+import pytest
+
+import attnrewrite
+from attnrewrite import InputError
+from attnrewrite.chat.conversation import Chat, Template
+from attnrewrite.chat.saving import load_chat, save_chat
+from attnrewrite.runtime.storage import notes_in
+from tests.helpers import ROOT, byte_tokenizer, run_cli, shared_model
+
+UP, BEGIN_PASTE, END_PASTE = "\x1b[A", "\x1b[200~", "\x1b[201~"
+ASKS_FOR_PASTES = "\x1b[?2004h"
+STATUS = r"\[([\d,]+) tokens seen, (\d+) kept \| first in [\d.]+ s, then [\d.]+ tokens/s\]"
+OPTIONS = ["--set", "window.size=60", "--max-new-tokens", "16"]
+PATIENCE = 300
+
+
+class Terminal:
+    def __init__(self, folder, *options):
+        arguments = ["-m", "attnrewrite", "chat", str(folder), *options]
+        variables = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "OMP_NUM_THREADS": "1"}
+        self.child = pexpect.spawn(sys.executable, arguments, PATIENCE, cwd=ROOT, env=variables, encoding="utf-8")
+        self.wait_for_the_prompt()
+
+    def wait_for_the_prompt(self):
+        self.child.expect_exact(ASKS_FOR_PASTES)
+        return self.child.before
+
+    def enter(self, keys):
+        """What is printed until the next prompt."""
+        self.child.send(keys + "\r")
+        return self.wait_for_the_prompt()
+
+    def talk(self, path):
+        assert "Saved" in self.enter(f"/save {path}")
+        return [turn["content"] for turn in json.loads(notes_in(path))["talk"]]
+
+    def exit_code(self):
+        self.child.expect(pexpect.EOF)
+        return self.child.wait()
+
+
+def test_a_typed_chat_and_a_new_process_that_goes_on_from_it(model_folder, tmp_path):
+    first, saved, scratch = Terminal(model_folder, *OPTIONS), tmp_path / "my talk", tmp_path / "scratch"
+    assert "/load FILE" in first.enter("/help") and "Did you mean /reset?" in first.enter("/rest")
+    first.enter("forget this")
+    first.enter("/reset")
+    first.child.send("a line that is cleared\x03")
+    first.wait_for_the_prompt()
+    first.enter(f"{BEGIN_PASTE}/one\rtwo\r\rthree{END_PASTE}")
+    first.enter("ac\x1b[Db")
+    seen, kept = re.search(STATUS, first.enter(UP)).groups()
+    assert int(seen) > int(kept) == 64
+    assert first.talk(saved)[::2] == ["/one\ntwo\n\nthree", "abc", "abc"]
+    first.enter("and then?")
+    expected = first.talk(scratch)
+    first.child.send("/exit\r")
+    assert first.exit_code() == 0
+
+    second = Terminal(model_folder, *OPTIONS)
+    assert "cannot read" in second.enter("/load nowhere") and "Loaded 6 turns" in second.enter(f"/load '{saved}'")
+    second.enter("and then?")
+    assert second.talk(scratch) == expected and expected[-1]
+    second.child.send(f"{BEGIN_PASTE}{'a long turn ' * 3000}{END_PASTE}\r")
+    second.child.expect_exact("\x1b[?2004l")  # The prompt has given the terminal back, so Ctrl-C is a signal again.
+    second.child.delaybeforesend = 0.2
+    second.child.sendintr()
+    assert "[stopped]" in second.wait_for_the_prompt()
+    assert re.search(STATUS, second.enter("/reset") + second.enter("still there?"))
+    second.child.sendeof()
+    assert second.exit_code() == 0
+
+
+def test_piped_lines_are_turns_even_if_they_look_like_commands(model_folder):
+    outcome = run_cli("chat", model_folder, *OPTIONS, stdin="/exit\n/help\n")
+    assert outcome.code == 0 and "tokens seen" not in outcome.err and "/reset" not in outcome.err
+    assert len(outcome.out) > 16
+
+
+def new_chat(plan):
+    fast = attnrewrite.compile(shared_model("llama", vocab_size=259), plan)
+    return Chat(fast, Template(byte_tokenizer(), None, None), 12, do_sample=False)
+
+
+@pytest.mark.usefixtures("capture_each_model_once")
+@pytest.mark.parametrize("plan", [None, "int4", {"window": {"size": 30, "sinks": 4}}])
+def test_saving_changes_no_reply_and_a_loaded_chat_reads_only_its_end_again(plan, tmp_path):
+    plain, saving, loading = new_chat(plan), new_chat(plan), new_chat(plan)
+    for chat in (plain, saving):
+        for turn in range(6):
+            list(chat.reply(f"turn {turn}"))
+    save_chat(saving, tmp_path / "talk")
+    load_chat(loading, tmp_path / "talk", None)
+    assert loading.cache.lengths[0] > plain.cache.lengths[0] / 2
+    assert len({"".join(chat.reply("go on")) for chat in (plain, saving, loading)}) == 1
+    assert loading.latest[1].tokens == saving.latest[1].tokens
+
+
+@pytest.mark.usefixtures("capture_each_model_once")
+def test_other_files_are_neither_loaded_nor_replaced(tmp_path):
+    chat, cache, talk = new_chat(None), tmp_path / "cache", tmp_path / "talk"
+    list(chat.reply("hello"))
+    chat.cache.save(cache)
+    save_chat(chat, talk)
+    with pytest.raises(InputError, match="exists and is not a saved chat"):
+        save_chat(chat, cache)
+    with pytest.raises(InputError, match="is not a saved chat"):
+        load_chat(chat, cache, None)
+    with pytest.raises(InputError, match=r"another plan.*--system"):
+        load_chat(new_chat("int8"), talk, None)
+    talk.write_bytes(talk.read_bytes().replace(b"hello", b"jello"))
+    with pytest.raises(InputError, match="damaged"):
+        load_chat(chat, talk, None)
+    assert chat.talk[0]["content"] == "hello"
