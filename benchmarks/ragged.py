@@ -29,8 +29,10 @@ mask[1:, :-SHORT] = 0
 
 def cost(*calls: tuple[torch.Tensor, ...]) -> tuple[float, int]:
     began = time.perf_counter()
-    nbytes = sum(fast(*call, logits_to_keep=1).past_key_values.nbytes for call in calls)
-    return time.perf_counter() - began, nbytes
+    caches = [fast.new_cache(len(call[0])) for call in calls]
+    for call, cache in zip(calls, caches, strict=True):
+        fast(*call, cache=cache, logits_to_keep=1)
+    return time.perf_counter() - began, sum(cache.nbytes for cache in caches)
 
 
 pairs = [(cost((ids, mask)), cost((ids[:1],), (ids[1:, -SHORT:],))) for _ in range(2)]

@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report what is left at exit as leaks.
+
+
 @pytest.fixture(autouse=True)
 def _without_gradients():
     with torch.no_grad():

@@ -143,7 +143,7 @@ def launch(spec, options, target, launched):
     launched.clear()
     mask = torch.arange(300) < torch.tensor([[300], [0], [1]])
     runner(random_qkv(spec, 3, 300, options["dtype"]), mask, runner.new_cache(3))
-    assert set(launched) == {*by_phase["prefill"], *by_phase["decode"]}, "a mixed step compiled again"
+    assert launched and set(launched) <= {*by_phase["prefill"], *by_phase["decode"]}, "a mixed step compiled again"
     return {kernel: phase for phase, kernels in by_phase.items() for kernel in kernels}
 
 

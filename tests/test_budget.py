@@ -13,6 +13,7 @@ from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch import TorchBackend
+from attnrewrite.cli.options import whole_number
 from attnrewrite.search.budget import Budget, Options
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import gaudi
@@ -64,16 +65,34 @@ def test_a_bad_setting_gets_the_error_that_a_file_would(setting, message):
     assert outcome.code == 2 and message in outcome.err
 
 
-def test_every_option_for_a_length_takes_k():
-    from typer.main import get_command
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "generate --max-new-tokens",
+        "chat --max-new-tokens",
+        "plan --memory 1GiB --length",
+        "inspect --length",
+        "verify --length",
+        "calibrate --text t --length",
+        "search --text t --out o --length",
+        "export --out o --max-length",
+    ],
+)
+def test_every_option_for_a_length_takes_k(arguments):
+    command, *options = arguments.split()
+    assert run_cli(command, "no/model", *options, "32K", "--print-plan").code == 0
+    assert "use a whole number" in run_cli(command, "no/model", *options, "32kb", "--print-plan").err
 
-    from attnrewrite.cli.app import app
 
-    options = [x for command in get_command(app).commands.values() for x in command.params]
-    lengths = [x for x in options if x.name.endswith(("length", "tokens"))]
-    assert len(lengths) == 8
-    assert {x.type.convert(text, x, None) for x in lengths for text in ("32k", "32K", "32768")} == {32768}
-    assert "such as 4096 or 4k" in run_cli("inspect", "no/model", "--length", "32kb").err
+def test_k_is_1024():
+    assert [whole_number(text) for text in ("32k", "1.5K", "2m", "77", "k", "0.3k")] == [
+        32768,
+        1536,
+        2**21,
+        77,
+        None,
+        None,
+    ]
 
 
 LENGTH = 4096

@@ -14,7 +14,7 @@ from tests.tiny_models import tiny_model
 def test_fused_equals_the_model_and_compiles_nothing_after_warm_up(monkeypatch):
     # As for a large model on a CPU, where our own kernel has won.
     monkeypatch.setattr(linear, "_SMALLEST_MODEL", 0)
-    monkeypatch.setattr(linear, "_candidates", lambda *_: [linear._native])
+    monkeypatch.setattr(linear, "_candidates", lambda *_: [linear.native_linear])
     monkeypatch.setattr(linear, "_fastest", {})
     model, ids = tiny_model("mixtral", num_hidden_layers=3).to(DEVICE), random_ids(2, 150)
     fast = attnrewrite.compile(model, {"fuse": True, "buckets": {"size": 16, "max_length": 160}})

@@ -34,7 +34,7 @@ def test_the_kernel_is_right_for_any_sizes(dtype, monkeypatch):
             monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
             x, weight = among_nan(generator, dtype, 1, rows, inputs), among_nan(generator, dtype, outputs, inputs)
             bias = choose([None, among_nan(generator, dtype, outputs)])
-            found = linear._native(x, weight, bias)
+            found = linear.native_linear(x, weight, bias)
             assert found.dtype == dtype
             assert_is_the_product(found, x, weight, bias)
 
@@ -42,9 +42,9 @@ def test_the_kernel_is_right_for_any_sizes(dtype, monkeypatch):
 def test_the_kernel_gives_a_row_the_same_result_whatever_its_neighbours_hold():
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(21, 40, generator=generator), torch.randn(19, 40, generator=generator)
-    clean = linear._native(x, weight, None)
+    clean = linear.native_linear(x, weight, None)
     x[::2], weight[::2] = torch.nan, torch.inf
-    assert torch.equal(linear._native(x, weight, None)[1::2, 1::2], clean[1::2, 1::2])
+    assert torch.equal(linear.native_linear(x, weight, None)[1::2, 1::2], clean[1::2, 1::2])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_the_kernel_gives_a_row_the_same_result_whatever_its_neighbours_hold():
         (linear.onednn_linear, 1),
         (linear.onednn_linear, 5),
         (linear._transposed, 5),
-        (linear._native, 5),
+        (linear.native_linear, 5),
     ],
 )
 def test_every_route_takes_any_layout(route, rows, monkeypatch):

@@ -3,10 +3,14 @@
 import json
 import os
 import re
+import shutil
+import signal
 import sys
+from functools import partial
 
 import pexpect
 import pytest
+from transformers import GenerationConfig
 
 import attnrewrite
 from attnrewrite import InputError
@@ -26,7 +30,9 @@ class Terminal:
     def __init__(self, folder, *options):
         arguments = ["-m", "attnrewrite", "chat", str(folder), *options]
         variables = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "OMP_NUM_THREADS": "1"}
-        self.child = pexpect.spawn(sys.executable, arguments, PATIENCE, cwd=ROOT, env=variables, encoding="utf-8")
+        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job would pass on deafness.
+        settings = {"cwd": ROOT, "env": variables, "encoding": "utf-8", "preexec_fn": hear_ctrl_c}
+        self.child = pexpect.spawn(sys.executable, arguments, PATIENCE, **settings)
         self.wait_for_the_prompt()
 
     def wait_for_the_prompt(self):
@@ -68,14 +74,22 @@ def test_a_typed_chat_and_a_new_process_that_goes_on_from_it(model_folder, tmp_p
     assert "cannot read" in second.enter("/load nowhere") and "Loaded 6 turns" in second.enter(f"/load '{saved}'")
     second.enter("and then?")
     assert second.talk(scratch) == expected and expected[-1]
-    second.child.send(f"{BEGIN_PASTE}{'a long turn ' * 3000}{END_PASTE}\r")
-    second.child.expect_exact("\x1b[?2004l")  # The prompt has given the terminal back, so Ctrl-C is a signal again.
-    second.child.delaybeforesend = 0.2
-    second.child.sendintr()
-    assert "[stopped]" in second.wait_for_the_prompt()
-    assert re.search(STATUS, second.enter("/reset") + second.enter("still there?"))
     second.child.sendeof()
     assert second.exit_code() == 0
+
+
+def test_ctrl_c_ends_an_answer_and_not_the_chat(model_folder, tmp_path):
+    """This model says z for ever."""
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    GenerationConfig(sequence_bias=[[byte_tokenizer()("z").input_ids, 1e4]]).save_pretrained(folder)
+    terminal = Terminal(folder, "--max-new-tokens", "1m")
+    terminal.child.send("hello\r")
+    terminal.child.expect_exact("zzzz")
+    terminal.child.sendintr()
+    assert re.search(rf"\[stopped\].*{STATUS}", terminal.wait_for_the_prompt(), re.DOTALL)
+    hello, answer = terminal.talk(tmp_path / "talk")
+    assert hello == "hello" and answer.startswith("zzzz")
+    terminal.child.close()
 
 
 def test_piped_lines_are_turns_even_if_they_look_like_commands(model_folder):

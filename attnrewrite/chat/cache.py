@@ -76,7 +76,8 @@ class ChatCache:
 
         A cache that cannot be cropped goes back to its checkpoint, since the next prompt may rewrite the last reply.
         """
-        if self.has_states or self.cache._state.overwritten:
+        layout = parts_of(self.fast).layout
+        if self.has_states or self.cache.lengths[0] > min(map(layout.capacity, layout.kinds)):
             self.turn.checkpoint.restore()
         self._begin_at(self._held())
         return self.turn.prompt

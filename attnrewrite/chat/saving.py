@@ -9,7 +9,7 @@ from attnrewrite.chat.conversation import Chat
 from attnrewrite.errors import InputError
 from attnrewrite.files import FileKind, PathLike, check_writable, parse_object
 from attnrewrite.image_files import has_only_text, with_decoded_images, with_encoded_images
-from attnrewrite.runtime.storage import notes_in, save_cache
+from attnrewrite.runtime.storage import notes_in, save_with_notes
 
 FORMAT, FORMAT_VERSION = "attnrewrite-chat", 1
 CHAT_FILE = FileKind("a saved chat", lambda path: bool(_content(path)))
@@ -20,7 +20,7 @@ def save_chat(chat: Chat, path: PathLike) -> None:
     talk = with_encoded_images(chat.talk)
     _decoded(talk)  # What could not be loaded is not saved.
     content = {"format": FORMAT, "version": FORMAT_VERSION, "talk": talk, "held": chat.memory.settle()}
-    save_cache(path, chat.cache._layout, chat.cache._state, json.dumps(content))
+    save_with_notes(path, chat.cache, json.dumps(content))
 
 
 def load_chat(chat: Chat, path: PathLike, processor: Callable[[], Any]) -> None:

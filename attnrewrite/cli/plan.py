@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from attnrewrite.planning import Plan
     from attnrewrite.search import budget
 
-_ROUNDING = {"int8": "a trace of precision", "int4": "some precision", "fp8": "some precision"}
+_ROUNDING = {"int8": "little precision", "int4": "some precision", "fp8": "some precision"}
 
 
 def plan(
@@ -64,7 +64,8 @@ def plan(
     fitting = [option for option in options if option.peak <= nbytes]
     chosen = min(fitting, key=lambda option: (option.kl or 0) if is_ranked_by_kl else 0, default=None)
     dtype = str(search.dense.layers[0].dtype).removeprefix("torch.")
-    stdout.print(plain(f"{source.model}: {batch} x {length:,} tokens in {dtype}, within {size(nbytes)}"), style="bold")
+    stdout.print(plain(source.model), style="bold")
+    stdout.print(f"{batch} x {length:,} tokens in {dtype}, within {size(nbytes)}\n")
     _print_table(options, chosen, nbytes)
     if chosen is None:
         raise InputError(_nothing_fits(options, budget))
@@ -86,21 +87,21 @@ def _check_base(base: "Plan", is_measured: bool) -> None:
 
 
 def _name(option: "budget.Option") -> str:
-    return option.format if option.window is None else f"{option.format}, window {option.window:,}"
+    return (
+        option.format if option.window is None else f"{option.format}, window {option.window:,}".removeprefix("dense, ")
+    )
 
 
 def _print_table(options: list["budget.Option"], chosen: "budget.Option | None", nbytes: int) -> None:
-    from attnrewrite.search.budget import SINKS
-
     has_kl = options[0].kl is not None
     rows = table("option", "gives up", *["KL"] * has_kl, "cache", "peak", "", numbers=3 + has_kl)
     for option in options:
         losses = [_ROUNDING.get(option.format)]
-        losses += [f"all but {SINKS} first and {option.window:,} last tokens"] if option.window else []
+        losses += ["older tokens"] if option.window else []
         verdict = "chosen" if option is chosen else "fits" if option.peak <= nbytes else "too big"
         rows.add_row(
             _name(option),
-            "; ".join(filter(None, losses)) or "nothing",
+            ", ".join(filter(None, losses)) or "nothing",
             *[f"{option.kl or 0:.4f}"] * has_kl,
             size(option.nbytes),
             size(option.peak),

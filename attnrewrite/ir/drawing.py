@@ -41,7 +41,7 @@ def as_svg(panels: Mapping[str, list[Node]], listing: Listing) -> str:
         for node in flow:
             kind = "from outside" if node not in nodes else "computed in the layer"
             kind = "added by a pass" if node in nodes and identity(node) not in original else kind
-            _box(panel, centres[node], _FILLS[kind], listing.name(node), type_of(node))
+            _box(panel, centres[node], _FILLS[kind], listing.name(node, node not in nodes), type_of(node))
         left += width + 2 * _MARGIN
         bottom = max(bottom, max(y for _, y in centres.values()) + 3 * _MARGIN + _HEIGHT)
 
@@ -95,7 +95,7 @@ def _laid_out(flow: networkx.DiGraph) -> tuple[dict[Any, Point], list[list[Point
             wanted = {item: fmean(near[item] or [xs[item]]) for item in row}
             xs |= _spaced(sorted(row, key=lambda item: (wanted[item], xs[item])), wanted)
     edge = min(x - _width(item) / 2 for item, x in xs.items())
-    centres = {item: (x - edge, levels[item] * (_HEIGHT + _DROP)) for item, x in xs.items()}
+    centres: dict[Any, Point] = {item: (x - edge, levels[item] * (_HEIGHT + _DROP)) for item, x in xs.items()}
     return centres, [[centres[item] for item in chain] for chain in chains]
 
 

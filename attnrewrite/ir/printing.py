@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from itertools import count
 from typing import Any
 
@@ -67,18 +68,21 @@ class Listing:
     def __init__(self) -> None:
         self.names: dict[Any, str] = {}
 
-    def name(self, node: Node) -> str:
+    def name(self, node: Node, is_outside: bool = False) -> str:
         key = identity(node)
         if key not in self.names:
-            stem, taken = _stem(node), set(self.names.values())
+            stem, taken = _stem(node, is_outside), set(self.names.values())
             candidates = (f"{stem}_{number}" if number else stem for number in count())
             self.names[key] = next(name for name in candidates if name not in taken)
         return self.names[key]
 
     def lines(self, nodes: list[Node], with_modules: bool = False) -> list[str]:
         lines, defined, module = [], set(nodes), None
+        calls = Counter(map(module_of, nodes))
         for node in nodes:
-            if with_modules and module != (module := module_of(node)):
+            # A module of one call, such as a linear layer, needs no heading of its own.
+            own = module_of(node) if calls[module_of(node)] > 1 else module_of(node).rpartition(".")[0]
+            if with_modules and module != (module := own):
                 lines.append(f"# in {module or 'the top module'}")
             for used in node.all_input_nodes:
                 if used not in defined and (line := self._outside(used)) not in lines:
@@ -96,7 +100,7 @@ class Listing:
             origin = _INPUTS.get(str(node.target), "the input" if node.prev.op == "root" else "in the cache")
         else:
             origin = "N" if op_name(node) == "sym_size" else f"from {module_of(node) or 'the top module'}"
-        return f"{self.name(node)} = <{origin}>  {type_of(node)}".rstrip()
+        return f"{self.name(node, is_outside=True)} = <{origin}>  {type_of(node)}".rstrip()
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, Node):
@@ -119,11 +123,19 @@ def identity(node: Node) -> Any:
     return (node.op, node.target) if node.op in ("get_attr", "placeholder") else (node.name, op_name(node))
 
 
-def _stem(node: Node) -> str:
+def _stem(node: Node, is_outside: bool) -> str:
     if node.op in ("get_attr", "placeholder"):
         words = [word for word in str(node.target).split(".") if not word.isdigit()]
         return "_".join(words[-2:])
-    owner = module_of(node).rpartition(".")[2]
     if op_name(node) == "sym_size":
         return "length"
-    return owner if op_name(node) in ("linear", "call_module") and owner.isidentifier() else op_name(node)
+    if is_outside and op_name(node) in ("reshape", "permute", "to"):
+        return _stem(node.all_input_nodes[0], is_outside)
+    # Of what comes from outside, the last op tells less than the module does, unless it makes a table for RoPE.
+    is_named_by_module = op_name(node) in ("linear", "call_module") or (
+        is_outside and op_name(node) not in ("cos", "sin")
+    )
+    owner = module_of(node).rpartition(".")[2]
+    if is_outside and is_tensor(node) and shape_of(node)[-2:] == (TOKENS, TOKENS):
+        return "mask"
+    return owner if is_named_by_module and owner.isidentifier() else op_name(node)

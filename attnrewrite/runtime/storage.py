@@ -106,6 +106,10 @@ def _opened(path: PathLike) -> Iterator[Any]:
         raise InputError(f"the cache {path} is cut off, damaged or not a safetensors file ({error})") from None
 
 
+def save_with_notes(path: PathLike, cache: Cache, notes: str) -> None:
+    save_cache(path, cache._layout, cache._state, notes)
+
+
 def notes_in(path: PathLike) -> str | None:
     """Only `load_cache` checks that they are whole."""
     with _opened(path) as file:

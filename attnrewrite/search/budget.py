@@ -167,7 +167,7 @@ def measured(
 ) -> list[Option]:
     """The options with their KL from the first, at tokens that are spread evenly over `ids`."""
     kept = torch.linspace(0, len(ids) - 1, min(len(ids), _COMPARED_TOKENS), device="cpu").round().long()
-    results, first = [], None
+    results, first = list[Option](), None
     for option in options:
         progress("Measuring each option", len(results), len(options))
         fast = compile(model, replace(option.plan, fuse=False), rules=rules, passes=passes)

@@ -1,5 +1,6 @@
 """The torch backend. It runs on any device, and is tuned for CPUs."""
 
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -11,7 +12,7 @@ from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.latent import LatentAttention
-from attnrewrite.backends.torch.linear import choose_linear
+from attnrewrite.backends.torch.linear import choose_linear, native_linear
 from attnrewrite.backends.torch.native import (
     NativeAppend,
     NativeAttention,
@@ -42,6 +43,11 @@ def _append(lowering: Lowering, node: Node) -> None:
     lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
 
+def _routed_linear(lowering: Lowering, node: Node) -> None:
+    route = partial(routed_linear, for_few=native_linear) if _is_native(lowering) else routed_linear
+    lowering.call(node, route, *node.args)
+
+
 def _is_native(lowering: Lowering) -> bool:
     return lowering.fuse and lowering.program.device.type == "cpu"
 
@@ -56,7 +62,7 @@ _TABLE: Table = {
         "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
     ),
     ops.append: Lowers(_append),
-    ops.routed_linear: Lowers(lambda lowering, node: lowering.call(node, routed_linear, *node.args)),
+    ops.routed_linear: Lowers(_routed_linear),
 }
 
 

@@ -90,11 +90,11 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return sums if bias is None else sums.add_(bias)
 
 
-def _native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Through linear.cpp, if the operands are as it reads them."""
     (outputs, inputs), (*leading, size), dtype = weight.shape, x.shape, x.dtype
     fits = size == inputs and inputs % 4 == 0 and weight.dtype == dtype and weight.is_contiguous() and weight.numel()
-    if not fits or not (bias is None or (bias.shape == (outputs,) and bias.dtype == dtype)):
+    if not fits or dtype not in _C_TYPES or not (bias is None or (bias.shape == (outputs,) and bias.dtype == dtype)):
         return linear(x, weight, bias)
     out, added = x.new_empty((*leading, outputs)), weight if bias is None else bias.contiguous()
     sizes = int(bias is not None), math.prod(leading), inputs, outputs
@@ -117,7 +117,7 @@ def _candidates(dtype: torch.dtype, fuse: bool, rows: int) -> list[Route]:
     if rows == 1:
         return [linear, _in_slabs, *onednn]
     if fuse and dtype in _C_TYPES:
-        return [linear, _native, *onednn] if rows == _TIMED_ROWS[-1] else [_native, linear, *onednn]
+        return [linear, native_linear, *onednn] if rows == _TIMED_ROWS[-1] else [native_linear, linear, *onednn]
     # Without the hardware for it, a half-precision matmul of many rows is too slow to time, and has one route anyway.
     return [linear, _transposed, *onednn] if dtype == torch.float32 else [linear]
 
