@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize(
-    "arguments", [["80", "streaming fp8", "static fp8"], ["90"], ["89", "100", "dense"]], ids=" ".join
+    "arguments", [["80", "streaming fp8", "static fp8"], ["90"], ["89", "100", "streaming fp8"]], ids=" ".join
 )
 def test_kernels_compile_for_cards_without_spills(arguments):
     """`make kernel-check` compiles every variant for every card."""

@@ -65,12 +65,12 @@ class Target:
             )
         if is_short:
             if size > 128:
-                return Tiles(16, 32, 8, stages)
+                return Tiles(16, 16 if heavy and size > 256 else 32, 8, stages)
             # Half the keys, and twice as many tiles on their way.
             return Tiles(16, 32, 4, 2 * stages - 1) if heavy and size > 64 else Tiles(16, 64, 4, stages)
-        if size < 128:
-            return Tiles(128, 64, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
+        if size < 128:
+            return Tiles(64 if heavy and self.capability not in WITH_WGMMA else 128, 64, 8, stages)
         if self.capability in WITH_WGMMA:
             if heavy and (size > 128 or self.capability != 90):
                 stages = 2
@@ -78,7 +78,7 @@ class Target:
                 return Tiles(64, 32, 8, stages)
             # An FP8 product with the values has an accumulator of its own, which spills under Triton 3.6.
             return Tiles(64 if fp8_values else 128, 32 if heavy else 64, 8, stages)
-        return Tiles(32 if size > 128 else 64 if heavy else 128, 32, 8, stages)
+        return Tiles(32 if size > 128 else 64, 32, 8, stages) if heavy or size > 128 else Tiles(64, 64, 8, 2)
 
     def splits(self, programs: int, keys: int, tiles: Tiles) -> int:
         """Enough splits of the keys for two programs on each multiprocessor, with a few tiles each."""
