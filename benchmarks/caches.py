@@ -18,8 +18,8 @@ for name, plan in plans.items():
     fast = attnrewrite.compile(model, plan | {"fuse": True, "buckets": {"max_length": CONTEXT + 256}})
     fast.generate(ids[:, :600], max_new_tokens=2)
     began = time.perf_counter()
-    runs[name] = fast, fast(ids, logits_to_keep=1).past_key_values
-    prompt_seconds[name] = time.perf_counter() - began
+    fast(ids, cache=(cache := fast.new_cache()), logits_to_keep=1)
+    runs[name], prompt_seconds[name] = (fast, cache), time.perf_counter() - began
 
 seconds = {name: [] for name in runs}
 for _ in range(TURNS):

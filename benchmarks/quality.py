@@ -82,7 +82,7 @@ def draw(points: dict[str, tuple[float, float]], plot: Path) -> None:
 
     figure = Figure(figsize=(8.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    for (title, point), marker in zip(points.items(), cycle("osD^v"), strict=False):
+    for (title, point), marker in zip(points.items(), cycle("osD^vPX"), strict=False):
         axes.plot(*point, marker, label=title, markersize=8, alpha=0.8)
     axes.set(yscale="log", xlim=(0, 0.6), xlabel="bytes, as a share of a dense 16-bit cache", ylabel="KL from dense")
     axes.grid(alpha=0.3)

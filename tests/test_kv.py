@@ -131,6 +131,12 @@ def test_a_model_stays_close_and_chunks_change_little():
     assert 0 < 20 * mean_kl(exact, attnrewrite.compile(model, "int8")(ids).logits) < mean_kl(exact, whole) < 0.1
 
 
+def test_fuse_changes_little():
+    model, ids = tiny_model("llama", num_hidden_layers=1), random_ids(1, 80)
+    fused = in_chunks(attnrewrite.compile(model, INT4 | {"fuse": True}), ids, [70] + [1] * 9)
+    assert mean_kl(attnrewrite.compile(model, INT4)(ids).logits, fused) < 1e-4
+
+
 def test_the_bytes_are_the_codes_their_ranges_and_one_page_of_exact_tokens():
     fast, heads, size = compiled(), 2 * 2 * 2, 16
     nbytes = fast(random_ids(1, 256), logits_to_keep=1).past_key_values.nbytes

@@ -12,7 +12,7 @@ from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.latent import LatentAttention
-from attnrewrite.backends.torch.linear import choose_linear, native_linear
+from attnrewrite.backends.torch.linear import choose_linear, native_linear, small_product
 from attnrewrite.backends.torch.native import (
     NativeAppend,
     NativeAttention,
@@ -89,3 +89,6 @@ def _tune_linears(program: Program, fuse: bool) -> None:
     route: Any = choose_linear(alike, fuse)
     for node in nodes:
         node.target = route
+    for node in program.calls(aten.matmul.default) if fuse else ():
+        if (matrix := operand(node, 1)).op == "get_attr" and len(shape_of(matrix)) == 2:
+            node.target = small_product

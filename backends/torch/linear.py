@@ -24,6 +24,8 @@ _TIMED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 """A product takes the route of the first of these that holds its rows, or of the last."""
 _TIMED_BYTES, _TURNS = 2**22, 5
 _CLEARLY_FASTER, _HOPELESS = 0.93, 6
+_SMALL_PRODUCT = 2**17
+"""In multiplications."""
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
 _fastest: dict[tuple[torch.dtype, bool, int], list[Route]] = {}
 """For a dtype, whether the graph is fused, and a number of threads: the route for each of `_TIMED_ROWS`."""
@@ -71,6 +73,13 @@ def _with_reduction(otherwise: Route) -> Route:
         return (sums if bias is None else sums + bias).to(x.dtype)
 
     return fused_linear
+
+
+def small_product(x: Tensor, matrix: Tensor) -> Tensor:
+    """Under `fuse`, one token's heads times a small matrix join the loops around them, which saves several calls."""
+    if isinstance(size := x.numel(), int) and size * matrix.shape[1] <= _SMALL_PRODUCT:
+        return (at_least_float(x).unsqueeze(-1) * at_least_float(matrix)).sum(-2).to(x.dtype)
+    return x @ matrix
 
 
 def _in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
