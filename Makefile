@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check gpu-check gpu-bench hpu-check
+.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -62,16 +62,29 @@ fla-check: $(VENV)/ready
 kernel-check: $(VENV)/ready
 	$(BIN)/python -m tests.cross_compile 80 89 90 100 --sizes
 
+# The staged run of gpu-check and gpu-bench on a stand-in, and the machine code that the oldest Triton makes.
+nullgpu-check:
+	TRITON_INTERPRET=1 tests/nullgpu/python -m benchmarks.first_run check --rehearse --out build/nullgpu
+	TRITON_INTERPRET=1 tests/nullgpu/python -m benchmarks.first_run bench --rehearse --out build/nullgpu
+	tests/nullgpu/python -m tests.cross_compile 90
+
+mnn-check: $(VENV)/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/mnn MNN==3.6.1
+	PYTHONPATH=build/mnn $(BIN)/python -m tests.through_mnn
+
 # The targets below use the Python that is there, offline, and install nothing.
 WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses 8)
 
-gpu-check:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA card'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu tests/test_kernels.py tests/test_backends.py tests/test_fp8.py tests/test_fuse.py tests/test_mods.py tests/test_latent.py tests/test_mixers.py
+OUT ?= build/gpu
+HAS_A_CARD = $(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA card'"
 
-gpu-bench:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.kernels
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.llama_8b
+gpu-check gpu-bench: gpu-%:
+	$(HAS_A_CARD)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.first_run $* --out $(OUT)
+
+gpu-tests:
+	$(HAS_A_CARD)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest --quiet $(WORKERS) -m gpu $$(grep -l 'mark.gpu' tests/test_*.py)
 
 hpu-check:
 	HF_HUB_OFFLINE=1 ATTNREWRITE_HPU=card $(PYTHON) -m pytest --quiet tests/hpu

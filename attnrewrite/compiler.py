@@ -11,13 +11,15 @@ from attnrewrite import ranks
 from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Backend
+from attnrewrite.capture.compressed import kept_packed
 from attnrewrite.capture.twin import device_of
-from attnrewrite.errors import UnsupportedModel
+from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.model import CompiledModel
 from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.planning import Plan, PlanLike
+from attnrewrite.runtime.packing import load_packed
 from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.selfcheck import SelfCheck
 
@@ -43,11 +45,19 @@ def prepare(
     check_is_runnable(model)
     device = device_of(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
-    planned = plan_model(model, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
-    if to_verify:
-        SelfCheck(planned).run_exact_part()
-    else:
-        SelfCheck(planned).run()
+    planning = partial(
+        plan_model, kept_packed(model), plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes
+    )
+    check = SelfCheck.run_exact_part if to_verify else SelfCheck.run
+    planned = planning()
+    try:
+        check(SelfCheck(planned))
+    except (UnsupportedModel, PlanError):
+        # Under [parallel] the ranks must check equally often, and their caches may differ.
+        if not planned.is_recalled or plan.parallel.tensor > 1:
+            raise
+        planned = planning(afresh=True)
+        check(SelfCheck(planned))
     return planned, backend
 
 
@@ -65,13 +75,31 @@ def prepare_shard(
     loaded = load_shard(planned, load)
     if adopt_buffers(skeleton, loaded):
         planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
+    planned.model = loaded.to(device)
     bind(planned.program, loaded, device)
-    planned.model = loaded
     if plan.fp8:  # Only now can a calibration file be matched with the weights.
         plan.fp8.choose_passes(replace(planned, notes=[]))
     whole_weights = partial(WholeWeights, planned.program, skeleton)
     SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device), whole_weights=whole_weights).run()
     return planned, backend
+
+
+def packed_as_it_loads(
+    skeleton: nn.Module,
+    load: Callable[[], nn.Module],
+    device: torch.device,
+    plan: Plan,
+    rules: Sequence[Rule],
+    passes: Sequence[Pass],
+) -> nn.Module | None:
+    """The model with the plan's weights packed already, or None if it takes the weights to tell which those are."""
+    if not all(current.is_built_in for current in passes):
+        return None
+    try:
+        planned = plan_model(skeleton, plan, all_rules(rules), load_backend(plan.backend, device).fp8_max)
+    except UnsupportedModel:
+        return None
+    return load_packed(planned, load, device)
 
 
 def check_is_runnable(model: nn.Module) -> None:

@@ -36,6 +36,12 @@ def to_device(numbers: Any, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype that rounds as this one's matrix products do. TF32 has the bits of float16."""
+    is_tf32 = dtype == torch.float32 and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.float16 if is_tf32 else dtype
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A graph has the dtypes that it was traced with, and has lost the model's own exemptions from autocast."""
     enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)

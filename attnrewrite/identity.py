@@ -17,7 +17,7 @@ def model_name(model: nn.Module) -> str:
     return str(getattr(model, "name_or_path", "") or type(model).__name__)
 
 
-def _sample(weight: Tensor) -> Tensor:
+def tensor_sample(weight: Tensor) -> Tensor:
     flat = weight.detach().as_subclass(Tensor).reshape(-1)
     return flat[:: max(1, len(flat) // _SAMPLE) | 1][:_SAMPLE].float().cpu()
 
@@ -26,7 +26,7 @@ def sampled_digest(model: nn.Module) -> str:
     """What version 1 of saved caches holds. It differs for a full fine-tune, and for another dtype."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        digest.update(f"{tuple(weight.shape)}{weight.dtype}".encode() + _sample(weight).numpy().tobytes())
+        digest.update(f"{tuple(weight.shape)}{weight.dtype}".encode() + tensor_sample(weight).numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -89,8 +89,10 @@ def _joined(digests: list[str]) -> str:
 
 def weights_sketch(model: nn.Module) -> list[float]:
     """Values from the first weight, the token embeddings. They survive a change of dtype and quantised linears."""
-    first = next(model.parameters())
-    return [] if first.is_meta else _sample(first).tolist()
+    name, first = next(model.named_parameters())
+    path, is_packed, rest = name.partition(".parametrizations.")
+    first = getattr(model.get_submodule(path), rest.partition(".")[0]) if is_packed else first
+    return [] if first.is_meta else tensor_sample(first).tolist()
 
 
 def sketches_agree(a: list[float], b: list[float]) -> bool:

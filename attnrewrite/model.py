@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnrewrite import ranks
 from attnrewrite.backends.base import Backend
@@ -165,7 +165,7 @@ class CompiledModel(Generator):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         raise InputError(
-            "a compiled model has no weights of its own. Save the original, and the plan with plan.save()."
+            "a compiled model cannot be saved as a checkpoint. Save the original, and the plan with plan.save()."
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CompiledModel":
@@ -194,6 +194,9 @@ class CompiledModel(Generator):
         program = again.program
         for own, shared in zip(program.counters(), planned.program.counters(), strict=True):
             program.attributes[own] = planned.program.attributes[shared]
+        for name in program.attributes.keys() & planned.program.attributes.keys():
+            if isinstance(program.attributes[name], nn.Parameter):  # Packed weights and shards are copies.
+                program.attributes[name] = planned.program.attributes[name]
         other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
         other.layout = runner.layout
         return other

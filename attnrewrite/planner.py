@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from attnrewrite.analysis.distance import why_positions_are_absolute
 from attnrewrite.analysis.layers import find_layers
-from attnrewrite.analysis.recognize import recognize
+from attnrewrite.analysis.remembered import recall_or_recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import trained_length
@@ -30,6 +30,8 @@ class Planned(Planning):
     """The graph after the rules and after each pass."""
     horizon: int | None = None
     """The total length at which the plan fixed the model's arithmetic, if it did."""
+    is_recalled: bool = False
+    """Whether a graph came from the cache on disk."""
 
     @property
     def program(self) -> Program:
@@ -74,12 +76,16 @@ def plan_model(
     rank: int = 0,
     passes: Sequence[Pass] = (),
     found: Program | None = None,
+    afresh: bool = False,
 ) -> Planned:
-    """`found` saves a trace. It must come from the same model, rules and `buckets.max_length`."""
+    """`found` saves a trace. It must come from the same model, rules and `buckets.max_length`.
+
+    With `afresh`, the model is traced even if the cache on disk has its graph.
+    """
     given = checked_passes(passes)
     wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
     request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
-    program = recognize(request, rules) if found is None else found
+    program, is_recalled = recall_or_recognize(request, rules, afresh) if found is None else (found, False)
     planned = Planned(
         model=model,
         found=program,
@@ -90,6 +96,7 @@ def plan_model(
         notes=list(program.notes),
         plan=plan,
         rules=rules,
+        is_recalled=is_recalled,
     )
     wishes: list[Section | Pass] = [*sections_of(plan), *given]
     for wish in sorted(wishes, key=lambda wish: wish.phase):
@@ -101,7 +108,7 @@ def plan_model(
 
     horizon = planned.wanted_length
     if program.limit.tokens < horizon < FULL and program.limit.movable:
-        program = _at_horizon(planned, replace(request, length=horizon, fixed=True))
+        program = _at_horizon(planned, replace(request, length=horizon, fixed=True), afresh)
     planned.stages = {FIRST_STAGE: program, **dict(run_passes(program, planned.passes))}
     planned.notes += planned.program.notes[len(program.notes) :]
     if planned.most_positions <= planned.program.limit.tokens < FULL:
@@ -109,11 +116,11 @@ def plan_model(
     return planned
 
 
-def _at_horizon(planned: Planned, request: Request) -> Program:
+def _at_horizon(planned: Planned, request: Request, afresh: bool) -> Program:
     """Trace again, for a model whose arithmetic depends on the total length."""
     stuck = replace(planned.found, limit=replace(planned.found.limit, movable=False))
     try:
-        program = recognize(request, planned.rules)
+        program, is_recalled = recall_or_recognize(request, planned.rules, afresh)
     except UnsupportedModel:
         return stuck  # It cannot go that far either, and the limit found so far says why.
     if program.limit <= stuck.limit:
@@ -121,6 +128,7 @@ def _at_horizon(planned: Planned, request: Request) -> Program:
     if planned.most_positions < FULL and why_positions_are_absolute(program, request.length):
         return stuck
     planned.horizon = request.length
+    planned.is_recalled |= is_recalled
     planned.notes.append(
         f"The model changes its arithmetic past {planned.found.limit.tokens:,} tokens. "
         f"The plan fixes it as it is at {request.length:,} tokens, for shorter inputs too."

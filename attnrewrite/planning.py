@@ -17,6 +17,7 @@ from attnrewrite.passes.gqa import Gqa
 from attnrewrite.passes.kv import Kv
 from attnrewrite.passes.latent import Latent
 from attnrewrite.passes.parallel import Parallel
+from attnrewrite.passes.weights import Weights
 from attnrewrite.passes.window import Window
 from attnrewrite.plan import keys
 from attnrewrite.plan.presets import PRESETS
@@ -38,6 +39,7 @@ class Plan:
     parallel: Parallel = Parallel()
     latent: Latent = Latent()
     kv: Kv | None = None
+    weights: Weights = Weights()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))

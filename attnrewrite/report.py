@@ -1,14 +1,18 @@
 """What was found in a model and what the plan did to it, layer by layer."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from torch import nn
+
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.own_cache import OwnCache
 from attnrewrite.backends.base import Backend
+from attnrewrite.capture.twin import quantised_modules
 from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import Expr
@@ -17,8 +21,10 @@ from attnrewrite.ir.program import Mixer
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
+from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
-from attnrewrite.runtime.layout import Layout
+from attnrewrite.runtime.runner import Sizing
+from attnrewrite.runtime.warmup import count_compilations
 
 FORMAT_VERSION = 1
 
@@ -60,9 +66,10 @@ class Report:
         counters = (Operands(node).clipped for node in program.calls(ops.quantize) + program.attentions())
         self._clipped = next((program.attributes[counter.target] for counter in counters if counter), None)
         self._model = planned.model
-        self._layout = Layout(
-            program.stores, planned.plan.buckets, program.limit, program.device, mixers=program.mixers
-        )
+        self._weights = _weight_bytes(planned)
+        self._sizing = Sizing(program, backend, planned.plan.buckets)
+        self._layout = self._sizing.layout
+        self._program = program
 
     def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
         spec = layer.spec
@@ -144,6 +151,8 @@ class Report:
             "batch": batch,
             **{key: sum(layer[key] for layer in layers) + batch * size for key, size in in_states.items()},
             "original_cache_measured": self._own_cache is not None,
+            **self._weights,
+            "compilations": count_compilations(self._sizing, self._program, length),
             "clipped": self.clipped,
             "notes": self.notes,
             "layers": layers,
@@ -167,6 +176,19 @@ def index_ranges(indices: list[int]) -> str:
     """`0-2,5` for [0, 1, 2, 5]."""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _weight_bytes(planned: Planned) -> dict[str, int]:
+    """With the plan and without it. Both count the weights that the graph does not read, such as a vision tower's."""
+
+    def distinct(values: Iterable[Any]) -> int:
+        return sum({id(x): x.nbytes for x in values if isinstance(x, nn.Parameter)}.values())
+
+    model = planned.model
+    in_buffers = sum(x.nbytes for path in quantised_modules(model) for x in model.get_submodule(path).buffers())
+    original = distinct(model.parameters()) + in_buffers
+    change = distinct(planned.program.attributes.values()) - distinct(planned.stages[FIRST_STAGE].attributes.values())
+    return {"weight_bytes": original + change, "original_weight_bytes": original}
 
 
 def _mixer(mixer: Mixer, batch: int) -> dict[str, Any]:

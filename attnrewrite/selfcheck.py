@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.capture.twin import plain_logits, quantised_modules
 from attnrewrite.capture.untouched import State, trial_twin
-from attnrewrite.devices import without_autocast
+from attnrewrite.devices import product_dtype, without_autocast
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
@@ -92,7 +92,8 @@ class SelfCheck:
                     errors.append(_errors(got[:, :1], self._own_logits(twin, tokens[:, :1])))
 
         # In half precision a router can tip either way, which changes single tokens a lot.
-        rough = bool(quantised_modules(model)) or any(dtype_of(x).itemsize < 4 for x in self.planned.found.attentions())
+        dtypes = (product_dtype(dtype_of(node), tokens.device) for node in self.planned.found.attentions())
+        rough = bool(quantised_modules(model)) or any(dtype.itemsize < 4 for dtype in dtypes)
         error, allowed = (torch.cat(errors).median(), 0.15) if rough else (torch.cat(errors).max(), 2e-3)
         if error <= allowed:
             return

@@ -4,9 +4,15 @@ tests/test_torch_private.py says what each is for, and fails when one moves or c
 import, so they are imported where they are used. So are names that only one feature needs, which then fails alone.
 """
 
+import ast
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from importlib.util import module_from_spec
 from operator import attrgetter
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -149,20 +155,56 @@ def fake_examples(tensors: Sequence[Tensor], dynamic: Sequence[tuple[int, int]])
     return fakes
 
 
-def assumptions_about(sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
-    """A test of whether other numbers meet all that has been assumed of these sizes, some of which are symbols."""
+def assumptions_about(sizes: Sequence[Any]) -> str:
+    """All that has been assumed of these sizes, some of which are symbols, as text for `meet_assumptions`."""
     shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
     if shapes is None:
-        return lambda others: list(others) == list(sizes)
-    guards = shapes.produce_guards_expression(sizes, ignore_static=False)
-    return lambda others: guards is None or bool(shapes.evaluate_guards_expression(guards, others))
+        return f"[*L.values()] == {list(map(int, sizes))}"
+    return shapes.produce_guards_expression(sizes, ignore_static=False) or "True"
 
 
-def inductor_compile(graph: fx.GraphModule, examples: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
-    from torch._inductor import compile
+def meet_assumptions(assumptions: str, sizes: Sequence[int]) -> bool:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    compiled: Any = compile(graph, examples, options)
-    return compiled  # type: ignore[no-any-return]
+    return bool(ShapeEnv().evaluate_guards_expression(assumptions, sizes))
+
+
+def inductor_compile(
+    graph: fx.GraphModule, examples: list[Any], options: dict[str, Any]
+) -> tuple[Callable[..., Any], str | None]:
+    """The compiled graph. Also its Python source, if the function `call` there needs nothing around it."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def signature(module: fx.GraphModule) -> tuple[int, int]:
+        return len(module.graph.find_nodes(op="placeholder")), len(tree_leaves(module.graph.output_node().args))
+
+    def keep_source(inner: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        is_whole, code = signature(inner) == expected, compile_fx_inner(inner, *args, **kwargs)
+        sources.append(code.source_code if is_whole and not code.constants else None)  # type: ignore[attr-defined]
+        return code
+
+    expected, sources = signature(graph), list[str | None]()
+    with config.patch(enable_autograd_cache=False):  # type: ignore[attr-defined]
+        compiled: Any = compile_fx(graph, examples, keep_source, options)
+    return compiled, sources[0] if len(sources) == 1 else None
+
+
+def run_generated(source: str, load_kernel: Callable[[Sequence[str], str], Any]) -> Callable[[list[Any]], Any]:
+    """The function `call` of Inductor's source for a CPU, with its kernels from `load_kernel`."""
+    tree = ast.parse(source)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {"AsyncCompile"}
+    # It imports much of Inductor, which takes a second, and mostly uses none of it.
+    tree.body = [
+        statement
+        for statement in tree.body
+        if not isinstance(statement, ast.ImportFrom) or any((x.asname or x.name) in used for x in statement.names)
+    ]
+    compiler = SimpleNamespace(cpp_pybinding=load_kernel, wait=lambda _: None)
+    names: dict[str, Any] = {"__name__": "stretch", "AsyncCompile": lambda: compiler}
+    exec(compile(tree, "<stretch>", "exec"), names)
+    call: Callable[[list[Any]], Any] = names["call"]
+    return call
 
 
 def cpp_compiler() -> str:
@@ -172,10 +214,20 @@ def cpp_compiler() -> str:
     return get_cpp_compiler()
 
 
-def build_cpp(parameters: Sequence[str], source: str) -> Callable[..., None]:
-    """The function `kernel` of C++ source, built and cached by Inductor, with its vector types in scope."""
+CPP_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
+
+
+def build_cpp(parameters: Sequence[str], source: str) -> Any:
+    """A Python module with the function `kernel` of C++ source, built and cached by Inductor."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    prefixed = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{source}"
-    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(parameters, prefixed)
-    return kernel
+    return CppPythonBindingsCodeCache.load_pybinding(parameters, source).__self__
+
+
+def load_built(path: str) -> Any:
+    """The module from a copy of a file that `build_cpp` made."""
+    from torch._C._dynamo import guards
+
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(guards._torchinductor_pyobject_tensor_data_ptr)  # type: ignore[attr-defined]
+    name = f"{Path(path).stem}.kernel"
+    return module_from_spec(ModuleSpec(name, ExtensionFileLoader(name, path), origin=path))

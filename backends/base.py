@@ -1,10 +1,10 @@
 """What the runtime and a backend expect of each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,6 +44,8 @@ class Step:
     """If there is one, each mixer enters itself here, under the id of its state."""
     blocks: dict[int, list[range]] = field(default_factory=dict)
     """By row, the tokens of its two-way blocks, which end within the step. Only the torch backend is given any."""
+    revision: int = 0
+    """Changes whenever the model's weights do, in their values or their addresses."""
     _deferred: dict[int, tuple[Table, Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -81,6 +83,15 @@ class Step:
             scatter(store, targets, gather(chunk, sources))
 
 
+class Shape(NamedTuple):
+    """Of a step on a cache."""
+
+    width: int
+    bucket: int
+    slots: tuple[int, ...]
+    """Of a row, in each kind of store."""
+
+
 class Executable(Protocol):
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
         """Logits [1, K, vocabulary] from packed tokens [1, N], their positions [N] and the indices to keep [K]."""
@@ -108,6 +119,14 @@ class Backend:
     def padded_width(self, width: int, chunk: int) -> int:
         """The width at which a chunk of `width` columns runs. Backends that compile each shape round it up."""
         return width
+
+    def decode_sizes(self, most_rows: int) -> list[list[int]]:
+        """The counts of some steps, after which no decode step of a pool with this many rows is new."""
+        return [[1] * min(2**power, most_rows) for power in range((most_rows - 1).bit_length() + 1)]
+
+    def count_compilations(self, program: Program, shapes: Iterable[Shape]) -> int | None:
+        """For a backend that compiles each shape: how often it does so for steps of these."""
+        return None
 
     def width_class(self, width: int) -> int:
         """Widths of one class share their compiled code."""

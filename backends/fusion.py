@@ -6,59 +6,66 @@ one compilation too, and a model compiles about three small graphs however deep 
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from attnrewrite.backends.kernels import has_compiler
+from attnrewrite.backends.stretch import Stretch
 from attnrewrite.errors import BackendUnavailable
-from attnrewrite.ir.nodes import Varies, ancestors, shape_of, size_at, token_axes, value_of, varies
-from attnrewrite.torch_private import assumptions_about, cpp_compiler, fake_examples, inductor_compile, trace_to_aten
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.ir.nodes import Varies, ancestors, value_of, varies
 
-# Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
-_OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "alignment_asserts": False}
-_ONE_TOKEN_OPTIONS = _OPTIONS | {"cpp.min_chunk_size": 4096}
+Compile = Callable[[fx.GraphModule, list[Node]], Callable[..., Any]]
+"""From a part of a graph, and the nodes that are its inputs, to a function that computes it."""
 
 
 def fused(graph: fx.Graph, kept: set[Node], device: torch.device, attributes: Mapping[str, Any]) -> fx.Graph:
     """An equivalent graph that calls compiled stretches. The nodes in `kept` stay as they are."""
-    if device.type == "cpu":
-        _check_compiler()
+    if device.type == "cpu" and not has_compiler():
+        raise BackendUnavailable("fuse = true needs a C++ compiler on a CPU. Install g++, or remove the key.")
+    return in_parts(graph, kept, attributes, lambda module, inputs: Stretch(module, inputs).run)
+
+
+def in_parts(
+    graph: fx.Graph, kept: set[Node], attributes: Mapping[str, Any], compile: Compile, compiles_kept: bool = False
+) -> fx.Graph:
+    """The nodes in `kept` cut the graph into stretches. With `compiles_kept`, each run of those is a part too."""
     rounds, compiled, eager = _schedule(graph, kept)
     result, copies = fx.Graph(), dict[Node, Node]()
-    stretches: dict[Any, Stretch] = {}
+    parts: dict[Any, Callable[..., Any]] = {}
 
     def copy_of(node: Node) -> Node:
         if node not in copies:
             copies[node] = result.node_copy(node, copy_of)
         return copies[node]
 
+    def call(members: list[Node]) -> None:
+        module, inputs, outputs = _extract(members, kept)
+        values = (node.meta.get("val") for node in inputs)
+        layouts = ((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in values)
+        strides = (attributes[str(n.target)].stride() for n in inputs if n.op == "get_attr")
+        key = (module.code, *(node.target for node in module.graph.nodes), *layouts, *strides)
+        if key not in parts:
+            parts[key] = compile(module, inputs)
+        results = result.call_function(parts[key], tuple(map(copy_of, inputs)))
+        copies.update((node, result.call_function(operator.getitem, (results, at))) for at, node in enumerate(outputs))
+
     for node in graph.find_nodes(op="placeholder"):
         copy_of(node)
     for index in range(rounds):
-        if members := compiled[index]:
-            module, inputs, outputs = _extract(members, kept)
-            strides = (attributes[str(n.target)].stride() for n in inputs if n.op == "get_attr")
-            key = (module.code, *((shape_of(n), value_of(n).dtype) for n in inputs), *strides)
-            if key not in stretches:
-                stretches[key] = Stretch(module, inputs)
-            call = result.call_function(stretches[key].run, tuple(map(copy_of, inputs)))
-            copies.update((node, result.call_function(operator.getitem, (call, at))) for at, node in enumerate(outputs))
-        for node in eager[index]:
-            copy_of(node)
+        if compiled[index]:
+            call(compiled[index])
+        for is_part, run in groupby(eager[index], lambda node: compiles_kept and node.op == "call_function"):
+            if is_part:
+                call(list(run))
+            for node in () if is_part else run:
+                copy_of(node)
     copy_of(graph.output_node())
     return result
-
-
-def _check_compiler() -> None:
-    try:
-        cpp_compiler()
-    except RuntimeError:
-        raise BackendUnavailable("fuse = true needs a C++ compiler on a CPU. Install g++, or remove the key.") from None
 
 
 def _is_repeated(node: Node, kept: set[Node]) -> bool:
@@ -86,7 +93,9 @@ def _schedule(graph: fx.Graph, kept: set[Node]) -> tuple[int, dict[int, list[Nod
             outside.add(node)
             ready[node] = latest + 1
         else:
-            ready[node] = max((ready[other] for other in used), default=0)
+            # Run early, the choice of logits would make the stretch before it unlike all other layers'.
+            waits = any(other.op == "placeholder" and other.target == "keep" for other in node.all_input_nodes)
+            ready[node] = max([latest + 1 if waits else 0, *(ready[other] for other in used)])
             compiled[ready[node]].append(node)
     return max(ready.values()) + 1, compiled, eager
 
@@ -108,66 +117,3 @@ def _extract(members: list[Node], kept: set[Node]) -> tuple[fx.GraphModule, list
         )
     graph.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule({}, graph), inputs, outputs
-
-
-class Compiled(NamedTuple):
-    function: Callable[..., Any]
-    """Takes the sizes that are symbols, and then the tensors."""
-    symbols: list[int]
-    """Which of the token axes' sizes are symbols. A size of 1 never is."""
-    accepts: Callable[[Sequence[int]], bool]
-    """Whether the code is right for these sizes of the token axes."""
-
-
-class Stretch:
-    """Compiled on first use: once for a single token, where overheads count, and once for any number of them.
-
-    It goes straight to Inductor, since Dynamo's guards would cost more than the rest of a small layer's overhead.
-    """
-
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Node]) -> None:
-        self.module = module
-        self.computed = [place for place, node in enumerate(inputs) if node.op != "get_attr"]
-        self.moving = [(place, axis) for place in self.computed for axis in token_axes(shape_of(inputs[place]))]
-        """Each token axis, after its input's place."""
-        self.for_one_token = tuple(size_at(shape_of(inputs[place])[axis], 1) for place, axis in self.moving)
-        self.compiled: list[Compiled] = []
-        self.by_sizes: dict[tuple[int, ...], Callable[..., Any]] = {}
-
-    def run(self, *given: Tensor) -> Any:
-        inputs = list(given)
-        for place in self.computed:
-            inputs[place] = inputs[place].contiguous()
-        sizes = tuple([inputs[place].shape[axis] for place, axis in self.moving])
-        if (function := self.by_sizes.get(sizes)) is None:
-            function = self.by_sizes[sizes] = self._function_for(inputs, sizes)
-        return function(*inputs)
-
-    def _function_for(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> Callable[..., Any]:
-        if 0 in sizes:  # No logits are wanted, so there is next to nothing to do.
-            return self.module.forward
-        with TRACING:
-            found = next((compiled for compiled in self.compiled if compiled.accepts(sizes)), None)
-            if found is None:
-                self.compiled.append(found := self._compile(inputs, sizes == self.for_one_token))
-        return partial(found.function, *(sizes[index] for index in found.symbols))
-
-    def _compile(self, inputs: list[Tensor], single: bool) -> Compiled:
-        with torch.inference_mode(False), torch.no_grad():
-            # An axis of size 1 may have any stride and still be contiguous, so the examples get the plain ones.
-            examples = [x.new_empty(x.shape) if at in self.computed else _plain(x) for at, x in enumerate(inputs)]
-            fakes = fake_examples(examples, [] if single else self.moving)
-            sizes = [fakes[place].shape[axis] for place, axis in self.moving]
-            symbols = [index for index, size in enumerate(sizes) if isinstance(size, torch.SymInt)]
-            # Inductor's cache remembers what it assumed of a symbol only if the symbol is an input.
-            arguments = [*(sizes[index] for index in symbols), *fakes]
-            traced = trace_to_aten(lambda *values: self.module.forward(*values[len(symbols) :]), arguments)
-            function = inductor_compile(traced, arguments, _ONE_TOKEN_OPTIONS if single else _OPTIONS)
-        return Compiled(function, symbols, assumptions_about(sizes))
-
-
-def _plain(weight: Tensor) -> Tensor:
-    """An inference tensor cannot be traced."""
-    if not weight.is_inference():
-        return weight.detach()
-    return torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)

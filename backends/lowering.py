@@ -9,7 +9,7 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.dtypes import pin_dtypes
-from attnrewrite.backends.fusion import fused
+from attnrewrite.backends.fusion import Compile, fused, in_parts
 from attnrewrite.backends.observe import Observe
 from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
@@ -49,8 +49,12 @@ class Lowering:
 
     def call(self, node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Make `node` a call of `function`, which then runs from Python even in a fused graph."""
-        node.target, node.args, node.kwargs = _named(function), args, kwargs
+        self.inline(node, function, *args, **kwargs)
         self.from_python.add(node)
+
+    def inline(self, node: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Make `node` a call of `function`, which may be compiled with the nodes around it."""
+        node.target, node.args, node.kwargs = _named(function), args, kwargs
 
     def apply(self, table: "Table", backend: str) -> Self:
         """Lower each op that the table lists. It must list all of ours, and may list others."""
@@ -60,7 +64,8 @@ class Lowering:
                 table[node.target].lower(self, node)
         return self
 
-    def finish(self) -> Executable:
+    def finish(self, compile_parts: Compile | None = None) -> Executable:
+        """`compile_parts` is for a backend that compiles all of the graph, one part at a time."""
         program, graph = self.program, fx.Graph()
         tokens, *others = program.graph.find_nodes(op="placeholder")
         first = [tokens, program.input("positions"), program.input("keep"), self.step]
@@ -83,7 +88,10 @@ class Lowering:
             if node in self.from_python or ops.only_writes(node):
                 eager.add(copy)
             copy.target = _BOUND.get(copy.target, copy.target)
-        graph = fused(graph, eager, program.device, attributes) if self.fuse else graph
+        if compile_parts:
+            graph = in_parts(graph, eager, attributes, compile_parts, compiles_kept=True)
+        elif self.fuse:
+            graph = fused(graph, eager, program.device, attributes)
         module = fx.GraphModule(attributes, graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward
@@ -102,6 +110,10 @@ def from_python(lowering: Lowering, node: Node) -> None:
     lowering.from_python.add(node)
 
 
+def later(lowering: Lowering, node: Node) -> None:
+    """For an op that the backend lowers after its table, together with others."""
+
+
 def _observe(lowering: Lowering, node: Node) -> None:
     given = Operands(node)
     observe = Observe(given.spec, lowering.store_specs[given.keys])
@@ -116,6 +128,8 @@ COMMON: Table = {
     ops.expand_heads: Lowers(as_defined),
     ops.absmax_scale: Lowers(as_defined),
     ops.quantize: Lowers(as_defined, "clipped"),
+    ops.unpack_weight: Lowers(as_defined, "zeros"),
+    ops.round_to_fp8: Lowers(as_defined),
     ops.all_reduce: Lowers(from_python),
     ops.observe: Lowers(_observe, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
 }

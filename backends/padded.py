@@ -17,8 +17,10 @@ from attnrewrite.ir.specs import ring_slots
 
 
 class Padded:
-    def __init__(self, execute: Executable, program: Program) -> None:
+    def __init__(self, execute: Executable, program: Program, paged: Executable | None = None) -> None:
+        """`paged` can run a pool's decoding rows on its stores as they are. Its tokens are padded too."""
         self.execute = execute
+        self.paged = paged
         self.specs = [store.spec for store in program.stores for _ in store.parts]
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
@@ -47,6 +49,8 @@ class Padded:
     def _run(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, stores: Sequence[Tensor]) -> Tensor:
         if len(positions) < len(step.counts) * step.width:
             tokens, positions, keep = _padded(tokens, positions, keep, step)
+        if self.paged and step.width == 1 and not any(pages.is_regular for pages in step.pages.values()):
+            return self.paged(tokens, positions, keep, step, *stores)
         stores, states = stores[: len(self.specs)], stores[len(self.specs) :]
         copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
         regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]

@@ -32,6 +32,7 @@ class Phase(IntEnum):
     PRECISION = auto()
     LATENT = auto()
     PACKING = auto()
+    WEIGHTS = auto()
     CACHE = auto()
     LOGITS = auto()
     OBSERVE = auto()

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +16,10 @@ if not torch.cuda.is_available():
         # The interpreter checks every sum and product of integers for overflow, slowly, and then drops the result.
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 os.environ.pop("QUANT_CONFIG", None)
+# One folder for the run, which the workers and the commands that tests start inherit.
+if "ATTNREWRITE_DISK_CACHE" not in os.environ:
+    _DISK_CACHE = tempfile.TemporaryDirectory(prefix="attnrewrite-tests-")
+    os.environ["ATTNREWRITE_DISK_CACHE"] = _DISK_CACHE.name
 
 import transformers
 from hypothesis import HealthCheck, settings
@@ -64,12 +69,12 @@ def capture_each_model_once(monkeypatch, _captured):
     """Capture takes most of a compile's time, and depends on neither the backend nor the passes."""
     from attnrewrite import planner
 
-    recognize = planner.recognize
+    recognize = planner.recall_or_recognize
 
-    def remembered(request, rules):
+    def remembered(request, rules, afresh):
         key = (request.model, next(request.model.parameters()).dtype, request.length, request.embedded is None)
         if key not in _captured:
-            _captured[key] = recognize(request, rules)
+            _captured[key] = recognize(request, rules, afresh)
         return _captured[key]
 
-    monkeypatch.setattr(planner, "recognize", remembered)
+    monkeypatch.setattr(planner, "recall_or_recognize", remembered)

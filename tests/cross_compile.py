@@ -19,9 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton import TritonBackend
-from attnrewrite.backends.triton.launch import RoutedLinear
+from attnrewrite.backends.triton.products import Product
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
+from attnrewrite.ir.packed import pack_weight
 from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once
@@ -41,6 +42,7 @@ def every_op(index):
 
 VARIANTS = {
     "dense": (make_spec(8, 2, 128), {"rope": "half"}),
+    "streaming": (make_spec(8, 2, 128, **STREAMING), {"rope": "half"}),
     "streaming fp8": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8()}),
     "spans, softcap, 256": (
         make_spec(4, 2, 256, sinks=64, spans=(64, 900, 128, 128), softcap=50.0, native_window=4096),
@@ -86,12 +88,17 @@ SIZES = (
         for dtype in (torch.float32, torch.bfloat16)
     }
     | {
+        "heads of 512": (make_spec(8, 2, 512), {"rope": "half"}),
+        "dense fp8": (make_spec(8, 2, 128), {"rope": "half", "fp8": LayerFp8()}),
         "int8 128": (make_spec(8, 2, 128), {"kv": Pack(8, 0)}),
         "int4 64 streaming": (make_spec(8, 2, 64, **STREAMING), {"kv": Pack(4, 32), "rope": "half"}),
         "int4 256": (make_spec(8, 2, 256), {"kv": Pack(4, 32)}),
         "int4 latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {"kv": Pack(4, 32)}),
     }
 )
+
+PRODUCTS = {"experts": (0, 4), "int4 experts": (4, 4), "int8 weights": (8, 0), "fp8 weights": ("fp8", 0)}
+"""The bits of each, and its number of experts."""
 
 
 class StubDriver:
@@ -135,33 +142,73 @@ def launch(spec, options, target, launched):
     """The kernels of a prefill and of a decode step. Other lengths and mixed steps must find them already compiled."""
     options = {"dtype": torch.bfloat16} | options
     runner, by_phase = single_layer(spec, TritonBackend(target), **options), {}
-    cache = runner.new_cache(1)
+    cache, combines = runner.new_cache(1), {}
     for phase, length in (("prefill", 400), ("decode", 1), ("prefill", 197), ("prefill", 256), ("decode", 7)):
         launched.clear()
         runner(random_qkv(spec, 1, length, options["dtype"]), None, cache)
-        assert by_phase.setdefault(phase, list(launched)) == launched, f"{phase} of {length} tokens compiled again"
+        # Whether the keys are split, and so combined, follows the length.
+        own = [kernel for kernel in launched if kernel.name != "combine"]
+        assert by_phase.setdefault(phase, own) == own, f"{phase} of {length} tokens compiled again"
+        combines |= {kernel: phase for kernel in launched if kernel.name == "combine"}
     launched.clear()
     mask = torch.arange(300) < torch.tensor([[300], [0], [1]])
     runner(random_qkv(spec, 3, 300, options["dtype"]), mask, runner.new_cache(3))
-    assert launched and set(launched) <= {*by_phase["prefill"], *by_phase["decode"]}, "a mixed step compiled again"
-    return {kernel: phase for phase, kernels in by_phase.items() for kernel in kernels}
+    assert launched and set(launched) <= {*by_phase["prefill"], *by_phase["decode"], *combines}, (
+        "a mixed step compiled again"
+    )
+    return {kernel: phase for phase, kernels in by_phase.items() for kernel in kernels} | combines
 
 
-def faults(kernel, phase, capability, is_half, may_spill):
+def launch_product(bits, experts, target, launched):
+    weight, parts = torch.zeros(*[experts][: bool(experts)], 256, 512).bfloat16(), {}
+    if bits:
+        weight, scales, bits, zeros = (
+            pack_weight(weight, 8, 512, 448.0) if bits == "fp8" else pack_weight(weight, bits, 32)
+        )
+        parts = {"Scales": scales} | ({} if zeros is None else {"Zeros": zeros})
+    product = Product(target, bits)
+    for phase, rows in (("decode", 2), ("prefill", 99)):
+        step, choices = Step([0], [rows], rows, 128, torch.device("cpu"), {}), torch.arange(rows) % 4
+        product(step, torch.zeros(rows, 512).bfloat16(), weight, choices if experts else None, **parts)
+        yield launched[-1], phase
+
+
+def main_loop(kernel):
+    """The machine instructions of the first innermost loop that multiplies, which in attention has no mask."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    labels, instructions = {}, []
+    for label, instruction in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+([^;]+);", listing, re.MULTILINE):
+        labels[label] = len(instructions)
+        instructions += [instruction] if instruction else []
+        back = re.search(r"BRA .*\((\.L_x_\d+)\)", instruction)
+        if back and back[1] in labels and any("MMA" in line for line in instructions[labels[back[1]] :]):
+            return instructions[labels[back[1]] :]
+    return []
+
+
+def faults(kernel, loop, phase, capability, has_wide_tiles, may_spill):
     used = resources(kernel)
     yield from [f"spills {used['STACK']} bytes"] if used["STACK"] and not may_spill else []
-    on_tensor_cores = kernel.name == "attention" and phase == "prefill" and is_half
+    on_tensor_cores = kernel.name == "attention" and phase == "prefill" and has_wide_tiles
     if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
         yield f"lacks {PREFILL_INSTRUCTION[capability]}"
+    products, waits = (sum(name in line for line in loop) for name in ("GMMA", "WARPGROUP.DEPBAR"))
+    if waits >= products > 4:
+        yield f"waits for each of its {products} wgmma"
     # An offset scaled by the number of a store's slots can pass 2^31.
     if kernel.name in ("attention", "append") and "%slots: i64" not in kernel.asm["ttir"]:
         yield "does not count slots in 64 bits"
 
 
-def report(title, kernel, phase, capability, is_half):
+def report(title, kernel, phase, capability, has_wide_tiles):
     """Prints a line, and says whether the kernel has a fault."""
-    found = [f"FAULT {fault}" for fault in faults(kernel, phase, capability, is_half, title in MAY_SPILL)]
+    loop = main_loop(kernel) if capability == 90 and kernel.name in ("attention", "product") else []
+    found = [f"FAULT {fault}" for fault in faults(kernel, loop, phase, capability, has_wide_tiles, title in MAY_SPILL)]
     usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
+    usage += f", {len(loop)} instructions a tile" if loop else ""
     print(f"sm_{capability} {title}: {phase} {kernel.name}: {usage}", *found, flush=True)
     return bool(found)
 
@@ -169,21 +216,22 @@ def report(title, kernel, phase, capability, is_half):
 def main():
     launched, failed = record_launches(), False
     words = [word for word in sys.argv[1:] if not word.isdigit() and word != "--sizes"]
-    variants = VARIANTS | SIZES if "--sizes" in sys.argv else VARIANTS
+    variants = VARIANTS | SIZES if words or "--sizes" in sys.argv else VARIANTS
     capabilities = [int(word) for word in sys.argv[1:] if word.isdigit()]
-    if not capabilities or not set(words) <= variants.keys():
-        sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {list(variants)}")
+    if not capabilities or not set(words) <= {*variants, *PRODUCTS}:
+        sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {[*variants, *PRODUCTS]}")
     for capability in capabilities:
         triton.runtime.driver.set_active(StubDriver(capability))
         target = Target(capability, processors=108)
         for name, (spec, options) in variants.items():
             if ("matmuls" in name and not target.native_fp8) or (words and name not in words):
                 continue
+            has_wide_tiles = options.get("dtype") != torch.float32 and spec.key_size <= 256
             for kernel, phase in launch(spec, options, target, launched).items():
-                failed |= report(name, kernel, phase, capability, options.get("dtype") != torch.float32)
-        weights, step = torch.zeros(4, 256, 512).bfloat16(), Step([0], [1], 1, 64, torch.device("cpu"), {})
-        RoutedLinear(target)(weights[0, :2], weights, torch.tensor([0, 3]), step)
-        failed |= report("experts", launched[-1], "decode", capability, True)
+                failed |= report(name, kernel, phase, capability, has_wide_tiles)
+        for name in (name for name in PRODUCTS if name in words or not words):
+            for kernel, phase in launch_product(*PRODUCTS[name], target, launched):
+                failed |= report(name, kernel, phase, capability, False)
     sys.exit(failed)
 
 

@@ -11,7 +11,7 @@ from benchmarks import kernels
 def test_the_kernel_benchmark_checks_results_before_it_times_them(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["kernels", "--tiny"])
     kernels.main()
-    assert capsys.readouterr().out.count("flex ") == 3
+    assert capsys.readouterr().out.count(" ms  flex ") == 4
     honest = kernels.ours
     monkeypatch.setattr(kernels, "ours", lambda spec, q, k, v: honest(spec, q, k, v.flip(1)))
     with pytest.raises(AssertionError, match="ours is off"):

@@ -391,7 +391,8 @@ def test_qwen3_without_a_tokenizer_matches_and_a_zeroed_copy_fails(tmp_path, for
         assert refused.code == 2 and "--trust-remote-code" in refused.err
         check.append("--trust-remote-code")
     assert run_cli(*check).code == 0
-    zero_a_projection(copy, model.model.layers[0].self_attn.v_proj.weight.detach().numpy().tobytes())
+    weight = model.model.layers[0].self_attn.v_proj.weight.detach().numpy()
+    zero_a_projection(copy, (weight.T if format == "onnx" else weight).tobytes())  # ONNX has it as MatMul reads it.
     failed = run_cli(*check)
     assert failed.code == 1 and "logits are wrong" in failed.err and not failed.out
 

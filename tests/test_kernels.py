@@ -3,6 +3,7 @@
 import math
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_heads_that_do_not_divide_are_rejected():
 
 
 @on_each_backend
-@pytest.mark.parametrize("size", [8, 40, 80, 96, 256])
+@pytest.mark.parametrize("size", [8, 40, 80, 96, 256, 512])
 def test_any_head_size(name, size):
     spec = make_spec(size=size)
     qkv = random_qkv(spec, 1, 38)
@@ -87,6 +88,25 @@ def test_long_decode_with_split_keys(name, dtype, tolerance):
     got = feed(layer(name, spec, dtype=dtype, sink_logits=sink_logits), qkv, [890, 1, 1, 8])
     expected = dense(spec, qkv, sink_logits)
     assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance
+
+
+def test_a_turn_on_a_long_cache_splits_its_keys():
+    spec = make_spec(2, 1, sinks=3, spans=(1100, FULL))
+    qkv, runner = random_qkv(spec, 1, 1140), layer("triton", spec)
+    with mock.patch.object(Target, "splits", autospec=True, side_effect=Target.splits) as splits:
+        assert_close(feed(runner, qkv, [1100, 40]), dense(spec, qkv))
+    assert Target.splits(*splits.call_args.args) > 1
+
+
+@pytest.mark.parametrize("magnitude", [1e-7, 1e7])
+def test_an_fp8_cache_in_bfloat16_has_more_range_than_float16(magnitude):
+    spec = make_spec(2, 1)
+    q, k, v = random_qkv(spec, 1, 140).split(widths(spec), -1)
+    growth = torch.logspace(-3, 0, 140)[:, None]
+    q, k, v = (x.bfloat16().float() for x in (q * magnitude, k / magnitude, v * magnitude * growth))
+    got = feed(layer("triton", spec, dtype=torch.bfloat16, fp8=LayerFp8()), torch.cat([q, k, v], -1), [138, 1, 1])
+    expected = dense(spec, torch.cat([q, through_fp8(k), through_fp8(v)], -1))
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1))[:, 64:].max() < 0.01
 
 
 specs = st.builds(
@@ -295,7 +315,7 @@ def test_replayed_steps_do_not_wait_for_the_host():
             outputs.append(runner(qkv[:, step : step + 1], None, cache))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(runner.execute.captured) == 1
+    assert len(runner.execute.execute.captured) == 1
     assert_close(torch.cat(outputs, 1), dense(spec, qkv.cpu()))
 
 
@@ -303,7 +323,9 @@ def test_replayed_steps_do_not_wait_for_the_host():
 def test_cards_without_fp8(capability, monkeypatch):
     monkeypatch.setattr("triton.knobs.runtime.interpret", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"multi_processor_count": 80}))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: type("Card", (), {"multi_processor_count": 80, "name": "old"})
+    )
     with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs an NVIDIA GPU.*TRITON_INTERPRET=1"):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton"})
     monkeypatch.setattr("attnrewrite.backends.triton.target.find_target", lambda _: find_target(torch.device("cuda")))

@@ -29,7 +29,7 @@ def test_the_kernel_is_right_for_any_sizes(dtype, monkeypatch):
     choose, generator = random.Random(0).choice, torch.Generator().manual_seed(0)
     monkeypatch.setattr(linear, "linear", None)  # So that the kernel cannot hand a case on.
     for rows in [*range(1, 36), 63, 64, 65, 131, 300]:
-        for inputs in (choose([4, 12, 100]), choose([324, 644, 2052])):
+        for inputs in (choose([3, 12, 64, 101]), choose([324, 644, 2052])):
             outputs, threads = choose([1, 3, 4, 17, 47, 50, 113]), choose([1, 2, 3])
             monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
             x, weight = among_nan(generator, dtype, 1, rows, inputs), among_nan(generator, dtype, outputs, inputs)
@@ -78,6 +78,7 @@ def test_each_number_of_rows_takes_the_route_that_was_quickest_for_it(monkeypatc
             clock[0] += cost(x.shape[1]) + 1000 * disturbed
             return x @ weight.T
 
+        run.__name__ = name
         return run
 
     routes = [route("steep", lambda rows: rows), route("flat", lambda _: 20), route("near", lambda _: 19.5)]
@@ -86,8 +87,9 @@ def test_each_number_of_rows_takes_the_route_that_was_quickest_for_it(monkeypatc
     monkeypatch.setattr(linear, "_SMALLEST_MODEL", 0)
     monkeypatch.setattr(linear, "_fastest", {})
     weights = [torch.ones(3, 4), torch.ones(3, 4), torch.ones(5, 8)]
-    chosen = linear.choose_linear(weights, fuse=False)
-    calls.clear()
-    for rows in (0, 1, 16, 17, 5000):
-        assert chosen(torch.ones(1, rows, 4), weights[0]).shape == (1, rows, 3)
-    assert calls == ["steep", "steep", "flat", "flat"]
+    for is_timed in (True, False):  # The second start reads them from the disk.
+        linear._fastest.clear()
+        calls.clear()
+        threads = linear.time_routes(weights, fuse=False)
+        chosen = [linear.route_for(rows, torch.float32, False, threads).__name__ for rows in (1, 16, 17, 5000)]
+        assert chosen == ["steep", "steep", "flat", "flat"] and bool(calls) == is_timed

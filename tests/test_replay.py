@@ -9,11 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnrewrite.backends.pages import PAGE, Pages
-from attnrewrite.backends.triton import TritonBackend
-from attnrewrite.backends.triton.replay import Replay
+from attnrewrite.backends.triton import TritonBackend, replay
 from attnrewrite.backends.triton.target import Target
+from attnrewrite.passes.kv import Pack
+from attnrewrite.plan.precision import LayerFp8
 from tests.helpers import DEVICE, assert_close
-from tests.single_layer import dense, make_spec, random_qkv, single_layer
+from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
 
@@ -41,10 +42,10 @@ def replaying(monkeypatch):
     capturing = []
 
     @contextmanager
-    def capture(graph, **_):
-        capturing.append(graph)
-        with graph:
-            yield
+    def capture():
+        capturing.append(Graph())
+        with capturing[0]:
+            yield capturing[0]
         capturing.clear()
 
     def recorded(execute, tokens, positions, keep, step, *stores):
@@ -55,32 +56,27 @@ def replaying(monkeypatch):
         capturing[0].tape.append(lambda: logits.copy_(call()))
         return logits
 
-    def make(spec, **buckets):
-        runner = single_layer(spec, TritonBackend(Target(None)), **buckets)
-        runner.execute = Replay(partial(recorded, runner.execute), DEVICE)
+    def make(spec, **options):
+        runner = single_layer(spec, TritonBackend(Target(None)), **options)
+        runner.execute = replay.Replay(partial(recorded, runner.execute), DEVICE)
         return runner
 
-    fakes = {
-        "graph": capture,
-        "CUDAGraph": Graph,
-        "Event": mock.Mock,
-        "graph_pool_handle": object,
-        "device": nullcontext,
-    }
-    for name, fake in fakes.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(replay, "Capturer", lambda _: mock.Mock(capturing=capture))
+    monkeypatch.setattr(replay, "without_waiting", nullcontext)
+    monkeypatch.setattr(torch.cuda, "Event", mock.Mock)
     return make
 
 
-def test_one_graph_for_each_cache_and_bucket(replaying):
+@pytest.mark.parametrize("options", [{}, {"fp8": LayerFp8()}, {"kv": Pack(4, 2)}], ids=["plain", "fp8", "int4"])
+def test_one_graph_for_each_bucket_serves_every_cache(replaying, options):
     spec = make_spec(sinks=2, span=30)
-    runner = replaying(spec, size=8)
-    qkv, caches, outputs = random_qkv(spec, 2, 16), [runner.new_cache(1), runner.new_cache(1)], [[], []]
-    for first in range(0, 16, 4):
+    runner, eager = replaying(spec, size=4, **options), single_layer(spec, TritonBackend(Target(None)), **options)
+    qkv, caches, outputs = random_qkv(spec, 2, 8), [runner.new_cache(1), runner.new_cache(1)], [[], []]
+    for step in range(8):
         for row, cache in enumerate(caches):
-            outputs[row] += [runner(qkv[None, row, step : step + 1], None, cache) for step in range(first, first + 4)]
-    assert_close(torch.cat([torch.cat(steps, 1) for steps in outputs]), dense(spec, qkv))
-    assert len(runner.execute.captured) == 4
+            outputs[row].append(runner(qkv[None, row, step : step + 1], None, cache))
+    assert_close(torch.cat([torch.cat(steps, 1) for steps in outputs]), feed(eager, qkv, [8]))
+    assert len(runner.execute.captured) == 2 and all(runner.execute.captured.values())
 
 
 def test_a_graph_serves_any_jobs_of_a_pool(replaying):
@@ -105,7 +101,7 @@ def test_a_graph_serves_any_jobs_of_a_pool(replaying):
     for jobs in [(0, 1)] * 3 + [(2, 0), (1, 2), (0, 2)]:
         advance(dict.fromkeys(jobs, 1))
     assert len(runner.execute.captured) == 1
-    # As many tokens in more rows are another grid.
-    for counts in [{0: 0, 1: 1, 2: 1}] * 3 + [{0: 1, 1: 0, 2: 1}]:
+    # Three rows run as four, whether or not each has a token.
+    for counts in [{0: 0, 1: 1, 2: 1}] * 2 + [{0: 1, 1: 0, 2: 1}, {0: 1, 1: 1, 2: 1}]:
         advance(counts)
-    assert len(runner.execute.captured) == 2 and len(runner.execute.outputs) == 1
+    assert len(runner.execute.captured) == 2 and all(runner.execute.captured.values())

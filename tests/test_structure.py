@@ -11,7 +11,7 @@ ORDER = """
     errors  tracing_lock  torch_private
     limits  ranks  devices  identity
     files
-    hf  image_files
+    hf  image_files  disk_cache
     ir  corpus
     capture
     patterns

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import math
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -192,11 +192,15 @@ def _():
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
 
 
-@probe("FakeTensorMode and ShapeEnv", "compile a stretch once for all lengths", "fake_examples assumptions_about")
+@probe(
+    "FakeTensorMode and ShapeEnv",
+    "compile a stretch once for all lengths",
+    "fake_examples assumptions_about meet_assumptions",
+)
 def _():
     x, y, z = private.fake_examples([torch.ones(5, 3), torch.ones(5), torch.ones(1)], [(0, 0), (1, 0), (2, 0)])
     assert type(x.shape[1]) is int and x.shape[0] < 100
-    accepts = private.assumptions_about([x.shape[0], y.shape[0], z.shape[0]])
+    accepts = partial(private.meet_assumptions, private.assumptions_about([x.shape[0], y.shape[0], z.shape[0]]))
     assert accepts([99, 7, 1]) and not any(map(accepts, ([100, 7, 1], [5, 1, 1], [5, 5, 2])))
 
 
@@ -217,9 +221,10 @@ def _():
     assert seen["name"] == "doubled" and seen["x"] is x
 
 
-@probe("torch._inductor.compile", "compile a stretch without Dynamo's guards", "inductor_compile")
+@probe("torch._inductor.compile_fx", "compile a stretch without Dynamo's guards", "inductor_compile run_generated")
 def _():
-    takes("torch._inductor:compile", "gm", "example_inputs", "options")
+    takes("torch._inductor.compile_fx:compile_fx", "model_", "example_inputs_", "inner_compile", "config_patches")
+    takes("torch._inductor.async_compile:AsyncCompile.cpp_pybinding", "self", "argtypes", "source_code")
 
 
 @probe("torch._inductor.cpp_builder.get_cpp_compiler", "refuse `fuse` where there is no compiler", "cpp_compiler")
@@ -227,11 +232,12 @@ def _():
     takes("torch._inductor.cpp_builder:get_cpp_compiler")
 
 
-@probe("torch._inductor.codecache.CppPythonBindingsCodeCache", "build the C++ decode kernel", "build_cpp")
+@probe("torch._inductor.codecache.CppPythonBindingsCodeCache", "build and load C++", "CPP_PREFIX build_cpp load_built")
 def _():
     takes("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding_async", "argtypes", "main_code")
     takes("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding", "args")
     assert (Path(torch.__file__).parent / "include/torch/csrc/inductor/cpp_prefix.h").is_file()
+    assert isinstance(torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr, int)
 
 
 @pytest.mark.parametrize(("function", "api", "purpose", "covers"), PROBES, ids=[found[3][0] for found in PROBES])

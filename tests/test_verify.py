@@ -90,7 +90,7 @@ def test_a_planted_fault_names_its_first_layer(monkeypatch, plant, layer, token)
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda logits: logits * torch.nan, "NOT FINITE"), (lambda logits: logits * 1.05, "first 104 tokens fit")],
+    [(lambda logits: logits * torch.nan, "NOT FINITE"), (lambda logits: logits * 1.05, "first 104 tokens should stay")],
     ids=["nan", "another model"],
 )
 def test_a_lossy_plan_can_fail_against_the_original(monkeypatch, spoil, message):

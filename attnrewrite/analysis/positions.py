@@ -18,6 +18,7 @@ from attnrewrite.ir.nodes import (
     TOKENS,
     Varies,
     ancestors,
+    aten,
     describe,
     is_tensor,
     shape_of,
@@ -29,6 +30,13 @@ from attnrewrite.ir.simplify import simplify
 from attnrewrite.ir.specs import FULL
 
 _NOT_BY_POSITION = "it is not a function of each token's position alone"
+
+_WITH_A_NUMBER = {
+    aten.masked_fill.Tensor: aten.masked_fill.Scalar,
+    aten.index_fill.int_Tensor: aten.index_fill.int_Scalar,
+    aten.fill.Tensor: aten.fill.Scalar,
+}
+"""Given their number as a tensor on a card, these ops would wait for it."""
 
 
 def position_tables(program: Program) -> list[Node]:
@@ -136,5 +144,8 @@ def _fold_constants(program: Program) -> None:
     for node in list(program.graph.nodes):
         is_constant = node.op == "call_function" and varies(node) is Varies.NEVER and is_tensor(node)
         if is_constant and any(user.op == "output" or varies(user) is not Varies.NEVER for user in node.users):
-            editor = Editor(program, node)
-            editor.replace(editor.constant("folded", evaluate(node)))
+            editor, value = Editor(program, node), evaluate(node)
+            for user in [user for user in node.users if user.target in _WITH_A_NUMBER and user.args[-1] is node]:
+                user.target = _WITH_A_NUMBER[user.target]
+                user.update_arg(len(user.args) - 1, value.item())
+            editor.replace(editor.constant("folded", value))

@@ -41,6 +41,8 @@ _TOKEN_OPERAND = {
     aten.linear.default: "input",
     aten.matmul.default: "self",
     aten.addmm.default: "mat1",
+    aten.mm.dtype: "self",
+    aten.addmm.dtype: "mat1",
     aten.embedding.default: "indices",
 }
 

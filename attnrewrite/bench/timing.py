@@ -10,15 +10,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.backends.triton.tuning import tuning
+from attnrewrite.bench.llama_cpp import LlamaCpp
 from attnrewrite.bench.peers import Eager, StaticCompiled
 from attnrewrite.corpus import Progress, no_progress
-from attnrewrite.model import CompiledModel
+from attnrewrite.model import CompiledModel, parts_of
 
 FORMAT_VERSION = 1
 OURS, EAGER = "attnrewrite", Eager.name
@@ -64,7 +67,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Medians over the repeats. A ratio is the median of each repeat's own ratio to transformers eager."""
+    """Medians over the repeats. A ratio is the median of each repeat's own ratio to one of the peers."""
 
     contender: str
     context: int
@@ -86,8 +89,24 @@ def describe_device(device: torch.device) -> str:
 
 
 def contenders(fast: CompiledModel, model: nn.Module, peers: Sequence[str]) -> list[Contender]:
-    kinds = {"eager": Eager, "compiled": StaticCompiled}
+    kinds: dict[str, Callable[[nn.Module], Contender]] = {
+        "eager": Eager,
+        "compiled": StaticCompiled,
+        "llama.cpp": partial(LlamaCpp, weights=fast.plan.weights.format),
+    }
     return [Ours(fast), *(kinds[peer](model) for peer in peers)]
+
+
+@torch.no_grad()
+def tune(fast: CompiledModel, ids: Tensor) -> list[str]:
+    """Tunes the Triton kernels on the last chunk of a prompt and on the next token, and says what was found."""
+    cache, (*earlier, last) = fast.new_cache(len(ids)), ids.split(parts_of(fast).runner.chunk, 1)
+    for chunk in earlier:
+        fast(chunk, cache=cache, logits_to_keep=1)
+    with tuning() as found:
+        fast(last, cache=cache, logits_to_keep=1)
+        fast(last[:, -1:], cache=cache)
+    return list(found.values())
 
 
 @torch.no_grad()
@@ -98,6 +117,7 @@ def bench(
     repeats: int,
     setup_seconds: float = 0.0,
     progress: Progress = no_progress,
+    against: str = EAGER,
 ) -> tuple[list[Measurement], list[str]]:
     """Measurements for one prompt [batch, context], and a line for each peer that failed on it."""
     batch, context = ids.shape
@@ -119,7 +139,7 @@ def bench(
         return float(statistics.median(getattr(run, field) for run in timed))
 
     def ratio(timed: list[Run], field: str) -> float | None:
-        pairs = list(zip(runs.get(EAGER, [])[1:], timed, strict=False))
+        pairs = list(zip(runs.get(against, [])[1:], timed, strict=False))
         return statistics.median(getattr(own, field) / getattr(run, field) for own, run in pairs) if pairs else None
 
     results = [

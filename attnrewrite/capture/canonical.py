@@ -39,6 +39,8 @@ def canonicalize(program: Program) -> None:
             node.target, node.args = aten.full.default, (editor.sizes(shape_of(node)), fill)
             node.kwargs = {"dtype": dtype_of(node), "device": program.device}
         else:
+            if is_tensor(node) and "device" in node.kwargs:
+                node.update_kwarg("device", program.device)  # The graph has no moves between devices.
             node.target = _SYNONYMS.get(node.target, node.target)
 
 

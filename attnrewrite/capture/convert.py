@@ -81,6 +81,8 @@ class Converter:
             plain = (item for item in self.weights.items() if type(item[1]) is nn.Parameter)
             alike = (item for item in plain if (item[1].device, item[1].dtype) == (tensor.device, tensor.dtype))
             name, tensor = next((item for item in alike if item[1].is_set_to(tensor)), (name, tensor))
+        if tensor.dim() and not tensor.is_meta:
+            tensor = tensor.to(self.program.device)  # The graph has no moves between devices.
         self.program.attributes[name] = tensor
         node = self.program.graph.create_node("get_attr", name)
         self._annotate(node, source, Varies.WITH_WEIGHTS if isinstance(tensor, nn.Parameter) else Varies.NEVER)

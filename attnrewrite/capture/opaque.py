@@ -133,7 +133,7 @@ def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> d
                 guard.try_plainly(trial_length)
                 stub.call.guard = guard
             elif type(module) not in checked:  # Quantised layers come by the hundred and share their code.
-                guard.try_plainly(TRIAL_LENGTH // 2)
+                guard.try_plainly(TRIAL_LENGTH // 2, is_rough=True)
                 checked.add(type(module))
     return stubs
 

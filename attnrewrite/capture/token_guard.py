@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnrewrite.capture.sites import calling_site
 from attnrewrite.capture.untouched import State
+from attnrewrite.devices import product_dtype
 
 Axes = Sequence[int | None]
 """The token axis of each tensor, if it has one."""
@@ -91,12 +92,15 @@ class TokenGuard:
                 self.trusted |= steps.taken - self.doubted
         return outputs
 
-    def try_plainly(self, longest: int) -> None:
-        """Each token of the sample must get the same result alone, in reverse order and among `longest` tokens."""
+    def try_plainly(self, longest: int, is_rough: bool = False) -> None:
+        """Each token of the sample must get the same result alone, in reverse order and among `longest` tokens.
+
+        A module `is_rough` if it may compute in half precision, whatever the dtype of its results.
+        """
         outputs, tokens = self.run(self.sample), torch.arange(self._length(self.sample), device=self.sample[0].device)
         for chosen in (*tokens.split(1), tokens.flip(0), tokens.repeat(longest // len(tokens) + 1)[:longest]):
             got = self.run(_picked(self.sample, self.input_axes, chosen))
-            _compare(got, _picked(outputs, self.output_axes, chosen))
+            _compare(got, _picked(outputs, self.output_axes, chosen), is_rough)
 
     def try_thoroughly(self, other: list[Tensor], ids: Tensor, vocabulary: int) -> None:
         """`other` is a sample of another length. An input that equals `ids` is tried with the whole vocabulary."""
@@ -158,9 +162,10 @@ def _picked(tensors: list[Tensor], axes: Axes, tokens: Tensor) -> list[Tensor]:
     return [x if axis is None else x.index_select(axis, tokens) for x, axis in zip(tensors, axes, strict=True)]
 
 
-def _compare(outputs: list[Tensor], expected: list[Tensor]) -> None:
+def _compare(outputs: list[Tensor], expected: list[Tensor], is_rough: bool = False) -> None:
     for got, wanted in zip(outputs, expected, strict=True):
-        tolerance, largest = 1e-4 if wanted.dtype.itemsize >= 4 else 5e-2, wanted.float().abs().max().clamp(min=1e-30)
+        is_precise = not is_rough and product_dtype(wanted.dtype, wanted.device).itemsize >= 4
+        tolerance, largest = 1e-4 if is_precise else 5e-2, wanted.float().abs().max().clamp(min=1e-30)
         got, wanted = got.float() / largest, wanted.float() / largest
         if got.shape != wanted.shape or not (got - wanted).norm() <= tolerance * wanted.norm():
             raise NotTokenwise

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.capture.packed import Unpacking
 from attnrewrite.errors import UnsupportedModel
+
+_CODE_DTYPES = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.float8_e4m3fn)
 
 
 def quantised_modules(model: nn.Module) -> set[str]:
@@ -18,8 +21,20 @@ def quantised_modules(model: nn.Module) -> set[str]:
     def is_packed(weight: Tensor) -> bool:
         return type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.dtype.itemsize == 1
 
-    leaves = ((path, module) for path, module in model.named_modules() if not any(module.children()))
-    return {path for path, module in leaves if any(map(is_packed, module.parameters()))}
+    def holds_codes(buffer: Tensor) -> bool:
+        return buffer.dim() > 1 and buffer.dtype in _CODE_DTYPES
+
+    def is_quantised(module: nn.Module) -> bool:
+        if any(module.children()):
+            return False
+        # A buffer of integers may also be a stored mask, but then its module has wide weights, or no scales.
+        weights, buffers = list(module.parameters()), list(module.buffers())
+        has_scales = any(tensor.is_floating_point() and tensor.itemsize > 1 for tensor in weights + buffers)
+        in_buffers = has_scales and any(map(holds_codes, buffers)) and all(weight.dim() < 2 for weight in weights)
+        return in_buffers or any(map(is_packed, weights))
+
+    modules = model.named_modules()
+    return {path for path, module in modules if not isinstance(module, Unpacking) and is_quantised(module)}
 
 
 def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module:

@@ -1,5 +1,6 @@
 """The `attnrewrite` command."""
 
+import gc
 import os
 import sys
 import warnings
@@ -48,6 +49,7 @@ def _main(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports and traces make millions of objects that stay, and each collection walks them.
     # Commands print the report's notes, which hold every warning of ours.
     warnings.filterwarnings("ignore", module="attnrewrite")
     # Under torchrun the first rank speaks for all, and the others only when they fail.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from attnrewrite.cli.console import note, plain, print_json, progress, size, stdout, table
+from attnrewrite.cli.console import note, plain, print_json, progress, size, stderr, stdout, table
 from attnrewrite.cli.options import Json, Source, whole_number
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
@@ -25,6 +25,7 @@ class Peers(StrEnum):
     all = "all"
     eager = "eager"
     compiled = "compiled"
+    llama_cpp = "llama.cpp"
     none = "none"
 
 
@@ -42,13 +43,14 @@ def bench(
     steps: Annotated[int, Option(min=1, max=MOST_REPEATS, help="Decode steps to time.")] = 32,
     repeats: Annotated[int, Option(min=1, max=MOST_REPEATS, help="Timed turns for each contender.")] = 5,
     peers: Annotated[
-        Peers, Option(metavar="NAME", help="Beside transformers: eager, compiled, all or none.")
+        Peers, Option(metavar="NAME", help="eager or compiled transformers, llama.cpp, all or none.")
     ] = Peers.all,
     random_weights: Annotated[bool, Option("--random-weights", help="Build the model from its config alone.")] = False,
+    tune: Annotated[bool, Option("--tune", help="On a CUDA card, first find and keep the best tiles.")] = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Time a plan beside transformers."""
+    """Time a plan beside transformers and llama.cpp."""
     plan = source.load_plan()
     contexts = _numbers("--context", context, MOST_TIMED_TOKENS)
     batches = _numbers("--batch", batch, MOST_ROWS)
@@ -62,8 +64,17 @@ def bench(
         check_writable(plot, kind=PICTURES[plot.suffix.lower()])
 
     from attnrewrite.bench import timing as tool
+    from attnrewrite.bench.bandwidth import read_bytes_per_second, step_bytes
+    from attnrewrite.bench.llama_cpp import is_installed
     from attnrewrite.model import parts_of
     from attnrewrite.selfcheck import random_ids
+
+    if tune and (source.torch_device().type != "cuda" or plan.backend not in ("auto", "triton")):
+        raise InputError("--tune is for the triton backend on a CUDA card. A CPU's products are timed without it.")
+    if peers is Peers.llama_cpp and not is_installed():
+        raise InputError("--peers llama.cpp needs two more packages: pip install llama-cpp-python gguf")
+    every = ["eager", "compiled", *["llama.cpp"] * (is_installed() and source.torch_device().type == "cpu")]
+    chosen = {Peers.all: every, Peers.none: []}.get(peers, [peers])
 
     model = (
         source.checkpoint().random_model(source.torch_device(), source.torch_dtype())
@@ -79,16 +90,30 @@ def bench(
     layout.check_fits(longest)
     layout.check_memory(layout.nbytes(longest, max(batches)), longest, max(batches))
 
-    entrants = tool.contenders(fast, model, {Peers.all: ["eager", "compiled"], Peers.none: []}.get(peers, [peers]))
+    if tune:
+        with stderr.status("Tuning"):
+            for line in tool.tune(fast, random_ids(runner, max(batches), max(contexts)).to(fast.device)):
+                note(line)
+    entrants = tool.contenders(fast, model, chosen)
+    against = entrants[-1].name if peers is Peers.llama_cpp else tool.EAGER
     results: list[Measurement] = []
     failures: list[str] = []
     with progress() as update:
         for shape in product(batches, contexts):
             ids = random_ids(runner, *shape).to(fast.device)
-            found, failed = tool.bench(entrants, ids, steps, repeats, 0 if results else setup, update)
+            found, failed = tool.bench(entrants, ids, steps, repeats, 0 if results else setup, update, against)
             results += found
             failures += failed
 
+    bandwidth = read_bytes_per_second(fast.device)
+    shares = {
+        result: step_bytes(fast, result.batch, result.context)
+        * result.decode_tokens_per_second
+        / result.batch
+        / bandwidth
+        for result in results
+        if result.contender == tool.OURS
+    }
     title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
     if plot:
         with replacing(plot, PICTURES[plot.suffix.lower()]) as scratch:
@@ -99,10 +124,14 @@ def bench(
             "setting": title,
             "plan": plan.to_dict(),
             "backend": fast.report.backend,
+            "memory_bytes_per_second": bandwidth,
         }
-        print_json(about | {"failures": failures, "results": [asdict(result) for result in results]})
+        rows = [asdict(result) | {"bandwidth_share": shares.get(result)} for result in results]
+        print_json(about | {"failures": failures, "results": rows})
     else:
         _print_table(title, results)
+        reached = ", ".join(f"{share:.0%} at {result.batch}x{result.context}" for result, share in shares.items())
+        stdout.print(f"\nThe memory can be read at {bandwidth / 1e9:,.0f} GB/s. Decoding reaches {reached}.")
     for failure in failures:
         note(failure, "yellow")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from attnrewrite.cli.console import note, stderr, stdout, table
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import Dtype, Source, length_option
 from attnrewrite.errors import InputError
 from attnrewrite.limits import MOST_TOKENS
 
@@ -48,6 +48,8 @@ def export(
     from attnrewrite.exporting.steps import plan_to_export, write_folder
 
     target, plan = format_named(format or Format.onnx, opset), plan_to_export(plan, max_length)
+    if target.name == "onnx":  # On a card the default would be the checkpoint's, which is often bfloat16.
+        source = replace(source, dtype=source.dtype or Dtype.float32)
     tokenizer, fast = _tokenizer(source), source.compile(plan)
     with _checking("Exporting and checking", f"Nothing was written to {out}."):
         comparisons = write_folder(fast, target, out, tokenizer)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from attnrewrite.cli.console import plain, print_json, size, stderr, stdout, table
+from attnrewrite.cli.console import note, plain, print_json, size, stderr, stdout, table
 from attnrewrite.cli.options import Json, Source, length_option
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
@@ -49,6 +49,8 @@ def inspect(
 
     backend, rules, passes = source.backend_to_describe(plan), all_rules(source.load_rules()), source.load_passes()
     model = source.model_to_describe(needs_weights=weights)
+    if not weights and source.checkpoint().is_quantised():
+        note("The checkpoint is quantised. Without --weights, this describes the wide model of its config.")
     content: dict[str, Any] = {"version": FORMAT_VERSION}
     views, picture = {}, ""
     if captured:
@@ -120,6 +122,12 @@ def _print_table(content: dict[str, Any]) -> None:
         f"\ncache for {content['batch']} x {content['length']:,} tokens: "
         f"{size(ours)}, {ours / own:.3f} of {whose} {size(own)}"
     )
+    ours, own = content["weight_bytes"], content["original_weight_bytes"]
+    stdout.print(
+        f"weights: {size(ours)}" + (f", {ours / own:.3f} of the original's {size(own)}" if ours != own else "")
+    )
+    if content["compilations"]:
+        stdout.print(f"compilations in a warm-up to that length: {content['compilations']:,}")
     for text in content["notes"]:
         stdout.print(plain(text), style="dim")
 

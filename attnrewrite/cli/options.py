@@ -198,7 +198,9 @@ class Source:
         return replace(checkpoint, name=self.tokenizer, revision=None) if self.tokenizer else checkpoint
 
     def load_model(self) -> "torch.nn.Module":
-        return self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit)
+        from attnrewrite.capture.compressed import kept_packed
+
+        return kept_packed(self.checkpoint().model(self.torch_device(), self.torch_dtype(), self.load_in_4bit))
 
     def model_to_describe(self, needs_weights: bool) -> "torch.nn.Module":
         """Without its weights, where it can do without."""
@@ -209,12 +211,16 @@ class Source:
     def backend_to_describe(self, plan: "Plan") -> "Backend":
         """Nothing runs, so kernels for a card that is not here can still be described."""
         from attnrewrite.backends import load_backend
+        from attnrewrite.backends.hpu import HpuBackend
+        from attnrewrite.backends.hpu.bridge import ABSENT_GAUDI2
         from attnrewrite.backends.triton import TritonBackend
         from attnrewrite.backends.triton.target import Target
 
         try:
             return load_backend(plan.backend, self.torch_device())
         except BackendUnavailable:
+            if plan.backend == "hpu" and self.torch_device().type != "hpu":
+                return HpuBackend(ABSENT_GAUDI2)
             if plan.backend != "triton" or self.torch_device().type == "cuda":
                 raise
             return TritonBackend(Target(USUAL_CARD))
@@ -224,7 +230,7 @@ class Source:
     ) -> tuple["Planned", "Backend"]:
         from attnrewrite import ranks
         from attnrewrite.backends import load_backend
-        from attnrewrite.compiler import prepare, prepare_shard
+        from attnrewrite.compiler import packed_as_it_loads, prepare, prepare_shard
 
         # These fail before the weights are read.
         rules = self.load_rules()
@@ -232,14 +238,22 @@ class Source:
         device = self.torch_device()
         load_backend(plan.backend, device)
         ranks.check_world(plan.parallel.tensor)
-        if model is None and plan.parallel.tensor > 1 and not self.load_in_4bit and not self.checkpoint().adapter:
+        is_split, is_packed = plan.parallel.tensor > 1, plan.weights.format is not None
+        if model is None and is_split != is_packed and not self.load_in_4bit and self.checkpoint().is_plain():
             skeleton = self.checkpoint().weightless_model(self.torch_dtype())
-            planned, backend = prepare_shard(skeleton, self.load_model, device, plan, rules, passes)
-        else:
-            model = self.load_model() if model is None else model
-            with stderr.status("Compiling"):
-                planned, backend = prepare(model, plan, rules, passes, to_verify)
-        return planned, backend
+            if is_split:
+                return prepare_shard(skeleton, self._load_on_the_cpu, device, plan, rules, passes)
+            with stderr.status("Packing the weights"):
+                model = packed_as_it_loads(skeleton, self._load_on_the_cpu, device, plan, rules, passes)
+        model = self.load_model() if model is None else model
+        with stderr.status("Compiling, which is quicker from the second start on"):
+            return prepare(model, plan, rules, passes, to_verify)
+
+    def _load_on_the_cpu(self) -> "torch.nn.Module":
+        """For a card, transformers would first reserve room there for the whole model."""
+        import torch
+
+        return self.checkpoint().model(torch.device("cpu"), self.torch_dtype())
 
     def compile(
         self, plan: "Plan | None" = None, model: "torch.nn.Module | None" = None, to_verify: bool = False
@@ -249,6 +263,9 @@ class Source:
         fast = CompiledModel(*self.prepare(plan or self.load_plan(), model, to_verify))
         for text in fast.report.notes:
             note(text)
+        if fast.plan.fuse and stderr.is_terminal and fast.plan.parallel.tensor == 1:
+            with stderr.status("Building kernels, which later starts reuse"):  # Otherwise the first tokens would stall.
+                fast.warmup(length=2)
         return fast
 
 

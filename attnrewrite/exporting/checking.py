@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attnrewrite.devices import product_dtype
 from attnrewrite.errors import Error, PlanError
 from attnrewrite.exporting.formats import Run
 from attnrewrite.exporting.manifest import Interface
@@ -160,7 +161,7 @@ def _measures(got: Tensor, expected: Tensor, fast: CompiledModel) -> Iterator[tu
     spread = (live - live.nanmean(-1, keepdim=True)).nan_to_num().norm(dim=-1)
     errors = (got - expected).norm(dim=-1) / spread.clamp(min=1e-6)
     has_fp8 = parts_of(fast).planned.rounds
-    if fast.dtype.itemsize >= 4 and not has_fp8:
+    if product_dtype(fast.dtype, fast.device).itemsize >= 4 and not has_fp8:
         yield "largest error", float(errors.max()), _FLOAT32_ERROR
         return
     # Rounding can tip a router or an FP8 value either way, which changes single tokens a lot.

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from attnrewrite.backends.lowering import Table
+from attnrewrite.backends.portable.blocks import block_table, refuse_other_weights
 from attnrewrite.errors import BackendUnavailable, InputError, PlanError, UnsupportedModel
 from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir import ops
@@ -35,6 +38,9 @@ class Pt2:
 
     def refuse_what_it_cannot_hold(self, program: Program) -> None:
         """It holds every standard op and dtype of torch."""
+
+    def own_lowerings(self) -> Table:
+        return {}
 
     def write(self, exported: ExportedProgram, interface: Interface, folder: Path) -> None:
         exported.example_inputs = None  # They would be pickled.
@@ -61,6 +67,7 @@ class Onnx:
             raise BackendUnavailable(f"ONNX export needs {', '.join(missing)}: pip install {' '.join(missing)}")
 
     def refuse_what_it_cannot_hold(self, program: Program) -> None:
+        refuse_other_weights(program)
         if program.calls(ops.quantize):
             raise PlanError(
                 "an ONNX export cannot hold FP8, which numpy has no type for. Use the pt2 format, or remove [fp8]."
@@ -70,6 +77,9 @@ class Onnx:
                 "an ONNX export cannot hold bfloat16, which numpy has no type for. "
                 "Use the pt2 format, or load the model in float32 or float16."
             )
+
+    def own_lowerings(self) -> Table:
+        return block_table()
 
     def write(self, exported: ExportedProgram, interface: Interface, folder: Path) -> None:
         import onnx_ir
@@ -97,6 +107,7 @@ class Onnx:
                 node.op_type = "Cast"
                 node.attributes.add(onnx_ir.AttrInt64("to", like.dtype))
                 node.resize_inputs(1)
+        _store_transposed(graph)
         for tidy in (common.RemoveUnusedNodesPass, common.RemoveUnusedOpsetsPass, common.ClearMetadataAndDocStringPass):
             tidy()(model)
         weights: list[Any] = [value.const_value for value in graph.initializers.values()]
@@ -117,6 +128,22 @@ class Onnx:
             return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
 
         return run
+
+
+def _store_transposed(graph: Any) -> None:
+    """Quantisers look for a MatMul's weight among the constants. Each is copied only while it is being written."""
+    import onnx_ir
+
+    for node in [node for node in graph if node.op_type == "Transpose"]:
+        weight = node.inputs[0]
+        order = node.attributes.get_ints("perm", (1, 0))
+        if weight.is_initializer() and len(weight.uses()) == 1 and len(weight.shape) == 2 and list(order) == [1, 0]:
+            held, shape = weight.const_value, onnx_ir.Shape(weight.shape[::-1])
+            transposed = partial(lambda held: onnx_ir.Tensor(held.numpy().T.copy()), held)
+            weight.const_value = onnx_ir.LazyTensor(transposed, held.dtype, shape, name=weight.name)
+            weight.shape = shape
+            onnx_ir.convenience.replace_all_uses_with(node.outputs[0], weight)
+            graph.remove(node, safe=True)
 
 
 Format = Onnx | Pt2

@@ -71,7 +71,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
         try:
             # Under autocast the file would hold its casts. ONNX conversion traces too.
             with TRACING, torch.autocast("cpu", enabled=False):
-                target.write(trace(program, interface), interface, staged)
+                target.write(trace(program, interface, target.own_lowerings()), interface, staged)
         except (Error, OSError):
             raise
         except Exception as error:  # torch's exporters have no common class of error.

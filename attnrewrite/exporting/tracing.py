@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from attnrewrite.backends.lowering import Table
 from attnrewrite.backends.portable.frame import Frame, Ring, Stored
 from attnrewrite.backends.portable.lowering import Portable
 from attnrewrite.exporting.manifest import Interface
@@ -12,7 +13,7 @@ from attnrewrite.ir.specs import FULL
 from attnrewrite.torch_private import sizes_may_be_one
 
 
-def trace(program: Program, interface: Interface) -> ExportedProgram:
+def trace(program: Program, interface: Interface, own_lowerings: Table) -> ExportedProgram:
     # Sizes that differ, so that no two axes are taken for one.
     axes = dict.fromkeys(size for port in interface.inputs for size in port.shape if isinstance(size, str))
     sizes: dict[int | str, int] = {axis: 3 + 2 * index for index, axis in enumerate(axes)}
@@ -23,15 +24,17 @@ def trace(program: Program, interface: Interface) -> ExportedProgram:
         dynamic[port.name] = {index: Dim.DYNAMIC for index, size in enumerate(port.shape) if size in sizes}
     # Otherwise torch assumes that no axis has size 1, as batch and tokens have in most calls.
     with torch.no_grad(), sizes_may_be_one():
-        return torch.export.export(_Named(program, interface), (example,), dynamic_shapes=(dynamic,), strict=False)
+        return torch.export.export(
+            _Named(Portable(program, own_lowerings), interface), (example,), dynamic_shapes=(dynamic,), strict=False
+        )
 
 
 class _Named(nn.Module):
     """Gives the graph the inputs and outputs that the manifest lists."""
 
-    def __init__(self, program: Program, interface: Interface) -> None:
+    def __init__(self, model: Portable, interface: Interface) -> None:
         super().__init__()
-        self.model = Portable(program)
+        self.model = model
         self.interface = interface
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,9 +1,12 @@
 """The private names of transformers that we rely on."""
 
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from transformers import PretrainedConfig
@@ -43,10 +46,38 @@ def choose_plain_masks(decoder: nn.Module) -> None:
         config._attn_implementation_internal = "sdpa"  # The setter would reach the tower's config too.
 
 
+def registries() -> list[list[tuple[str, Any]]]:
+    """The functions that models look up by a name in their config."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    tables = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, ROPE_INIT_FUNCTIONS
+    return [[(name, table[name]) for name in sorted(table)] for table in tables]
+
+
 def _are_stock(names: list[str | None], *registries: Mapping[Any, Any]) -> bool:
     found = (registry[name] for registry in registries for name in names if name in registry)
     functions = (function.func if isinstance(function, partial) else function for function in found)
     return all(getattr(function, "__module__", "").partition(".")[0] == "transformers" for function in functions)
+
+
+@contextmanager
+def one_weight_at_a_time() -> Iterator[None]:
+    """Stops `from_pretrained` from reading ahead, and from mapping files, whose pages would all stay in memory."""
+    from transformers import modeling_utils
+
+    mapping_open = modeling_utils.safe_open
+
+    def reading_open(*args: Any, **options: Any) -> Any:
+        return mapping_open(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
+
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        mock.patch.object(modeling_utils, "safe_open", reading_open),
+    ):
+        yield
 
 
 def undecorated(function: Any) -> Any:

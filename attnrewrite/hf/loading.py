@@ -52,6 +52,13 @@ class Checkpoint:
         with self._loading_model():
             return AutoConfig.from_pretrained(self.name, **self._options)
 
+    def is_quantised(self) -> bool:
+        return getattr(self.config(), "quantization_config", None) is not None
+
+    def is_plain(self) -> bool:
+        """Whether its weights are just those of the model that its config describes."""
+        return not self.adapter and not self.is_quantised()
+
     def has_tower(self) -> bool:
         """Whether `model` gives a vision-language model."""
         return self._auto_class(self.config()) is AutoModelForImageTextToText

@@ -49,7 +49,7 @@ class Editor:
         attributes, graph = self.program.attributes, self.program.graph
         path = next(path for index in range(len(attributes) + 1) if (path := f"{name}_{index}") not in attributes)
         # Gaudi has no float64, and its backend reads such a constant on the host.
-        stays = tensor.dtype == torch.float64 and self.program.device.type == "hpu"
+        stays = tensor.is_meta or (tensor.dtype == torch.float64 and self.program.device.type == "hpu")
         attributes[path] = tensor if stays else tensor.to(self.program.device)
         with graph.inserting_before(self.anchor):
             node = graph.create_node("get_attr", path)

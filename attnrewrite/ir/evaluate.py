@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir.nodes import Varies, ancestors, is_tensor, op_name, shape_at, value_of, varies
+from attnrewrite.ir.nodes import Varies, ancestors, aten, dtype_of, is_tensor, op_name, shape_at, value_of, varies
 from attnrewrite.ir.program import Program
 
 
@@ -38,6 +38,9 @@ def at_positions(program: Program, positions: Tensor, given: Mapping[Node, Any] 
 
 def call_on_cpu(node: Node, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
     assert callable(node.target), f"{node} has no value"
+    if node.target in (aten.mm.dtype, aten.addmm.dtype, aten.bmm.dtype):  # Only a card has these.
+        operands = [x.to(dtype_of(node)) for x in args if isinstance(x, Tensor)]
+        return node.target.overloadpacket(*operands, **{name: x for name, x in kwargs.items() if name != "out_dtype"})  # type: ignore[attr-defined]
     return node.target(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.ir import codes, recurrences, reference
+from attnrewrite.ir import codes, packed, recurrences, reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.torch_private import schema_of
@@ -54,6 +54,14 @@ def _attention_shape(q: Tensor, k: Tensor, v: Tensor, spec: str, *_: Any, **__: 
     return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size or layer.bits else v.shape[3])
 
 
+def _product_shape(x: Tensor, codes: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], codes.shape[-2])
+
+
+def _weight_shape(codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype, zeros: Tensor | None = None) -> Tensor:
+    return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * 8 // bits, dtype=dtype)
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
@@ -73,9 +81,12 @@ quantize = _define(
 code_range = _define(codes.code_range, None, asked_for_by="kv.format", **_PLAIN)
 pack = _define(codes.pack, None, asked_for_by="kv.format", **_PLAIN)
 all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
-routed_linear = _define(
-    reference.routed_linear, lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]), shards="outputs", **_PLAIN
-)
+routed_linear = _define(reference.routed_linear, _product_shape, shards="outputs", **_PLAIN)
+unpack_weight = _define(packed.unpack_weight, _weight_shape, **_PLAIN)
+packed_linear = _define(packed.packed_linear, _product_shape, **_PLAIN)
+packed_routed_linear = _define(packed.packed_routed_linear, _product_shape, **_PLAIN)
+round_to_fp8 = _define(packed.round_to_fp8, torch.empty_like, **_PLAIN)
+PACKED_PRODUCTS = (packed_linear, packed_routed_linear)
 causal_conv = _define(recurrences.causal_conv, lambda x, *_, **__: x.new_empty(x.shape), writes=("state",))
 scan = _define(recurrences.scan, lambda q, k, v, *_, **__: v.new_empty(v.shape), writes=("state",))
 MIXERS = (causal_conv, scan)

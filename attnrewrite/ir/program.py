@@ -85,6 +85,8 @@ class Program:
     """The name of the rule that found each layer."""
     parts: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
     """For each attribute that is one rank's share of a weight: the axis that was cut, and the indices kept."""
+    packed: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    """For each weight of which the graph holds a packed copy: its bits, and whether the copy is of its transpose."""
 
     def copy(self) -> "Program":
         graph = fx.Graph()

@@ -97,7 +97,11 @@ class QuantConfig:
         }[self.rounding]
 
     def not_applied(self, attention_modules: Sequence[str], all_modules: Collection[str]) -> list[str]:
-        unused = ["FP8 weights and linear layers (only attention is quantized)"] if self.mode == "quantize" else []
+        unused = (
+            ["FP8 weights and linear layers (only attention is quantized; a [weights] section gives those)"]
+            if self.mode == "quantize"
+            else []
+        )
         if self.dynamic:
             unused.append(
                 "dynamic_quantization, which leaves the cache and attention wide, as Intel's library does "

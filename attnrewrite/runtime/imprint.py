@@ -65,7 +65,9 @@ def _compute(program: Program, node: Node, args: Any, kwargs: Any) -> Any:
         return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
     if node.target is ops.quantize:  # Rounding would blow the smallest difference up, and the plan is compared anyway.
         return args[0] / args[1]
-    if node.target in (ops.pack, ops.all_reduce):  # The first for that reason too. A rank saves without the others.
+    if node.target in (ops.pack, ops.round_to_fp8):
+        return args[0]
+    if node.target is ops.all_reduce:  # A rank saves without the others.
         return args[0]
     assert callable(node.target)
     return node.target(*args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnrewrite.devices import product_dtype
 from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import digest
@@ -77,8 +78,7 @@ class Owner:
     def precision(self) -> float:
         """The rounding of the coarsest arithmetic in use."""
         dtypes = {self.planned.layers[0].dtype, *(weight.dtype for weight in self.planned.model.parameters())}
-        if self.planned.program.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            dtypes.add(torch.float16)
+        dtypes = {product_dtype(dtype, self.planned.program.device) for dtype in dtypes}
         # Packed weights are multiplied in half precision.
         wide = (dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.bfloat16 for dtype in dtypes)
         return max(torch.finfo(dtype).eps for dtype in wide)

@@ -33,15 +33,26 @@ def usual_chunk(device: torch.device) -> int:
     return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
 
 
-class Runner:
-    def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
+class Sizing:
+    """What decides the shapes of a program's steps."""
+
+    def __init__(self, program: Program, backend: Backend, buckets: Buckets) -> None:
         self.backend, self.device = backend, program.device
-        self.execute = backend.lower(program, fuse)
-        self.images = ImageGraphs(program, backend)
         self.layout = Layout(
             program.stores, buckets, program.limit, program.device, backend.pads, mixers=program.mixers
         )
         self.chunk = buckets.chunk or usual_chunk(self.device)
+
+    def bucket(self, length: int) -> int:
+        """Once every ring is full, the bucket stops growing."""
+        return min(self.layout.buckets.round_up(length), self.layout.largest_ring)
+
+
+class Runner(Sizing):
+    def __init__(self, program: Program, backend: Backend, buckets: Buckets, fuse: bool = False) -> None:
+        super().__init__(program, backend, buckets)
+        self.execute = backend.lower(program, fuse)
+        self.images = ImageGraphs(program, backend)
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
         self.known_ids = min((shape_of(table)[0] for table in tables), default=None)
@@ -157,6 +168,7 @@ class Runner:
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
         step = Step(starts, counts, width, self.bucket(longest), self.device, pages, seats=seats)
+        step.revision = self.layout.revision
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(insets, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
@@ -167,10 +179,6 @@ class Runner:
                 logits = self.execute(ids, to_device(positions, self.device), kept, step, *stores)
         step.finish()
         return logits[0, : len(keep)]
-
-    def bucket(self, length: int) -> int:
-        """Once every ring is full, the bucket stops growing."""
-        return min(self.layout.buckets.round_up(length), self.layout.largest_ring)
 
     def _as_traced(self, tokens: Tensor) -> Tensor:
         """Compiled code reads its input as the traced size and dtype. Embeddings made under autocast have another."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as registry
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite import ranks
@@ -15,31 +14,14 @@ from attnrewrite.analysis.sharding import Part
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
 from attnrewrite.planner import Planned
+from attnrewrite.runtime.arrivals import on_arrival
 from attnrewrite.torch_private import tree_map_only
 
 
 def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:
     """Call `load`, cutting each weight down as it arrives, so that the whole model is never held."""
     parts = _parts(planned.program)
-    places: dict[int, tuple[nn.Module, str]] = {}
-
-    def path_of(module: nn.Module, name: str) -> str:
-        return path_of(parent[0], f"{parent[1]}.{name}") if (parent := places.get(id(module))) else name
-
-    def remember(parent: nn.Module, name: str, child: nn.Module) -> None:
-        places[id(child)] = parent, name
-
-    def cut(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        if weight.is_meta or (part := parts.get(path_of(module, name))) is None:
-            return None
-        shard = take(weight, part)
-        vars(shard).update(vars(weight))  # transformers marks the weights that it has loaded.
-        return shard
-
-    with (
-        registry.register_module_module_registration_hook(remember),
-        registry.register_module_parameter_registration_hook(cut),
-    ):
+    with on_arrival(lambda path, weight: take(weight, parts[path]) if path in parts else None):
         return load()
 
 

@@ -2,86 +2,106 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
 
 import torch
 
+from attnrewrite.backends.base import Shape
 from attnrewrite.errors import InputError
+from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
-from attnrewrite.runtime.runner import Runner
-from attnrewrite.runtime.state import State
+from attnrewrite.runtime.runner import Runner, Sizing
 
 _USUAL_LENGTH = 4096
 _MOST_BUCKETS = 4096
-_DECODE_STEPS = 3
+DECODE_STEPS = 3
 """A backend that replays graphs captures a step once it has repeated."""
 
 
 @torch.no_grad()
 def warm_up(runner: Runner, batch: int, length: int | None) -> None:
-    backend, chunk = runner.backend, runner.chunk
     batch = check_count("batch_size", batch, MOST_ROWS)
     length = default_length(runner) if length is None else check_count("length", length, MOST_TOKENS, least=0)
     runner.layout.check_fits(length)
-    ends = list(islice(bucket_ends(runner, length), _MOST_BUCKETS + 1))
-    if len(ends) > _MOST_BUCKETS:
+    if _has_too_many_buckets(runner, length):
         raise InputError(
             f"{length:,} tokens span more than {_MOST_BUCKETS:,} buckets. Use a shorter length or larger buckets."
         )
-    widths = list(narrowest_widths(runner, length))
-    logits = batch * max(widths, default=0) * runner.vocabulary * runner.logits_dtype.itemsize
+    widest = max(narrowest_widths(runner, length), default=0)
+    logits = batch * widest * runner.vocabulary * runner.logits_dtype.itemsize
     runner.layout.check_memory(runner.layout.nbytes(length, batch) + logits, length, batch)
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
     cache, done = runner.new_cache(batch), set()
+    for room, steps in groupby(_steps(runner, batch, length), itemgetter(0)):
+        state = cache._prepare([room] * batch)
+        for _, end, counts in steps:
+            width, stores = max(counts), state.tensors
+            if (shape := (end, *counts, *(store.shape for store in stores))) in done:
+                continue
+            done.add(shape)
+            tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
+            every = range(len(tokens))
+            for keep in (every[::width], every, every[:1]) if width > 1 else [every] * DECODE_STEPS:
+                runner.step(tokens, [end - width] * batch, counts, keep, stores, state.pages(runner.layout))
 
-    def run(end: int, counts: list[int], state: State) -> None:
-        width, stores = max(counts), state.tensors
-        shape = (end, *counts, *(store.shape for store in stores))
-        if width > end or shape in done:
-            return
-        done.add(shape)
-        tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
-        every = range(len(tokens))
-        for keep in (every[::width], every, every[:1]) if width > 1 else [every] * _DECODE_STEPS:
-            runner.step(tokens, [end - width] * batch, counts, keep, stores, state.pages(runner.layout))
 
+def count_compilations(sizing: Sizing, program: Program, length: int) -> int | None:
+    """Those of a warm-up to `length` tokens, on a backend that compiles each shape."""
+    if not sizing.backend.compiles_store_shapes or _has_too_many_buckets(sizing, length):
+        return None
+    layout, shapes = sizing.layout, set()
+    for room, steps in groupby(_steps(sizing, 1, length), itemgetter(0)):
+        slots = tuple(layout.slots(spec, room) for spec in layout.kinds)
+        shapes |= {(end, max(counts), slots) for _, end, counts in steps}
+    padded = partial(sizing.backend.padded_width, chunk=sizing.chunk)
+    met = (Shape(padded(width), sizing.bucket(end), slots) for end, width, slots in shapes)
+    return sizing.backend.count_compilations(program, met)
+
+
+def _has_too_many_buckets(sizing: Sizing, length: int) -> bool:
+    return any(islice(bucket_ends(sizing, length), _MOST_BUCKETS, None))
+
+
+def _steps(sizing: Sizing, batch: int, length: int) -> Iterator[tuple[int, int, list[int]]]:
+    """The length that the stores have room for, that of every row after the step, and the tokens of each in it."""
+    ends, widths = list(bucket_ends(sizing, length)), list(narrowest_widths(sizing, length))
     for index, end in enumerate(ends):
-        state = cache._prepare([end] * batch)
-        for width in widths:
-            run(end, [width] * batch, state)
-            if runner.bucket(width) == runner.bucket(end):
-                run(width, [width] * batch, state)  # With nothing before it, a chunk expands a latent.
+        steps = [(end, [width] * batch) for width in widths]
+        # With nothing before it, a chunk expands a latent.
+        steps += [(width, [width] * batch) for width in widths if sizing.bucket(width) == sizing.bucket(end)]
         # The end of a long row among short ones can be a step of a single token.
-        run(end, [1] + [0] * (batch - 1), state)
-        if backend.compiles_store_shapes:
+        steps.append((end, [1] + [0] * (batch - 1)))
+        if sizing.backend.compiles_store_shapes and not sizing.layout.buckets.max_length:
             # A long prompt's first chunks fall in earlier buckets, with stores already sized for its end.
-            for earlier in ends[:index]:
-                run(earlier, [chunk] * batch, state)
+            steps += [(earlier, [sizing.chunk] * batch) for earlier in ends[:index]]
+        yield from ((end, stop, counts) for stop, counts in steps if max(counts) <= stop)
 
 
-def default_length(runner: Runner) -> int:
-    layout = runner.layout
+def default_length(sizing: Sizing) -> int:
+    layout = sizing.layout
     most = layout.buckets.most_slots
     endless = all(store.spec.sinks + store.spec.reach <= (most or FULL - 1) for store in layout.stores)
-    return min(layout.largest_ring + runner.chunk if endless else most or _USUAL_LENGTH, layout.limit.tokens)
+    return min(layout.largest_ring + sizing.chunk if endless else most or _USUAL_LENGTH, layout.limit.tokens)
 
 
-def narrowest_widths(runner: Runner, length: int) -> Iterator[int]:
+def narrowest_widths(sizing: Sizing, length: int) -> Iterator[int]:
     """The first width of each class."""
 
     def class_of(width: int) -> int:
-        return runner.backend.width_class(runner.backend.padded_width(width, runner.chunk))
+        return sizing.backend.width_class(sizing.backend.padded_width(width, sizing.chunk))
 
-    widths, width = range(min(runner.chunk, length) + 1), 1
+    widths, width = range(min(sizing.chunk, length) + 1), 1
     while width < len(widths):
         yield width
         width = bisect_right(widths, class_of(width), lo=width, key=class_of)
 
 
-def bucket_ends(runner: Runner, length: int) -> Iterator[int]:
+def bucket_ends(sizing: Sizing, length: int) -> Iterator[int]:
     """The longest row of each bucket. The last bucket takes all that remains, since its rings go round."""
-    end, last = 0, runner.bucket(length)
-    while (end := runner.bucket(end + 1)) < last:
+    end, last = 0, sizing.bucket(length)
+    while (end := sizing.bucket(end + 1)) < last:
         yield end
     yield length

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
+from attnrewrite.identity import tensor_sample
 from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
 from attnrewrite.runtime.snapshot import MISSING, Held, Path, Snapshot
-from attnrewrite.torch_private import HOOK_TABLES
+from attnrewrite.torch_private import HOOK_TABLES, write_count
 from attnrewrite.tracing_lock import TRACING
 
 _MOST_NAMED = 3
@@ -25,6 +26,20 @@ _UNDO = "Undo that, or compile the model again."
 
 class ModelChanged(InputError):
     """The model no longer computes what was compiled from it."""
+
+
+class _PackedOriginal:
+    """A weight of which the graph has a packed copy. To read all of it for each prompt would undo the gain."""
+
+    def __init__(self, name: str, weight: Tensor) -> None:
+        self.name = name
+        self.weight = weight
+        self.version = Held.of(weight, with_values=False).version
+        self.sample = tensor_sample(weight).clone()
+
+    def has_changed(self) -> bool:
+        is_written = self.version is not None and write_count(self.weight) != self.version
+        return is_written or not torch.equal(tensor_sample(self.weight), self.sample)
 
 
 class Watch:
@@ -43,6 +58,9 @@ class Watch:
         self._followed = {id(value) for value in (*modules, *weights)}
         self._stale = _addresses([*traced.attributes.values(), *planned.program.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
+        packed = {name: traced.attributes[name] for name in planned.program.packed if name in traced.attributes}
+        self._packed = [_PackedOriginal(name, weight) for name, weight in packed.items()]
+        self._followed |= set(map(id, packed.values()))
         self._snapshot = Snapshot(planned.model, self._followed)
         watched = ((step.name, tensor) for step in planned.passes for tensor in step.watched_tensors)
         self._of_passes = [(name, Held.of(tensor, with_values=True)) for name, tensor in watched]
@@ -55,6 +73,9 @@ class Watch:
                     f"a tensor of shape {list(held.form[2])} that the pass {name} reads has changed since the model "
                     f"was compiled, and the graph holds its old values. {_UNDO}"
                 )
+        for original in self._packed if thorough else ():
+            if original.has_changed():
+                _refuse(f"{original.name} has other values than its packed copy", "Compile the model again.")
         if not self._snapshot.is_current(thorough):
             with TRACING, torch.no_grad():
                 self._catch_up()

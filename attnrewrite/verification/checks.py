@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.compiler import prepare
 from attnrewrite.corpus import Progress, built_in_text, no_progress, token_ids
+from attnrewrite.devices import product_dtype
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes import Pass
+from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
 from attnrewrite.patterns import Rule
+from attnrewrite.planner import Planned
 from attnrewrite.planning import Plan, PlanLike
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.selfcheck import original_logits, random_ids
@@ -51,6 +54,16 @@ class LoweringCheck:
 
 
 @dataclass(frozen=True)
+class LossyStep:
+    """A pass that is not exact."""
+
+    name: str
+    kl: float
+    """From the original, with this pass and the lossy ones before it."""
+    added_kl: float
+
+
+@dataclass(frozen=True)
 class Cost(Quality):
     """The compiled model against the original. It fails where the plan should change nothing, or on a NaN."""
 
@@ -60,6 +73,7 @@ class Cost(Quality):
     text: str
     exact_tokens: int
     """How many of the first tokens the plan should leave as they are."""
+    steps: list[LossyStep] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -104,6 +118,7 @@ class Verification:
                 f"What does the plan cost?{verdict}",
                 f"  against the original, on {cost.tokens:,} tokens of {cost.text}",
                 f"  KL                {cost.kl:.4f}",
+                *(f"    {step.name:<14} {step.added_kl:+.4f}" for step in cost.steps if len(cost.steps) > 1),
                 f"  same first choice {cost.agreement:.1%}",
                 f"  perplexity        {cost.perplexity:.2f} (original {cost.original_perplexity:.2f})",
             ]
@@ -167,9 +182,34 @@ def verify_compiled(
     exact = min(planned.exact_tokens, len(ids))
     ok = math.isfinite(quality.kl)
     if exact:
-        ok = ok and float(divergences(expected[:exact], got[:exact]).mean()) <= _KL_TOLERANCE[fast.dtype]
+        ok = (
+            ok
+            and float(divergences(expected[:exact], got[:exact]).mean())
+            <= _KL_TOLERANCE[product_dtype(fast.dtype, fast.device)]
+        )
+    del got
+    steps = _lossy_steps(planned, runner, ids, expected, quality.kl, progress)
     cost = Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source, exact_tokens=exact)
-    return Verification(lowering, cost)
+    return Verification(lowering, replace(cost, steps=steps))
+
+
+def _lossy_steps(
+    planned: Planned, runner: Runner, ids: Tensor, expected: Tensor, whole_kl: float, progress: Progress
+) -> list[LossyStep]:
+    """The lossy passes are added one by one, in their order, since a later one may build on an earlier."""
+    stages = zip(list(planned.stages)[1:], planned.passes, strict=True)
+    lossy = [(name, current) for name, current in stages if current.exact_tokens < FULL]
+    steps: list[LossyStep] = []
+    for index, (name, _) in enumerate(lossy):
+        progress("Weighing each lossy step", index, len(lossy))
+        kl = whole_kl
+        if later := [id(current) for _, current in lossy[index + 1 :]]:
+            passes = [current for current in planned.passes if id(current) not in later]
+            partly = Runner(apply_passes(planned.stages[FIRST_STAGE], passes), runner.backend, planned.plan.buckets)
+            kl = float(divergences(expected, partly(ids[None], None, partly.new_cache(1))[0]).mean())
+        steps.append(LossyStep(name, kl, kl - (steps[-1].kl if steps else 0)))
+        progress("Weighing each lossy step", index + 1, len(lossy))
+    return steps
 
 
 def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
@@ -210,10 +250,11 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
     kl = float(divergences(logits[0], logits[1]).nan_to_num(torch.inf, torch.inf).mean())
     progress("Checking the lowering", len(runners) * len(cuts), len(runners) * len(cuts))
 
+    specs = [tap.spec for tap in taps]
     # A tap sees the very codes that the backend reads, so they add nothing to a layer's error.
-    has_fp8 = planned.rounds and not planned.plan.kv
-    allowed = _LAYER_TOLERANCE[fast.dtype] + has_fp8 * _FP8_LAYER_TOLERANCE
-    allowed_kl = _KL_TOLERANCE[fast.dtype] + planned.rounds * _ROUNDED_KL_TOLERANCE
+    has_fp8 = bool(planned.program.calls(ops.quantize)) or any(spec.fp8_scores or spec.fp8_values for spec in specs)
+    allowed = _LAYER_TOLERANCE[product_dtype(fast.dtype, fast.device)] + has_fp8 * _FP8_LAYER_TOLERANCE
+    allowed_kl = _KL_TOLERANCE[product_dtype(fast.dtype, fast.device)] + planned.rounds * _ROUNDED_KL_TOLERANCE
     errors = [(tap.spec.layer, tap.errors()) for tap in taps]
     wrong = ((layer, int((error > allowed).nonzero()[0])) for layer, error in errors if error.max() > allowed)
     layer, token = next(wrong, (None, None))

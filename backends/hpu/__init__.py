@@ -1,12 +1,14 @@
 """The backend for Intel Gaudi. It has been checked against a stand-in for Habana's API, and not run on a card."""
 
+from collections.abc import Iterable
+
 from torch.fx import Node
 
-from attnrewrite.backends.base import Backend, Executable
+from attnrewrite.backends.base import Backend, Executable, Shape
 from attnrewrite.backends.hpu.bridge import Bridge
-from attnrewrite.backends.hpu.compiling import Compiled
 from attnrewrite.backends.hpu.lowering import lower_ops
 from attnrewrite.backends.hpu.obstacles import why_not_sdpa
+from attnrewrite.backends.hpu.paged import can_page
 from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
 from attnrewrite.backends.padded import Padded
 from attnrewrite.ir import ops
@@ -23,8 +25,14 @@ class HpuBackend(Backend):
         self.fp8_max = bridge.fp8_max
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        # Gaudi's compiler takes the whole step, so `fuse` has nothing to add.
-        return Padded(StaticShapes(Compiled(lower_ops(program, self.bridge))), program)
+        # Gaudi's compiler takes all of a step, so `fuse` has nothing to add.
+        graph, _, kinds = lower_ops(program, self.bridge)
+        pages = all(map(can_page, program.attentions())) and not program.calls(ops.observe)
+        return Padded(StaticShapes(graph), program, StaticShapes(graph, kinds) if pages else None)
+
+    def count_compilations(self, program: Program, shapes: Iterable[Shape]) -> int:
+        met = set(shapes)
+        return sum(region.count(met) for region in lower_ops(program, self.bridge).regions)
 
     def describe(self, attention: Node) -> str:
         if reasons := why_not_sdpa(attention):

@@ -19,6 +19,10 @@ class Bridge:
     fp8_fused_sdpa: Any
 
 
+ABSENT_GAUDI2 = Bridge(_FP8_MAX["GAUDI2"], None, None)
+"""Enough to describe a plan, and not to run it."""
+
+
 def load_bridge(device: torch.device) -> Bridge:
     try:
         import_module("habana_frameworks.torch.core")  # Makes "hpu" a device.

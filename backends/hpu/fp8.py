@@ -46,3 +46,24 @@ def matmul(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
     """Of FP8 operands, unscaled, in float32."""
     product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, b, transpose_b, None, torch.float32)
     return product
+
+
+def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, largest: float, terms: int) -> Tensor:
+    """With an FP8 weight, which the operator multiplies only by FP8.
+
+    So `x` becomes a sum of `terms` FP8 tensors, each of which holds four more bits of it. They go in as further rows,
+    and the weight is read once.
+    """
+    rest, narrow, factors = x.reshape(-1, x.shape[-1]).float(), [], []
+    for term in range(terms):
+        factors.append(absmax_scale(rest, largest))
+        narrow.append(quantize(rest, factors[-1]))
+        rest = rest - widen(narrow[-1], factors[-1], torch.float32) if term + 1 < terms else rest
+    operands = torch.cat(narrow), False, codes, True, None, torch.float32, torch.cat(factors), scales.view(-1)
+    out: Tensor = torch.ops.hpu.fp8_gemm_v2(*operands).view(terms, *x.shape[:-1], -1).sum(0)
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def round_to_fp8(x: Tensor, largest: float) -> Tensor:
+    scale = absmax_scale(x, largest)
+    return widen(quantize(x, scale), scale, x.dtype)

@@ -1,27 +1,32 @@
 """The Gaudi backend's table: a function of Habana's operators for each of our ops."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch import fx
+from torch.fx import Node, map_arg
 
 from attnrewrite.backends.base import Executable
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.attention import Sdpa, SdpaFp8
 from attnrewrite.backends.hpu.bridge import Bridge
-from attnrewrite.backends.hpu.experts import routed_linear
+from attnrewrite.backends.hpu.compiling import Region
 from attnrewrite.backends.hpu.latent import LatentAttention
 from attnrewrite.backends.hpu.masks import Masks
 from attnrewrite.backends.hpu.matmul import ByMatmul, Observer
 from attnrewrite.backends.hpu.obstacles import why_not_sdpa
-from attnrewrite.backends.hpu.slots import Append
+from attnrewrite.backends.hpu.paged import PagedOrNot, can_page
+from attnrewrite.backends.hpu.slots import Append, shaped
+from attnrewrite.backends.hpu.weights import Products
 from attnrewrite.backends.lowering import COMMON, Lowering, Table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand
+from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
@@ -31,11 +36,24 @@ _FP8 = "q_scale k_scale v_scale clipped fp8_scores fp8_values shared_scales prob
 _LATENT = "key_weight value_weight latent_size shared_keys"
 
 
-def lower_ops(program: Program, bridge: Bridge) -> Executable:
-    """The lowered graph takes a Frame as its step."""
+class Lowered(NamedTuple):
+    graph: Executable
+    """It takes a Placement as its step, and `flat` stores."""
+    regions: list[Region]
+    kinds: list[StoreSpec]
+    """Of its stores, in the order of `Placement.blocks`."""
+
+
+def lower_ops(program: Program, bridge: Bridge) -> Lowered:
     _refuse_unsupported(program)
-    lowering = Lowering(program)
-    return lowering.apply(_Lowerer(lowering.program, bridge).table(), "hpu").finish()
+    lowering, regions = Lowering(program), list[Region]()
+    lowerer = _Lowerer(lowering.program, bridge)
+
+    def compile_region(module: fx.GraphModule, inputs: list[Node]) -> Callable[..., Any]:
+        regions.append(Region(module, inputs))
+        return regions[-1].run
+
+    return Lowered(lowering.apply(lowerer.table(), "hpu").finish(compile_region), regions, lowerer.kinds)
 
 
 class _Lowerer:
@@ -45,28 +63,33 @@ class _Lowerer:
         self.bridge = bridge
         self.masks = Masks(program.device)
         self.numbers = _shared_scales(program)
-        stores = {store for node in program.calls(ops.append) for store in Operands(node).stores}
-        self.stores = [node for node in program.graph.find_nodes(op="placeholder") if node in stores]
+        self.products = Products(program, bridge.fp8_max)
+        self.kinds = list(dict.fromkeys(store.spec for store in program.stores))
+        self.functions: dict[Any, Any] = {}
+        """Layers share a region only if they call the very same functions."""
 
     def table(self) -> Table:
         return {
             **COMMON,
+            **self.products.table(),
             ops.attention: Lowers(self._attention, f"start count {_VARIANT} {_FP8} {_LATENT}"),
             ops.observe: Lowers(self._observe, _VARIANT),
             ops.append: Lowers(self._append),
             ops.angles: Lowers(_angles),
-            ops.routed_linear: Lowers(_routed_linear),
             ops.absmax_scale: Lowers(self._absmax_scale),
             ops.quantize: Lowers(self._quantize, "clipped"),
             aten.to.dtype: Lowers(_cast),
         }
 
+    def _shared(self, function: Any, *key: Any) -> Any:
+        return self.functions.setdefault((type(function), *key), function)
+
     def _attention(self, lowering: Lowering, node: Node) -> None:
-        spec = ops.spec_of(node)
+        spec = replace(ops.spec_of(node), layer=0)
         given = Operands(node)
-        extras = self._extras(node)
+        extras, scales = self._extras(node), {}
         function: Any
-        if why_not_sdpa(node):
+        if obstacles := why_not_sdpa(node):
             function = ByMatmul(spec, self.bridge, self.masks(spec))
         elif spec.fp8_scores:
             scales = {name: extras.pop(name) for name in spec.shared_scales}
@@ -75,27 +98,33 @@ class _Lowerer:
             function = Sdpa(spec, self.bridge, self.masks(spec))
         if spec.latent_size:
             function = LatentAttention(function)
-        lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
+        elif can_page(node):
+            function = PagedOrNot(function, self.kinds.index(lowering.store_specs[given.k]))
+        function = self._shared(function, spec, *obstacles, *scales.values())
+        k, v, extras = _with_shapes(lowering, node, (given.k, given.v, extras))
+        lowering.call(node, function, given.q, k, v, lowering.step, **extras)
 
     def _observe(self, lowering: Lowering, node: Node) -> None:
-        spec = ops.spec_of(node)
+        spec = replace(ops.spec_of(node), layer=0)
         given = Operands(node)
-        observer = Observer(spec, self.bridge, self.masks(spec))
-        lowering.call(node, observer, given.largest, given.chunks, given.keys, lowering.step, **self._extras(node))
+        observer = self._shared(Observer(spec, self.bridge, self.masks(spec)), spec)
+        keys = _with_shapes(lowering, node, given.keys)
+        lowering.call(node, observer, given.largest, given.chunks, keys, lowering.step, **self._extras(node))
 
     def _append(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
-        append = Append(StoreSpec.loads(given.spec), [self.stores.index(store) for store in given.stores])
-        lowering.call(node, append, given.chunks, lowering.step)
+        spec = StoreSpec.loads(given.spec)
+        append = self._shared(Append(spec, self.kinds.index(spec)), spec)
+        lowering.call(node, append, given.stores, given.chunks, lowering.step)
 
     def _absmax_scale(self, lowering: Lowering, node: Node) -> None:
-        lowering.call(node, fp8.absmax_scale, Operands(node).x, self.bridge.fp8_max)
+        lowering.inline(node, fp8.absmax_scale, Operands(node).x, self.bridge.fp8_max)
 
     def _quantize(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
         scale = self.numbers.get(given.scale, given.scale)
         if given.clipped is None:
-            lowering.call(node, fp8.quantize, given.x, scale)
+            lowering.inline(node, fp8.quantize, given.x, scale)
         else:
             largest = self.bridge.fp8_max
             lowering.call(node, fp8.quantize_counting, given.x, scale, given.clipped, largest, lowering.step)
@@ -115,17 +144,27 @@ def _shared_scales(program: Program) -> dict[Node, float]:
 def _angles(lowering: Lowering, node: Node) -> None:
     given = Operands(node)
     tables = angle_tables(lowering.program.attributes[given.frequencies.target])
-    lowering.call(node, angles, given.positions, Editor(lowering.program, node).constant("angles", tables))
+    lowering.inline(node, angles, given.positions, Editor(lowering.program, node).constant("angles", tables))
 
 
-def _routed_linear(lowering: Lowering, node: Node) -> None:
-    given = Operands(node)
-    lowering.call(node, routed_linear, given.x, given.weight, given.experts)
+def _with_shapes(lowering: Lowering, reader: Node, operands: Any) -> Any:
+    """The operands, with each store seen in its rows and heads."""
+
+    def viewed(node: Node) -> Node:
+        if node not in lowering.store_specs:
+            return node
+        view = Editor(lowering.program, reader).emit_known(
+            value_of(node), shaped, node, shape_of(node)[1], lowering.step
+        )
+        lowering.from_python.add(view)
+        return view
+
+    return map_arg(operands, viewed)
 
 
 def _cast(lowering: Lowering, node: Node) -> None:
     if dtype_of(operand(node)) == FP8:
-        lowering.call(node, fp8.widen, operand(node), None, dtype_of(node))
+        lowering.inline(node, fp8.widen, operand(node), None, dtype_of(node))
 
 
 def _refuse_unsupported(program: Program) -> None:
@@ -136,9 +175,9 @@ def _refuse_unsupported(program: Program) -> None:
                 "Load it with dtype=torch.bfloat16."
             )
     for node in program.graph.nodes:
-        if node.op == "call_module":
+        if node.op == "call_module" and node.users:  # One with no result only looks on, as those of `verify` do.
             raise BackendUnavailable(
-                f"the hpu backend compiles whole steps, and {node.target} runs as the model's own Python. "
+                f"the hpu backend compiles all of a step, and {node.target} runs as the model's own Python. "
                 'Use backend = "torch".'
             )
         is_float64 = is_tensor(node) and dtype_of(node) in (torch.float64, torch.complex128)

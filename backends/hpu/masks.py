@@ -16,7 +16,7 @@ _HIDDEN = -1e9
 
 
 class Mask:
-    """Its tensors are [batch, heads or 1, width, slots]. Layers that share one compute it once in a step."""
+    """Its tensors are [batch, heads or 1, width, slots]. Attentions that share one compute it once in a region."""
 
     def __init__(self, spec: AttentionSpec, device: torch.device, name: int) -> None:
         self.name = name

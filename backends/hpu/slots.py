@@ -1,7 +1,7 @@
 """Where tokens lie in a store, worked out from tensors so that one compiled graph serves every position."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +9,38 @@ from torch import Tensor
 from attnrewrite.ir.specs import StoreSpec
 
 
-class Frame:
-    """A step as the compiled graph sees it. Only its shapes and `bucket` are fixed."""
+class Blocks(NamedTuple):
+    """The pages of one kind of store that a decode step of a pool reads, for all rows in one list."""
 
-    def __init__(self, extents: Tensor, width: int, bucket: int, memory: Sequence[Tensor] = ()) -> None:
-        self.bucket = bucket
-        self.memory = memory
-        """Each of the graph's stores, `flat`."""
+    pages: Tensor
+    """int64 [3, blocks]: each one's number in the store, its row or else -1, and its first slot in that row."""
+    writes: Tensor
+    """int64 [2, rows]: the row whose new token is written, and the store's slot for it. Spare rows repeat the first."""
+    capacity: int
+
+
+class Placement(NamedTuple):
+    """Where a step's tokens belong. Only its numbers and its tensors' shapes are fixed in compiled code."""
+
+    extents: Tensor
+    width: int
+    bucket: int
+    blocks: tuple[Blocks, ...] = ()
+    """For each kind of store, if they are a pool's."""
+
+    @property
+    def shapes(self) -> Any:
+        return self.extents.shape, self.width, self.bucket, *((x.pages.shape, x.capacity) for x in self.blocks)
+
+
+class Frame:
+    """A step as a compiled region sees it."""
+
+    def __init__(self, placement: Placement) -> None:
+        extents, width = placement.extents, placement.width
+        self.extents = extents
+        self.bucket = placement.bucket
+        self.blocks = placement.blocks
         start, count = extents[0, :, None], extents[1, :, None]
         columns = torch.arange(width, device=extents.device)
         self.real = columns < count
@@ -85,17 +110,27 @@ def _selected(vectors: Tensor, places: Tensor) -> Tensor:
     return vectors.index_select(0, places.flatten()).view(*places.shape, vectors.shape[1])
 
 
+def shaped(memory: Tensor, heads: int, frame: Frame) -> Tensor:
+    """A `flat` store as [batch, heads, slots, size], or a pool's as [1, heads, slots, size]."""
+    return memory.view(1 if frame.blocks else frame.tokens.shape[0], heads, -1, memory.shape[1])
+
+
 class Append:
-    """Writes chunks to the stores that have these numbers in `frame.memory`."""
-
-    def __init__(self, spec: StoreSpec, stores: Sequence[int]) -> None:
+    def __init__(self, spec: StoreSpec, kind: int) -> None:
+        """`kind` is the stores' place in `frame.blocks`."""
         self.spec = spec
-        self.stores = stores
+        self.kind = kind
 
-    def __call__(self, chunks: Sequence[Tensor], frame: Frame) -> None:
+    def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], frame: Frame) -> None:
+        """The stores are `flat`, since `hpu_backend` writes in place only into an input itself, and not into a view."""
         batch, width = frame.tokens.shape
-        for store, chunk in zip(self.stores, chunks, strict=True):
+        for memory, chunk in zip(stores, chunks, strict=True):
             _, heads, _, size = chunk.shape
+            if frame.blocks:
+                rows, slots = frame.blocks[self.kind].writes
+                each = torch.arange(heads, device=chunk.device)[:, None]
+                values = chunk.reshape(-1, size).index_select(0, (each * batch + rows).flatten())
+                memory.index_copy_(0, (each * (memory.shape[0] // heads) + slots).flatten(), values)
+                continue
             firsts = torch.arange(heads * batch, device=chunk.device).view(heads, batch, 1).transpose(0, 1) * width
-            values = _selected(chunk.reshape(-1, size), firsts + frame.columns[:, None])
-            write(self.spec, frame.memory[store], values, frame)
+            write(self.spec, memory, _selected(chunk.reshape(-1, size), firsts + frame.columns[:, None]), frame)

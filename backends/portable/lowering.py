@@ -49,6 +49,12 @@ def _table() -> Table:
         # An export has no state beside its cache, so it does not count what is clipped.
         ops.quantize: _calling(ops.TRAITS[ops.quantize].definition, "x", "scale", honours="clipped"),
         ops.routed_linear: _calling(functions.routed_linear, "x", "weight", "experts"),
+        ops.unpack_weight: Lowers(as_defined, "zeros"),
+        ops.round_to_fp8: Lowers(as_defined),
+        ops.packed_linear: Lowers(as_defined, "zeros bias"),
+        ops.packed_routed_linear: _calling(
+            functions.packed_routed_linear, "x", "codes", "scales", "bits", "experts", "zeros", honours="zeros"
+        ),
     }
 
 
@@ -62,10 +68,14 @@ def _calling(function: Callable[..., Any], *operands: str, honours: str = "") ->
 class Portable(nn.Module):
     """The lowered graph. It runs on the CPU wherever the model is, so that a trace of it loads on any machine."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, own_lowerings: Table | None = None) -> None:
+        """`own_lowerings` are those of a file format that has better ops than the standard ones."""
         super().__init__()
         refuse_the_unportable(program)
-        lowered = Lowering(program).apply(_table(), "portable").program
+        lowered = Lowering(program).apply({**_table(), **(own_lowerings or {})}, "portable").program
+        for node in lowered.graph.find_nodes(op="get_attr"):
+            if not node.users:
+                lowered.graph.erase_node(node)
         self.nodes = tuple(lowered.graph.nodes)
         _, *others = lowered.graph.find_nodes(op="placeholder")
         self.store_names = [node.name for node in others if node.target not in _OWN_INPUTS]
@@ -109,7 +119,7 @@ def refuse_the_unportable(program: Program) -> None:
         if node.op == "call_module":
             raise UnsupportedModel(
                 f"{module_of(node) or node.target} runs as Python code, which an export cannot hold. "
-                "If it is quantised, load the model in full precision; otherwise add a rule that explains it."
+                "If it is quantised, load it wide and use [weights]; otherwise add a rule that explains it."
             )
         if node.target in ops.MIXERS:
             raise UnsupportedModel(f"an export has no place for the state of {describe(node)}, as hybrids need.")

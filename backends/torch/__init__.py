@@ -1,18 +1,13 @@
 """The torch backend. It runs on any device, and is tuned for CPUs."""
 
-from functools import partial
-from typing import Any
-
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table
+from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, later
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
-from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.torch.latent import LatentAttention
-from attnrewrite.backends.torch.linear import choose_linear, native_linear, small_product
 from attnrewrite.backends.torch.native import (
     NativeAppend,
     NativeAttention,
@@ -20,9 +15,11 @@ from attnrewrite.backends.torch.native import (
     NativeScan,
     has_native_decode,
 )
+from attnrewrite.backends.torch.projections import lower_projections
+from attnrewrite.backends.torch.replay import Replay
 from attnrewrite.backends.torch.rows import Append
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
+from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
 
@@ -43,11 +40,6 @@ def _append(lowering: Lowering, node: Node) -> None:
     lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
 
-def _routed_linear(lowering: Lowering, node: Node) -> None:
-    route = partial(routed_linear, for_few=native_linear) if _is_native(lowering) else routed_linear
-    lowering.call(node, route, *node.args)
-
-
 def _is_native(lowering: Lowering) -> bool:
     return lowering.fuse and lowering.program.device.type == "cpu"
 
@@ -62,7 +54,7 @@ _TABLE: Table = {
         "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
     ),
     ops.append: Lowers(_append),
-    ops.routed_linear: Lowers(_routed_linear),
+    **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(later, "zeros bias")),
 }
 
 
@@ -74,21 +66,10 @@ class TorchBackend(Backend):
         lowering = Lowering(program, fuse)
         mixers = mixer_table(NativeConvolution, NativeScan) if _is_native(lowering) else mixer_table()
         lowering.apply({**_TABLE, **mixers}, self.name)
-        if program.device.type == "cpu":
-            _tune_linears(lowering.program, fuse)
-        return lowering.finish()
+        lower_projections(lowering)
+        execute = lowering.finish()
+        needs_host = any(ops.waits_for_host(node) and node.target not in ops.MIXERS for node in program.graph.nodes)
+        return Replay(execute, program) if _is_native(lowering) and not needs_host else execute
 
     def describe(self, attention: Node) -> str:
         return ""
-
-
-def _tune_linears(program: Program, fuse: bool) -> None:
-    nodes = program.calls(aten.linear.default)
-    stored = [weight for node in nodes if (weight := operand(node, 1)).op == "get_attr" and len(shape_of(weight)) == 2]
-    alike = [program.attributes[str(weight.target)] for weight in stored if dtype_of(weight) == dtype_of(stored[0])]
-    route: Any = choose_linear(alike, fuse)
-    for node in nodes:
-        node.target = route
-    for node in program.calls(aten.matmul.default) if fuse else ():
-        if (matrix := operand(node, 1)).op == "get_attr" and len(shape_of(matrix)) == 2:
-            node.target = small_product

@@ -1,7 +1,8 @@
 // Attention on a CPU, for a step's rows of one token.
 // Each KV head is read once for its whole group, in the store's own type.
 // In front of this file, native.py puts the sizes, the types Value, KeyStore, ValueStore and Scale, functions.cpp,
-// the types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges, and stores.cpp.
+// the types Sinks and Recent, which printer.py writes from the masks, score functions and key ranges, widening.cpp
+// and stores.cpp.
 
 #include <algorithm>
 #include <array>
@@ -190,7 +191,9 @@ extern "C" void kernel(
       if (first >= last) return;
       for (int64_t g = 0; g < GROUP; g++) {
         const Value* own = query + ((kv_head * GROUP + g) * tokens + offsets[row]) * KEY_SIZE;
-        for (int64_t i = 0; i < KEY; i++) queries[g][i] = i < KEY_SIZE ? widen(own[i]) * SCALE : 0;
+        widen(own, KEY_SIZE, queries[g]);
+        std::fill(queries[g] + KEY_SIZE, queries[g] + KEY, 0.0f);
+        for (int64_t i = 0; i < KEY; i += LANES) (Vec::loadu(queries[g] + i) * Vec(SCALE)).store(queries[g] + i);
       }
       for (int64_t token = first; token < last;) {
         const Tile tile(heads, token, last, from.sinks, from.capacity, from.pages + row * from.most_pages);
@@ -215,7 +218,7 @@ extern "C" void kernel(
           from.values.prefetch(at);
           from.keys.prefetch(at + tile.stop - tile.first_token);  // If the next tile is like this one.
           const float* key = from.keys.floats(at, key_buffer);
-          const float key_scale = KEYS_SCALED ? k_scales[k_scale_step ? at : kv_head] : 1;
+          const float key_scale = KEYS_SCALED ? float(k_scales[k_scale_step ? at : kv_head]) : 1;
           for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
         }
         for (int64_t j = 0; j < count; j++) {
@@ -258,15 +261,16 @@ extern "C" void kernel(
     const float sink_logit = SINK_LOGITS ? sink_logits[head % heads] : -INFINITY;
     float peak = sink_logit, *result = out + (offsets[row] * heads + head % heads) * VALUE_SIZE;
     for (int64_t split = 0; split < splits; split++) peak = std::max(peak, parts[split * GROUP].peak);
-    float mass = std::exp(sink_logit - peak);
-    std::fill(result, result + VALUE_SIZE, 0.0f);
+    float mass = std::exp(sink_logit - peak), total[VALUE] = {};
     for (int64_t split = 0; split < splits; split++) {
       const Partial& part = parts[split * GROUP];
       const float share = std::exp(part.peak - peak);
       mass += share * part.mass;
-      for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] += share * part.out[i];
+      for (int64_t i = 0; i < VALUE; i += LANES)
+        at::vec::fmadd(Vec(share), Vec::loadu(part.out + i), Vec::loadu(total + i)).store(total + i);
     }
     // A mask may hide every key.
-    for (int64_t i = 0; i < VALUE_SIZE; i++) result[i] = mass == 0 ? 0 : result[i] / mass;
+    for (int64_t i = 0; i < VALUE_SIZE; i += LANES)
+      (mass == 0 ? Vec(0.0f) : Vec::loadu(total + i) / Vec(mass)).store(result + i, std::min(LANES, VALUE_SIZE - i));
   }
 }

@@ -1,78 +1,61 @@
 """Linear layers on a CPU. The fastest route depends on the processor and the number of rows, so routes are timed."""
 
+import json
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from importlib.resources import files
 from itertools import cycle, product
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from attnrewrite.backends.torch.products import Matrix, can_read, is_native_dtype, native_products
+from attnrewrite.disk_cache import Entry, this_processor
 from attnrewrite.ir.reference import at_least_float
-from attnrewrite.torch_private import build_cpp, onednn_linear
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.torch_private import onednn_linear
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _SMALLEST_MODEL = 2**25
-"""Below this many bytes of weights, they stay in the processor's caches and the default route does well."""
+"""Below this many bytes of weights, they stay in the processor's caches and any route does well."""
 _TIMED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 """A product takes the route of the first of these that holds its rows, or of the last."""
 _TIMED_BYTES, _TURNS = 2**22, 5
 _CLEARLY_FASTER, _HOPELESS = 0.93, 6
 _SMALL_PRODUCT = 2**17
 """In multiplications."""
-_C_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16"}
 _fastest: dict[tuple[torch.dtype, bool, int], list[Route]] = {}
 """For a dtype, whether the graph is fused, and a number of threads: the route for each of `_TIMED_ROWS`."""
 
 
-def choose_linear(weights: Sequence[Tensor], fuse: bool) -> Route:
-    """A replacement for `linear`, timed on the model's own weights, which are matrices of one dtype."""
-    if sum(weight.nbytes for weight in weights) < _SMALLEST_MODEL:
-        return _with_reduction(linear) if fuse else linear
+def is_large(weights: Sequence[Tensor]) -> bool:
+    return sum(weight.nbytes for weight in weights) >= _SMALLEST_MODEL
+
+
+def time_routes(weights: Sequence[Tensor], fuse: bool) -> int:
+    """On the model's own weights, which are matrices of one dtype. Returns what `route_for` takes as `threads`."""
+    if not is_large(weights):
+        return 0
     dtype, threads = weights[0].dtype, torch.get_num_threads()
     if (dtype, fuse, threads) not in _fastest:
-        _fastest[dtype, fuse, threads] = _timed(weights, fuse)
-
-    def tuned_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dim() != 2 or weight.dtype != dtype or weight.stride(1) != 1:
-            return linear(x, weight, bias)
-        chosen: Tensor = (_OP if fuse else _by_rows)(x, weight, bias, fuse, threads)
-        return chosen
-
-    return _with_reduction(tuned_linear) if fuse else tuned_linear
-
-
-def _by_rows(x: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool, threads: int) -> Tensor:
-    routes, rows = _fastest[weight.dtype, fuse, threads], math.prod(x.shape[:-1])
-    if not rows:
-        return linear(x, weight, bias)
-    return routes[min((rows - 1).bit_length(), len(routes) - 1)](x, weight, bias).contiguous()
+        shapes = sorted({tuple(weight.shape) for weight in weights})
+        entry = Entry("routes", this_processor(), str(dtype), fuse, threads, shapes)
+        known = {route.__name__: route for rows in _TIMED_ROWS for route in _candidates(dtype, fuse, rows)}
+        if content := entry.read():
+            routes = [known[name] for name in json.loads(content)]
+        else:
+            routes = _timed(weights, fuse)
+            entry.write(json.dumps([route.__name__ for route in routes]).encode())
+        _fastest[dtype, fuse, threads] = routes
+    return threads
 
 
-# As an op, the choice is left to run time by a stretch that is compiled for any number of rows.
-_LIBRARY = torch.library.Library("attnrewrite_cpu", "DEF")
-_LIBRARY.define("linear(Tensor x, Tensor weight, Tensor? bias, bool fuse, int threads) -> Tensor")
-_LIBRARY.impl("linear", _by_rows, "CPU")
-_LIBRARY.impl("linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
-_OP = torch.ops.attnrewrite_cpu.linear.default
-
-
-def _with_reduction(otherwise: Route) -> Route:
-    """For one row, a BLAS call reaches half of the memory's bandwidth, and Inductor's own loop nearly all of it."""
-
-    def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dim() != 2 or weight.stride(1) != 1 or math.prod(x.shape[:-1]) != 1:
-            return otherwise(x, weight, bias)
-        sums = (at_least_float(x).unsqueeze(-2) * at_least_float(weight)).sum(-1)
-        return (sums if bias is None else sums + bias).to(x.dtype)
-
-    return fused_linear
+def route_for(rows: int, dtype: torch.dtype, fuse: bool, threads: int) -> Route:
+    if (routes := _fastest.get((dtype, fuse, threads))) is None:
+        return native_linear if fuse else linear
+    return routes[min(max(rows - 1, 0).bit_length(), len(routes) - 1)]
 
 
 def small_product(x: Tensor, matrix: Tensor) -> Tensor:
@@ -101,32 +84,17 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Through linear.cpp, if the operands are as it reads them."""
-    (outputs, inputs), (*leading, size), dtype = weight.shape, x.shape, x.dtype
-    fits = size == inputs and inputs % 4 == 0 and weight.dtype == dtype and weight.is_contiguous() and weight.numel()
-    if not fits or dtype not in _C_TYPES or not (bias is None or (bias.shape == (outputs,) and bias.dtype == dtype)):
-        return linear(x, weight, bias)
-    out, added = x.new_empty((*leading, outputs)), weight if bias is None else bias.contiguous()
-    sizes = int(bias is not None), math.prod(leading), inputs, outputs
-    _kernel(dtype)(x.contiguous(), weight, added, out, *sizes, torch.get_num_threads())
-    return out
-
-
-@cache
-def _kernel(dtype: torch.dtype) -> Callable[..., None]:
-    source = f"using Value = {_C_TYPES[dtype]};\n{(files(__package__) / 'linear.cpp').read_text()}"
-    with TRACING:  # Inductor's caches and settings belong to the process.
-        return build_cpp([*["const Value*"] * 3, "Value*", *["int64_t"] * 5], source)
+    matrix = Matrix(weight, bias)
+    return native_products(x, [matrix], 0)[0] if can_read(x, matrix, 0) else linear(x, weight, bias)
 
 
 def _candidates(dtype: torch.dtype, fuse: bool, rows: int) -> list[Route]:
     """In order of preference. oneDNN is last, since it generates code for each new number of rows."""
-    if fuse and rows == 1:
-        return [linear]
     onednn = [onednn_linear] if dtype == torch.float32 and torch.backends.mkldnn.is_available() else []
+    if fuse and is_native_dtype(dtype):
+        return [native_linear] if rows <= 4 else [native_linear, linear, *onednn]
     if rows == 1:
         return [linear, _in_slabs, *onednn]
-    if fuse and dtype in _C_TYPES:
-        return [linear, native_linear, *onednn] if rows == _TIMED_ROWS[-1] else [native_linear, linear, *onednn]
     # Without the hardware for it, a half-precision matmul of many rows is too slow to time, and has one route anyway.
     return [linear, _transposed, *onednn] if dtype == torch.float32 else [linear]
 

@@ -1,4 +1,4 @@
-"""Under `fuse` on a CPU, C++ appends, decodes, mixes and reads short prompts. Inductor's toolchain builds it."""
+"""Under `fuse` on a CPU, C++ appends, decodes, mixes and reads short prompts."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.kernels import own_kernel
 from attnrewrite.backends.key_sets import recent_keys, sink_keys
 from attnrewrite.backends.mixers.convolution import Convolution
 from attnrewrite.backends.mixers.scans import Scan
@@ -21,10 +22,8 @@ from attnrewrite.backends.torch.tiles import Cover, Tile
 from attnrewrite.ir.codes import RANGE_DTYPE
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-from attnrewrite.torch_private import build_cpp
-from attnrewrite.tracing_lock import TRACING
 
-_C_TYPES = {torch.float32: "float", torch.bfloat16: "uint16_t", FP8: "uint8_t", torch.uint8: "uint8_t"}
+_C_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16", FP8: "c10::Float8_e4m3fn", torch.uint8: "uint8_t"}
 _APPEND_PARAMETERS = ("uint8_t*", "const uint8_t*", "const int64_t*", *["int64_t"] * 6)
 _DECODE_PARAMETERS = (
     *("const Value*", "const Value*", "const KeyStore*", "const ValueStore*"),
@@ -53,9 +52,7 @@ def _read(name: str) -> str:
 
 @cache
 def _build(name: str, parameters: tuple[str, ...], definitions: str = "") -> Callable[..., None]:
-    source = f"{definitions}\n{_read(name)}"
-    with TRACING:  # Inductor's caches and settings belong to the process.
-        return build_cpp(parameters, source)
+    return own_kernel(parameters, f"{definitions}\n{_read(name)}")
 
 
 class NativeConvolution(Convolution):
@@ -189,4 +186,5 @@ class NativeAttention(Attention):
         lines = [f"using {name} = {_C_TYPES[dtype]};" for name, dtype in types.items()]
         lines += [f"constexpr {name} = {value};" for name, value in constants.items()]
         # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
-        return "\n".join([*lines, _read("functions.cpp"), "namespace {", *self.structs, "}", _read("stores.cpp")])
+        variant = _read("functions.cpp"), "namespace {", *self.structs, "}"
+        return "\n".join([*lines, *variant, _read("widening.cpp"), _read("stores.cpp")])

@@ -1,36 +1,14 @@
 // How decode.cpp reads the slots of a store as floats, whatever the store holds. `ir/codes.py` describes codes.
 
-#include <algorithm>
-#include <cstring>
-
 namespace {
 
-using Vec = at::vec::Vectorized<float>;
-constexpr int64_t LANES = Vec::size();
 constexpr int64_t padded(int64_t size) { return (size + LANES - 1) / LANES * LANES; }
 
-inline float from_bits(uint32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-inline float widen(float x) { return x; }
-inline float widen(uint16_t bfloat) { return from_bits(uint32_t(bfloat) << 16); }
-inline float widen(uint8_t e4m3) {
-  uint32_t magnitude = e4m3 & 0x7F;
-  float value = magnitude < 8 ? int32_t(magnitude) * 0x1p-9f : from_bits((magnitude << 20) + (120u << 23));
-  return e4m3 & 0x80 ? -value : value;
-}
-
-// Some bits of each of LANES bytes. Left to itself, the compiler uses narrower vectors, whose stores stall the loads.
+// Some bits of each of LANES bytes.
 template <int SHIFT, int MASK>
 inline Vec codes_of(const uint8_t* bytes) {
-#if defined(CPU_CAPABILITY_AVX512)
-  const __m512i wide = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)bytes));
-  return _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_srli_epi32(wide, SHIFT), _mm512_set1_epi32(MASK)));
-#elif defined(CPU_CAPABILITY_AVX2)
-  const __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)bytes));
-  return _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srli_epi32(wide, SHIFT), _mm256_set1_epi32(MASK)));
+#if defined(HAS_WORDS)
+  return as_floats(words_of(bytes) >> SHIFT & MASK);
 #else
   float codes[LANES];
   for (int64_t i = 0; i < LANES; i++) codes[i] = bytes[i] >> SHIFT & MASK;
@@ -59,12 +37,11 @@ struct Side {
   void copy(int64_t at, float* buffer) const {
     const T* own = data + at * STRIDE;
     if constexpr (CODE_BITS > 0) {
-      const float scale = widen(ranges[2 * at]), offset = widen(ranges[2 * at + 1]);
+      const float scale = ranges[2 * at], offset = ranges[2 * at + 1];
       unpack<STRIDE, 0, (1 << CODE_BITS) - 1>(own, scale, offset, buffer);
       if constexpr (CODE_BITS == 4) unpack<STRIDE, 4, 15>(own, scale, offset, buffer + STRIDE);
     } else {
-#pragma omp simd
-      for (int64_t i = 0; i < SIZE; i++) buffer[i] = widen(own[i]);
+      widen(own, SIZE, buffer);
     }
     std::fill(buffer + SIZE, buffer + padded(SIZE), 0.0f);
   }

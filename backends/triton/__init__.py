@@ -1,22 +1,25 @@
 """The Triton backend: one generated kernel for each attention spec, so a feature that is off costs nothing."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table
+from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, later
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
-from attnrewrite.backends.triton.launch import RoutedLinear
 from attnrewrite.backends.triton.operands import append_call, attention_call
-from attnrewrite.backends.triton.replay import Replay
+from attnrewrite.backends.triton.products import Product
+from attnrewrite.backends.triton.replay import Replay, replayed_rows
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands
+from attnrewrite.ir.nodes import Operands, arguments
 from attnrewrite.ir.program import Program
 
 
@@ -32,7 +35,12 @@ class TritonBackend(Backend):
         on_card = program.device.type == "cuda" and not self.target.interpreted
         # The host chooses which states a mixer reads, and a CUDA graph would keep that choice.
         needs_host = program.mixers or any(map(ops.waits_for_host, program.graph.nodes))
-        return Replay(execute, program.device) if on_card and not needs_host else execute
+        execute = Replay(execute, program.device) if on_card and not needs_host else execute
+        return OnItsCard(execute, program.device) if on_card else execute
+
+    def decode_sizes(self, most_rows: int) -> list[list[int]]:
+        """One row among empty ones, which needs few pages and gives the same graph."""
+        return [[1] + [0] * (rows - 1) for rows in sorted(set(map(replayed_rows, range(1, most_rows + 1))))]
 
     def width_class(self, width: int) -> int:
         """One token, a short row, or a wide one."""
@@ -41,7 +49,7 @@ class TritonBackend(Backend):
     def _table(self) -> Table:
         return {
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
-            **{op: Lowers(lambda *_: None, entry.honours) for op, entry in COMMON.items()},
+            **{op: Lowers(later, entry.honours) for op, entry in COMMON.items()},
             **PACKING,
             **mixer_table(),
             ops.attention: Lowers(
@@ -52,6 +60,7 @@ class TritonBackend(Backend):
             ),
             ops.append: Lowers(partial(self._launch, append_call)),
             ops.routed_linear: Lowers(self._routed_linear),
+            **dict.fromkeys(ops.PACKED_PRODUCTS, Lowers(self._packed_product, "zeros bias")),
         }
 
     def _launch(self, prepare: Callable[..., Any], lowering: Lowering, node: Node) -> None:
@@ -59,7 +68,13 @@ class TritonBackend(Backend):
         lowering.call(node, launcher, lowering.step, **pointers)
 
     def _routed_linear(self, lowering: Lowering, node: Node) -> None:
-        lowering.call(node, RoutedLinear(self.target), *node.args, lowering.step)
+        lowering.call(node, Product(self.target), lowering.step, *node.args)
+
+    def _packed_product(self, lowering: Lowering, node: Node) -> None:
+        given = arguments(node)
+        parts = {name.title(): given[name] for name in ("scales", "zeros", "bias") if given.get(name)}
+        operands = given["x"], given["codes"], given.get("experts")
+        lowering.call(node, Product(self.target, given["bits"]), lowering.step, *operands, **parts)
 
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:
@@ -76,3 +91,15 @@ class TritonBackend(Backend):
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
         sources = [append_call(lowering, node, self.target)[0].source for node in appends]
         return "\n\n".join(sources + [attention_call(lowering, node, self.target)[0].source for node in attentions])
+
+
+@dataclass
+class OnItsCard:
+    """Triton launches on the current device, wherever the tensors are."""
+
+    execute: Executable
+    device: torch.device
+
+    def __call__(self, *given: Any) -> Tensor:
+        with torch.cuda.device(self.device):
+            return self.execute(*given)

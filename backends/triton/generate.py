@@ -25,6 +25,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.filters["entry_of"] = "{}_entry".format
 _TEMPLATES.globals.update(FULL=FULL, PAGE=PAGE, LOG2_E=math.log2(math.e), stride_unit=stride_unit)
 
 

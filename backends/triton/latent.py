@@ -46,7 +46,7 @@ class LatentAttention(RaggedLatent):
     def _absorbed(
         self, queries: list[Tensor], latents: Tensor, sink_logits: Tensor | None, step: Step, rows: Chosen | None
     ) -> Tensor:
-        kernel, out = self.absorbing, self.absorbing.new_output(queries[0])
+        kernel, out = self.absorbing, self.absorbing.new_output(queries[0], step)
         arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents})
         kernel.launch_absorbed(step, arguments, out, rows)
         return kernel.packed(out)
@@ -60,7 +60,7 @@ class LatentAttention(RaggedLatent):
         step: Step,
         rows: Chosen,
     ) -> Tensor:
-        spec, kernel, out = self.spec, self.expanding, self.expanding.new_output(queries[0])
+        spec, kernel, out = self.spec, self.expanding, self.expanding.new_output(queries[0], step)
         if (key := (_side_by_side, self.store, rows.tobytes())) not in step.memo:
             step.memo[key] = _side_by_side(step.tables[self.store], rows)
         slots, pages = step.memo[key]

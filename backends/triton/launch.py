@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.latent import Chosen
-from attnrewrite.backends.torch.experts import routed_linear
 from attnrewrite.backends.triton.generate import load, render, stride_unit
+from attnrewrite.backends.triton.moves import NO_TOKEN, Moves, move_arguments
 from attnrewrite.backends.triton.printer import GATHERS, table_on
-from attnrewrite.backends.triton.target import MOST_SPLITS, WITH_WGMMA, Target
+from attnrewrite.backends.triton.target import MOST_SPLITS, Target, Tiles
+from attnrewrite.backends.triton.tuning import best_tiles
 from attnrewrite.backends.triton.variant import VariantSource
-from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW, work_of
+from attnrewrite.backends.triton.work import work_of
 from attnrewrite.ir.codes import RANGE_DTYPE
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
@@ -59,10 +61,10 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
     return {pointer: chunk, f"{name}_head": head // unit, f"{name}_token": token // unit}
 
 
-def _may_wait(store: StoreSpec, names: list[str], *sides: Side) -> list[str]:
-    """The pointers to the stores of a ring. Each has a twin for the chunk in which the tokens of a crowded row wait."""
+def _stores(names: list[str], *sides: Side) -> list[str]:
+    """The pointers to stores. In a ring, each has a twin for the chunk in which the tokens of a crowded row wait."""
     scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales in ("dynamic", "ranges")]
-    return names + scales if store.reach < FULL else []
+    return names + scales
 
 
 class Attention:
@@ -91,18 +93,24 @@ class Attention:
         self.target = target
         self.dtype = dtype
         has_one_store = form == "absorbed" and not spec.values_in_keys
-        self.may_wait = _may_wait(store, ["K"] if has_one_store else ["K", "V"], keys, values)
-        self.may_wait += ["ExactK", "ExactV"] if spec.exact else []
+        stores = _stores(["K"] if has_one_store else ["K", "V"], keys, values)
+        exact = ["ExactK", "ExactV"] if spec.exact else []
+        self.stores = stores + exact
+        self.may_wait = self.stores if store.reach < FULL else exact
         self.size = max(keys.block, values.block)
-        variant = VariantSource(spec, target.interpreted)
+        variant = VariantSource(spec, not target.runs_assembly)
         self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
+        self.crowded = spec.fp8_values or spec.bits == 4
         self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
+        # FP8 becomes float16 in a quarter of the instructions that bfloat16 takes. Scales make up for the range.
+        rescales = dtype == torch.bfloat16 and keys.fp8 and values.fp8 and not (spec.fp8_scores or spec.fp8_values)
         self.source = render(
             "attention",
             spec=spec,
             store=store,
             form=form,
             has_one_store=has_one_store,
+            stores=self.stores,
             exact_sides=(Side(keys.size), Side(values.size)),
             keys=keys,
             values=values,
@@ -112,20 +120,19 @@ class Attention:
             pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait), *self.tables, "Out", "Parts", "Totals"],
             variant=variant,
             ops=variant.printer.ops,
-            interpreted=target.interpreted,
+            interpreted=not target.runs_assembly,
             gather=GATHERS["tl.int64"],
             sink_query="SinkQ" in pointers,
             sink_logits="SinkLogits" in pointers,
             q_scale="QScale" in pointers,
-            dot_dtype=target.dot_dtype(dtype),
+            dot_dtype="tl.float16" if rescales else target.dot_dtype(dtype),
+            rescales=rescales,
             native_fp8=target.native_fp8,
-            # The key range comes before or after the sinks. Each order spills on the other kind of card.
-            range_first=not target.interpreted and target.capability not in WITH_WGMMA,
             fp8_dtype="tl.float8e4nv" if target.native_fp8 else "tl.float32",
         )
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
-        arguments, out = self.arguments(step, tensors), self.new_output(tensors["Q"])
+        arguments, out = self.arguments(step, tensors), self.new_output(tensors["Q"], step)
         if self.spec.values_in_keys:
             self.launch_absorbed(step, arguments, out)
         else:
@@ -133,9 +140,10 @@ class Attention:
                 self.launch(step, is_short, arguments, out)
         return self.packed(out)
 
-    def new_output(self, q: Tensor) -> Tensor:
-        spec = self.spec
-        return q.new_empty(q.shape[2], spec.heads, spec.value_size, dtype=self.target.output_dtype(self.dtype))
+    def new_output(self, q: Tensor, step: Step) -> Tensor:
+        """A replayed step may have tokens that belong to no row."""
+        allocate = q.new_zeros if Moves in step.memo and q.shape[2] > 1 else q.new_empty
+        return allocate(q.shape[2], self.spec.heads, self.spec.value_size, dtype=self.target.output_dtype(self.dtype))
 
     def packed(self, out: Tensor) -> Tensor:
         return out.to(self.dtype).transpose(0, 1)[None]
@@ -143,7 +151,7 @@ class Attention:
     def arguments(self, step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         tensors = dict(tensors)
         table, q = step.tables[self.store], tensors.pop("Q")
-        arguments = _strided("Q", "q", q)
+        arguments = _strided("Q", "q", q) | move_arguments(step, {name: tensors[name] for name in self.stores})
         if "SinkQ" in tensors:
             arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
         arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.may_wait})
@@ -167,14 +175,22 @@ class Attention:
         self.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
 
     def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None) -> None:
+        usual = self.target.tiles(is_short, self.size, self.dtype, self.heavy, self.crowded)
+        if work_of(step, is_short, self.spec.group if is_short else 1, usual.pairs, rows) is not None:
+            run = partial(self._launch_with, step, is_short, arguments, out, rows)
+            run(best_tiles(self.target, self.source, is_short, usual, run, out))
+
+    def _launch_with(
+        self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None, tiles: Tiles
+    ) -> None:
         spec, kernels = self.spec, load(self.source)
         pack = spec.group if is_short else 1
-        tiles = self.target.tiles(is_short, self.size, self.dtype, self.heavy, spec.fp8_values)
-        if (work := work_of(step, is_short, pack, tiles.pairs, rows)) is None:
-            return
+        work = work_of(step, is_short, pack, tiles.pairs, rows)
+        assert work is not None
         units = len(work) * arguments.get("heads", spec.heads) // pack
         busy = units * len(out) // len(step.counts) if step.width == 1 else units  # There empty rows have units too.
-        splits = self.target.splits(busy, min(step.bucket, spec.reach), tiles) if is_short else 1
+        may_split = is_short or "heads" not in arguments  # A kernel for some heads has no second one to combine.
+        splits = self.target.splits(busy, min(step.bucket, spec.reach), tiles, is_short) if may_split else 1
         totals = out.new_empty(units * tiles.pairs * splits if splits > 1 else 1, dtype=torch.float32)
         shared = {
             "Out": out,
@@ -190,13 +206,14 @@ class Attention:
             **arguments,
             **shared,
             BLOCK_N=max(tiles.keys, 32) if spec.fp8_values else tiles.keys,  # The least for an FP8 product.
-            MAY_SPLIT=is_short,
+            MAY_SPLIT=may_split,
+            MAY_MOVE=is_short,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
-            maxnreg=255,  # Left to itself, ptxas sometimes spills to stay under a rounder number.
+            maxnreg=tiles.registers,
         )
         if splits > 1:
-            pairs = min(tiles.pairs, min(step.width, LONGEST_SHORT_ROW) * pack)
+            pairs = min(tiles.pairs, step.width * pack)
             warps = 8 if self.size > 256 else 4  # It holds all splits of a head in registers.
             kernels.combine[(units, pairs)](
                 **shared, splits=splits, MOST_SPLITS=MOST_SPLITS, num_warps=warps, maxnreg=255
@@ -212,11 +229,14 @@ class Append:
         """`sides` are the keys and the values, or a latent alone."""
         self.spec = spec
         self.names = "KV"[: len(sides)]
-        self.may_wait = _may_wait(spec, [f"{name}Store" for name in self.names], *sides)
+        self.stores = _stores([f"{name}Store" for name in self.names], *sides)
+        self.may_wait = self.stores if spec.reach < FULL else []
         self.block = 128 if target.interpreted else max(4, 2048 // max(side.block for side in sides))
         self.source = render(
             "append",
             is_ring=spec.reach < FULL,
+            stores=self.stores,
+            NO_TOKEN=NO_TOKEN,
             sides=dict(zip(self.names.lower(), sides, strict=True)),
             pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait)],
             native_fp8=target.native_fp8,
@@ -237,6 +257,7 @@ class Append:
         load(self.source).append[(-(-tokens // self.block), heads)](
             **_pointers(tensors),
             **chunks,
+            **move_arguments(step, {name: tensors[name] for name in self.stores}),
             Slots=table.slots,
             tokens=tokens,
             slots=slots,
@@ -256,24 +277,3 @@ class AppendCodes:
     def __call__(self, step: Step, stores: list[Tensor], chunks: list[Tensor]) -> None:
         for append, at in ((self.codes, 0), (self.ranges, 2)):
             append(step, K=chunks[at], KStore=stores[at], V=chunks[at + 1], VStore=stores[at + 1])
-
-
-class RoutedLinear:
-    """Decoding routes on the device, so that the step can be replayed. A prompt is worth a sort and a host sync."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.kernel: Any = None
-
-    def __call__(self, x: Tensor, weight: Tensor, experts: Tensor, step: Step) -> Tensor:
-        if step.width > 1:
-            return routed_linear(x, weight, experts)
-        count, outputs, inputs = weight.shape
-        if self.kernel is None:
-            sizes = {"inputs": inputs, "outputs": outputs, "strides": weight.stride()}
-            self.kernel = load(render("experts", **sizes, dot_dtype=self.target.dot_dtype(x.dtype))).routed_linear
-        out = x.new_zeros(len(x), outputs, dtype=self.target.output_dtype(x.dtype))
-        tile = {"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 256 // x.dtype.itemsize}
-        grid = (-(-outputs // tile["BLOCK_N"]), count, -(-len(x) // tile["BLOCK_M"]))
-        self.kernel[grid](x.contiguous(), weight, experts.contiguous(), out, len(x), **tile)
-        return out.to(x.dtype)

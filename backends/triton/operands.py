@@ -17,7 +17,7 @@ from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
 from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 LARGEST_LATENT = 512 + 64
 
 

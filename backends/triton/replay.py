@@ -1,85 +1,105 @@
 """Replays the decode step as a CUDA graph. A step is hundreds of tiny launches.
 
-There is one graph for each cache or pool, number of rows and bucket. Lengths, page tables and slots are its inputs.
+There is one graph for each bucket and rounded number of rows, whatever the cache. Lengths, page tables, slots and the
+places of the stores are its inputs.
 """
 
 import threading
+import warnings
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attnrewrite.backends.base import Executable, Step
+from attnrewrite.backends.numbers import numbers_of, with_numbers
+from attnrewrite.backends.triton.capturing import Capturer, without_waiting
+from attnrewrite.backends.triton.moves import NO_TOKEN, Moves
 
-_STEPS_BEFORE_CAPTURE = 2
-"""These compile the kernels. They also keep beam search, whose cache moves at every step, from capturing in vain."""
-_MOST_GRAPHS = 512
+_MOST_GRAPHS, _MOST_ROWS = 4096, 512
+
+
+def replayed_rows(rows: int) -> int:
+    """1, 2 and 4, and then the multiples of 8."""
+    return 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
 
 
 @dataclass
 class _Captured:
     graph: Any
     inputs: list[Tensor]
+    moves: Moves
     logits: Tensor
 
 
 class Replay:
     def __init__(self, execute: Executable, device: torch.device) -> None:
         self.execute = execute
-        self.device = device
-        self.captured: OrderedDict[Any, _Captured] = OrderedDict()
-        self.pool = torch.cuda.graph_pool_handle()
+        self.capturer = Capturer(device)
+        self.captured: OrderedDict[Any, _Captured | None] = OrderedDict()
+        """None for a shape that has run once, which compiles its kernels."""
+        self.has_failed = False
+        self.never_waits = False
         self.outputs: dict[int, Tensor] = {}
-        """By size. Graphs share them, since a pool meets hundreds of shapes and each would keep its logits."""
-        self.recent = threading.local()
+        """By size. Graphs share them, since each would otherwise keep its own logits."""
         # The graphs share one pool of memory, so one at a time runs, and its logits are copied before the next.
         self.lock = threading.Lock()
         self.finished = torch.cuda.Event()
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
-        with torch.cuda.device(self.device):
-            if step.width > 1:
-                return self.execute(tokens, positions, keep, step, *stores)
-            inputs = [tokens, positions, keep, *_numbers(step)]
-            key = (
-                step.bucket,
-                *(tensor.shape for tensor in inputs),
-                *(pages.capacity for pages in step.pages.values()),
-                *((store.data_ptr(), store.shape[2]) for store in stores),
-            )
-            repeats = self.recent.repeats + 1 if getattr(self.recent, "key", None) == key else 0
-            self.recent.key = key
-            self.recent.repeats = repeats
-            if key not in self.captured and repeats < _STEPS_BEFORE_CAPTURE:
-                return self.execute(tokens, positions, keep, step, *stores)
-            with self.lock:
-                return self._replay(key, inputs, step, stores)
+        rows = replayed_rows(len(step.counts))
+        if step.width > 1 or not len(keep) <= rows <= _MOST_ROWS or self.has_failed:
+            return self.execute(tokens, positions, keep, step, *stores)
+        step = _with_rows(step, rows)
+        inputs = [_filled(tokens, rows, axis=1), _filled(positions, rows), _filled(keep, rows), *numbers_of(step)]
+        key = (step.bucket, *(x.shape for x in inputs), *(pages.capacity for pages in step.pages.values()))
+        with self.lock:
+            return self._run(key, inputs, step, stores)[:, : len(keep)]
 
-    def _replay(self, key: Any, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...]) -> Tensor:
+    def _run(self, key: Any, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...]) -> Tensor:
         if key not in self.captured:
-            self.captured[key] = self._capture(inputs, step, stores)
+            self.captured[key] = None
             if len(self.captured) > _MOST_GRAPHS:
                 self.captured.popitem(last=False)
+            return self._launch(inputs, step, stores)
         self.captured.move_to_end(key)
-        captured = self.captured[key]
+        try:
+            if not self.never_waits:
+                with without_waiting():
+                    logits = self._launch(inputs, step, stores)
+                self.never_waits = True
+                return logits
+            captured = self.captured[key] = self.captured[key] or self._capture(inputs, step, stores)
+        except RuntimeError as error:
+            logits = self._launch(inputs, step, stores)  # It writes the same slots again, or raises the true error.
+            self.has_failed = True
+            warnings.warn(f"decoding is slower, since it cannot be a CUDA graph: {error}", stacklevel=1)
+            return logits
         self.finished.wait()
         for fixed, given in zip(captured.inputs, inputs, strict=True):
             fixed.copy_(given)
+        captured.moves.move_to(stores)
         captured.graph.replay()
         logits = captured.logits.clone()
         self.finished.record()
         return logits
 
+    def _launch(
+        self, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...], moves: Moves | None = None
+    ) -> Tensor:
+        step = with_numbers(step, inputs[3:])
+        step.memo[Moves] = moves or Moves(stores)
+        return self.execute(inputs[0], inputs[1], inputs[2], step, *stores)
+
     def _capture(self, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...]) -> _Captured:
         with torch.inference_mode(False), torch.no_grad():
-            tokens, positions, keep, *numbers = fixed = [tensor.clone() for tensor in inputs]
-            fixed_step = _with_numbers(step, numbers)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
-                logits = self._in_shared_output(self.execute(tokens, positions, keep, fixed_step, *stores))
-        return _Captured(graph, fixed, logits)
+            fixed, moves = [tensor.clone() for tensor in inputs], Moves(stores)
+            with self.capturer.capturing() as graph:
+                logits = self._in_shared_output(self._launch(fixed, step, stores, moves))
+        return _Captured(graph, fixed, moves, logits)
 
     def _in_shared_output(self, logits: Tensor) -> Tensor:
         size = 1 << (logits.numel() - 1).bit_length()
@@ -88,16 +108,16 @@ class Replay:
         return self.outputs[size][: logits.numel()].view(logits.shape).copy_(logits)
 
 
-def _numbers(step: Step) -> list[Tensor]:
-    """All that the kernels of a decode step read from the host. No row of one token waits, so there is no chunk."""
-    return [step.extents, *(tensor for table in step.tables.values() for tensor in (table.on_device, table.slots))]
-
-
-def _with_numbers(step: Step, numbers: list[Tensor]) -> Step:
-    """A copy of the step whose `_numbers` are these."""
-    step = replace(step, memo={})
-    step.extents = numbers[0]
-    for table, on_device, slots in zip(step.tables.values(), numbers[1::2], numbers[2::2], strict=True):
-        table.on_device = on_device
-        table.slots = slots
+def _with_rows(step: Step, rows: int) -> Step:
+    """With empty rows at the end, and a slot for as many tokens as there are rows."""
+    if spare := rows - len(step.counts):
+        pages = {spec: own._replace(rows=[*own.rows, *[()] * spare]) for spec, own in step.pages.items()}
+        step = replace(step, starts=[*step.starts, *[0] * spare], counts=[*step.counts, *[0] * spare], pages=pages)
+    for table in step.tables.values():
+        table.slots = _filled(table.slots, rows, value=NO_TOKEN)
     return step
+
+
+def _filled(x: Tensor, size: int, axis: int = 0, value: int = 0) -> Tensor:
+    missing = size - x.shape[axis]
+    return pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing], value=value) if missing else x

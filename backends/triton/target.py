@@ -24,6 +24,8 @@ class Tiles:
     """A divisor of PAGE, so that one entry of the page table serves a tile."""
     warps: int = 4
     stages: int = 3
+    registers: int = 255
+    """The most for a thread. Left to itself, ptxas sometimes spills to stay under a rounder number."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,21 @@ class Target:
     capability: int | None
     """90 for sm_90. None is Triton's interpreter."""
     processors: int = 1
+    card: str = ""
+    """Its name, if the kernels run on one."""
 
     @property
     def interpreted(self) -> bool:
         return self.capability is None
+
+    @property
+    def runs_assembly(self) -> bool:
+        """False in the interpreter, even where that is given the kernels for a card."""
+        if self.interpreted or not torch.cuda.is_available():
+            return not self.interpreted
+        import triton
+
+        return not triton.knobs.runtime.interpret
 
     @property
     def native_fp8(self) -> bool:
@@ -50,8 +63,11 @@ class Target:
         """The interpreter truncates to bfloat16, so there torch does the last rounding."""
         return torch.float32 if self.interpreted and dtype == torch.bfloat16 else dtype
 
-    def tiles(self, is_short: bool, size: int, dtype: torch.dtype, heavy: bool, fp8_values: bool = False) -> Tiles:
-        """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers."""
+    def tiles(self, is_short: bool, size: int, dtype: torch.dtype, heavy: bool, crowded: bool = False) -> Tiles:
+        """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers.
+
+        A `crowded` one needs more still: for the accumulator of an FP8 product with the values, or for int4's halves.
+        """
         if self.capability is None:
             return Tiles(16 if is_short else 128, PAGE)  # The interpreter pays by the step, hardly by the element.
         # Chosen so that nothing spills and shared memory fits, which `make kernel-check` checks; not tuned on a card.
@@ -68,6 +84,8 @@ class Target:
                 return Tiles(16, 16 if heavy and size > 256 else 32, 8, stages)
             # Half the keys, and twice as many tiles on their way.
             return Tiles(16, 32, 4, 2 * stages - 1) if heavy and size > 64 else Tiles(16, 64, 4, stages)
+        if size > 256:
+            return Tiles(16, 16 if heavy else 32, 8, stages)
         # Before wgmma, both operands of a product pass through registers.
         if size < 128:
             return Tiles(64 if heavy and self.capability not in WITH_WGMMA else 128, 64, 8, stages)
@@ -76,13 +94,22 @@ class Target:
                 stages = 2
             if size > 128:
                 return Tiles(64, 32, 8, stages)
-            # An FP8 product with the values has an accumulator of its own, which spills under Triton 3.6.
-            return Tiles(64 if fp8_values else 128, 32 if heavy else 64, 8, stages)
+            return Tiles(64 if crowded else 128, 32 if heavy else 64, 8, stages)
         return Tiles(32 if size > 128 else 64, 32, 8, stages) if heavy or size > 128 else Tiles(64, 64, 8, 2)
 
-    def splits(self, programs: int, keys: int, tiles: Tiles) -> int:
-        """Enough splits of the keys for two programs on each multiprocessor, with a few tiles each."""
-        return max(1, min(2 * self.processors // programs, keys // (2 * tiles.keys), MOST_SPLITS))
+    def product_tiles(self, is_short: bool, dtype: torch.dtype) -> Tiles:
+        """For products with weights, `pairs` counts the rows and `keys` the outputs."""
+        if self.capability is None:
+            return Tiles(16 if is_short else 64, 128)
+        return Tiles(16, 32, 4, 4) if is_short or dtype == torch.float32 else Tiles(64, 64, 8, 3)
+
+    def splits(self, programs: int, keys: int, tiles: Tiles, is_short: bool) -> int:
+        """Enough splits of the keys to fill each multiprocessor, which takes two programs for short rows.
+
+        A split has at least a few tiles, and for wide rows many, since there its result is as large as several.
+        """
+        wanted, fewest_tiles = (2 * self.processors, 2) if is_short else (self.processors, 8)
+        return max(1, min(wanted // programs, keys // (fewest_tiles * tiles.keys), MOST_SPLITS))
 
 
 def find_target(device: torch.device) -> Target:
@@ -112,4 +139,5 @@ def find_target(device: torch.device) -> Target:
         raise BackendUnavailable(
             f'Triton needs compute capability 8.0, and this card has {major}.{minor}. Use backend = "torch".'
         )
-    return Target(10 * major + minor, torch.cuda.get_device_properties(device).multi_processor_count)
+    card = torch.cuda.get_device_properties(device)
+    return Target(10 * major + minor, card.multi_processor_count, card.name)

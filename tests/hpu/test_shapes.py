@@ -7,6 +7,9 @@ import attnrewrite
 from tests.helpers import assert_close, dense_logits, in_chunks, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import DEVICE, compilations, gaudi, needs_standin
 
+REGIONS = 4
+"""Attention, and what lies before the first, between two, and after the last."""
+
 
 @pytest.fixture
 def llama():
@@ -50,7 +53,7 @@ def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
     assert_close(torch.cat([torch.cat(row, 1) for row in logits]), own_logits(llama, ids))
     assert torch.equal(given, ids)
     if card:
-        assert card.compilations == 1
+        assert card.compilations == REGIONS
 
 
 def test_steps_from_ids_and_from_embeddings_share_caches(llama):
@@ -117,4 +120,15 @@ def test_dynamo_compiles_each_shape_once_however_many_there_are():
         for inference in (False, True):
             with torch.inference_mode(inference):
                 assert_close(in_chunks(fast, ids, [1] * 4), own_logits(model, ids))
-        assert card.compilations == 4
+        assert card.compilations == 2 + 4  # What precedes the attention, what follows it, and it in each bucket.
+
+
+@needs_standin
+@pytest.mark.parametrize("layers", [2, 5])
+def test_layers_share_their_code_and_the_report_counts_the_compilations(layers):
+    model = shared_model("mixtral", num_hidden_layers=layers, sliding_window=None)
+    with gaudi() as card:
+        fast = compiled(model, buckets={"size": 64, "max_length": 128, "chunk": 128})
+        fast.warmup(length=128)
+        # Widths 1, 64 and 128 for three regions, of which the last also keeps all logits. Attention has five shapes.
+        assert card.compilations == fast.report.to_dict(128)["compilations"] == 3 * 3 + 2 + 5

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from tests.hpu.standin import experts as experts
 from tests.hpu.standin import graphs, operators
 from tests.hpu.standin.card import Card, cards
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._dynamo import register_backend
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tests.hpu.standin.card import cards, require
 from tests.hpu.standin.operators import E4M3, E5M2
@@ -76,7 +76,9 @@ class _Recording(_OnTheCard):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        self.ops.append((op, _mapped(self.bound, args), {name: self.bound(value) for name, value in kwargs.items()}))
+        self.ops.append(
+            (op, _mapped(self.bound, args), {name: _mapped(self.bound, value) for name, value in kwargs.items()})
+        )
         result = super().__torch_dispatch__(op, types, args, kwargs)
         for tensor in _tensors(result):
             self.numbers[id(tensor)] = len(self.results)
@@ -97,27 +99,29 @@ def _run(ops, inputs, outputs):
         return results[bound.number] if isinstance(bound, _Result) else bound
 
     for op, args, kwargs in ops:
-        results += _tensors(op(*_mapped(value, args), **{name: value(x) for name, x in kwargs.items()}))
+        results += _tensors(op(*_mapped(value, args), **{name: _mapped(value, x) for name, x in kwargs.items()}))
     return [value(output) for output in outputs]
 
 
 def _key(args):
-    layouts = ((x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x for x in tree_leaves(args))
+    layouts = ((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in tree_leaves(args))
     return (torch.is_autocast_enabled("cpu"), *layouts)
 
 
 def compile_without_dynamo(function, *, backend, dynamic):
-    """Stands for `torch.compile` where Dynamo's seconds for each shape would add up. `function` returns one tensor."""
+    """Stands for `torch.compile` where Dynamo's seconds for each shape would add up. `function` returns tensors."""
     card, compiled = cards[-1], {}
     require(backend == "hpu_backend" and dynamic is False, "expected static shapes under hpu_backend")
 
     def run(*args):
         key, inputs = _key(args), _tensors(tree_leaves(args))
         if key in compiled:
-            return _run(compiled[key][0], inputs, compiled[key][1])[0]
+            ops, outputs, structure = compiled[key]
+            return tree_unflatten(_run(ops, inputs, outputs), structure)
         with _NoHostTraffic(), _Recording(inputs) as recording:
             output = function(*args)
-        compiled[key] = recording.ops, [recording.bound(output)]
+        outputs, structure = tree_flatten(output)
+        compiled[key] = recording.ops, list(map(recording.bound, outputs)), structure
         card.compilations += 1
         return output
 

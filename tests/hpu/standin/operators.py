@@ -109,7 +109,11 @@ def _gemm_shape(a, trans_a, b, trans_b, d, out_dtype, *_):
 def fp8_gemm_v2(a, trans_a, b, trans_b, d, dtype, a_scale=None, b_scale=None, bias=None, accumulate=False, shape=None):
     require(dtype in WIDE, f"cannot multiply into {dtype}")
     require(d is not None or not accumulate, "accumulate needs D")
-    require(_factor(a_scale).numel() == 1, "only B may have per-channel scales")
+    rows, outputs = a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1]
+    require(_factor(a_scale).numel() == 1 or _factor(a_scale).shape == (rows, 1), "A has one scale, or [tokens, 1]")
+    require(
+        _factor(b_scale, shape).numel() == 1 or _factor(b_scale, shape).shape == (outputs,), "B has one scale, or [out]"
+    )
     a, b = _values(a), _values(b)
     out = (a.mT if trans_a else a) @ (b.mT if trans_b else b) * _factor(a_scale) * _factor(b_scale, shape)
     return (out + (0 if bias is None else bias) + (d if accumulate else 0)).to(dtype)
