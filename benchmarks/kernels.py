@@ -4,10 +4,12 @@ With `--tiny` and TRITON_INTERPRET=1 it runs on a CPU, which tries this file's o
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,17 +17,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.triton.capturing import Capturer
 from attnrewrite.backends.triton.launch import Attention, Side
-from attnrewrite.backends.triton.target import find_target
+from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
-from attnrewrite.ir import reference
+from attnrewrite.ir import codes, reference
+from attnrewrite.ir.expressions import TRUE, K, Q
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_CARD = DEVICE.type == "cuda"
+ON_CARD = DEVICE.type == "cuda" and not os.environ.get("TRITON_INTERPRET")
 DTYPE = torch.bfloat16
+MOST_ERROR = {"ours fp8": 0.1, "ours int4": 0.25}
 Call = Callable[[], Tensor]
 
 
@@ -33,7 +39,10 @@ def seconds(call: Call) -> float:
     if ON_CARD:
         from triton.testing import do_bench
 
-        return do_bench(call, warmup=25, rep=200, return_mode="median") / 1e3  # It empties the L2 cache between runs.
+        # As a CUDA graph, so that Python's time does not count. do_bench empties the L2 cache between runs.
+        with Capturer(torch.device("cuda", torch.cuda.current_device())).capturing() as graph:
+            call()
+        return do_bench(graph.replay, warmup=10, rep=50, return_mode="median") / 1e3
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
@@ -44,7 +53,7 @@ def packed(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1, 2)[None]
 
 
-def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, fp8: bool = False) -> Call:
+def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, stored: str = "") -> Call:
     """The last queries of each row, over keys that the stores already hold. The pages are shuffled, as in a pool."""
     (batch, _, width, _), length = q.shape, k.shape[2]
     order = torch.randperm(batch * length // PAGE, generator=torch.Generator().manual_seed(0))
@@ -53,11 +62,14 @@ def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, fp8: bool = False
     tensors = {"Q": packed(q)}
     for name, x in (("K", k), ("V", v)):
         tensors[name] = packed(x).unflatten(2, (-1, PAGE))[:, :, order].flatten(2, 3).contiguous()
-    for name in "KV" if fp8 else "":
-        tensors[f"{name}Scale"] = reference.absmax_scale(tensors[name])
-        tensors[name] = reference.quantize(tensors[name], tensors[f"{name}Scale"])
-    side = Side(spec.key_size, fp8, "dynamic" if fp8 else None)
-    kernel = Attention(spec, store, side, side, None, [*tensors], DTYPE, find_target(DEVICE), DEVICE)
+    side, bits = Side(spec.key_size), {"int8": 8, "int4": 4}.get(stored, 0)
+    for name in "KV" if stored else "":
+        wide = tensors[name]
+        scale = tensors[f"{name}Scale"] = codes.code_range(wide, bits) if bits else reference.absmax_scale(wide)
+        tensors[name] = codes.pack(wide, scale, bits) if bits else reference.quantize(wide, scale)
+        side = Side(spec.key_size, not bits, "ranges" if bits else "dynamic", bits=bits)
+    spec = replace(spec, bits=bits)
+    kernel = Attention(spec, store, side, side, None, [*tensors], DTYPE, load_backend("triton", DEVICE).target, DEVICE)
     step = Step([length - width] * batch, [width] * batch, width, length, DEVICE, {store: pages})
     return lambda: kernel(step, **tensors)[0].unflatten(1, (batch, width)).transpose(0, 1)
 
@@ -83,9 +95,12 @@ def flex(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Call:
     def windowed(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & ((key < sinks) | (query - key < spans[head]))
 
+    def dilated(_: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & ((query - key < 64) | (key % 8 == 0))
+
     build, attend = (torch.compile(f, dynamic=False) if ON_CARD else f for f in (create_block_mask, flex_attention))
     mask = build(
-        windowed if spec.spans else causal,
+        windowed if spec.spans else causal if spec.mask is TRUE else dilated,
         None,
         spec.heads if len(set(spec.spans)) > 1 else None,
         length,
@@ -106,13 +121,12 @@ def race(
         try:
             calls[name] = make()
             error = (calls[name]()[-1:, :, -16:] - expected).norm() / expected.norm()
-        except RuntimeError as failure:
+            assert error < MOST_ERROR.get(name, 0.02), f"{name} is off by {error:.3f}"
+        except Exception as failure:  # A peer must not cost us the run.
             if name.startswith("ours"):
                 raise
             calls.pop(name, None)
-            print(f"  ({name} does not run: {str(failure).splitlines()[0][:80]})")
-            continue
-        assert error < (0.1 if "fp8" in name else 0.02), f"{name} is off by {error:.3f}"
+            print(f"  ({name} does not run: {failure!r:.100})")
     rounds = [{name: seconds(call) for name, call in calls.items()} for _ in range(3 if ON_CARD else 1)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
@@ -137,6 +151,7 @@ def prefill(dense: AttentionSpec, length: int, window: int) -> None:
         "per-head spans": replace(
             dense, sinks=4, spans=tuple(by_kv_head[head // dense.group] for head in range(dense.heads))
         ),
+        "dilated": replace(dense, mask=(Q - K < 64) | (K % 8).equals(0)),
     }
     qkv = inputs(dense, 1, length, length)
     for title, spec in masks.items():
@@ -151,13 +166,10 @@ def prefill(dense: AttentionSpec, length: int, window: int) -> None:
 
 def decode(spec: AttentionSpec, batch: int, length: int, bandwidth: float) -> None:
     qkv = inputs(spec, batch, 1, length)
-    times = race(
-        spec,
-        *qkv,
-        {"ours": lambda: ours(spec, *qkv), "ours fp8": lambda: ours(spec, *qkv, fp8=True)} | sdpa_peers(*qkv),
-    )
+    narrow = {f"ours {stored}": partial(ours, spec, *qkv, stored) for stored in ("fp8", "int8", "int4")}
+    times = race(spec, *qkv, {"ours": lambda: ours(spec, *qkv)} | narrow | sdpa_peers(*qkv))
     summary = f"{2 * qkv[1].nbytes / times['ours'] / bandwidth:.0%} of copy bandwidth, "
-    summary += f"fp8 {times['ours'] / times['ours fp8']:.2f}x"
+    summary += ", ".join(f"{name[5:]} {times['ours'] / times[name]:.2f}x" for name in narrow)
     print(
         f"decode  {length:>7,} batch {batch:<9}",
         *(f"{name} {took * 1e6:.0f} us " for name, took in times.items()),
@@ -173,20 +185,31 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / seconds(lambda: target.copy_(source))
 
 
+def tune(spec: AttentionSpec, length: int) -> None:
+    """The tiles are kept on disk, where the next run finds them."""
+    for width, stored in ((length, ""), (1, ""), (1, "fp8"), (1, "int4"), (1, "int8")):
+        with tuning() as found:
+            ours(spec, *inputs(spec, 1 if width > 1 else 8, width, length), stored)()
+        print(stored or "bfloat16", *found.values(), flush=True)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--tune", action="store_true", help="find the best tiles, and time nothing else")
+    options = parser.parse_args()
+    tiny = options.tiny
     spec = AttentionSpec(0, 4, 2, 16, 16, 0.25) if tiny else AttentionSpec(0, 32, 8, 128, 128, 128**-0.5)
-    lengths, window = ([128], 32) if tiny else ([8192, 32768, 131072], 4096)
+    lengths, window = ([128], 32) if tiny else ([8192, 32768], 4096)
+    if options.tune:
+        return tune(spec, lengths[0])
     torch._dynamo.config.recompile_limit = 32
     bandwidth = copy_bandwidth()
     print(f"{describe_device(DEVICE)}, which copies {bandwidth / 1e9:,.0f} GB/s")
     print(f"bfloat16, {spec.heads} query and {spec.kv_heads} KV heads of {spec.key_size}")
     for length in lengths:
         prefill(spec, length, window)
-    for length in lengths:
         decode(spec, 1, length, bandwidth)
         decode(spec, 2 if tiny else 8, length, bandwidth)
 
