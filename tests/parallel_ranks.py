@@ -41,6 +41,9 @@ def numbers(folder):
         assert_close(in_chunks(shared, ids, [70, 1]), own_logits(model, ids), 2e-4)
         assert len(parts_of(shared).program.calls(ops.all_reduce)) == sums, family
 
+    alone, shared = pair(tiny_model("mixtral"), {"weights": {"format": "int4", "group": 16}})
+    assert_close(in_chunks(shared, ids, [70, 1]), alone(ids).logits, 2e-4)
+
     model = tiny_model("llama")
     attnrewrite.calibrate(model, ids, folder / "shared.json", plan=TWO)
     attnrewrite.calibrate(model, ids, own := folder / f"{os.environ['RANK']}.json")
