@@ -77,11 +77,12 @@ void multiply_streams(const Matrix& matrix, const Rows& rows, const float* x, in
         sums[s][row] = at::vec::fmadd(weights.second, Vec::loadu(own + LANES), sums[s][row]);
       }
     };
-    for (int64_t run = 0; run < runs; run++)
+    for (int64_t run = 0; run < runs; run += SHARING_RUNS)
 #pragma GCC unroll 4
       for (int64_t s = 0; s < STREAMS; s++) {
         if (BITS) __builtin_prefetch((const char*)(readers[s].stored + run * stored_size(RUN)) + AHEAD_BYTES);
-        add(s, run, readers[s][run]);
+#pragma GCC unroll 4
+        for (int64_t later = 0; later < SHARING_RUNS; later++) add(s, run + later, readers[s].read(run, later));
       }
     if (BITS == 0 && rows.inputs % RUN)
 #pragma GCC unroll 4
@@ -210,7 +211,7 @@ class Band {
     for (int64_t row = 0; row < count; row++) {
       const Reader reader{matrix.row(output + row), scales + row * groups, offsets + row * groups};
       Run* into = reinterpret_cast<Run*>(block + row * width);
-      for (int64_t run = 0; run < runs; run++) into[run] = reader[run];
+      for (int64_t run = 0; run < runs; run++) into[run] = reader.read(run);
       if (BITS == 0 && width > rows.inputs) into[runs] = reader.rest(rows.inputs);
     }
     return block;

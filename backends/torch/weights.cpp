@@ -10,7 +10,9 @@ constexpr int64_t RUN = 2 * LANES;
 constexpr bool IS_PAIRED = BITS == 4 || std::is_same_v<Stored, at::BFloat16>;
 constexpr int64_t input_at(int64_t place) { return IS_PAIRED ? place % LANES * 2 + place / LANES : place; }
 constexpr int64_t stored_size(int64_t inputs) { return BITS == 4 ? inputs / 2 : inputs; }
-static_assert(GROUP % RUN == 0);
+// Packed inputs come in multiples of 32 with one scale, so that many runs need it fetched only once.
+constexpr int64_t SHARING_RUNS = BITS ? 32 / RUN : 1;
+static_assert(SHARING_RUNS > 0 && GROUP % (SHARING_RUNS * RUN) == 0);
 
 struct Run {
   Vec first, second;
@@ -75,9 +77,10 @@ struct Reader {
   const Stored* stored;
   const float *scale, *offset;
 
-  Run operator[](uint64_t run) const {
+  // A run, or a later one of those that share its scale.
+  Run read(uint64_t run, int64_t later = 0) const {
     const uint64_t group = GROUP ? run / std::max<uint64_t>(GROUP / RUN, 1) : 0;
-    return read_run(stored + run * stored_size(RUN), BITS ? scale[group] : 0, BITS ? offset[group] : 0);
+    return read_run(stored + (run + later) * stored_size(RUN), BITS ? scale[group] : 0, BITS ? offset[group] : 0);
   }
 
   // The inputs after the last whole run, filled up with zeros.
