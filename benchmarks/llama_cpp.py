@@ -28,8 +28,6 @@ if shape := next((SHAPES[word] for word in words if word in SHAPES), None):
 else:
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 formats = [word for word in words if word in ("float32", "int8", "int4")] or ["float32", "int8", "int4"]
-bandwidth = read_bytes_per_second(model.device)
-print(f"The memory gives {bandwidth / 1e9:.0f} GB/s.")
 for name in formats:
     weights = None if name == "float32" else name
     fast, peer = attnrewrite.compile(model, {"fuse": True, "weights": {"format": weights}}), LlamaCpp(model, weights)
@@ -40,6 +38,7 @@ for name in formats:
         assert not failures, failures
         prefill = f"{ours.prefill_tokens_per_second:,.0f} | {theirs.prefill_tokens_per_second:,.0f}"
         decode = f"{ours.decode_tokens_per_second:.1f} | {theirs.decode_tokens_per_second:.1f}"
+        bandwidth = read_bytes_per_second(model.device)  # A shared machine's changes from minute to minute.
         share = step_bytes(fast, 1, context) * ours.decode_tokens_per_second / bandwidth
-        ratios = f"{ours.prefill_ratio:.2f} | {decode} | {ours.decode_ratio:.2f} | {share:.0%}"
+        ratios = f"{ours.prefill_ratio:.2f} | {decode} | {ours.decode_ratio:.2f} | {share:.0%} of {bandwidth / 1e9:.0f} GB/s"
         print(f"| {name}, {peer.type} | {context:,} | {prefill} | {ratios} |", flush=True)
