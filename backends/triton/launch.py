@@ -15,7 +15,7 @@ from attnrewrite.backends.latent import Chosen
 from attnrewrite.backends.triton.generate import load, render, stride_unit
 from attnrewrite.backends.triton.moves import NO_TOKEN, Moves, move_arguments
 from attnrewrite.backends.triton.printer import GATHERS, table_on
-from attnrewrite.backends.triton.target import MOST_SPLITS, Target, Tiles
+from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
 from attnrewrite.backends.triton.tuning import best_tiles
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.backends.triton.work import work_of
@@ -99,8 +99,11 @@ class Attention:
         self.may_wait = self.stores if store.reach < FULL else exact
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, not target.runs_assembly)
-        self.heavy = bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales)
-        self.crowded = spec.fp8_values or spec.bits == 4
+        self.needs = Needs(
+            heavy=bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales),
+            crowded=spec.fp8_values or spec.bits == 4,
+            sink_query="SinkQ" in pointers,
+        )
         self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
         # FP8 becomes float16 in a quarter of the instructions that bfloat16 takes. Scales make up for the range.
         rescales = dtype == torch.bfloat16 and keys.fp8 and values.fp8 and not (spec.fp8_scores or spec.fp8_values)
@@ -122,7 +125,7 @@ class Attention:
             ops=variant.printer.ops,
             interpreted=not target.runs_assembly,
             gather=GATHERS["tl.int64"],
-            sink_query="SinkQ" in pointers,
+            sink_query=self.needs.sink_query,
             sink_logits="SinkLogits" in pointers,
             q_scale="QScale" in pointers,
             dot_dtype="tl.float16" if rescales else target.dot_dtype(dtype),
@@ -175,7 +178,7 @@ class Attention:
         self.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
 
     def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None) -> None:
-        usual = self.target.tiles(is_short, self.size, self.dtype, self.heavy, self.crowded)
+        usual = self.target.tiles(is_short, self.size, self.dtype, self.needs)
         if work_of(step, is_short, self.spec.group if is_short else 1, usual.pairs, rows) is not None:
             run = partial(self._launch_with, step, is_short, arguments, out, rows)
             run(best_tiles(self.target, self.source, is_short, usual, run, out))

@@ -29,6 +29,17 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What an attention kernel needs registers for, beyond what a plain one does."""
+
+    heavy: bool
+    """Extra arithmetic on each tile."""
+    crowded: bool
+    """The accumulator of an FP8 product with the values, or int4's halves."""
+    sink_query: bool
+
+
+@dataclass(frozen=True)
 class Target:
     capability: int | None
     """90 for sm_90. None is Triton's interpreter."""
@@ -63,22 +74,18 @@ class Target:
         """The interpreter truncates to bfloat16, so there torch does the last rounding."""
         return torch.float32 if self.interpreted and dtype == torch.bfloat16 else dtype
 
-    def tiles(self, is_short: bool, size: int, dtype: torch.dtype, heavy: bool, crowded: bool = False) -> Tiles:
-        """For heads padded to `size`. `heavy` kernels do extra arithmetic on each tile, and need the registers.
-
-        A `crowded` one needs more still: for the accumulator of an FP8 product with the values, or for int4's halves.
-        """
+    def tiles(self, is_short: bool, size: int, dtype: torch.dtype, needs: Needs) -> Tiles:
+        """For heads padded to `size`. They are chosen against spills, with `make kernel-check`, and not on a card."""
         if self.capability is None:
             return Tiles(16 if is_short else 128, PAGE)  # The interpreter pays by the step, hardly by the element.
-        # Chosen so that nothing spills and shared memory fits, which `make kernel-check` checks; not tuned on a card.
+        heavy = needs.heavy
         roomy = _SHARED_BYTES.get(self.capability, _LEAST_SHARED_BYTES) > _LEAST_SHARED_BYTES
         stages = 3 if roomy or size < 128 else 2
         if dtype == torch.float32:
-            return (
-                Tiles(16, 16, 8, 1)
-                if size > 128
-                else Tiles(16 if is_short or size > 64 else 32, 32, 8 if size > 64 else 4, 2)
-            )
+            if size > 128:
+                return Tiles(16, 16, 8, 1)
+            has_few_pairs = is_short or size > 64 or (heavy and self.capability >= 100)
+            return Tiles(16 if has_few_pairs else 32, 32, 8 if size > 64 else 4, 2)
         if is_short:
             if size > 128:
                 return Tiles(16, 16 if heavy and size > 256 else 32, 8, stages)
@@ -86,16 +93,9 @@ class Target:
             return Tiles(16, 32, 4, 2 * stages - 1) if heavy and size > 64 else Tiles(16, 64, 4, stages)
         if size > 256:
             return Tiles(16, 16 if heavy else 32, 8, stages)
-        # Before wgmma, both operands of a product pass through registers.
-        if size < 128:
-            return Tiles(64 if heavy and self.capability not in WITH_WGMMA else 128, 64, 8, stages)
         if self.capability in WITH_WGMMA:
-            if heavy and (size > 128 or self.capability != 90):
-                stages = 2
-            if size > 128:
-                return Tiles(64, 32, 8, stages)
-            return Tiles(64 if crowded else 128, 32 if heavy else 64, 8, stages)
-        return Tiles(32 if size > 128 else 64, 32, 8, stages) if heavy or size > 128 else Tiles(64, 64, 8, 2)
+            return _tiles_with_wgmma(size, needs, self.capability == 90)
+        return _tiles_before_wgmma(size, needs, stages)
 
     def product_tiles(self, is_short: bool, dtype: torch.dtype) -> Tiles:
         """For products with weights, `pairs` counts the rows and `keys` the outputs."""
@@ -110,6 +110,25 @@ class Target:
         """
         wanted, fewest_tiles = (2 * self.processors, 2) if is_short else (self.processors, 8)
         return max(1, min(wanted // programs, keys // (fewest_tiles * tiles.keys), MOST_SPLITS))
+
+
+def _tiles_with_wgmma(size: int, needs: Needs, is_hopper: bool) -> Tiles:
+    if size < 128:
+        return Tiles(128, 64, 8, 3)
+    if size > 128:
+        return Tiles(64, 32, 8, 2 if needs.heavy else 3) if is_hopper else Tiles(64, 16, 8, 2)
+    keys = 32 if needs.heavy or (needs.sink_query and not is_hopper) else 64
+    return Tiles(64 if needs.crowded else 128, keys, 8, 2 if needs.heavy and not is_hopper else 3)
+
+
+def _tiles_before_wgmma(size: int, needs: Needs, stages: int) -> Tiles:
+    """There both operands of a product pass through registers."""
+    if size < 128:
+        return Tiles(64, 32, 8, stages) if needs.heavy else Tiles(128, 64, 8, stages)
+    if size == 128 and not (needs.heavy or needs.sink_query):
+        return Tiles(64, 64, 8, 2)
+    pairs = 32 if size > 128 else 64
+    return Tiles(pairs // 2 if needs.crowded else pairs, 32, 8, stages)
 
 
 def find_target(device: torch.device) -> Target:
