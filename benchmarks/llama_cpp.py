@@ -40,5 +40,7 @@ for name in formats:
         decode = f"{ours.decode_tokens_per_second:.1f} | {theirs.decode_tokens_per_second:.1f}"
         bandwidth = read_bytes_per_second(model.device)  # A shared machine's changes from minute to minute.
         share = step_bytes(fast, 1, context) * ours.decode_tokens_per_second / bandwidth
-        ratios = f"{ours.prefill_ratio:.2f} | {decode} | {ours.decode_ratio:.2f} | {share:.0%} of {bandwidth / 1e9:.0f} GB/s"
+        ratios = (
+            f"{ours.prefill_ratio:.2f} | {decode} | {ours.decode_ratio:.2f} | {share:.0%} of {bandwidth / 1e9:.0f} GB/s"
+        )
         print(f"| {name}, {peer.type} | {context:,} | {prefill} | {ratios} |", flush=True)

@@ -58,6 +58,13 @@ def test_rounding_is_as_close_as_its_bits_allow_at_any_magnitude(bits, largest, 
     assert errors.mean() < most_error and errors.max() < 1.6 * most_error
 
 
+@pytest.mark.parametrize("shape", [(2100, 512), (3, 600, 512)])
+def test_a_weight_of_several_slabs_is_unpacked_whole(shape):
+    codes, scales, bits, zeros = pack_weight(torch.randn(shape, generator=torch.Generator().manual_seed(0)), 4, 32)
+    found = ops.unpack_weight(codes, scales, bits, torch.float32, zeros)
+    assert torch.equal(found.double(), values_of(codes, scales, zeros, bits))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(

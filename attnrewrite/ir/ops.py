@@ -38,11 +38,17 @@ class Traits:
 TRAITS: dict[Any, Traits] = {}
 
 
-def _define(definition: Callable[..., Any], shape: Callable[..., Any] | None = None, **declared: Any) -> Any:
+def _define(
+    definition: Callable[..., Any],
+    shape: Callable[..., Any] | None = None,
+    run: Callable[..., Any] | None = None,
+    **declared: Any,
+) -> Any:
+    """`run` takes the definition's place when the op itself is called, and is never traced."""
     # Not custom_op, which in torch 2.11 fails on a call that leaves out an optional argument that it may mutate.
     name, traits = f"{NAMESPACE}::{definition.__name__}", Traits(definition, **declared)
     torch.library.define(name, torch.library.infer_schema(definition, mutates_args=traits.writes))
-    torch.library.impl(name, "default", definition)
+    torch.library.impl(name, "default", run or definition)
     torch.library.register_fake(name, shape or definition)
     op = getattr(torch.ops.attnrewrite, definition.__name__).default
     TRAITS[op] = traits
@@ -82,7 +88,7 @@ code_range = _define(codes.code_range, None, asked_for_by="kv.format", **_PLAIN)
 pack = _define(codes.pack, None, asked_for_by="kv.format", **_PLAIN)
 all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
 routed_linear = _define(reference.routed_linear, _product_shape, shards="outputs", **_PLAIN)
-unpack_weight = _define(packed.unpack_weight, _weight_shape, **_PLAIN)
+unpack_weight = _define(packed.unpack_weight, _weight_shape, packed.unpack_in_slabs, **_PLAIN)
 packed_linear = _define(packed.packed_linear, _product_shape, **_PLAIN)
 packed_routed_linear = _define(packed.packed_routed_linear, _product_shape, **_PLAIN)
 round_to_fp8 = _define(packed.round_to_fp8, torch.empty_like, **_PLAIN)

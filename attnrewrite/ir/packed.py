@@ -5,6 +5,8 @@ The inputs of each output form equal *groups*, and each group has a scale. An in
 low bits and the next in its high, as in ONNX Runtime and compressed-tensors. An FP8 code stands for `code * scale`.
 """
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +18,8 @@ from attnrewrite.ir.reference import FP8, SMALLEST_SCALE
 
 _SCALE_DTYPE = torch.bfloat16
 """It cannot overflow, and its rounding costs little, since the codes are chosen for the rounded scale."""
-_ROUNDED_AT_ONCE = 2**19
+_CPU_SLAB, _ACCELERATOR_SLAB = 2**19, 2**26
+"""In weights. On a CPU a slab stays in the processor's caches, and elsewhere each launch costs time."""
 
 
 class Packed(NamedTuple):
@@ -39,6 +42,12 @@ class Packed(NamedTuple):
             self.codes[index], self.scales[index], self.bits, None if self.zeros is None else self.zeros[index]
         )
 
+    def slabs(self, least: int = 1) -> Iterator[slice]:
+        """Parts of the first axis that are small enough to hold as floats."""
+        weights = _CPU_SLAB if self.codes.is_cpu else _ACCELERATOR_SLAB
+        height = max(weights // (math.prod(self.codes.shape[1:-1]) * self.inputs), least)
+        return (slice(first, first + height) for first in range(0, len(self.codes), height))
+
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         return unpack_weight(self.codes, self.scales, self.bits, dtype, self.zeros)
 
@@ -51,6 +60,17 @@ def unpack_weight(codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype, 
         groups -= 2 ** (bits - 1) if zeros is None else zeros.float()[..., None]
     groups *= scales.float()[..., None]
     return groups.flatten(-2).to(dtype)
+
+
+def unpack_in_slabs(
+    codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype, zeros: Tensor | None = None
+) -> Tensor:
+    """`unpack_weight`, with little memory beside its result."""
+    packed = Packed(codes, scales, bits, zeros)
+    weight = codes.new_empty(*codes.shape[:-1], packed.inputs, dtype=dtype)
+    for slab in packed.slabs():
+        weight[slab] = packed.part(slab).unpacked(dtype)
+    return weight
 
 
 def packed_linear(
@@ -87,10 +107,9 @@ def _fill(packed: Packed, weight: Tensor, fp8_max: float | None) -> None:
         for index, matrix in enumerate(weight):
             _fill(packed.part(index), matrix, fp8_max)
         return
-    height = max(_ROUNDED_AT_ONCE // packed.inputs, 1)
-    for first in range(0, len(weight), height):
-        into = packed.part(slice(first, first + height))
-        groups = weight[first : first + height].float().reshape(*into.scales.shape, -1)
+    for slab in packed.slabs():
+        into = packed.part(slab)
+        groups = weight[slab].float().reshape(*into.scales.shape, -1)
         if into.zeros is None:
             codes, scales = _as_fp8(groups, fp8_max) if fp8_max else _as_int8(groups)
         else:

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, later
+from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, as_defined, from_python, later
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.backends.torch.attention import Attention
@@ -40,6 +40,11 @@ def _append(lowering: Lowering, node: Node) -> None:
     lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
 
+def _unpack_weight(lowering: Lowering, node: Node) -> None:
+    """Unfused, the definition would hold all of a weight in float32, which the op itself does not."""
+    (as_defined if lowering.fuse else from_python)(lowering, node)
+
+
 def _is_native(lowering: Lowering) -> bool:
     return lowering.fuse and lowering.program.device.type == "cpu"
 
@@ -54,6 +59,7 @@ _TABLE: Table = {
         "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
     ),
     ops.append: Lowers(_append),
+    ops.unpack_weight: Lowers(_unpack_weight, "zeros"),
     **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(later, "zeros bias")),
 }
 
