@@ -72,7 +72,7 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-_PLAIN = {"mixes_tokens": False, "waits_for_host": False}
+_PLAIN: dict[str, Any] = {"mixes_tokens": False, "waits_for_host": False}
 
 attention = _define(reference.attention, _attention_shape, writes=("clipped",), waits_for_host=False, shards="heads")
 observe = _define(reference.observe, _nothing, writes=("largest",))
