@@ -125,9 +125,11 @@ def sizes_may_be_one() -> AbstractContextManager[Any]:
 
 
 def trace_to_aten(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
+    from torch._dispatch.python import enable_python_dispatcher
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, tracing_mode="fake")(*examples)
+    with enable_python_dispatcher():  # Without it, the matmul of torch 2.11 fixes a size that is a symbol.
+        return make_fx(function, tracing_mode="fake")(*examples)
 
 
 # Dynamo and Inductor.

@@ -190,6 +190,9 @@ def _():
 def _():
     graph = private.trace_to_aten(lambda x: x.sin(), [torch.ones(2)]).graph
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+    x, y = private.fake_examples([torch.ones(1, 4, 1), torch.ones(1, 1, 5)], [(1, 2)])
+    private.trace_to_aten(torch.ops.aten.matmul.default, [x, y])
+    assert private.meet_assumptions(private.assumptions_about([y.shape[2]]), [9])
 
 
 @probe(
