@@ -31,16 +31,15 @@ def find_block(result: Node) -> Block | None:
     """The block that ends in this node, if Habana's operator computes it."""
     if result.target is not aten.sum.dim_IntList or Operands(result).dim not in ([1], [-2]) or Operands(result).keepdim:
         return None
-    weighted = _source(operand(result))
-    if weighted.target is not aten.mul.Tensor or len(weighted.all_input_nodes) != 2 or len(shape_of(weighted)) != 3:
+    summed, weighted = shape_of(operand(result)), _source(operand(result))
+    if weighted.target is not aten.mul.Tensor or len(weighted.all_input_nodes) != 2 or len(summed) != 3:
         return None
-    tokens, chosen, size = shape_of(weighted)
+    tokens, chosen, size = summed
     shares, outputs = sorted(weighted.all_input_nodes, key=lambda node: shape_of(node)[-1:])
-    down = _source(outputs)
-    if down.target not in _ROUTED or (shape_of(shares), shape_of(down)) != (
-        (tokens, chosen, 1),
-        (tokens * chosen, size),
-    ):
+    down, rows = _source(outputs), (tokens * chosen, size)
+    if down.target not in _ROUTED or shape_of(down) != rows or shape_of(outputs) not in (summed, rows):
+        return None
+    if shape_of(shares) != (*shape_of(outputs)[:-1], 1):
         return None
     gated = _source(operand(down))
     if gated.target is not aten.mul.Tensor or len(gated.all_input_nodes) != 2:
