@@ -154,6 +154,9 @@ def test_onnx_has_standard_ops_and_each_weight_once(streaming):
     stored = sum(onnx.numpy_helper.to_array(weight).size for weight in proto.graph.initializer)
     assert 0 <= stored - model.num_parameters() < 100
     assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
+    constants = {weight.name for weight in proto.graph.initializer}
+    # Quantisers look for these: the seven of the layer, and not the tied head.
+    assert sum(node.op_type == "MatMul" and node.input[1] in constants for node in proto.graph.node) == 7
 
 
 def test_large_weights_go_beside_the_graph_at_another_opset(tmp_path, monkeypatch):

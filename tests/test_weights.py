@@ -149,7 +149,7 @@ def test_a_change_to_a_weight_that_was_packed_is_refused(change):
 def test_embeddings_and_saved_caches_use_the_same_packed_weights(tmp_path):
     model, ids = shared_model("llama"), random_ids(1, 9)
     fast = attnrewrite.compile(model, {"weights": {"format": "int4"}})
-    cache = fast(inputs_embeds=model.model.embed_tokens(ids[:, :8])).cache
+    cache = fast(inputs_embeds=model.model.embed_tokens(ids[:, :8])).past_key_values
     cache.save(tmp_path / "cache")
     assert_close(fast(ids[:, 8:], cache=fast.load_cache(tmp_path / "cache")).logits, fast(ids).logits[:, 8:])
     with pytest.raises(InputError, match="plan"):
