@@ -12,8 +12,10 @@ from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Backend
 from attnrewrite.capture.compressed import kept_packed
+from attnrewrite.capture.hooks import refuse_dropped_effects
 from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import PlanError, UnsupportedModel
+from attnrewrite.hf.kinds import refuse_encoder_decoders, refuse_skipped_quantisation
 from attnrewrite.model import CompiledModel
 from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
@@ -43,11 +45,10 @@ def prepare(
 ) -> tuple[Planned, Backend]:
     """`verify` checks the rest of the plan itself, and names the layer of a fault that would stop us here."""
     check_is_runnable(model)
-    device = device_of(model)
+    device, model = device_of(model), kept_packed(model)
+    refuse_dropped_effects(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
-    planning = partial(
-        plan_model, kept_packed(model), plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes
-    )
+    planning = partial(plan_model, model, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
     check = SelfCheck.run_exact_part if to_verify else SelfCheck.run
     planned = planning()
     try:
@@ -72,6 +73,8 @@ def prepare_shard(
     """Plan on a model without weights, then load only this rank's."""
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
     planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
+    if planned.needs_weights:
+        return prepare(load().to(device), plan, rules, passes)
     loaded = load_shard(planned, load)
     if adopt_buffers(skeleton, loaded):
         planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
@@ -79,8 +82,8 @@ def prepare_shard(
     bind(planned.program, loaded, device)
     if plan.fp8:  # Only now can a calibration file be matched with the weights.
         plan.fp8.choose_passes(replace(planned, notes=[]))
-    whole_weights = partial(WholeWeights, planned.program, skeleton)
-    SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device), whole_weights=whole_weights).run()
+    planned.whole_weights = partial(WholeWeights, planned.program, skeleton)
+    SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device)).run()
     return planned, backend
 
 
@@ -107,8 +110,9 @@ def check_is_runnable(model: nn.Module) -> None:
         raise UnsupportedModel("this model is already compiled. Compile the original with the other plan.")
     if not isinstance(model, nn.Module):
         raise UnsupportedModel(f"expected a torch module, not {type(model).__name__}. Load the model first.")
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        raise UnsupportedModel("this is an encoder-decoder model, and only decoder-only language models are supported")
+    refuse_encoder_decoders(getattr(model, "config", None))
+    if not hasattr(model, "transform_config"):  # Whoever applied the transforms themselves has set it.
+        refuse_skipped_quantisation(getattr(model, "config", None))
     device_of(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise UnsupportedModel(

@@ -12,8 +12,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from attnrewrite.errors import InputError
 from attnrewrite.files import replacing
 from attnrewrite.limits import check_bytes
@@ -22,6 +20,9 @@ FOLDER_VARIABLE, SIZE_VARIABLE = "ATTNREWRITE_DISK_CACHE", "ATTNREWRITE_DISK_CAC
 _USUAL_SIZE = "1GiB"
 _NAME = re.compile(r"[0-9a-f]{64}\.[a-z]+")
 _CHECKSUM_BYTES = 32
+
+knows_all_code = False
+"""Whether only our code and the installed libraries' can have run in this process. The command line sets it."""
 
 
 class Entry:
@@ -57,10 +58,6 @@ class Entry:
         return hashlib.sha256((self.path.name if self.path else "").encode() + content).digest()
 
 
-def is_on() -> bool:
-    return _folder() is not None
-
-
 def make_room() -> None:
     """Removes the entries that were used longest ago, until the rest fit."""
     folder, found = _folder(), []
@@ -81,6 +78,8 @@ def digest(*values: Any) -> str:
 @cache
 def this_processor() -> str:
     """What decides which machine code runs here, and how fast."""
+    import torch
+
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     except OSError:
@@ -108,7 +107,7 @@ def _folder() -> Path | None:
     return folder.absolute() if is_private else None
 
 
-def own_folders() -> list[Path]:
+def _own_folders() -> list[Path]:
     """In a checkout, the passes and the backends lie beside the package."""
     package = Path(__file__).parent
     beside = (package.parent / name for name in ("passes", "backends") if not (package / name).is_dir())
@@ -118,6 +117,10 @@ def own_folders() -> list[Path]:
 @cache
 def _software() -> str:
     """Our source stands for our version, since a checkout changes under one."""
-    paths = (path for folder in own_folders() for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".jinja"))
+    import torch
+
+    paths = (
+        path for folder in _own_folders() for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".jinja")
+    )
     source = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
     return digest(source, sys.version, torch.__version__, torch.version.git_version, version("transformers"))

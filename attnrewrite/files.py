@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -74,9 +75,9 @@ def parse_object(text: str, where: str, error: type[Error] = InputError) -> dict
 
 def check_writable(path: PathLike, unlike: Path | None = None, kind: FileKind | None = None) -> None:
     """For commands that work for minutes before they write."""
-    target = Path(path).expanduser()
+    target = _followed(path)
     try:
-        is_special = target.exists() and not target.is_file()
+        is_special = (target.exists() or target.is_symlink()) and not target.is_file()
         if is_special or not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
             raise InputError(f"cannot write {path}: name a file in a folder that exists and is writable")
         if unlike and target.exists() and target.samefile(unlike.expanduser()):
@@ -85,6 +86,11 @@ def check_writable(path: PathLike, unlike: Path | None = None, kind: FileKind | 
             raise InputError(f"cannot write {path}: it exists and is not {kind.name}. Name another file, or delete it.")
     except OSError as cause:
         raise InputError(f"cannot write {path}: {cause.strerror}") from None
+
+
+def _followed(path: PathLike) -> Path:
+    """A link stays, and the file that it names is written."""
+    return Path(os.path.realpath(Path(path).expanduser()))
 
 
 def _is_of_kind(path: Path, kind: FileKind) -> bool:
@@ -98,12 +104,16 @@ def _is_of_kind(path: Path, kind: FileKind) -> bool:
 def replacing(path: PathLike, kind: FileKind | None = None) -> Iterator[Path]:
     """A scratch file that takes the place of `path` once the block has succeeded."""
     check_writable(path, kind=kind)
-    target = Path(path).expanduser()
+    target = _followed(path)
     scratch = target.with_name(f".attnrewrite-{uuid.uuid4().hex}")
     try:
+        scratch.touch()
+        mode = (target if target.exists() else scratch).stat().st_mode
+        scratch.chmod(mode | stat.S_IRUSR | stat.S_IWUSR)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
+        scratch.chmod(mode)  # safetensors puts a private file in its place, whatever the umask.
         scratch.replace(target)
     except OSError as cause:
         raise InputError(f"cannot write {path}: {cause.strerror}") from None

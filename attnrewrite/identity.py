@@ -1,12 +1,17 @@
 """Tells tensors and models apart by their values, for what belongs to one model."""
 
 import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _SAMPLE = 64
+_LEAST_SAMPLES, _MOST_SAMPLES = 256, 2**18
+"""Of one tensor, and about as many of all."""
 _MOST_COPIED_BYTES = 2**20
 _HASHED_AT_ONCE = 2**20
 _SUMMED_WIDTH = 1021
@@ -17,7 +22,7 @@ def model_name(model: nn.Module) -> str:
     return str(getattr(model, "name_or_path", "") or type(model).__name__)
 
 
-def tensor_sample(weight: Tensor) -> Tensor:
+def _tensor_sample(weight: Tensor) -> Tensor:
     flat = weight.detach().as_subclass(Tensor).reshape(-1)
     return flat[:: max(1, len(flat) // _SAMPLE) | 1][:_SAMPLE].float().cpu()
 
@@ -26,7 +31,7 @@ def sampled_digest(model: nn.Module) -> str:
     """What version 1 of saved caches holds. It differs for a full fine-tune, and for another dtype."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        digest.update(f"{tuple(weight.shape)}{weight.dtype}".encode() + tensor_sample(weight).numpy().tobytes())
+        digest.update(f"{tuple(weight.shape)}{weight.dtype}".encode() + _tensor_sample(weight).numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -48,22 +53,44 @@ def tensor_summary(tensor: Tensor) -> Tensor:
     return torch.cat([table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype), words[whole:]])
 
 
-class WeightsDigest:
-    """A hash of every byte of the weights, whatever their names and order. It is kept until their summaries change."""
+class Samples:
+    """A fixed sample of each tensor's memory: an entry of every row, or fewer where the rows are very many."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._latest = ("", "")
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        parts = [
+            (name, x) for name, whole in tensors.items() for x in _plain_parts(whole) if x.numel() and not x.is_meta
+        ]
+        widths = [part.shape[-1] if part.dim() else 1 for _, part in parts]
+        rows = sum(part.numel() // width for (_, part), width in zip(parts, widths, strict=True))
+        self._groups: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
+        for (name, part), width in zip(parts, widths, strict=True):
+            span = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
+            step = max(min(-(-rows // _MOST_SAMPLES) * width - 1, span // _LEAST_SAMPLES | 1), 1)
+            self._groups[part.device, part.dtype].append((name, part.as_strided((-(-span // step),), (step,))))
+        self._values = [torch.cat([view for _, view in group]) for group in self._groups.values()]
 
-    def __call__(self) -> str:
-        weights = [part for weight in self.model.parameters() for part in _plain_parts(weight)]
-        key = _joined([_hashed(weight, tensor_summary(weight)) for weight in weights])
-        latest = self._latest
-        if key != latest[0]:
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Hashing releases the interpreter's lock.
-                digest = _joined(list(pool.map(lambda weight: _hashed(weight, words_of(weight)), weights)))
-            latest = self._latest = (key, digest)
-        return latest[1]
+    def first_changed(self) -> str | None:
+        for group, before in zip(self._groups.values(), self._values, strict=True):
+            if not torch.equal(words_of(torch.cat([view for _, view in group])), words_of(before)):
+                pairs = zip(group, before.split([len(view) for _, view in group]), strict=True)
+                return next(name for (name, view), old in pairs if not torch.equal(_bytes_of(view), _bytes_of(old)))
+        return None
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return words_of(tensor).view(torch.uint8)
+
+
+def quick_digest(tensors: Iterable[Tensor]) -> str:
+    """Changes when any of their values does, and takes about as long as reading them."""
+    return _joined([_hashed(part, tensor_summary(part)) for tensor in tensors for part in _plain_parts(tensor)])
+
+
+def full_digest(tensors: Iterable[Tensor]) -> str:
+    """A hash of every byte, whatever the tensors' order."""
+    parts = [part for tensor in tensors for part in _plain_parts(tensor)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Hashing releases the interpreter's lock.
+        return _joined(list(pool.map(lambda part: _hashed(part, words_of(part)), parts)))
 
 
 def _plain_parts(weight: Tensor) -> list[Tensor]:
@@ -92,7 +119,7 @@ def weights_sketch(model: nn.Module) -> list[float]:
     name, first = next(model.named_parameters())
     path, is_packed, rest = name.partition(".parametrizations.")
     first = getattr(model.get_submodule(path), rest.partition(".")[0]) if is_packed else first
-    return [] if first.is_meta else tensor_sample(first).tolist()
+    return [] if first.is_meta else _tensor_sample(first).tolist()
 
 
 def sketches_agree(a: list[float], b: list[float]) -> bool:

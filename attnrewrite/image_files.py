@@ -81,7 +81,7 @@ def _image_of(part: Any, name: str) -> Any:
             return _decoded(_content_of(url, name), name)
         case {"type": "image", "image": Image.Image() as image}:
             _check_size(image, name)
-            return image.convert("RGB")
+            return _on_white(image)
     raise InputError(
         'each part of a message must be {"type": "text", "text": ...}, '
         'or {"type": "image_url", "image_url": {"url": "data:..."}}'
@@ -101,7 +101,7 @@ def _content_of(url: str, name: str) -> bytes:
 
 
 def _decoded(content: bytes | bytearray, name: str) -> Any:
-    """Upright and in RGB, as transformers loads an image. Its size is checked before its pixels are read."""
+    """Upright and in RGB. Its size is checked before its pixels are read."""
     check_pillow()
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -109,7 +109,7 @@ def _decoded(content: bytes | bytearray, name: str) -> Any:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
         _check_size(image, name)
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return _on_white(ImageOps.exif_transpose(image))
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -118,6 +118,15 @@ def _decoded(content: bytes | bytearray, name: str) -> Any:
         raise InputError(f"{name} passes the limit of {limits.MOST_IMAGE_PIXELS:,} pixels") from None
     except Exception as error:  # Each decoder fails in ways of its own.
         raise InputError(f"{name} is damaged: {error}") from None
+
+
+def _on_white(image: Any) -> Any:
+    """In RGB. Transparent pixels have a colour too, which is often the black of the drawing itself."""
+    from PIL import Image
+
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _check_size(image: Any, name: str) -> None:

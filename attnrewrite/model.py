@@ -19,6 +19,7 @@ from attnrewrite.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.insets import Insets
+from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, own_loss
 from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
@@ -26,10 +27,10 @@ from attnrewrite.runtime.storage import load_cache
 from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
-from attnrewrite.selfcheck import SelfCheck
+from attnrewrite.selfcheck import SelfCheck, random_ids
 from attnrewrite.vision.rehearsal import Rehearsal
 
-_IGNORED_LABEL = -100
+_LOSS_TRIAL = 9
 _CALLBACKS = (
     *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
     *("streamer", "assistant_model", "custom_generate"),
@@ -121,7 +122,7 @@ class CompiledModel(Generator):
 
         def run() -> Any:
             logits = runner(tokens, attention_mask, cache, logits_to_keep, generated, insets)
-            loss = None if labels is None else _loss(logits, labels)
+            loss = None if labels is None else self._loss(logits, labels)
             if not getattr(self._generating, "active", False):
                 self._after_call()
             result = output(logits, None if use_cache is False and given is None else cache, loss)
@@ -201,6 +202,12 @@ class CompiledModel(Generator):
         other.layout = runner.layout
         return other
 
+    @cached_property
+    def _loss(self) -> Loss:
+        ids = random_ids(self._runner, 2, min(_LOSS_TRIAL, self._planned.found.limit.tokens)).to(self.device)
+        with self._planned.whole_weights():
+            return own_loss(self._planned.model, ids, self._runner.vocabulary)
+
     def _take_images(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None) -> Insets:
         if not (images := self._rehearsal.take(options)):
             return ()
@@ -211,8 +218,9 @@ class CompiledModel(Generator):
 
     def _check_model(self, thorough: bool = True) -> None:
         self._watch.check(thorough)
-        if self._watch.traces != self._traces:  # The new trace says nothing of what the model does to embeddings.
+        if self._watch.traces != self._traces:  # The new trace says nothing of embeddings, or of the loss.
             self.__dict__.pop("_embeddings_runner", None)
+            self.__dict__.pop("_loss", None)
             self._traces = self._watch.traces
 
     def _follows_the_prompt(self, tokens: Tensor, cache: Cache) -> bool:
@@ -227,8 +235,8 @@ class CompiledModel(Generator):
     def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
         if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:
             raise InputError("labels need the shape of the input, and the logits of every column")
-        if ((labels >= self._runner.vocabulary) | ((labels < 0) & (labels != _IGNORED_LABEL))).any():
-            raise InputError(f"labels must be token ids, or {_IGNORED_LABEL} for none")
+        if ((labels >= self._runner.vocabulary) | ((labels < 0) & (labels != IGNORED_LABEL))).any():
+            raise InputError(f"labels must be token ids, or {IGNORED_LABEL} for none")
 
     def _after_call(self) -> None:
         for current in self._planned.passes:
@@ -241,11 +249,6 @@ class CompiledModel(Generator):
 def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
     return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._rehearsal.of_prompt)
-
-
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
-    predicted, targets = logits[:, :-1].float().flatten(0, 1), labels[:, 1:].to(logits.device).flatten()
-    return torch.nn.functional.cross_entropy(predicted, targets, ignore_index=_IGNORED_LABEL)
 
 
 def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Applies a plan to a model, as far as that goes without weights or a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from attnrewrite.analysis.remembered import recall_or_recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import trained_length
+from attnrewrite.hf.kinds import refuse_other_kinds
 from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
@@ -32,6 +34,8 @@ class Planned(Planning):
     """The total length at which the plan fixed the model's arithmetic, if it did."""
     is_recalled: bool = False
     """Whether a graph came from the cache on disk."""
+    whole_weights: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Under this, a model that holds one rank's share can run."""
 
     @property
     def program(self) -> Program:
@@ -85,7 +89,11 @@ def plan_model(
     given = checked_passes(passes)
     wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
     request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
-    program, is_recalled = recall_or_recognize(request, rules, afresh) if found is None else (found, False)
+    try:
+        program, is_recalled = recall_or_recognize(request, rules, afresh) if found is None else (found, False)
+    except UnsupportedModel:
+        refuse_other_kinds(getattr(model, "config", None))
+        raise
     planned = Planned(
         model=model,
         found=program,

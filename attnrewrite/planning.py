@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -71,15 +71,39 @@ class Plan:
         return dict(_plain(self))
 
     def save(self, path: PathLike) -> None:
-        """Write the plan as TOML if the name ends in .toml, and otherwise as JSON."""
-        if Path(path).suffix.lower() != ".toml":
-            return write_json(path, {"version": FORMAT_VERSION, **self.to_dict()})
-        with replacing(path) as scratch:
-            scratch.write_text(as_toml(self), encoding="utf-8")
+        """Write the plan as TOML if the name ends in .toml, and otherwise as JSON. It goes on naming the same files."""
+        target = Path(path).expanduser()
+        # Through a link, the plan could be opened from either of two folders.
+        plan = anchored(self, None if target.is_symlink() else target.parent)
+        if target.suffix.lower() != ".toml":
+            return write_json(path, {"version": FORMAT_VERSION, **plan.to_dict()}, PLAN_FILE)
+        with replacing(path, PLAN_FILE) as scratch:
+            scratch.write_text(as_toml(plan), encoding="utf-8")
 
 
 PlanLike = Plan | Mapping[str, Any] | str | os.PathLike[str] | None
-PLAN_FILE = FileKind("a plan", lambda path: bool(Plan.load(path)))
+
+
+def _is_a_plan(path: Path) -> bool:
+    content = _content(path) if path.suffix.lower() == ".toml" else read_json(path, "the plan")
+    return bool(Plan.load(content))
+
+
+PLAN_FILE = FileKind("a plan", _is_a_plan)
+
+
+def anchored(plan: Plan, folder: Path | None) -> Plan:
+    """The plan with its relative paths starting from `folder` in place of the working one, or else made absolute."""
+
+    def moved(path: Path) -> Path:
+        whole = path.parent.resolve() / path.name
+        return (
+            whole
+            if folder is None or folder.resolve().drive != whole.drive
+            else Path(os.path.relpath(whole, folder.resolve()))
+        )
+
+    return _with_paths(plan, moved)
 
 
 def as_toml(plan: Plan) -> str:
@@ -131,15 +155,26 @@ def _content(path: Path) -> dict[str, Any]:
 
 
 def _read(path: Path) -> Plan:
-    plan = Plan.load(_content(path))
+    folder = path.expanduser().parent
 
-    def beside(name: str | None) -> str | None:
-        """Paths in a plan file start from its folder, unless they exist only from the working directory."""
-        if name in (None, "dynamic"):
+    def beside(named: Path) -> Path:
+        if named.exists() and not (folder / named).exists():
+            raise PlanError(
+                f"the plan {path} names {named}, which is not beside it. A path in a plan starts from the plan's "
+                f"folder, so for the file in the working folder, write {os.path.relpath(named, folder)}."
+            )
+        return folder / named
+
+    return _with_paths(Plan.load(_content(path)), beside)
+
+
+def _with_paths(plan: Plan, change: Callable[[Path], Path]) -> Plan:
+    """Changes each relative path."""
+
+    def changed(name: str | None) -> str | None:
+        if name is None or name == "dynamic" or Path(name).expanduser().is_absolute():
             return name
-        named = Path(str(name)).expanduser()
-        return name if named.exists() and not (path.parent / named).exists() else str(path.parent / named)
+        return change(Path(name)).as_posix()
 
     sections: list[Any] = sections_of(plan)
-    moved = {x.section: replace(x, **{key: beside(getattr(x, key)) for key in x.paths}) for x in sections}
-    return replace(plan, **moved)
+    return replace(plan, **{x.section: replace(x, **{k: changed(getattr(x, k)) for k in x.paths}) for x in sections})

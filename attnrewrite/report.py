@@ -16,7 +16,7 @@ from attnrewrite.capture.twin import quantised_modules
 from attnrewrite.identity import model_name
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import Expr
-from attnrewrite.ir.nodes import Operands, dtype_of, operand
+from attnrewrite.ir.nodes import dtype_of, operand
 from attnrewrite.ir.program import Mixer
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
@@ -63,8 +63,7 @@ class Report:
         self.passes = list(planned.stages)[1:]
         self.layers = [self._layer(planned, layer, backend) for layer in planned.layers]
         self._found = planned.layers
-        counters = (Operands(node).clipped for node in program.calls(ops.quantize) + program.attentions())
-        self._clipped = next((program.attributes[counter.target] for counter in counters if counter), None)
+        self._clipped = program.clip_counter()
         self._model = planned.model
         self._weights = _weight_bytes(planned)
         self._sizing = Sizing(program, backend, planned.plan.buckets)

@@ -1,13 +1,14 @@
 """The last step of `compile`: a short chunked run of the planned graph against the model itself."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from attnrewrite.backends.torch import TorchBackend
+from attnrewrite.capture.reachable import Reachable
 from attnrewrite.capture.twin import plain_logits, quantised_modules
 from attnrewrite.capture.untouched import State, trial_twin
 from attnrewrite.devices import product_dtype, without_autocast
@@ -22,6 +23,9 @@ from attnrewrite.runtime.runner import Runner
 
 _LENGTH, _FIRST_CHUNK = 13, 8
 _LONGEST_HORIZON = 512
+_LEAST_LONGER, _MOST_LONGER, _PART = 288, 1120, 32
+_LONGER_PRODUCTS = 2**36
+"""The multiplications with weights that the longer input may cost."""
 
 
 def original_logits(model: nn.Module, ids: Tensor) -> Tensor:
@@ -44,8 +48,6 @@ class SelfCheck:
     """For a graph that takes embeddings."""
     bind: Callable[[Program], Program] = lambda program: program
     """Gives its weights to a graph that was planned without them."""
-    whole_weights: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Under this, a model that holds one rank's share can run."""
 
     def run(self) -> None:
         planned, kept, longest = self.planned, self.planned.kept_tokens, self.planned.program.limit.tokens
@@ -60,6 +62,20 @@ class SelfCheck:
         elif not self._chunked(planned.program, min(_LENGTH, longest))[1].isfinite().all():
             suspects = "its FP8 scales" if planned.plan.fp8 and not planned.given else "what its passes compute"
             raise PlanError(f"under this plan the logits of a short input are not finite. Check {suspects}.")
+        if Reachable(planned.model).has_own_code:
+            self._run_longer()
+
+    def _run_longer(self) -> None:
+        """Own code may tell that it is being traced, by the length's type or by an error, and take another path."""
+        found = self.planned.found
+        affordable = _LONGER_PRODUCTS // sum(weight.numel() for weight in self.planned.model.parameters())
+        length = min(max(affordable, _LEAST_LONGER), _MOST_LONGER, found.limit.tokens)
+        exact = self.bind(
+            apply_passes(found, [current for current in self.planned.passes if current.exact_tokens == FULL])
+        )
+        tokens, got = self._chunked(exact, length)
+        with trial_twin(self.planned.model) as twin:
+            self._judge(_errors(got, self._own_logits(twin, tokens)), tokens)
 
     def run_exact_part(self, tokens: int = FULL) -> None:
         """Checks the graph under just those passes that change nothing for this many tokens."""
@@ -90,14 +106,18 @@ class SelfCheck:
             if tokens.shape[1] != self.planned.horizon:
                 with suppress(RuntimeError, IndexError, ValueError, UnsupportedModel):
                     errors.append(_errors(got[:, :1], self._own_logits(twin, tokens[:, :1])))
+        self._judge(torch.cat(errors), tokens)
 
+    def _judge(self, errors: Tensor, tokens: Tensor) -> None:
         # In half precision a router can tip either way, which changes single tokens a lot.
         dtypes = (product_dtype(dtype_of(node), tokens.device) for node in self.planned.found.attentions())
-        rough = bool(quantised_modules(model)) or any(dtype.itemsize < 4 for dtype in dtypes)
-        error, allowed = (torch.cat(errors).median(), 0.15) if rough else (torch.cat(errors).max(), 2e-3)
+        rough = bool(quantised_modules(self.planned.model)) or any(dtype.itemsize < 4 for dtype in dtypes)
+        # Even in float32 that happens now and then, so a long input goes by the median of each part.
+        parts = max(len(errors) // _PART, 1) if rough or tokens.shape[1] > _LONGEST_HORIZON // 2 else len(errors)
+        error, allowed = torch.stack([*map(Tensor.median, errors.tensor_split(parts))]).max(), 0.15 if rough else 2e-3
         if error <= allowed:
             return
-        finding = f"the graph's logits differ from the model's by {float(error):.2g} of their size on a short input."
+        finding = f"on {tokens.shape[1]:,} tokens, the logits differ from the model's by {error:.2g} of their size."
         if claims := [current.name for current in self.planned.given if current.exact]:
             raise PlanError(f"{finding} Either {' or '.join(claims)} is wrong, or it should not be declared exact.")
         raise UnsupportedModel(
@@ -106,7 +126,7 @@ class SelfCheck:
         )
 
     def _own_logits(self, twin: nn.Module, tokens: Tensor) -> Tensor:
-        with self.whole_weights(), without_autocast(tokens.device):
+        with self.planned.whole_weights(), without_autocast(tokens.device):
             return plain_logits(twin, tokens.clone())
 
 

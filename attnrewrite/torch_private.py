@@ -5,6 +5,7 @@ import, so they are imported where they are used. So are names that only one fea
 """
 
 import ast
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +13,9 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from operator import attrgetter
 from pathlib import Path
+from traceback import walk_stack
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -73,6 +75,12 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def without_values(kind: type[_Subclass], dtype: torch.dtype) -> _Subclass:
     """An instance of a tensor subclass that has no axes and no memory."""
     return Tensor._make_wrapper_subclass(kind, (), dtype=dtype, device=torch.device("cpu"))
+
+
+def saved_buffers(model: torch.nn.Module) -> list[Tensor]:
+    """Those that a checkpoint holds. `state_dict` would run hooks, and pack quantised weights anew."""
+    named = ((module, *pair) for module in model.modules() for pair in module.named_buffers(recurse=False))
+    return [buffer for module, name, buffer in named if name not in module._non_persistent_buffers_set]
 
 
 def global_hooks(table: str) -> dict[int, Any]:
@@ -135,12 +143,38 @@ def trace_to_aten(function: Callable[..., Any], examples: Sequence[Any]) -> fx.G
 # Dynamo and Inductor.
 
 
-def frame_being_compiled() -> tuple[Any, dict[str, Any]]:
-    """From inside a torch.compile backend: the code object that Dynamo is compiling, and its local variables."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if it made this function."""
+    while hasattr(function, "_torchdynamo_orig_callable"):
+        function = function._torchdynamo_orig_callable
+    if getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.external_utils":
+        return inspect.getclosurevars(function).nonlocals["fn"]
+    return function
 
-    frame = InstructionTranslator.current_tx()
-    return frame.f_code, frame.f_locals
+
+class CompiledCall(NamedTuple):
+    function: Any
+    """What `torch.compile` was given. For a module, its way of calling `forward`."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modules: list[torch.nn.Module]
+    """Those whose methods lie between that call and the running graph."""
+
+
+def running_compiled_call() -> CompiledCall:
+    """From inside a graph that a torch.compile backend made."""
+    frames = (frame for frame, _ in walk_stack(None))
+    modules = []
+    while (frame := next(frames)).f_code.co_name != "compile_wrapper":
+        modules += [owner for owner in [frame.f_locals.get("self")] if isinstance(owner, torch.nn.Module)]
+    function, args, kwargs = (frame.f_locals[name] for name in ("fn", "args", "kwargs"))
+    function = uncompiled(function)
+    return CompiledCall(function.__call__ if isinstance(function, torch.nn.Module) else function, args, kwargs, modules)
+
+
+CALLS_OF_A_MODULE = ("forward", "_call_impl", "_wrapped_call_impl")
+COMPILED_IN_PLACE = ("_compiled_call_impl", "forward")
+"""The attributes in which a module may hold what `torch.compile` made of it."""
 
 
 def fake_examples(tensors: Sequence[Tensor], dynamic: Sequence[tuple[int, int]]) -> list[Tensor]:

@@ -54,6 +54,8 @@ class Planning:
     """Those chosen so far, in order."""
     needs_heads: list[str] = field(default_factory=list)
     """What in the plan needs a cache of each head's own keys and values, in words."""
+    needs_weights: bool = False
+    """The model has none, and with them a section might choose other passes."""
 
     def warn(self, message: str) -> None:
         self.notes.append(message)

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
+from attnrewrite.analysis.outliers import rounding_gains
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
@@ -26,6 +27,8 @@ from attnrewrite.plan import keys
 _BITS = {"int8": 8, "int4": 4}
 _USUALLY_EXACT = {"int8": 0, "int4": 32}
 _WIDEST_ROTATION = 128
+_MOST_GAIN = 3
+"""A layer may round this many times more coarsely than a plain one does in the plan's format."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,26 @@ class Kv(Section, section="kv", phase=Phase.PACKING):
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
         assert self.format is not None
-        return [Pack(_BITS[self.format], _USUALLY_EXACT[self.format] if self.exact is None else self.exact)]
+        bits, gains = _BITS[self.format], rounding_gains(planning.found)
+        widened = {layer: _enough_bits(bits, gain) for layer, gain in enumerate(gains) if gain and gain > _MOST_GAIN}
+        if None in gains:
+            planning.needs_weights = True
+            planning.notes.append(
+                f"The keys or values have a bias or a norm. If that is large, {self.format} is too coarse for its "
+                "layer, which then takes more memory. Only the weights can tell, so pass --weights."
+            )
+        if widened:
+            planning.notes.append(
+                f"Keys or values with a large bias or channel are too coarse in {self.format}. So the cache keeps "
+                + ", ".join(f"layer {at} {'in int8' if own else 'unrounded'}" for at, own in widened.items())
+                + "."
+            )
+        return [Pack(bits, _USUALLY_EXACT[self.format] if self.exact is None else self.exact, (*widened.items(),))]
+
+
+def _enough_bits(bits: int, gain: float) -> int:
+    """0 for none: the layer is not rounded."""
+    return 8 if gain <= _MOST_GAIN * 2 ** (8 - bits) else 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +75,8 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
     bits: int
     recent: int
     """How many of the latest tokens a query reads unrounded."""
+    widened: tuple[tuple[int, int], ...] = ()
+    """Each layer that needs more bits, and those. 0 leaves it unrounded."""
 
     rounds = True
     makes = (ops.code_range, ops.pack)
@@ -62,7 +86,7 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
         return self.recent and FIRST_EXACT + self.recent
 
     def report(self, layer: Layer) -> str:
-        return f"{self.recent} exact" if self.recent else ""
+        return f"{self.recent} exact" if self.recent and (layer.spec.layer, 0) not in self.widened else ""
 
     def fingerprint(self) -> Any:
         return [self.bits, self.recent]
@@ -77,13 +101,16 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
         spec, given = ops.spec_of(node), Operands(node)
         extras: dict[str, Any] = {name: x for name, x in node.kwargs.items() if not name.endswith("_weight")}
         wide = _parts_of_latent(editor, given.k, spec) if spec.latent_size else {"k": given.k, "v": given.v}
-        packed = []
+        # Only as codes can a latent be stored in two parts.
+        bits = dict(self.widened).get(spec.layer, self.bits) or (8 if spec.latent_size else 0)
+        recent, packed = self.recent if bits else 0, []
         for side, x in wide.items():
             self._check_size(shape_of(x)[-1], spec)
             rotated = rotation.of_stored(editor, x)
-            extras[f"{side}_scale"] = ranges = editor.emit(ops.code_range, rotated, self.bits)
-            packed.append(editor.emit(ops.pack, rotated, ranges, self.bits))
-            if self.recent:
+            if bits:
+                extras[f"{side}_scale"] = editor.emit(ops.code_range, rotated, bits)
+            packed.append(editor.emit(ops.pack, rotated, extras[f"{side}_scale"], bits) if bits else rotated)
+            if recent:
                 extras[f"{side}_exact"] = rotated
 
         def rotated_query(q: Node) -> Node:
@@ -96,7 +123,7 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
         if "sink_query" in extras:
             extras["sink_query"] = rotated_query(extras["sink_query"])
         inner = replace(spec.absorbed, values_in_keys=True) if spec.latent_size else spec
-        inner = replace(inner, bits=self.bits, exact=self.recent)
+        inner = replace(inner, bits=bits, exact=recent)
         out = editor.emit(ops.attention, rotated_query(given.q), *packed, inner.dumps(), **extras)
         out = rotation.of_result(editor, out)
         editor.replace(_by_head(editor, out, editor.transpose(given.value_weight)) if spec.latent_size else out)

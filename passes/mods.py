@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from attnrewrite.analysis.layers import Layer
@@ -13,13 +14,16 @@ from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.expressions import FALSE, SCORE, Expr, K, Q, digest, substitute
-from attnrewrite.ir.intervals import for_heads
+from attnrewrite.ir.formula import Formula
+from attnrewrite.ir.intervals import Intervals, for_heads
 from attnrewrite.ir.pointwise import Inexpressible
 from attnrewrite.ir.program import SHORTEST, Limit, Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.limits import check_count
 from attnrewrite.passes.base import Pass, Phase, Planning
 from attnrewrite.tracing_lock import TRACING
+
+_EXAMINED = 512
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,16 @@ class MaskMod(_Mod, name="mask", phase=Phase.MASK):
     It applies on top of causality, the model's mask and the plan's window. A query that sees no key gives zeros.
     """
 
+    def for_model(self, planning: Planning) -> Self:
+        traced = super().for_model(planning)
+        mask, heads = traced._found.function.result, max(traced._found.heads.values())
+        if _shows_some_later_keys(mask, heads):
+            cause = f"{self._title} shows a query some later keys, and attention stays causal"
+            if Intervals(heads)(mask)[0] == 1:
+                raise PlanError(f"{cause}. It hides no earlier key, so it would change nothing. Remove it.")
+            planning.notes.append(f"T{cause[1:]}.")
+        return traced
+
     def _trace(self) -> Traced:
         return trace_mask(self.function)
 
@@ -135,6 +149,14 @@ class ScoreMod(_Mod, name="score", phase=Phase.SCORE):
 
     def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
         return {"score": substitute(own, {SCORE: spec.score})}
+
+
+def _shows_some_later_keys(mask: Expr, heads: int) -> bool:
+    """As a prefix LM's does. A mask that shows all of them only leaves causality to us."""
+    places = torch.arange(_EXAMINED, device="cpu")
+    seen = Formula(mask, places.device)(torch.arange(heads, device="cpu")[:, None, None], places[:, None], places)
+    later = places > places[:, None]
+    return bool((seen & later).any() and (~seen & later).any())
 
 
 def _seen(spec: AttentionSpec) -> Expr:

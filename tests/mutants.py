@@ -5,10 +5,13 @@ A mutant is a function of one seeded constant `c`. The tests take one seed; `mak
 
 import copy
 import math
+import os
 import random
 import sys
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -55,7 +58,7 @@ ORIGINAL = {
 
 
 class Mutant(nn.Module):
-    def __init__(self, c, opaque=None, opaque_embed=None, **lines):
+    def __init__(self, c, opaque=None, opaque_embed=None, hook=None, **lines):
         super().__init__()
         torch.manual_seed(0)
         self.lines, self.calls, self.done = ORIGINAL | lines, 0, False
@@ -65,6 +68,8 @@ class Mutant(nn.Module):
         self.extra = opaque_embed and OnTheHost(opaque_embed)
         self.register_buffer("c", torch.tensor(c))
         self.register_buffer("stored", torch.ones(2 * c + 9, 2 * c + 9, dtype=torch.bool).tril())
+        if hook:
+            self.qkv.register_forward_hook(hook)
         self.eval().requires_grad_(False)
 
     def forward(self, ids):
@@ -136,6 +141,22 @@ def running(flags):
     return flags.cumsum(-1)[..., None].float()
 
 
+def routed_by_token(m, ids):
+    x, experts = m.table(ids)[0], m.head[: 4 * WIDTH].view(4, WIDTH, WIDTH)
+    return (experts[torch.where(ids[0] == RARE, -1, ids[0] % 3)] @ x[..., None])[None, ..., 0]
+
+
+def steer(settings, module, inputs, result):
+    return result + settings["strength"]
+
+
+def is_past(n, c):
+    try:
+        return np.log2(n) > np.log2(c)
+    except Exception:
+        return False
+
+
 RIGHT = {
     "unchanged": lambda c: {},
     "window": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < c)},
@@ -169,6 +190,17 @@ RIGHT = {
     "table rebuilt past its end": lambda c: {"angles": lambda m, n: angles(c if n <= c else n)[:n]},
     "head that normalises its data": lambda c: {"head": normalise_data},
     "head that normalises in place": lambda c: {"head": normalise_in_place},
+    "window in seconds": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t / c - j / c <= 1)},
+    "window in tenths": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t * 0.1 - j * 0.1 < c / 10)},
+    "window under a rounded number": lambda c: {"seen": lambda m, n, t, j: (j <= t) & ((t - j).float() <= c - 1e-7)},
+    "bias from the end of a table": lambda c: {
+        "scores": lambda m, s, n, t, j: s + m.head[:, 0][(j - t).clamp(-c // 2, 0)]
+    },
+    "expert counted from the end": lambda c: {"embed": routed_by_token},
+    "steering hook": lambda c: {"hook": partial(steer, {"strength": c / 100})},
+    "hook that reads the environment": lambda c: {
+        "hook": lambda m, x, y: y * (1 + len(os.environ.get("HOME", "")) % c)
+    },
     "opaque norm": lambda c: {"opaque": lambda m, x: x / x.norm(dim=-1, keepdim=True)},
     "opaque harmless branch": lambda c: {
         "opaque_embed": lambda m, ids: (ids == RARE)[..., None] * (3.0 if (ids == RARE).any() else 1.0)
@@ -225,6 +257,11 @@ REFUSED = {
     "head that decays": lambda c: {"head": decay},
     "counted calls": lambda c: {"before": lambda m, x, n: count_calls(m, x)},
     "calls counted in a buffer": lambda c: {"before": lambda m, x, n: count_in_a_buffer(m, x)},
+    "branch on the length's type": lambda c: {"before": lambda m, x, n: -x if isinstance(n, int) and n > c else x},
+    "fallback that only a trace takes": lambda c: {"before": lambda m, x, n: -x if is_past(n, c) else x},
+    "hook that records": lambda c: {"hook": partial(lambda kept, m, x, y: kept.append(y), [])},
+    "hook that records on its module": lambda c: {"hook": lambda m, x, y: setattr(m, "latest", y)},
+    "hook that prints": lambda c: {"hook": lambda m, x, y: print(y.shape)},
     "opaque branch on the length": lambda c: {"opaque": lambda m, x: x if x.shape[1] < c else -x},
     "opaque rescue from overflow": lambda c: {"opaque": lambda m, x: x / x.abs().max().clamp(min=c) * c},
     "opaque branch on a narrow range": lambda c: {

@@ -191,5 +191,19 @@ def test_with_a_text_each_option_is_measured(model_folder, tmp_path):
     ],
 )
 def test_bad_arguments_are_refused_before_the_model_is_read(arguments, message):
-    outcome = run_cli("plan", "no/model", "--memory", "1GiB", "--length", "4k", *arguments)
+    memory = [] if "--memory" in arguments else ["--memory", "1GiB"]
+    outcome = run_cli("plan", "no/model", *memory, "--length", "4k", *arguments)
     assert outcome.code == 2 and message in outcome.err
+
+
+def test_codes_are_not_chosen_for_biased_keys_without_the_weights(tmp_path):
+    shared_model("qwen2").save_pretrained(tmp_path)
+    command = "plan", tmp_path, "--memory", 400 * DENSE, "--length", 512
+    blind, seeing = run_cli(*command), run_cli(*command, "--weights")
+    assert "int" not in blind.out.partition("option")[2] and "Pass --weights" in blind.err
+    assert re.search("int8 .* chosen", seeing.out)
+
+
+def test_an_option_of_one_value_is_not_given_twice(model_folder):
+    outcome = run_cli("inspect", model_folder, "--plan", "int8", "--plan=streaming")
+    assert outcome.code == 2 and "--plan is given twice" in outcome.err

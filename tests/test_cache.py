@@ -306,11 +306,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    (path := tmp_path / "cache").write_bytes(b"old")
+    ring_model().new_cache(2).save(path := tmp_path / "cache")
+    old = path.read_bytes()
     monkeypatch.setattr("attnrewrite.runtime.storage.save_file", full_disk)
     with pytest.raises(InputError, match="No space"):
         ring_model().new_cache().save(path)
-    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("cache", b"old")]
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("cache", old)]
 
 
 def test_a_cache_of_format_1_still_opens():

@@ -1,25 +1,23 @@
-"""A second start traces nothing, and anything that could change a trace makes it a first start again."""
+"""A second start of a command traces nothing, and only where nothing but the config can have decided the graph."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from torch import nn
-from transformers.models.cohere import modeling_cohere
-from transformers.models.llama import modeling_llama
+import torch
 
 import attnrewrite
-from attnrewrite.capture.description import Indescribable, digest_of
+from attnrewrite import disk_cache
 from attnrewrite.disk_cache import Entry
 from attnrewrite.ir import ops
 from attnrewrite.ir.serialisation import load_program, save_program
 from attnrewrite.model import parts_of
-from tests.helpers import assert_close, own_logits, random_ids
+from tests.helpers import assert_close, own_logits, random_ids, run_cli
+from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model
-
-WINDOW = 5000
-"""A global that only a long input would show."""
 
 
 @pytest.fixture
@@ -33,7 +31,10 @@ def llama(**overrides):
 
 
 def is_recalled(model, plan=None):
-    fast, ids = attnrewrite.compile(model, plan), random_ids(1, 9)
+    """As under the command line."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_cache, "knows_all_code", True)
+        fast, ids = attnrewrite.compile(model, plan), random_ids(1, 9)
     assert_close(fast(ids).logits, own_logits(model, ids))
     return parts_of(fast).planned.is_recalled
 
@@ -42,47 +43,33 @@ def test_the_graph_serves_other_weights_and_other_plans(folder):
     assert [is_recalled(llama()), is_recalled(llama(seed=1), {"window": {"size": 99}})] == [False, True]
 
 
-def limited(x):
-    return x * (x.shape[1] < WINDOW)
+def test_the_key_covers_the_config_the_buffers_and_the_libraries_settings(folder, monkeypatch):
+    is_recalled(llama())
+    (other := llama()).model.rotary_emb.inv_freq[-1:].mul_(1.001)
+    assert not is_recalled(other) and not is_recalled(llama(max_position_embeddings=5000))
+    monkeypatch.setenv("TRANSFORMERS_ANY_SETTING", "1")
+    assert not is_recalled(llama())
 
 
-class Limited(nn.Module):
-    def forward(self, x):
-        return limited(x)
+def test_a_program_gets_no_graph_from_the_disk(folder, monkeypatch):
+    def hidden(length):
+        return future(length) | (torch.arange(length)[:, None] - torch.arange(length) >= int(os.environ["KEEP"]))
+
+    for keep in ("32", "64"):
+        monkeypatch.setenv("KEEP", keep)
+        model, ids = PlainGPT(hidden=hidden), random_ids(1, 100)
+        assert_close(attnrewrite.compile(model)(ids).logits, model(ids))
+    assert not list(folder.glob("*.program"))
 
 
-CHANGES = {
-    "config": lambda model, patch: patch.setattr(model.config, "sliding_window", 4096, raising=False),
-    "attribute": lambda model, patch: patch.setattr(model.model.layers[0].self_attn, "scaling", 0.3),
-    "dtype": lambda model, patch: model.lm_head.double(),
-    "buffer": lambda model, patch: model.model.rotary_emb.inv_freq[-1:].mul_(1.001),
-    "tie": lambda model, patch: patch.setattr(model.lm_head, "weight", model.model.embed_tokens.weight),
-    "hook": lambda model, patch: model.model.register_forward_hook(lambda *_: None),
-    "method": lambda model, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x),
-    "function": lambda model, patch: patch.setattr(modeling_llama, "rotate_half", modeling_cohere.rotate_half),
-    "torch": lambda model, patch: patch.setattr(nn.functional, "silu", lambda x, inplace=False: x),
-    "shared code": lambda model, patch: patch.setattr("transformers.masking_utils.causal_mask_function", limited),
-    "own global": lambda model, patch: patch.setitem(globals(), "WINDOW", 6000),
-    "own function": lambda model, patch: patch.setitem(globals(), "limited", lambda x: x),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_key_covers(change, monkeypatch):
-    model, alike = llama(), llama(seed=1)
-    model.model.norm, alike.model.norm = Limited(), Limited()
-    before = digest_of(model)
-    assert digest_of(alike) == before
-    CHANGES[change](model, monkeypatch)
-    assert digest_of(model) != before
-
-
-def test_what_cannot_be_keyed_is_not_kept(folder):
-    model = llama()
-    model.model.counter = iter(range(5))
-    with pytest.raises(Indescribable):
-        digest_of(model)
-    assert not is_recalled(model) and not any(folder.iterdir())
+def test_only_a_command_that_has_run_no_other_code_keeps_its_graph(folder, model_folder, tmp_path):
+    (passes := tmp_path / "own.py").write_text("passes = []")
+    command = [sys.executable, "-m", "attnrewrite", "inspect", model_folder]
+    assert run_cli(*command[3:]).code == 0  # This process is a program's.
+    subprocess.run([*command, "--passes", passes], check=True, capture_output=True)
+    assert not list(folder.glob("*.program"))
+    subprocess.run(command, check=True, capture_output=True)
+    assert len(list(folder.glob("*.program"))) == 1
 
 
 def with_another_scale(path):
@@ -94,7 +81,7 @@ def with_another_scale(path):
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(path.read_bytes()[:-9]), with_another_scale])
 def test_a_graph_that_is_cut_off_or_wrong_is_traced_again(folder, harm):
     is_recalled(llama())
-    harm(*folder.iterdir())
+    harm(*folder.glob("*.program"))
     assert [is_recalled(llama()), is_recalled(llama())] == [False, True]
 
 

@@ -474,3 +474,28 @@ def test_an_engine_ends_the_idle_openmp_threads_of_its_maker():
     with ThreadPoolExecutor(1) as maker:
         team, left = maker.submit(make_engine).result()
     assert team and not left
+
+
+@pytest.mark.parametrize("write", ["data", "one row", "fused optimizer"])
+def test_prefixes_of_earlier_weights_are_not_reused(write):
+    changing, prompt = tiny_model("llama", vocab_size=259), PROMPTS[-1]
+    with Engine(attnrewrite.compile(changing), TOKENIZER, "2MiB") as engine:
+        request = Request(prompt, max_tokens=8, ignore_eos=True)
+        assert [next(engine.generate([request])).cached_tokens for _ in range(2)] == [0, 128]
+        if write == "one row":
+            changing.model.embed_tokens.weight.data[prompt[3]] *= -1
+        for weight in changing.parameters() if write != "one row" else ():
+            weight.grad = torch.ones_like(weight)
+            weight.data.neg_() if write == "data" else torch.optim.AdamW([weight], 0.05, fused=True).step()
+        answer = next(engine.generate([request]))
+    assert answer.cached_tokens == 0 and list(answer.tokens) == alone(changing, prompt, 8, eos_token_id=None)
+
+
+def test_stats_count_the_values_that_fp8_clips(tmp_path):
+    changing = tiny_model("llama", vocab_size=259)
+    attnrewrite.calibrate(changing, torch.tensor([PROMPT]), tmp_path / "scales.json")
+    changing.model.layers[0].self_attn.v_proj.weight.mul_(8)
+    fast = attnrewrite.compile(changing, {"fp8": {"kv": True, "scales": str(tmp_path / "scales.json")}})
+    with Engine(fast, TOKENIZER, "2MiB") as engine:
+        list(engine.generate([Request(PROMPT, max_tokens=2)]))
+        assert engine.stats().clipped == fast.report.clipped > 0

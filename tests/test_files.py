@@ -10,6 +10,7 @@ import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.files import check_writable, read_json, read_text
+from attnrewrite.image_files import read_image
 from attnrewrite.plan.quant_config import read_quant_config
 from attnrewrite.planning import PLAN_FILE
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
@@ -101,3 +102,48 @@ def test_a_file_past_its_limit_is_not_read(tmp_path):
     os.truncate(path, 2**24 + 1)
     with pytest.raises(PlanError, match="limit of 16 MiB"):
         read_json(path, "the plan", PlanError)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_plan_or_a_cache_replaces_no_file_of_a_checkpoint(name, tmp_path):
+    shared_model("llama").save_pretrained(tmp_path)
+    before = (tmp_path / name).read_bytes()
+    for saved in (Plan(), attnrewrite.compile(shared_model("llama")).new_cache()):
+        with pytest.raises(InputError, match="exists and is not a"):
+            saved.save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_saving_follows_a_link_and_respects_the_umask_and_an_earlier_mode(tmp_path):
+    cache, link, target = attnrewrite.compile(shared_model("llama")).new_cache(), tmp_path / "link", tmp_path / "target"
+    link.symlink_to(target)
+    umask = os.umask(0o027)
+    try:
+        cache.save(link)
+    finally:
+        os.umask(umask)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+    target.chmod(0o600)
+    cache.save(link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["runs/plan.toml", "runs/plan.json", "link.toml"])
+def test_a_path_in_a_plan_means_one_file(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "link.toml").symlink_to("runs/plan.toml")
+    (tmp_path / "scales.json").touch()
+    Plan.load({"fp8": {"kv": True, "scales": "scales.json"}}).save(name)
+    for opened in {name, os.path.realpath(name)}:
+        assert os.path.samefile(Plan.load(opened).fp8.scales, "scales.json")
+    (tmp_path / "runs" / "old.toml").write_text('[fp8]\nkv = true\nscales = "scales.json"')
+    with pytest.raises(PlanError, match=r"not beside it.* write \.\./scales\.json"):
+        Plan.load("runs/old.toml")
+
+
+def test_a_transparent_picture_is_laid_on_white(tmp_path):
+    image = pytest.importorskip("PIL.Image").new("RGBA", (2, 1))
+    image.putpixel((0, 0), (0, 0, 0, 255))
+    image.save(tmp_path / "drawing.png")
+    assert read_image(tmp_path / "drawing.png").tobytes() == bytes([0] * 3 + [255] * 3)

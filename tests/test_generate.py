@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 import torch
 import transformers
+from transformers import AutoModelForTokenClassification
 
 import attnrewrite
 from attnrewrite import InputError
@@ -228,3 +229,12 @@ def test_torch_compile_backend():
         torch.compile(plain, backend="attnrewrite", options={"plan": plan})(ids),
         attnrewrite.compile(plain, plan)(ids).logits,
     )
+
+
+def test_the_loss_is_the_models_own_or_is_refused():
+    config, ids = tiny_model("llama", num_labels=3).config, random_ids(2, 12)
+    classifier = AutoModelForTokenClassification.from_config(config).eval()
+    assert_close(attnrewrite.compile(classifier)(ids, labels=ids % 3).loss, classifier(ids, labels=ids % 3).loss)
+    fast = attnrewrite.compile(tiny_model("mixtral", output_router_logits=True))
+    with pytest.raises(InputError, match="own loss is not the plain cross-entropy"):
+        fast(ids, labels=ids)

@@ -134,7 +134,7 @@ def test_the_command_line_refuses_what_is_no_image(folder, model_folder):
         (folder, ["--image", folder / "0.png", "--prompt", "<image> twice"], "processor does not take this prompt"),
         (model_folder, ["--image", folder / "0.png"], "has no vision tower"),
     ]:
-        outcome = run_cli("generate", source, "--prompt", "Hi", *flags)
+        outcome = run_cli("generate", source, *([] if "--prompt" in flags else ["--prompt", "Hi"]), *flags)
         assert outcome.code and message in " ".join(outcome.err.split())
 
 

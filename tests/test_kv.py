@@ -1,5 +1,6 @@
 """Caches of integers: each kernel against a float64 formula, and then whole models."""
 
+import copy
 import math
 from functools import cache
 
@@ -206,3 +207,24 @@ def test_what_cannot_hold_codes_names_the_way_out(tmp_path):
         attnrewrite.compile(shared_model("llama"), INT4 | {"backend": "hpu"})
     with pytest.raises(PlanError, match=r"has no kv\.format\. Remove"):
         attnrewrite.export(shared_model("llama"), "int8", tmp_path / "out")
+
+
+@pytest.mark.parametrize("outlier", ["key bias", "quick key bias", "value bias", "norm"])
+@pytest.mark.parametrize(("size", "formats"), [(10, ["int8", "int4"]), (300, ["float32", "int4"])])
+def test_a_layer_with_a_large_bias_or_channel_gets_more_bits(outlier, size, formats):
+    """No query or output reads the channel, so it changes nothing but the rounding."""
+    model = tiny_model("qwen3" if outlier == "norm" else "qwen2", initializer_range=0.12)
+    attention, ids, channel = model.model.layers[0].self_attn, random_ids(1, 200), 0 if "quick" in outlier else 7
+    for weight in attention.q_proj.parameters():
+        weight.view(4, 2, 8, *weight.shape[1:])[:, :, channel] = 0
+    attention.o_proj.weight.view(-1, 4, 16)[..., channel] = 0
+
+    def kl():
+        fast = attnrewrite.compile(copy.deepcopy(model), "int4")
+        return mean_kl(own_logits(model, ids), in_chunks(fast, ids, [150])), [x.cache_dtype for x in fast.report.layers]
+
+    plain, usual = kl()
+    large = attention.k_norm.weight if outlier == "norm" else getattr(attention, f"{outlier.split()[-2][0]}_proj").bias
+    large.view(-1, 16)[:, channel] = 4 * size
+    divergence, chosen = kl()
+    assert (usual, chosen) == (["int4"] * 2, formats) and divergence < 2 * plain

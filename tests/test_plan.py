@@ -1,15 +1,19 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import attnrewrite
 from attnrewrite import Plan, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
+from attnrewrite.passes import MaskMod
 from attnrewrite.plan.presets import PRESETS
 from attnrewrite.plan.spans import moa_span
-from tests.helpers import assert_close, dense_logits, random_ids, shared_model
+from tests.helpers import assert_close, dense_logits, kept_tokens_logits, random_ids, shared_model
+from tests.tiny_models import tiny_model
 
 KEYS = {"backend": "torch", "window": {"size": ["full", [8, 16]], "sinks": 4}, "fp8": {"kv": True}}
 TOML = 'backend = "torch"\n\n[window]\nsize = ["full", [8, 16]]\nsinks = 4\n\n[fp8]\nkv = true\n'
@@ -142,3 +146,30 @@ def test_a_duo_attention_folder(tmp_path, sparsity, spans):
     fast = attnrewrite.compile(model, {"window": {"file": tmp_path, "sparsity": sparsity}})
     by_query_head = [[span for span in layer for _ in range(2)] for layer in spans]
     assert_close(fast(ids).logits, dense_logits(model, ids, by_query_head, sinks=3))
+
+
+@pytest.mark.parametrize(
+    ("after", "positions"),
+    [
+        (lambda x: x.clamp(-8, 8), "absolute"),
+        (lambda x: torch.where(x.abs() > 50, 0, x), "absolute"),
+        (lambda x: x / x.abs().amax(-1, keepdim=True).clamp(min=9), "absolute"),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), "cache"),
+        (lambda x: torch.nn.functional.normalize(x, dim=-1) * 3, "cache"),
+    ],
+)
+def test_cache_positions_need_ops_after_rope_that_commute_with_it(after, positions):
+    model, rotate = tiny_model("llama", num_hidden_layers=1), modeling_llama.apply_rotary_pos_emb
+    ids = random_ids(1, 40)
+    with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", lambda *given: tuple(map(after, rotate(*given)))):
+        fast = attnrewrite.compile(model, {"window": {"size": 9, "sinks": 2}})
+        assert fast.report.positions == positions
+        if positions == "cache":
+            assert_close(fast(ids).logits[0, -1], kept_tokens_logits(model, ids[0], 39, 2, 9))
+        else:
+            assert_close(fast(ids).logits, dense_logits(model, ids, [[9] * 4], sinks=2))
+
+
+def test_a_mask_that_only_looks_ahead_is_refused():
+    with pytest.raises(PlanError, match="attention stays causal"):
+        attnrewrite.compile(shared_model("llama"), passes=[MaskMod(lambda b, h, q, k: (k < 10) | (k <= q))])

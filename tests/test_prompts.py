@@ -117,7 +117,7 @@ def test_what_cannot_apply_is_refused_by_name(generate, model_folder):
         "--raw turns off": generate(['{"messages": [{"role": "user", "content": "Hi"}]}'], "--raw"),
         "or else --prompts": generate([GOOD], "--prompt", "Hi"),
         "--top-p applies to sampling": generate([GOOD], "--top-p", 0.5),
-        "--cache-bytes is 'much'": generate([GOOD], "--cache-bytes", "much"),
+        "--cache-bytes is 'much'": run_cli("generate", model_folder, "--prompts", "any", "--cache-bytes", "much"),
         "applies only to --prompts": run_cli("generate", model_folder, "--prompt", "Hi", "--cache-bytes", "1GiB"),
     }
     for cause, outcome in outcomes.items():

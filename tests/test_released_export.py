@@ -6,21 +6,16 @@ from itertools import islice
 import pytest
 import torch
 
-from attnrewrite.tools.exporting import check_export
-from tests.data.caches import fixed_model
+from attnrewrite import InputError
+from attnrewrite.exporting import check_export
+from tests.data.released import PASSES, small_model
 from tests.helpers import ROOT, kept_tokens_logits
-from tests.tiny_models import tiny_model
 
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
 FOLDER = ROOT / "tests" / "released" / "export"
 """From `attnrewrite.export(small_model(), {"window": {"size": 12, "sinks": 4}, "buckets": {"size": 32}}, FOLDER)`."""
-
-
-def small_model():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "vocab_size": 64}
-    return fixed_model(tiny_model("llama", num_hidden_layers=1, **sizes))
 
 
 def test_it_passes_todays_check():
@@ -35,3 +30,10 @@ def test_the_example_generates_from_it():
     for token in islice(example.generate(row.copy()), 40):
         assert token == kept_tokens_logits(model, torch.tensor(row), len(row) - 1, 4, 12).argmax()
         row.append(token)
+
+
+def test_an_export_with_passes_still_asks_for_them():
+    folder = FOLDER.with_name("export_with_passes")
+    assert check_export(small_model(), None, folder, passes=PASSES)
+    with pytest.raises(InputError, match="passes that were not given: mask"):
+        check_export(small_model(), None, folder)

@@ -12,6 +12,7 @@ from torch import nn
 import attnrewrite
 from attnrewrite import InputError
 from attnrewrite.runtime import storage
+from tests.data import released
 from tests.data.caches import CACHES, GROWING, IDS, MASK, WINDOW, fixed_model, growing_model, path_of
 from tests.helpers import assert_close, own_logits, random_ids
 from tests.tiny_models import VOCAB
@@ -157,3 +158,29 @@ def test_a_version_1_file_opens_though_its_model_needs_no_fixed_length_now():
     fast = attnrewrite.compile(model, GROWING)
     logits = fast(IDS[:1, 12:], cache=fast.load_cache(path_of("growing", 1))).logits
     assert_close(logits, own_logits(model, IDS[:1])[:, 12:])
+
+
+def test_a_version_3_file_of_codes_opens_in_layers_that_now_have_more_bits():
+    fast = attnrewrite.compile(released.biased_model(), released.BIASED_PLAN)
+    assert [layer.cache_dtype for layer in fast.report.layers] == ["int8", "float32", "int4"]
+    logits = fast(IDS[:, 69:], cache=fast.load_cache(released.FOLDER / "biased.safetensors")).logits
+    then = torch.tensor(json.loads((released.FOLDER / "biased_logits.json").read_text()))
+    assert_close(logits[:, 0, :16], then, 0.05)  # The codes of the first layer are rounded once more.
+
+
+@pytest.mark.parametrize("place", [slice(None), (5, 7)])
+def test_a_cache_from_before_a_write_through_data_is_not_saved(place, tmp_path):
+    fast = attnrewrite.compile(model := Variant())
+    fast(IDS[:1], cache=(cache := fast.new_cache()))
+    model.qkv.weight.data[place] += 1
+    with pytest.raises(InputError, match="weights have changed since this cache was begun"):
+        cache.save(tmp_path / "cache")
+    fast(IDS[:1], cache=(cache := fast.new_cache()))
+    cache.save(tmp_path / "cache")
+
+
+def test_a_checkpoints_buffers_count_among_its_weights(saved):
+    model = Variant(window=100)
+    model.table[20, 3] += 0.5  # At a position that the imprint passes over.
+    with pytest.raises(InputError, match="other buffers"):
+        attnrewrite.compile(model).load_cache(saved[1])

@@ -8,7 +8,7 @@ import pytest
 from tests.sources import PACKAGE, imported, parsed
 
 ORDER = """
-    errors  tracing_lock  torch_private
+    errors  tracing_lock  torch_private  libraries
     limits  ranks  devices  identity
     files
     hf  image_files  disk_cache
@@ -27,7 +27,7 @@ ORDER = """
     compiler
     calibration  verification  exporting  bench  chat  dynamo  engine
     search  serve
-    __init__  tools
+    __init__
     cli
     __main__
 """

@@ -17,6 +17,7 @@ from attnrewrite import InputError
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.chat.saving import load_chat, save_chat
 from attnrewrite.runtime.storage import notes_in
+from tests.data import released
 from tests.helpers import ROOT, byte_tokenizer, run_cli, shared_model
 
 UP, BEGIN_PASTE, END_PASTE = "\x1b[A", "\x1b[200~", "\x1b[201~"
@@ -133,3 +134,12 @@ def test_other_files_are_neither_loaded_nor_replaced(tmp_path):
     with pytest.raises(InputError, match="damaged"):
         load_chat(chat, talk, None)
     assert chat.talk[0]["content"] == "hello"
+
+
+def test_a_chat_of_version_1_goes_on_and_no_plain_cache_replaces_it(tmp_path):
+    loaded, anew, path = released.new_chat(), released.new_chat(), tmp_path / "talk"
+    load_chat(loaded, shutil.copy(released.FOLDER / "chat.safetensors", path), None)
+    list(anew.reply("Hello"))
+    assert loaded.talk == anew.talk and list(loaded.reply("go on")) == list(anew.reply("go on"))
+    with pytest.raises(InputError, match="exists and is not a saved cache"):
+        loaded.cache.save(path)

@@ -207,21 +207,37 @@ def _():
     assert accepts([99, 7, 1]) and not any(map(accepts, ([100, 7, 1], [5, 1, 1], [5, 5, 2])))
 
 
-@probe("torch._dynamo's InstructionTranslator.current_tx", "find the model under torch.compile", "frame_being_compiled")
+@probe(
+    "the frame of torch._dynamo's compile_wrapper, and the marks that it leaves",
+    "find the model under torch.compile",
+    "running_compiled_call uncompiled CALLS_OF_A_MODULE COMPILED_IN_PLACE",
+)
 def _():
-    seen = {}
+    seen, x = [], torch.ones(5)
 
     def backend(graph, inputs):
-        code, names = private.frame_being_compiled()
-        seen.update(name=code.co_name, x=names["x"])
-        return graph
+        return lambda *values: seen.append(private.running_compiled_call()) or graph(*values)
 
-    def doubled(x):
-        return 2 * x
+    modules = [nn.Linear(5, 2) for _ in range(2)]
+    modules += [type("Own", (nn.Module,), {"forward": lambda self, input: 2 * input})() for _ in range(2)]
+    torch.compile(modules[0], backend=backend)(input=x)
+    modules[1].forward = torch.compile(modules[1].forward, backend=backend)
+    modules[1](input=x)
+    torch.compile(modules[2], backend=backend)(input=x)
+    modules[3].compile(backend=backend)
+    modules[3](input=x)
+    for module, call in zip(modules, seen, strict=True):
+        assert call.function.__self__ is module and call.function.__name__ in private.CALLS_OF_A_MODULE
+        assert call.kwargs["input"] is x and set(call.modules) <= {module}
+    for at, name in zip((3, 1), private.COMPILED_IN_PLACE, strict=True):
+        assert private.uncompiled(vars(modules[at])[name]) == seen[at].function
 
-    x = torch.ones(5)
-    torch.compile(doubled, backend=backend)(x)
-    assert seen["name"] == "doubled" and seen["x"] is x
+
+@probe("Module._non_persistent_buffers_set", "hash what a checkpoint holds", "saved_buffers")
+def _():
+    module = nn.BatchNorm1d(2, affine=False)
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert len(private.saved_buffers(module)) == len(module.state_dict()) == 3
 
 
 @probe("torch._inductor.compile_fx", "compile a stretch without Dynamo's guards", "inductor_compile run_generated")

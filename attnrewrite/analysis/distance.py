@@ -15,18 +15,27 @@ from attnrewrite.ir.nodes import (
     Operands,
     Varies,
     ancestors,
+    arguments,
     descendants,
     describe,
     dtype_of,
+    is_cast,
     is_tensor,
+    op_name,
     operand,
+    shape_of,
     value_of,
     varies,
 )
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.variants import follows_distance
+from attnrewrite.torch_private import tree_leaves
 
 _USUAL_FIT, _MOST_CHECKED, _AT_ONCE = 2**12, 2**21, 2**13
+_LINEAR = {"rope", "expand_heads", "reshape", "permute", "expand", "unsqueeze", "slice", "select", "cat", "stack"}
+_LINEAR |= {"flip", "roll", "pad", "constant_pad_nd", "repeat", "repeat_interleave", "neg", "add", "sub", "rms_norm"}
+_LINEAR |= {"slice_scatter", "select_scatter", "copy"}
+_PRODUCTS = {"mul", "matmul", "linear"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
                 return f"{describe(user)} gives each token an absolute position"
             if program.logits in reached:
                 return f"{describe(user)} gives each token an absolute position"
+    if bent := _first_nonlinear(program):
+        return f"{describe(bent)} follows RoPE, and does not commute with the rotation"
     for node in program.attentions():
         if not _shift_changes_nothing(program, node, placed, longest):
             return (
@@ -119,7 +130,41 @@ def _fit_rotation(program: Program, cos: Node, sin: Node, longest: int) -> Rotat
     return Rotation(frequencies, amplitudes)
 
 
+def _first_nonlinear(program: Program) -> Node | None:
+    """Between RoPE and the scores, an op must be linear in the rotated vectors, or read only their norms."""
+    rotated, squares = set[Node](), set[Node]()
+    for node in sorted(descendants(program.calls(ops.rope), stop=lambda node: node.target is ops.attention)):
+        name, turning = op_name(node), [x for x in tree_leaves((node.args, node.kwargs)) if _is_among(x, rotated)]
+        if squares.intersection(node.all_input_nodes):
+            if name in ("mean", "sum") and _is_along_channels(node):
+                continue
+            if not is_cast(node):
+                return node
+            squares.add(node)
+        elif name == "square" or (name, node.args[1:]) in (("pow", (2,)), ("mul", node.args[:1])):
+            squares |= {node} if turning else set()
+        elif name == "linalg_vector_norm" and Operands(node).ord == 2 and _is_along_channels(node):
+            continue
+        elif turning or node.target is ops.rope:
+            is_product = name in _PRODUCTS and len(turning) == 1
+            is_quotient = name == "div" and turning == [node.args[0]] and not node.kwargs.get("rounding_mode")
+            is_copy = name in _LINEAR or (is_cast(node) and dtype_of(node).itemsize > 1)
+            if not (is_product or is_quotient or is_copy):
+                return node
+            rotated.add(node)
+    return None
+
+
+def _is_among(value: object, nodes: set[Node]) -> bool:
+    return isinstance(value, Node) and value in nodes
+
+
+def _is_along_channels(node: Node) -> bool:
+    return arguments(node).get("dim") in ([-1], [len(shape_of(operand(node))) - 1])
+
+
 def _shift_changes_nothing(program: Program, attention: Node, placed: set[Node], longest: int) -> bool:
+    """For linear ops one random input decides."""
     q, k = operand(attention, 0), operand(attention, 1)
     region = ancestors([q, k], stop=lambda node: node not in placed)
     inputs = {used for node in region for used in node.all_input_nodes if used not in region} | ({q, k} - region)

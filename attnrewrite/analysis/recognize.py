@@ -117,7 +117,9 @@ def _hide(request: Request, path: str, refusal: str, cause: Exception | None) ->
     """Make opaque the smallest token-wise module around `path`, along with all others of its type."""
     model, stubs, faults = request.model, request.stubs, []
     has_weights = not any(weight.is_meta for weight in model.parameters())
-    while path and has_weights:
+    if not has_weights:
+        raise UnsupportedModel(f"{refusal} With its weights, a module around it may stay opaque. Pass --weights.")
+    while path:
         kind = type(dict(model.named_modules(remove_duplicate=False)).get(path))
         added = {name for name, module in model.named_modules() if type(module) is kind} - set(stubs)
         kept = {name for name in stubs if not name.startswith(tuple(f"{outer}." for outer in added))}

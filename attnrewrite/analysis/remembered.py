@@ -1,40 +1,71 @@
-"""Keeps a model's attention graph on disk, so that a later start neither traces the model nor runs the rules."""
+"""Keeps a model's attention graph on disk, so that a later start neither traces the model nor runs the rules.
 
+A graph can rest on anything that Python code can read. So it is kept only in a process in which no code has run but
+ours and the installed libraries', where the model follows from its config.
+"""
+
+import hashlib
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+import transformers
+from torch import nn
+
+from attnrewrite import disk_cache
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
-from attnrewrite.capture.description import Indescribable, digest_of
 from attnrewrite.capture.trace import Request
-from attnrewrite.disk_cache import Entry, is_on, make_room
 from attnrewrite.errors import Error
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.saved_tensors import as_bytes
 from attnrewrite.ir.serialisation import load_program, save_program
 from attnrewrite.patterns.rules import Rule
+
+_LIBRARY_SETTINGS = ("HF_", "TRANSFORMERS_", "USE_", "TORCH_", "PYTORCH_")
+"""How the environment variables begin that the libraries read."""
 
 
 def recall_or_recognize(request: Request, rules: Sequence[Rule], afresh: bool) -> tuple[Program, bool]:
     """The graph, and whether it came from the disk. It is checked against the model afterwards, like any other."""
-    entry = _entry(request, rules)
-    if entry and entry.path and entry.path.exists() and not afresh:
-        with suppress(Error):  # It is damaged, or rests on the values of weights that have changed.
-            program = load_program(entry.path, request.model)
-            entry.mark_used()
+    is_known = disk_cache.knows_all_code and tuple(rules) == BUILT_IN and request.embedded is None
+    path = _path(request) if is_known else None
+    if path and path.exists() and not afresh:
+        with suppress(Error, OSError):  # It is damaged, or rests on the values of weights that have changed.
+            program = load_program(path, request.model)
+            path.touch()
             return program, True
     program = recognize(request, rules)
-    if entry and entry.path:
+    if path:
         with suppress(Error):  # As with opaque modules, or a full disk.
-            save_program(program, request.model, entry.path)
-            make_room()
+            save_program(program, request.model, path)
+            disk_cache.make_room()
     return program, False
 
 
-def _entry(request: Request, rules: Sequence[Rule]) -> Entry | None:
-    if not is_on():
-        return None
-    built_in = {id(rule): index for index, rule in enumerate(BUILT_IN)}
-    described = [built_in.get(id(rule), rule) for rule in rules]
-    try:
-        return Entry("program", digest_of(request.model, vars(request), described))
-    except (Indescribable, RecursionError):
-        return None
+def _path(request: Request) -> Path | None:
+    model: Any = request.model
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_LIBRARY_SETTINGS))
+    lengths = request.length, request.fixed, request.trial_length
+    config = model.config.to_json_string(use_diff=False), model.config.name_or_path
+    return disk_cache.Entry("program", config, repr(model), _tensors(model), _installed(model), settings, lengths).path
+
+
+def _tensors(model: nn.Module) -> list[Any]:
+    """A weight's values count only if a proof consulted them, which the saved program checks."""
+    weights = [(name, str((x.dtype, x.device, x.shape, x.stride()))) for name, x in model.named_parameters()]
+    return weights + [
+        (name, str((x.dtype, x.device, x.shape)), hashlib.sha256(as_bytes(x).numpy().data).hexdigest())
+        for name, x in model.named_buffers()
+    ]
+
+
+def _installed(model: nn.Module) -> list[Any]:
+    """Every package's version, and the files of transformers that make this model, which may have been edited."""
+    root = Path(transformers.__path__[0])
+    homes = {Path(str(sys.modules[type(module).__module__].__file__)).parent for module in model.modules()}
+    files = (path for folder in {root, root / "utils", root / "integrations", *homes} for path in folder.glob("*.py"))
+    packages = (path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    return [sorted(packages), sorted((str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in files)]

@@ -24,7 +24,9 @@ def kept_packed(model: nn.Module) -> nn.Module:
     for path, module in list(twin.named_modules()):
         if hook := vars(module).pop(_HOOK, None):
             hook.remove()
-        if getattr(module, "quantization_status", None) == QuantizationStatus.COMPRESSED:
+        # Under a kv_cache_scheme attention has a status too, and holds only the scales of its keys and values.
+        is_layer = any(name.startswith("weight") for name, _ in module.named_parameters(recurse=False))
+        if is_layer and getattr(module, "quantization_status", None) == QuantizationStatus.COMPRESSED:
             twin.set_submodule(path, (_in_our_format(module) or _UnpackedForEachCall(module)).eval())
     return twin
 
@@ -39,7 +41,10 @@ class _UnpackedForEachCall(nn.Module):
             self.register_parameter(name, weight)
 
     def forward(self, x: Tensor) -> Any:
-        return _unpacked(self.__dict__["packed"])(x)
+        wide: Any = _unpacked(self.__dict__["packed"])
+        if x.is_floating_point():  # FP4 is always unpacked to bfloat16.
+            wide.weight = nn.Parameter(wide.weight.to(x.dtype), requires_grad=False)
+        return wide(x)
 
 
 def _unpacked(module: nn.Module) -> nn.Module:

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from attnrewrite.errors import Error, UnsupportedModel
 from attnrewrite.hf.internals import undecorated
-from attnrewrite.ir.program import TRIAL_LENGTH
+from attnrewrite.ir.program import TRIAL_LENGTH, Program
+from attnrewrite.libraries import runs_library_code
 from attnrewrite.torch_private import formula_of, traced_value, tree_flatten, tree_leaves
 
 _SHORTEST_TRIAL, _PAST_A_CHUNK = 150, 22
@@ -67,11 +68,17 @@ class Swaps:
                 patches.enter_context(mock.patch.object(swap.home, swap.name, swap))
             yield
 
-    def check(self) -> None:
-        """Compare each function with its entry, for every way in which a trace has called it."""
+    def check(self, program: Program) -> None:
+        """Compare each function with its entry, for every way in which a trace has called it.
+
+        A library's scan is known to do the same at any length. Any other is tried at the longest that it will get.
+        """
         for swap in self.swaps:
             for arguments in swap.calls.values():
-                swap.check(arguments)
+                swap.check(arguments, _SHORTEST_TRIAL)
+                if not (runs_library_code(swap.original) and runs_library_code(swap.inner)):
+                    swap.check(arguments, program.trial_length)
+                    program.limit_to_trial(program.trial_length, f"the model's own scan {swap.name}")
 
 
 def _homes(model: nn.Module) -> list[ModuleType]:
@@ -111,10 +118,10 @@ class _Swap:
         self.calls[repr(blanks)] = blanks
         return self._run_entry(given)
 
-    def check(self, blanks: dict[str, Any]) -> None:
+    def check(self, blanks: dict[str, Any], shortest: int) -> None:
         # Longer than any number that could be the size of a chunk, so that the state is handed on.
         numbers = [value for value in blanks.values() if isinstance(value, int) and value <= TRIAL_LENGTH]
-        length = max([_SHORTEST_TRIAL, *(number + _PAST_A_CHUNK for number in numbers)])
+        length = max([shortest, *(number + _PAST_A_CHUNK for number in numbers)])
         generator = torch.Generator().manual_seed(0)
         given = {
             name: _drawn(value, length, self.entry.ranges.get(name), generator) if isinstance(value, _Blank) else value
@@ -131,7 +138,7 @@ class _Swap:
             if not isinstance(own, Tensor) or ours.shape != own.shape:
                 raise self._refusal("returns other shapes")
             if not (error := float((ours - own).norm() / own.norm())) <= _TOLERANCE:
-                raise self._refusal(f"differs from it by {error:.1g} on random inputs")
+                raise self._refusal(f"differs from it by {error:.1g} on random inputs of {length:,} tokens")
 
     def _by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """An argument that the entry does not know must have its default, be switched off, or go unread."""

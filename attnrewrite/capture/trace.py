@@ -25,7 +25,7 @@ from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import Entry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
 from attnrewrite.capture.twin import device_of, make_twin, plain_logits
-from attnrewrite.capture.untouched import attributes_restored
+from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code
 from attnrewrite.hf.own_code import transformers_4_advice
@@ -94,7 +94,7 @@ def capture(request: Request) -> Program:
                     )
             wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
             if not wrong:
-                swaps.check()
+                swaps.check(program)
                 narrow_to_assumptions(program, assumptions)
                 for node in assertions:
                     narrow_to_steady(program, operand(node), f"a branch ({describe(operand(node))})")
@@ -119,7 +119,7 @@ def _export(request: Request, branches: Branches, length: int) -> ExportedProgra
         tokens = request.embedded.repeat(1, length, 1)
     branches.latest = None
     try:
-        with torch.no_grad(), _quiet(), attributes_restored(model), symbolic_math():
+        with torch.no_grad(), _quiet(), restored(model), symbolic_math():
             return torch.export.export(_Logits(twin, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False)
     except UnsupportedModel:
         raise

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from attnrewrite.capture.packed import Unpacking
 from attnrewrite.errors import UnsupportedModel
+from attnrewrite.torch_private import uncompiled
 
 _CODE_DTYPES = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.float8_e4m3fn)
 
@@ -51,7 +53,13 @@ def make_twin(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module
         raise UnsupportedModel(f"the model's modules cannot be copied for tracing: {error}") from error
     for module in twin.modules():
         if module not in shared:
+            for name, value in vars(module).items():
+                if isinstance(value, weakref.ref) and id(value()) in memo:  # deepcopy leaves it with the original.
+                    setattr(module, name, weakref.ref(memo[id(value())]))
             module.training = False
+            # A function is not copied, so this one would run the original.
+            if (forward := vars(module).get("forward")) is not uncompiled(forward):
+                module.forward = copy.deepcopy(uncompiled(forward), memo)
     return twin
 
 

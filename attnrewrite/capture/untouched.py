@@ -4,13 +4,13 @@ A twin is not enough: it shares the weights, and a closure, such as a wrapped `f
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from itertools import chain
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.capture.snapshot import Snapshot, is_plain
 from attnrewrite.capture.twin import make_twin, quantised_modules
 from attnrewrite.torch_private import MEMBER_TABLES, TorchDispatchMode, schema_of, tree_leaves
 from attnrewrite.tracing_lock import TRACING
@@ -18,48 +18,23 @@ from attnrewrite.tracing_lock import TRACING
 _LARGEST_COPY = 2**16
 
 
-def _containers(module: nn.Module) -> list[Any]:
-    """The dicts and lists in which a module keeps its attributes, weights, buffers and hooks."""
-    return [vars(module), *(value for value in vars(module).values() if isinstance(value, dict | list))]
-
-
 def _entries(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
-class _Contents:
-    """A model's modules and tensors, found once, since a large model has many."""
-
-    def __init__(self, model: nn.Module) -> None:
-        # A quantised layer may repack itself on its first call, and half of that cannot be undone.
-        paths = quantised_modules(model)
-        self.quantised = [model.get_submodule(path) for path in paths]
-        self.modules = [module for path, module in model.named_modules() if path not in paths]
-        owned = (chain(module.parameters(False), module.buffers(False)) for module in self.modules)
-        self.tensors = list(filter(_is_plain, chain.from_iterable(owned)))
-
-
-def attributes_restored(model: nn.Module) -> AbstractContextManager[None]:
-    return _restored(_Contents(model))
+def _quantised(model: nn.Module) -> list[nn.Module]:
+    """Such a layer may repack itself on its first call, and half of that cannot be undone."""
+    return [model.get_submodule(path) for path in quantised_modules(model)]
 
 
 @contextmanager
-def _restored(contents: _Contents) -> Iterator[None]:
-    held = [(container, _entries(container)) for module in contents.modules for container in _containers(module)]
-    memory = [(tensor, tensor.data) for tensor in contents.tensors]
+def restored(model: nn.Module, follows_code: bool = True) -> Iterator[Snapshot]:
+    """Afterwards, all that the model's code can reach refers to what it did before."""
+    snapshot = Snapshot(model, set(map(id, _quantised(model))), with_values=False, follows_code=follows_code)
     try:
-        yield
+        yield snapshot
     finally:
-        for container, before in held:
-            if [(key, id(value)) for key, value in _entries(container)] != [(key, id(value)) for key, value in before]:
-                container.clear()
-                if isinstance(container, dict):
-                    container.update(before)
-                else:
-                    container.extend(value for _, value in before)
-        for tensor, data in memory:
-            if tensor.data_ptr() != data.data_ptr():
-                tensor.data = data
+        snapshot.restore()
 
 
 class State:
@@ -68,7 +43,7 @@ class State:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.held = module, dict(self._contents(module))
         # Weights are too large to copy, and writes to them are undone, which the self-check then notices.
-        small = ((name, x) for name, x in self.held.items() if _is_plain(x) and x.numel() <= _LARGEST_COPY)
+        small = ((name, x) for name, x in self.held.items() if is_plain(x) and x.numel() <= _LARGEST_COPY)
         self.values = {name: x.clone() for name, x in small}
 
     def first_change(self, values_only: bool = False) -> str | None:
@@ -117,7 +92,7 @@ class UndoneWrites(TorchDispatchMode):
         schema = schema_of(func)
         for index, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
-            for tensor in filter(_is_plain, tree_leaves(given) if argument.is_write else ()):
+            for tensor in filter(is_plain, tree_leaves(given) if argument.is_write else ()):
                 storage = tensor.untyped_storage()
                 if storage.data_ptr() in self.watched and storage.data_ptr() not in self.copies:
                     self.copies[storage.data_ptr()] = storage, storage.clone()
@@ -132,13 +107,7 @@ class UndoneWrites(TorchDispatchMode):
 @contextmanager
 def trial_twin(model: nn.Module) -> Iterator[nn.Module]:
     """A twin to run on real inputs. It is good inside the block only, since some models rewrite their weights."""
-    with TRACING, torch.no_grad():
-        contents = _Contents(model)
-        with _restored(contents):
-            twin = make_twin(model, contents.quantised)
-            with UndoneWrites(contents.tensors):
-                yield twin
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
+    with TRACING, torch.no_grad(), restored(model) as snapshot:
+        twin = make_twin(model, _quantised(model))
+        with UndoneWrites(snapshot.tensors):
+            yield twin

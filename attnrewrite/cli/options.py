@@ -3,18 +3,21 @@
 import functools
 import inspect
 import os
-import runpy
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from attnrewrite import disk_cache
 from attnrewrite.cli.console import note, stderr, write
 from attnrewrite.errors import BackendUnavailable, InputError, PlanError
+from attnrewrite.files import read_text
 from attnrewrite.limits import expanded_length
 from attnrewrite.plan.presets import PRESETS
 
@@ -72,7 +75,9 @@ class Source:
     model: Annotated[
         str,
         Argument(
-            help="A hub name, or the folder of a model or of a LoRA adapter.", metavar="MODEL", show_default=False
+            help="A hub name, a GGUF file, or the folder of a model or of a LoRA adapter.",
+            metavar="MODEL",
+            show_default=False,
         ),
     ]
     plan: Annotated[
@@ -271,10 +276,15 @@ class Source:
 
 def _run(path: Path, content: str) -> dict[str, Any]:
     """The names that a Python file defines."""
+    # Python reads its source only as UTF-8, and would report null bytes.
+    module = ModuleType(f"attnrewrite_{content}_{len(sys.modules)}")
+    module.__file__, source = str(path), read_text(path, f"the {content} file")
+    sys.modules[module.__name__] = module
     try:
-        return runpy.run_path(str(path))
+        exec(compile(source, path, "exec"), vars(module))
     except Exception as error:
         raise InputError(f"cannot run the {content} file {path}: {type(error).__name__}: {error}") from None
+    return vars(module)
 
 
 def with_source(command: Callable[..., None], plan_of: Callable[..., "Plan"] | None = None) -> Callable[..., None]:
@@ -290,10 +300,11 @@ def with_source(command: Callable[..., None], plan_of: Callable[..., "Plan"] | N
     @functools.wraps(command)
     def run(**values: Any) -> None:
         source = Source(**{name: values.pop(name) for name in shared})
+        disk_cache.knows_all_code &= not (source.trust_remote_code or source.rules or source.passes)
         if source.print_plan:
-            from attnrewrite.planning import as_toml
+            from attnrewrite.planning import anchored, as_toml
 
-            write(as_toml(plan_of(source, **values) if plan_of else source.load_plan()))
+            write(as_toml(anchored(plan_of(source, **values) if plan_of else source.load_plan(), None)))
         else:
             command(source, **values)
 

@@ -30,7 +30,7 @@ def plan(
     text: Annotated[
         Path | None, Option(metavar="FILE", help="Load the weights, and measure each option on this text.")
     ] = None,
-    weights: Annotated[bool, Option("--weights", help="Load the weights, which opaque modules need.")] = False,
+    weights: Annotated[bool, Option("--weights", help="Load the weights, if the config cannot tell.")] = False,
 ) -> None:
     """Find the plan of least cost whose cache fits in memory. It needs only the config."""
     nbytes, content = check_bytes("--memory", memory), read_corpus(text) if text else None
@@ -67,6 +67,12 @@ def plan(
     stdout.print(plain(source.model), style="bold")
     stdout.print(f"{batch} x {length:,} tokens in {dtype}, within {size(nbytes)}\n")
     _print_table(options, chosen, nbytes)
+    if search.unsized:
+        formats = " and ".join(search.unsized)
+        note(
+            f"The keys have a bias or a norm, so the size of {formats} is not known. Pass --weights.",
+            "yellow",
+        )
     if chosen is None:
         raise InputError(_nothing_fits(options, budget))
     if chosen.window is None and length > (trained := search.dense.trained_length or length):

@@ -43,6 +43,7 @@ class Batcher:
         most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
         self._scheduler = Scheduler(shelves, self._most_running, runner.chunk, most_logits)
         self._revision = layout.revision
+        self._clipped = parts.program.clip_counter()
         self._is_open = True
 
     @property
@@ -54,7 +55,9 @@ class Batcher:
         used = nbytes([len(shelf.users) for shelf in scheduler.shelves])
         held = nbytes([shelf.count - len(shelf.free) for shelf in scheduler.shelves])
         total = nbytes([shelf.count for shelf in scheduler.shelves])
-        return Stats(len(scheduler.running), len(scheduler.waiting), used, held - used, total, scheduler.preemptions)
+        clipped = 0 if self._clipped is None else int(self._clipped)
+        counts = len(scheduler.running), len(scheduler.waiting)
+        return Stats(*counts, used, held - used, total, scheduler.preemptions, clipped)
 
     def check(self, job: Job) -> None:
         """Raise if the job could never run to its end."""

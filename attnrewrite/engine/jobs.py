@@ -45,6 +45,8 @@ class Stats(NamedTuple):
     bytes_total: int
     preemptions: int
     """How often a running job has had to give up its memory, in all."""
+    clipped: int = 0
+    """How many values have passed the range of their static FP8 scales, in all."""
 
 
 class StepFailed(Error):

@@ -59,6 +59,8 @@ class Worker:
         self._news: list[tuple[Job, _Entry, Piece | Exception]] = []
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
         self._is_busy = False
+        self._is_checked = False
+        """Whether the model has been looked at since the orders in hand arrived."""
         dismiss_own_team()  # This thread has loaded the model, and the new one runs it from now on.
         # Python would wait for any other kind of thread before it calls `close`.
         self._thread = threading.Thread(target=self._run, name="attnrewrite-engine", daemon=True)
@@ -133,6 +135,7 @@ class Worker:
 
     def _follow_orders(self) -> bool:
         """Waits for one if there is nothing else to do. False means stop."""
+        self._is_checked = False
         for _ in range(self._orders.qsize() or int(not self._is_busy)):
             if (order := self._orders.get()) is None:
                 return False
@@ -142,9 +145,9 @@ class Worker:
     def _admit(self, jobs: list[Job]) -> None:
         for job in jobs:
             try:
-                if not self._is_busy:
+                if not self._is_checked:
                     self._parts.check()
-                    self._is_busy = True
+                    self._is_checked = self._is_busy = True
                 self._batcher.add(job)
             except Error as error:
                 self._end(job, error)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,10 @@ from torch import nn
 from transformers import PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from attnrewrite.libraries import runs_library_code
+
+SHARED_CODE = ("torch.nn.functional", "transformers.masking_utils", "transformers.modeling_rope_utils")
+"""The Python modules whose functions all models call."""
 CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 """transformers renamed it between 5.17 and 5.27."""
 
@@ -25,15 +30,24 @@ def choose_traceable_code(twin: nn.Module) -> None:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    configs = (getattr(module, "config", None) for module in twin.modules())
-    for config in {id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values():
+    users = defaultdict(list)
+    for module in twin.modules():
+        if isinstance(getattr(module, "config", None), PretrainedConfig):
+            users[id(module.config)].append(module)
+    for modules in users.values():
+        config: Any = modules[0].config
         attention = config._attn_implementation
         if attention not in (None, "sdpa") and _are_stock(
             [attention, "eager"], ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
         ):
             config._attn_implementation = "eager"
         # This one gathers each token's expert weights, with no sort and no host sync. A rule removes the gather.
-        if _are_stock([config._experts_implementation, "batched_mm"], ALL_EXPERTS_FUNCTIONS):
+        experts = config._experts_implementation
+        stacks = (module for module in modules if any(weight.dim() == 3 for weight in module.parameters(recurse=False)))
+        runs_own_loop = experts not in ALL_EXPERTS_FUNCTIONS and not all(
+            runs_library_code(type(x).forward) for x in stacks
+        )
+        if not runs_own_loop and _are_stock([experts, "batched_mm"], ALL_EXPERTS_FUNCTIONS):
             config._experts_implementation = "batched_mm"
 
 
@@ -46,21 +60,21 @@ def choose_plain_masks(decoder: nn.Module) -> None:
         config._attn_implementation_internal = "sdpa"  # The setter would reach the tower's config too.
 
 
-def registries() -> list[list[tuple[str, Any]]]:
-    """The functions that models look up by a name in their config."""
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+def chosen_functions(config: Any) -> Iterator[tuple[str, Any]]:
+    """Those that a model looks up by a name in this config. Anything but a config has none."""
+    if isinstance(config, PretrainedConfig):
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    tables = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS, ROPE_INIT_FUNCTIONS
-    return [[(name, table[name]) for name in sorted(table)] for table in tables]
+        yield "attention function", ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+        yield "mask function", ALL_MASK_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+        yield "experts function", ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation)
 
 
 def _are_stock(names: list[str | None], *registries: Mapping[Any, Any]) -> bool:
     found = (registry[name] for registry in registries for name in names if name in registry)
-    functions = (function.func if isinstance(function, partial) else function for function in found)
-    return all(getattr(function, "__module__", "").partition(".")[0] == "transformers" for function in functions)
+    return all(runs_library_code(function.func if isinstance(function, partial) else function) for function in found)
 
 
 @contextmanager

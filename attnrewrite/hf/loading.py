@@ -1,6 +1,6 @@
 """Loads models and tokenizers from the hub or a folder, turning transformers' failures into our errors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +12,18 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.utils import cached_file
 
 from attnrewrite.errors import InputError
+from attnrewrite.files import read_json
 from attnrewrite.hf.adapters import Adapter
 from attnrewrite.hf.images import takes_images
+from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation
 from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
+from attnrewrite.hf.unused import unused_that_matter
+from attnrewrite.hf.weightless import without_weights
+
+_SETTINGS = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -41,32 +48,51 @@ class Checkpoint:
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return options | ({"gguf_file": Path(self.name).name} if self._is_gguf else {})
+
+    @property
+    def _is_gguf(self) -> bool:
+        return self.name.lower().endswith(".gguf")
+
+    @property
+    def _place(self) -> str:
+        """The folder, or the hub's repository, that holds the files."""
+        return Path(self.name).parent.as_posix() if self._is_gguf else self.name
 
     def config(self) -> Any:
         if self.adapter:
             return self._base.config()
-        looks_like_a_path = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1
-        if looks_like_a_path and not Path(self.name).exists():
-            raise InputError(f"the model folder {self.name} does not exist")
+        looks_like_a_path = self.name.startswith((".", "/", "~")) or self._place.count("/") > 1
+        if (looks_like_a_path or Path(self._place).is_dir()) and not Path(self.name).exists():
+            raise InputError(f"the model {'file' if self._is_gguf else 'folder'} {self.name} does not exist")
+        if self._is_gguf and not (find_spec("gguf") and find_spec("accelerate")):
+            raise InputError(
+                "a GGUF file needs two more packages. Install the extra: pip install 'attnrewrite[quantized]'"
+            )
         with self._loading_model():
-            return AutoConfig.from_pretrained(self.name, **self._options)
+            config = AutoConfig.from_pretrained(self._place, **self._options)
+        if not self._own_classes(config):
+            refuse_other_kinds(config)
+        return config
 
     def is_quantised(self) -> bool:
         return getattr(self.config(), "quantization_config", None) is not None
 
     def is_plain(self) -> bool:
         """Whether its weights are just those of the model that its config describes."""
-        return not self.adapter and not self.is_quantised()
+        return not (self.adapter or self._is_gguf or self.is_quantised())
 
     def has_tower(self) -> bool:
         """Whether `model` gives a vision-language model."""
         return self._auto_class(self.config()) is AutoModelForImageTextToText
 
+    def _own_classes(self, config: Any) -> Collection[str]:
+        return getattr(config, "auto_map", {}) if self.trust_remote_code else {}
+
     def _auto_class(self, config: Any) -> Any:
-        own = getattr(config, "auto_map", {}) if self.trust_remote_code else {}
         for auto in (AutoModelForCausalLM, AutoModelForImageTextToText):
-            if auto.__name__ in own:
+            if auto.__name__ in self._own_classes(config):
                 return auto
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -79,6 +105,8 @@ class Checkpoint:
             with _loading(f"the adapter {self.name}"):
                 return self.adapter.applied_to(base, merge=not getattr(base, "is_quantized", False))
         config, options = self.config(), self._options
+        refuse_skipped_quantisation(config)
+        settings = self._generation_config()
         if in_4bit:
             if not (find_spec("bitsandbytes") and find_spec("accelerate")):
                 raise InputError("--load-in-4bit needs two more packages: pip install bitsandbytes accelerate")
@@ -88,19 +116,39 @@ class Checkpoint:
         if in_4bit or (device.type == "cuda" and find_spec("accelerate")):
             options["device_map"] = {"": device}
         auto = self._auto_class(config)
-        has_own_code = self.trust_remote_code and auto.__name__ in getattr(config, "auto_map", {})
+        has_own_code = auto.__name__ in self._own_classes(config)
         with self._loading_model(config), without_initialisation() if has_own_code else nullcontext():
-            model, info = auto.from_pretrained(self.name, dtype=dtype or "auto", output_loading_info=True, **options)
+            model, info = auto.from_pretrained(self._place, dtype=dtype or "auto", output_loading_info=True, **options)
         missing = sorted(info["missing_keys"])
         if has_own_code:
             missing = fill_unsaved(model, self.weightless_model(model.dtype))
         if missing:
             raise InputError(f"{self.name} has no weights for {missing[0]}, so it is not a whole causal language model")
+        if unused := unused_that_matter(model, info["unexpected_keys"]):
+            raise InputError(
+                f"{self.name} has a tensor {unused[0]} for which its model has no place, so the model would compute "
+                "something else. Check config.json, or whether the checkpoint needs --trust-remote-code."
+            )
+        if settings:
+            model.generation_config = settings
         loaded: nn.Module = model if "device_map" in options else model.to(device)
         return loaded
 
+    def _generation_config(self) -> Any:
+        """transformers goes on without a word if it cannot read the file, and may not read it for own code."""
+        if self._is_gguf:
+            return None
+        with self._loading_model():
+            path = cached_file(
+                self.name, _SETTINGS, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
+        content = path and read_json(path, "the generation config")
+        with _loading(f"the generation config {path}"):
+            return transformers.GenerationConfig.from_dict(content) if content else None
+
     def random_model(self, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
         config = self.config()
+        vars(config).pop("quantization_config", None)
         with self._loading_model(config), device:
             model: nn.Module = self._auto_class(config).from_config(
                 config, dtype=dtype or _own_dtype(config), trust_remote_code=self.trust_remote_code
@@ -108,13 +156,7 @@ class Checkpoint:
         return model.eval()
 
     def weightless_model(self, dtype: torch.dtype | None) -> nn.Module:
-        """Parameters on the meta device. Buffers stay real, since they hold frequencies and masks."""
-
-        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-            return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
-
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-            return self.random_model(torch.device("cpu"), dtype)
+        return without_weights(lambda: self.random_model(torch.device("cpu"), dtype))
 
     def _loading_model(self, config: Any = None) -> AbstractContextManager[None]:
         saved_by = getattr(config, "transformers_version", None)
@@ -130,18 +172,27 @@ class Checkpoint:
             processor = AutoProcessor.from_pretrained(self.name, **self._options)
         if not takes_images(processor):
             raise InputError(f"{self.name} has no files for an image processor. Name another with --tokenizer.")
-        return processor
+        return _without_marks(processor)
 
     def tokenizer(self) -> Any:
         if self._leaves_to_base("tokenizer_config.json", "tokenizer.json"):
             return self._base.tokenizer()
         advice = "Name another with --tokenizer."
         with _loading(f"a tokenizer from {self.name}", advice, self.trust_remote_code):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(self._place, **self._options)
         # For a folder with no tokenizer files, transformers builds one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(f"{self.name} has no tokenizer files. {advice}")
-        return tokenizer
+        return _without_marks(tokenizer)
+
+
+def _without_marks(reader: Any) -> Any:
+    """transformers leaves a byte-order mark in a chat template, from where it would begin every prompt."""
+    if isinstance(templates := getattr(reader, "chat_template", None), dict):
+        reader.chat_template = {name: text.removeprefix("\ufeff") for name, text in templates.items()}
+    elif templates:
+        reader.chat_template = templates.removeprefix("\ufeff")
+    return reader
 
 
 def tokenizer_on_disk(model: nn.Module) -> Any:

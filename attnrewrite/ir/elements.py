@@ -26,10 +26,11 @@ from attnrewrite.ir.nodes import (
     shape_of,
     size_at,
     token_axes,
+    value_of,
     varies,
 )
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
-from attnrewrite.torch_private import schema_of
+from attnrewrite.torch_private import schema_of, tree_leaves
 
 Index = tuple[Bounds, ...]
 
@@ -54,6 +55,10 @@ _ON_TRUTH_VALUES = {
     "bitwise_xor": "logical_xor",
     "bitwise_not": "logical_not",
 }
+_SELECTING = {"where", "masked_fill", "neg", "abs", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
+_KEEP_WHOLE = {"add", "sub", "rsub", "mul", "to", "remainder", "sym_float"}
+_MAKE_WHOLE = {"floor", "ceil", "trunc", "floor_divide"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _REDUCTIONS = {"max": maximum, "amax": maximum, "any": maximum, "min": minimum, "amin": minimum, "all": minimum}
 
 
@@ -106,9 +111,33 @@ class Elements(Walk[Bounds]):
                 value = self._pointwise(node, index)
             else:
                 raise UnknownOp(describe(node))
-            self._known[key] = _held_in(dtype_of(node), value) if is_tensor(node) else value
+            if is_tensor(node):
+                value = _held_in(dtype_of(node), value, value.constant is None and self._rounds(node))
+            self._known[key] = value
         found: Bounds = self._known[key]
         return found
+
+    def _rounds(self, node: Node) -> bool:
+        """Whether its exact result may lie between two of its dtype's numbers, even where those are all whole."""
+        if op_name(node) == "to" and dtype_of(node).itemsize >= dtype_of(operand(node)).itemsize:
+            return False
+        computes = op_name(node) == "cumsum" or (is_pointwise(node) and op_name(node) not in _SELECTING)
+        return computes and not self._is_whole(node)
+
+    def _is_whole(self, value: Any) -> bool:
+        if not isinstance(value, Node):
+            return not isinstance(value, float) or math.isinf(value) or value.is_integer()
+        if (key := ("whole", value)) not in self._known:
+            if not isinstance(value_of(value), float) and not (is_tensor(value) and dtype_of(value).is_floating_point):
+                self._known[key] = True
+            elif varies(value) < Varies.WITH_POSITION:
+                constant = torch.as_tensor(self.constants(value))
+                self._known[key] = torch.equal(constant, constant.round())
+            else:
+                keeps = op_name(value) in _SELECTING | _KEEP_WHOLE or (is_tensor(value) and not is_pointwise(value))
+                given = tree_leaves((value.args, value.kwargs))
+                self._known[key] = op_name(value) in _MAKE_WHOLE or (keeps and all(map(self._is_whole, given)))
+        return bool(self._known[key])
 
     def _number(self, value: Any) -> Bounds:
         return exactly(value)
@@ -149,6 +178,9 @@ class Elements(Walk[Bounds]):
         if alpha != 1 or not all(isinstance(value, Node | int | float | None) for value in options.values()):
             return ANYTHING
         values: list[Any] = [None if value is None else self.broadcast(value, index) for value in options.values()]
+        if name in _COMPARISONS and is_tensor(node) and isinstance(node.args[1], float | int):
+            common = torch.result_type(value_of(operand(node)), node.args[1])
+            values = [_held_in(common, value) if common.is_floating_point else value for value in values]
         if name == "masked_fill":
             return bounds.choose(values[1], values[2], values[0])
         if name == "clamp":
@@ -226,7 +258,7 @@ def _one_element(node: Node, value: Bounds) -> Tensor:
     return torch.full((1,) * bool(shape_of(node)), value.least, dtype=torch.float64).to(dtype_of(node))
 
 
-def _held_in(dtype: torch.dtype, value: Bounds) -> Bounds:
+def _held_in(dtype: torch.dtype, value: Bounds, rounds: bool = False) -> Bounds:
     if dtype == torch.bool:
         return bounds.unequal(value)
     if dtype.is_complex:
@@ -235,6 +267,10 @@ def _held_in(dtype: torch.dtype, value: Bounds) -> Bounds:
         return value if torch.iinfo(dtype).min <= value.least and value.most <= torch.iinfo(dtype).max else ANYTHING
     if value.constant is not None:
         return exactly(torch.tensor(value.constant, dtype=torch.float64).to(dtype).item())
+    if rounds:
+        # Half a step for the result, and half for a Python number that was rounded on its way in.
+        error = np.nan_to_num(torch.finfo(dtype).eps * np.maximum(abs(value.low), abs(value.high)), posinf=0)
+        value = replace(value, low=value.low - error, high=value.high + error)
     too_large = max(-value.least, value.most) > 2 / torch.finfo(dtype).eps
     return replace(value, rounded=True) if too_large else value
 

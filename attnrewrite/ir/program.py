@@ -122,6 +122,11 @@ class Program:
         written = (getattr(Operands(node), name) for node in calls for name in ops.TRAITS[node.target].writes)
         return list(dict.fromkeys(str(x.target) for x in written if isinstance(x, Node) and x.op == "get_attr"))
 
+    def clip_counter(self) -> torch.Tensor | None:
+        """Counts the values that have saturated under static FP8 scales."""
+        counters = (Operands(node).clipped for node in self.calls(ops.quantize) + self.attentions())
+        return next((self.attributes[counter.target] for counter in counters if counter), None)
+
     def input(self, name: str) -> Node:
         found: Node = self.graph.find_nodes(op="placeholder", target=name)[0]
         return found

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import TOKENS, aten, shape_of
+from attnrewrite.ir.nodes import TOKENS, Operands, aten, dtype_of, op_name, operand, shape_of
 from attnrewrite.patterns.matcher import activation, named, one_of, op, weight
 from attnrewrite.patterns.rules import Match, Mismatch, rule
 
@@ -20,7 +20,21 @@ def gathered_experts(match: Match) -> Node:
     if shape_of(x) != ((chosen[0], 1, size) if "rows" in match else (chosen[0], size, 1)):
         raise Mismatch("there is not one vector for each choice")
     weights = match.transpose(match["weights"]) if "rows" in match else match["weights"]
-    return match.emit(ops.routed_linear, match.reshape(x, [chosen[0], size]), weights, match["experts"])
+    experts = match["experts"]
+    if not dtype_of(experts).is_signed:
+        raise Mismatch("the experts are chosen by a mask")
+    if not _is_never_negative(experts):  # torch counts those from the end, and our op takes -1 for no expert.
+        from_the_end = match.emit(aten.add.Tensor, experts, shape_of(weights)[0])
+        experts = match.emit(aten.where.self, match.emit(aten.lt.Scalar, experts, 0), from_the_end, experts)
+    return match.emit(ops.routed_linear, match.reshape(x, [chosen[0], size]), weights, experts)
+
+
+def _is_never_negative(node: Node) -> bool:
+    if op_name(node) == "getitem":
+        return bool(node.args[1] == 1) and op_name(operand(node)) in ("topk", "sort", "max")
+    if op_name(node) == "clamp" and isinstance(least := Operands(node).min, int):
+        return least >= 0 and isinstance(most := Operands(node).max or 0, int) and most >= 0
+    return op_name(node) in ("reshape", "permute", "slice", "select") and _is_never_negative(operand(node))
 
 
 @rule(activation("x") @ weight("weights"))

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from attnrewrite.devices import product_dtype
-from attnrewrite.identity import WeightsDigest, model_name, sampled_digest
+from attnrewrite.identity import full_digest, model_name, sampled_digest
 from attnrewrite.ir import ops
 from attnrewrite.ir.expressions import digest
 from attnrewrite.passes.fingerprints import plain_value
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.imprint import first_difference, take_imprint
 from attnrewrite.runtime.watch import Watch
+from attnrewrite.torch_private import saved_buffers
 
 _ATTENTION = {
     "heads": "number of heads",
@@ -42,10 +43,19 @@ class Owner:
         self.watch = watch
         self.known_ids = known_ids
         self.name = model_name(planned.model)
-        self._weights = WeightsDigest(planned.model)
+        self._weights = (-1, "")
 
     def model_digest(self, version: int) -> str:
-        return sampled_digest(self.planned.model) if version == 1 else self._weights()
+        """Of the weights, as of the latest `watch.check_every_weight`."""
+        if version == 1:
+            return sampled_digest(self.planned.model)
+        if self._weights[0] != (revision := self.watch.revision):
+            self._weights = revision, full_digest(self.planned.model.parameters())
+        return self._weights[1]
+
+    def buffers_digest(self) -> str:
+        """A buffer such as a router's bias may change too few tokens for the imprint to show it."""
+        return full_digest(saved_buffers(self.planned.model))
 
     def plan_digests(self, version: int) -> list[str]:
         """Those that a file of this version may hold. Version 1 held a length where later ones hold an imprint."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from attnrewrite.analysis.recognize import recognize
 from attnrewrite.capture.opaque import OpaqueCall
+from attnrewrite.capture.snapshot import Held, Snapshot
 from attnrewrite.capture.trace import Request
 from attnrewrite.capture.twin import plain_logits
 from attnrewrite.capture.untouched import trial_twin
@@ -16,7 +17,6 @@ from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
-from attnrewrite.runtime.snapshot import Held, Snapshot
 
 _EVERY_POSITION_UP_TO = 2**15
 _FURTHER_POSITIONS = 256

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnrewrite.errors import Error, InputError
-from attnrewrite.files import PathLike, replacing
+from attnrewrite.files import FileKind, PathLike, replacing
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, check_count
@@ -26,8 +27,9 @@ from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.padding import Padding
 from attnrewrite.runtime.seats import Held, Seats
 from attnrewrite.runtime.state import State
+from attnrewrite.runtime.widened import earlier_stores, widened
 
-FORMAT, FORMAT_VERSION = "attnrewrite-cache", 3
+FORMAT, FORMAT_VERSION = "attnrewrite-cache", 4
 NOTES = "notes"
 """The key in the header for text that the writer wants back with the cache, such as a chat's talk."""
 _IMPRINT = "imprint"
@@ -54,7 +56,7 @@ def _tight(capacity: int, lengths: tuple[int, ...]) -> Seats:
 def save_cache(path: PathLike, layout: Layout, state: State, notes: str | None = None) -> None:
     longest = max(state.lengths)
     owner: Owner = layout.owner
-    owner.watch.check()
+    owner.watch.check_every_weight()
     if longest and state.revision != layout.revision:
         raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
     capacities = [min(held.seats.capacity, longest) for held in state.stores]
@@ -85,10 +87,11 @@ def save_cache(path: PathLike, layout: Layout, state: State, notes: str | None =
         "counts": json.dumps(counts),
         "attention": json.dumps({"layers": owner.attention(), "precision": owner.precision()}),
         "model": owner.model_digest(FORMAT_VERSION),
+        "buffers": owner.buffers_digest(),
         "plan": owner.plan_digests(FORMAT_VERSION)[0],
     }
     header |= {} if notes is None else {NOTES: notes}
-    with replacing(path) as scratch:
+    with replacing(path, FileKind("a saved cache", partial(_is_a_cache, has_notes=notes is not None))) as scratch:
         try:
             save_file(tensors, scratch, header | {"checksum": _checksum(tensors, header)})
         except SafetensorError as error:
@@ -106,6 +109,12 @@ def _opened(path: PathLike) -> Iterator[Any]:
         raise InputError(f"the cache {path} is cut off, damaged or not a safetensors file ({error})") from None
 
 
+def _is_a_cache(path: Path, has_notes: bool) -> bool:
+    with _opened(path) as file:
+        header = file.metadata() or {}
+    return header.get("format") == FORMAT and (NOTES in header) == has_notes
+
+
 def save_with_notes(path: PathLike, cache: Cache, notes: str) -> None:
     save_cache(path, cache._layout, cache._state, notes)
 
@@ -118,7 +127,7 @@ def notes_in(path: PathLike) -> str | None:
 
 
 def load_cache(path: PathLike, layout: Layout) -> Cache:
-    layout.owner.watch.check()
+    layout.owner.watch.check_every_weight()
     with _opened(path) as file:
         header = file.metadata() or {}
         version = _check_header(path, header, layout.owner)
@@ -178,21 +187,26 @@ def _read_state(
     if attention is not None:
         _check_attention(path, owner.other_attention(attention["layers"]))
     layout.check_fits(longest)
-    capacities = counts["capacities"] if version > 2 else [None] * len(layout.stores)
+    own = layout.stores if version > 3 else earlier_stores(owner.planned)
+    capacities = counts["capacities"] if version > 2 else [None] * len(own)
     expanded = {
         index: Expanded.of(owner.planned.program, store)
-        for index, store in enumerate(layout.stores)
+        for index, store in enumerate(own)
         if store.parts[0][0] == "latent" and f"{index}.k" in tensors
     }
-    saved = [expanded[index].store if index in expanded else store for index, store in enumerate(layout.stores)]
+    saved = [expanded[index].store if index in expanded else store for index, store in enumerate(own)]
     stores = [
         _read_store(path, store, [tensors.get(name) for name in names], state, capacity)
         for store, names, capacity in zip(saved, _names(saved), capacities, strict=True)
     ]
     if attention is not None:
         _check_attention(path, owner.other_imprint(tensors[_IMPRINT], longest, min(_COARSEST, attention["precision"])))
+    if version > 3 and header["buffers"] != owner.buffers_digest():
+        raise InputError(f"the cache {path} belongs to a model with other buffers, such as a router's bias")
     for index, heads in expanded.items():
         stores[index] = _as_latents(path, stores[index], heads, owner.precision())
+    if own != layout.stores:
+        stores = widened(owner.planned, list(zip(own, stores, strict=True)), state.lengths)
     return replace(state, stores=tuple(stores), mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
 
 

@@ -2,7 +2,8 @@
 
 The graph reads the model's own weights, so it follows whatever is written into them. All else was copied, folded or
 decided when the model was traced. If any of that differs, the model is traced again: a model may have updated a table
-of its own, and only the graph can tell that from a change that matters.
+of its own, and only the graph can tell that from a change that matters. So it is for each prompt, if its code reads
+anything that cannot be watched.
 """
 
 from collections.abc import Iterable
@@ -11,13 +12,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from attnrewrite import disk_cache
+from attnrewrite.capture.reachable import Path, path_name
+from attnrewrite.capture.snapshot import MISSING, Held, Snapshot
 from attnrewrite.errors import InputError
-from attnrewrite.identity import tensor_sample
+from attnrewrite.identity import Samples, quick_digest
 from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
-from attnrewrite.runtime.snapshot import MISSING, Held, Path, Snapshot
-from attnrewrite.torch_private import HOOK_TABLES, write_count
+from attnrewrite.torch_private import HOOK_TABLES
 from attnrewrite.tracing_lock import TRACING
 
 _MOST_NAMED = 3
@@ -26,20 +29,6 @@ _UNDO = "Undo that, or compile the model again."
 
 class ModelChanged(InputError):
     """The model no longer computes what was compiled from it."""
-
-
-class _PackedOriginal:
-    """A weight of which the graph has a packed copy. To read all of it for each prompt would undo the gain."""
-
-    def __init__(self, name: str, weight: Tensor) -> None:
-        self.name = name
-        self.weight = weight
-        self.version = Held.of(weight, with_values=False).version
-        self.sample = tensor_sample(weight).clone()
-
-    def has_changed(self) -> bool:
-        is_written = self.version is not None and write_count(self.weight) != self.version
-        return is_written or not torch.equal(tensor_sample(self.weight), self.sample)
 
 
 class Watch:
@@ -58,70 +47,104 @@ class Watch:
         self._followed = {id(value) for value in (*modules, *weights)}
         self._stale = _addresses([*traced.attributes.values(), *planned.program.consulted]) - _addresses(weights)
         """Memory that the traced graph shares with the model, while the running one has copies or facts of it."""
-        packed = {name: traced.attributes[name] for name in planned.program.packed if name in traced.attributes}
-        self._packed = [_PackedOriginal(name, weight) for name, weight in packed.items()]
-        self._followed |= set(map(id, packed.values()))
-        self._snapshot = Snapshot(planned.model, self._followed)
+        self._packed = {name: traced.attributes[name] for name in planned.program.packed if name in traced.attributes}
+        """The weights of which the graph has packed copies."""
+        self._followed |= set(map(id, self._packed.values()))
         watched = ((step.name, tensor) for step in planned.passes for tensor in step.watched_tensors)
         self._of_passes = [(name, Held.of(tensor, with_values=True)) for name, tensor in watched]
+        self._is_needed = not disk_cache.knows_all_code
+        """Otherwise nobody else holds the model."""
+        if self._is_needed:
+            self._snapshot = Snapshot(planned.model, self._followed)
+            self._packed_samples = Samples(self._packed)
+            self._note_weights()
+            planned.notes += [
+                f"The model's own code reads {path_name(path[-2:])}, which cannot be watched for changes. "
+                "So the model is traced again for each prompt."
+                for path in self._snapshot.unseen[:1]
+            ]
 
     def check(self, thorough: bool = True) -> None:
         """Raise unless the compiled model still computes what the original does."""
+        if not self._is_needed:
+            return
         for name, held in self._of_passes:
             if held.has_changed(thorough):
                 raise ModelChanged(
                     f"a tensor of shape {list(held.form[2])} that the pass {name} reads has changed since the model "
                     f"was compiled, and the graph holds its old values. {_UNDO}"
                 )
-        for original in self._packed if thorough else ():
-            if original.has_changed():
-                _refuse(f"{original.name} has other values than its packed copy", "Compile the model again.")
-        if not self._snapshot.is_current(thorough):
+        if not self._snapshot.is_current(thorough) or (thorough and self._snapshot.unseen):
             with TRACING, torch.no_grad():
                 self._catch_up()
+        if thorough and self._samples.first_changed():
+            self._note_new_weights()
+        if thorough and (written := self._packed_samples.first_changed()):
+            _refuse(f"{written} has other values than its packed copy", "Compile the model again.")
+
+    def check_every_weight(self) -> None:
+        """`check` reads only a sample of each."""
+        self.check()
+        if self._is_needed and quick_digest(self.planned.model.parameters()) != self._digest:
+            self._note_new_weights()
+
+    def _note_weights(self) -> None:
+        """torch's count of writes is not enough: `.data`, fused optimizers and inference mode all bypass it."""
+        weights = dict(self.planned.model.named_parameters())
+        packed = set(map(id, self._packed.values()))
+        self._samples = Samples({name: weight for name, weight in weights.items() if id(weight) not in packed})
+        self._digest = quick_digest(weights.values())
+
+    def _note_new_weights(self) -> None:
+        self.revision += 1
+        self._note_weights()
 
     def _catch_up(self) -> None:
         now = Snapshot(self.planned.model, self._followed)
         differences = list(self._snapshot.differences(now))
         doubtful = [path for path, old, new in differences if not self._is_harmless(path, old, new)]
-        if doubtful:
-            fixed = self._trace_again(doubtful)
+        if doubtful or now.unseen:
+            fixed = self._trace_again(doubtful or now.unseen)
             self._followed -= set(map(id, fixed))
             self._stale |= _addresses(fixed)
             self.traces += 1
             now = Snapshot(self.planned.model, self._followed)
-        self.revision += any(_is_weight(old) for _, old, _ in differences)
+        if any(_is_weight(old) for _, old, _ in differences):
+            self._note_new_weights()
         self._snapshot = now
 
     def _is_harmless(self, path: Path, old: Any, new: Any) -> bool:
         """False where only a new trace can tell. Raises where it is plain that the graph is out of date."""
         if path[-1:] == ("training",) and old is not MISSING and new is not MISSING:
             if new:
-                _refuse(f"{_name(path[:-1])} is in training mode", "Call model.eval(), or compile the model again.")
+                _refuse(f"{path_name(path[:-1])} is in training mode", "Call model.eval(), or compile the model again.")
             return True
         # transformers adds hooks of its own when it is first asked for hidden states.
         if len(path) > 1 and path[-2] in HOOK_TABLES and not any(map(_is_from_transformers, (old, new))):
-            _refuse(f"a hook was {'removed from' if new is MISSING else 'added to'} {_name(path[:-2])}")
+            _refuse(f"a hook was {'removed from' if new is MISSING else 'added to'} {path_name(path[:-2])}")
         if not isinstance(old, Held) or not isinstance(new, Held):
             return False
         if old.form[:2] != new.form[:2] and (_is_weight(old) or old.tensor is new.tensor):
-            _refuse(f"{_name(path)} is now {new.tensor.dtype} on {new.tensor.device}", "Compile the model again.")
+            _refuse(f"{path_name(path)} is now {new.tensor.dtype} on {new.tensor.device}", "Compile the model again.")
         if id(old.tensor) in self._followed:
             if old.tensor is not new.tensor:
                 return False
+            if any(old.tensor is weight for weight in self._packed.values()):
+                _refuse(f"{path_name(path)} has other values than its packed copy", "Compile the model again.")
             # Compiled code has the strides written in, and a card's recorded graphs the addresses too.
             if old.form != new.form or (old.address != new.address and not new.tensor.is_cpu):
-                _refuse(f"{_name(path)} has moved to other memory", "Compile the model again.")
+                _refuse(f"{path_name(path)} has moved to other memory", "Compile the model again.")
             return True
         if old.form == new.form and old.has_the_values_of(new) and old.has_its_values():
             return True
         if old.address in self._stale and (old.tensor is new.tensor or not old.has_its_values()):
-            _refuse(f"{_name(path)} has other values")
+            _refuse(f"{path_name(path)} has other values")
         return False
 
     def _trace_again(self, paths: list[Path]) -> list[Tensor]:
+        paths = sorted(paths, key=lambda path: any(isinstance(part, type) for part in path))  # Modules before classes.
         others = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-        what = f"it differs in {', '.join(map(_name, paths[:_MOST_NAMED]))}{others}"
+        what = f"it differs in {', '.join(map(path_name, paths[:_MOST_NAMED]))}{others}"
         try:
             fixed = trace_again(self.planned)
         except Exception as error:  # The changed model's own code can raise anything.
@@ -141,10 +164,6 @@ def _is_weight(value: Any) -> bool:
 
 def _is_from_transformers(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
-
-
-def _name(path: Path) -> str:
-    return ".".join(part.__name__ if isinstance(part, type) else str(part) for part in path) or "the model"
 
 
 def _error(what: str, advice: str = _UNDO) -> ModelChanged:

@@ -56,7 +56,7 @@ class Option:
 
 
 class Options:
-    """Plans that differ from `base` only in how the cache is kept. The model needs no weights."""
+    """Plans that differ from `base` only in how the cache is kept. The model may be without weights."""
 
     def __init__(
         self,
@@ -76,6 +76,8 @@ class Options:
         self.base = replace(base, buckets=replace(base.buckets, max_length=budget.length))
         self.dense = plan_model(model, self.base, rules, backend.fp8_max, passes=passes)
         self.passes = passes
+        self.unsized: list[str] = []
+        """The formats that are left out, since their size depends on weights that the model lacks."""
 
     def all(self) -> list[Option]:
         """From the least cost to the most: every format whole, and then the widest windows that fit."""
@@ -84,6 +86,9 @@ class Options:
             try:
                 planned = self._planned(name, None)
             except PlanError:  # The model's heads do not suit this format.
+                continue
+            if planned.needs_weights:
+                self.unsized.append(name)
                 continue
             try:
                 whole.append(self._option(name, None, planned))

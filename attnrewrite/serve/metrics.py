@@ -48,3 +48,4 @@ class _EngineStats(Collector):
         for field, (name, meaning) in _GAUGES.items():
             yield GaugeMetricFamily(f"attnrewrite_{name}", meaning, getattr(stats, field))
         yield CounterMetricFamily("attnrewrite_preemptions", "Choices set aside for lack of memory.", stats.preemptions)
+        yield CounterMetricFamily("attnrewrite_clipped_values", "Values past their FP8 scale's range.", stats.clipped)

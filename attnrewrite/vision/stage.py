@@ -1,7 +1,7 @@
 """A twin of the model whose decoder layers only record what they are given. The tower and the merge really run."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.capture.reachable import path_name
+from attnrewrite.capture.snapshot import Snapshot
 from attnrewrite.capture.twin import device_of, make_twin, quantised_modules
-from attnrewrite.capture.untouched import State, attributes_restored
+from attnrewrite.capture.untouched import restored
 from attnrewrite.devices import without_autocast
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_plain_masks
@@ -59,6 +61,7 @@ class Stage:
         self._layers, self._decoder = twin.get_submodule(path), twin.get_submodule(owner)
         choose_plain_masks(self._decoder)
         for name, layer in self._layers.named_children():
+            vars(layer)["replaced_forward"] = vars(layer).get("forward")  # So that what it reads is still watched.
             layer.forward = partial(self._layer, f"{path}.{name}")
         for name, module in self._decoder.named_modules(prefix=owner):
             if name.rpartition(".")[0] == owner and not any(True for _ in module.parameters()):
@@ -66,16 +69,15 @@ class Stage:
         self._decoder.register_forward_pre_hook(self._note_decoder, with_kwargs=True)
         if head is not None:
             twin.get_output_embeddings().register_forward_pre_hook(self._note_head)  # type: ignore[operator]
-        with attributes_restored(model):  # A wrapped forward may lead back to the original.
+        if unseen := self._take_snapshot().unseen:
+            raise UnsupportedModel(f"images are not carried: they may change {path_name(unseen[0])} inside the layers")
+        with restored(model):  # A wrapped forward may lead back to the original.
             self._settle_results(path)
 
     def run(self, inputs: Mapping[str, Any]) -> Record:
         self._record = record = Record()
-        with torch.no_grad(), without_autocast(self._device), attributes_restored(self._twin):
-            before = State(self._layers)
+        with torch.no_grad(), without_autocast(self._device), self._watching():
             record.ending.append(self._twin(**inputs, use_cache=False).logits)
-            if changed := before.first_change():
-                raise UnsupportedModel(f"images are not carried: they change {changed} inside the layers")
         self._record = Record()
         return record
 
@@ -84,10 +86,26 @@ class Stage:
         assert earlier.probe is not None
         self._record = record = Record(probe=torch.zeros_like(earlier.probe))
         args, kwargs = earlier.decoder_inputs
-        with torch.no_grad(), without_autocast(self._device), attributes_restored(self._twin):
+        with torch.no_grad(), without_autocast(self._device), self._watching():
             self._decoder(*args, **kwargs)
         self._record = Record()
         return record
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        with restored(self._twin, follows_code=False):
+            self._before = self._take_snapshot()
+            yield
+
+    def _take_snapshot(self) -> Snapshot:
+        return Snapshot(self._layers, set(map(id, self._layers.parameters())))
+
+    def _check_the_layers(self) -> None:
+        """The graph has what they read when the model was traced on text."""
+        if not self._before.is_current(thorough=False):
+            for path, _, _ in self._before.differences(self._take_snapshot()):
+                self._before.restore()
+                raise UnsupportedModel(f"images are not carried: they change {path_name(path[-2:])} inside the layers")
 
     def _settle_results(self, path: str) -> None:
         """A layer returns its hidden states, either bare or as the first of a tuple."""
@@ -102,6 +120,7 @@ class Stage:
         raise UnsupportedModel(f"images are not carried: a copy of the model does not run without its layers ({path})")
 
     def _layer(self, path: str, *args: Any, **kwargs: Any) -> Any:
+        self._check_the_layers()
         record, (hidden, *others) = self._record, args or [kwargs.pop("hidden_states")]
         if record.probe is None:
             seeded = torch.Generator().manual_seed(0)

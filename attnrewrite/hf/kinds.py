@@ -1,0 +1,59 @@
+"""Refuses a model of a kind that we cannot run, or that transformers has not loaded whole, by its config."""
+
+from typing import Any
+
+import transformers
+
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.libraries import is_library_class
+
+_DECODERS_ONLY = "and only decoder-only language models are supported"
+
+
+def refuse_encoder_decoders(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnsupportedModel(f"this is an encoder-decoder model, {_DECODERS_ONLY}")
+
+
+def refuse_other_kinds(config: Any) -> None:
+    """For a model that is yet to be loaded, or that the rules have refused for some lesser reason."""
+    refuse_encoder_decoders(config)
+    kind = type(config)
+    if not isinstance(config, transformers.PretrainedConfig) or not is_library_class(kind):
+        return
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_causal:
+        raise UnsupportedModel(f"this is an encoder, in which each token sees the later ones, {_DECODERS_ONLY}")
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not any(kind in mapping for mapping in known):
+        raise UnsupportedModel(f"transformers has no causal language model for {kind.__name__}, {_DECODERS_ONLY}")
+
+
+def refuse_skipped_quantisation(config: Any) -> None:
+    """transformers at most warns of these, and loads the codes as if they were the weights."""
+    settings = getattr(config, "quantization_config", None)
+    if settings is None:
+        return
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    settings = settings if isinstance(settings, dict) else _as_saved(config)
+    groups = (settings.get("transform_config") or {}).get("config_groups", {}).values()
+    if any(not use["location"].startswith("weight") for group in groups for use in group["apply"]):
+        raise UnsupportedModel(
+            "the checkpoint's transform_config rotates activations as the model runs, and transformers loads it "
+            "without that. Use a checkpoint whose transforms are all fused into its weights."
+        )
+    if settings.get("quant_method") and not AutoHfQuantizer.supports_quant_method(settings):
+        raise UnsupportedModel(
+            f"the checkpoint is quantised by the method {settings['quant_method']!r:.80}, which transformers loads "
+            "without its scales. Use the unquantised checkpoint, and pack it with [weights]."
+        )
+
+
+def _as_saved(config: Any) -> dict[str, Any]:
+    """A loaded model's config has lost the settings that transformers does not know."""
+    try:
+        saved = transformers.PretrainedConfig.get_config_dict(config.name_or_path, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return {}
+    return saved.get("quantization_config") or {}
