@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
+.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check avx512-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -61,6 +61,12 @@ fla-check: $(VENV)/ready
 
 kernel-check: $(VENV)/ready
 	$(BIN)/python -m tests.cross_compile 80 89 90 100 --sizes
+
+# The C++ kernels' AVX-512 forms, with and without VNNI, on a processor that has AVX2. It needs clang and libomp.
+NATIVE_TESTS := tests/test_*.py -k 'cpu_kernel or native or outlier_among or test_linear or test_prefill or fuse_changes'
+avx512-check: $(VENV)/ready
+	for march in skylake-avx512 cascadelake; do \
+		CXX=$(abspath tests/avx512/c++) AVX512_MARCH=$$march $(BIN)/python $(PYTEST) $(NATIVE_TESTS) || exit; done
 
 # The staged run of gpu-check and gpu-bench on a stand-in, and the machine code that the oldest Triton makes.
 nullgpu-check:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnrewrite.backends.base import Backend
 from attnrewrite.compiler import prepare
 from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.files import PathLike, check_writable
@@ -49,12 +48,12 @@ def calibrate(
 
 def plan_to_measure(plan: Plan) -> Plan:
     """In full precision, and with the heads that FP8 will round."""
-    return replace(plan, fp8=None, kv=None, latent=EXPANDED)
+    return replace(plan, fuse=False, fp8=None, kv=None, latent=EXPANDED)
 
 
-def measure(planned: Planned, backend: Backend, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:
+def measure(planned: Planned, checked: Runner, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:
     program = apply_passes(planned.program, [Observe()])
-    runner = Runner(program, backend, planned.plan.buckets)
+    runner = Runner(program, checked.backend, planned.plan.buckets)
     pieces = ids.split(min(length, runner.layout.most_tokens))
     for done, piece in enumerate(pieces):
         progress("Calibrating", done, len(pieces))

@@ -10,7 +10,6 @@ from torch import nn
 from attnrewrite import ranks
 from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
-from attnrewrite.backends.base import Backend
 from attnrewrite.capture.compressed import kept_packed
 from attnrewrite.capture.hooks import refuse_dropped_effects
 from attnrewrite.capture.twin import device_of
@@ -21,9 +20,12 @@ from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.planner import Planned, plan_model
 from attnrewrite.planning import Plan, PlanLike
+from attnrewrite.progress import showing_stages
 from attnrewrite.runtime.packing import load_packed
+from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.selfcheck import SelfCheck
+from attnrewrite.starting import build_early, start
 
 
 def compile(
@@ -40,28 +42,28 @@ def compile(
     return CompiledModel(*prepare(model, Plan.load(plan), rules, passes))
 
 
+@showing_stages()
 def prepare(
     model: nn.Module, plan: Plan, rules: Sequence[Rule], passes: Sequence[Pass], to_verify: bool = False
-) -> tuple[Planned, Backend]:
-    """`verify` checks the rest of the plan itself, and names the layer of a fault that would stop us here."""
+) -> tuple[Planned, Runner]:
     check_is_runnable(model)
     device, model = device_of(model), kept_packed(model)
     refuse_dropped_effects(model)
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
+    build_early(plan, model, backend)
     planning = partial(plan_model, model, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
-    check = SelfCheck.run_exact_part if to_verify else SelfCheck.run
     planned = planning()
     try:
-        check(SelfCheck(planned))
+        return planned, start(SelfCheck(planned), backend, to_verify)
     except (UnsupportedModel, PlanError):
         # Under [parallel] the ranks must check equally often, and their caches may differ.
         if not planned.is_recalled or plan.parallel.tensor > 1:
             raise
-        planned = planning(afresh=True)
-        check(SelfCheck(planned))
-    return planned, backend
+    planned = planning(afresh=True)
+    return planned, start(SelfCheck(planned), backend, to_verify)
 
 
+@showing_stages()
 def prepare_shard(
     skeleton: nn.Module,
     load: Callable[[], nn.Module],
@@ -69,7 +71,7 @@ def prepare_shard(
     plan: Plan,
     rules: Sequence[Rule],
     passes: Sequence[Pass],
-) -> tuple[Planned, Backend]:
+) -> tuple[Planned, Runner]:
     """Plan on a model without weights, then load only this rank's."""
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
     planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
@@ -83,8 +85,7 @@ def prepare_shard(
     if plan.fp8:  # Only now can a calibration file be matched with the weights.
         plan.fp8.choose_passes(replace(planned, notes=[]))
     planned.whole_weights = partial(WholeWeights, planned.program, skeleton)
-    SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device)).run()
-    return planned, backend
+    return planned, start(SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device)), backend)
 
 
 def packed_as_it_loads(
@@ -98,8 +99,9 @@ def packed_as_it_loads(
     """The model with the plan's weights packed already, or None if it takes the weights to tell which those are."""
     if not all(current.is_built_in for current in passes):
         return None
+    build_early(plan, skeleton, backend := load_backend(plan.backend, device))
     try:
-        planned = plan_model(skeleton, plan, all_rules(rules), load_backend(plan.backend, device).fp8_max)
+        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max)
     except UnsupportedModel:
         return None
     return load_packed(planned, load, device)

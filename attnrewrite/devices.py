@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,9 @@ def choose_device(name: str | None) -> torch.device:
 
 def to_device(numbers: Any, device: torch.device) -> Tensor:
     """Without waiting for the device's queue, as a copy from ordinary memory would."""
-    tensor = torch.as_tensor(numbers)
+    tensor = torch.from_numpy(numbers) if isinstance(numbers, np.ndarray) else torch.as_tensor(numbers)
+    if tensor.device == device:
+        return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

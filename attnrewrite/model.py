@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite import ranks
-from attnrewrite.backends.base import Backend
 from attnrewrite.devices import without_autocast
 from attnrewrite.errors import InputError
 from attnrewrite.files import PathLike
@@ -28,6 +27,7 @@ from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.selfcheck import SelfCheck, random_ids
+from attnrewrite.starting import start
 from attnrewrite.vision.rehearsal import Rehearsal
 
 _LOSS_TRIAL = 9
@@ -40,10 +40,10 @@ _CALLBACKS = (
 class CompiledModel(Generator):
     """A model with rewritten attention. Call it, `generate` with it or `stream` from it."""
 
-    def __init__(self, planned: Planned, backend: Backend) -> None:
+    def __init__(self, planned: Planned, runner: Runner) -> None:
         super().__init__(planned.model, shape_of(planned.program.logits)[-1])
         self._planned = planned
-        self._runner = Runner(planned.program, backend, planned.plan.buckets, planned.plan.fuse)
+        self._runner = runner
         self._watch = Watch(planned)
         self._traces = 0
         self._runner.layout.owner = Owner(planned, self._watch, self._runner.id_count)
@@ -51,7 +51,7 @@ class CompiledModel(Generator):
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
-        self.report = Report(planned, backend)
+        self.report = Report(planned, runner.backend)
 
     @property
     def device(self) -> torch.device:
@@ -76,11 +76,8 @@ class CompiledModel(Generator):
     def warmup(self, batch_size: int = 1, length: int | None = None) -> int:
         """Run every shape up to `length` tokens, so that nothing compiles later. Returns `compiled_shapes`."""
         self._check_model()
-        program = self._planned.program
-        counts = {name: program.attributes[name].clone() for name in program.counters()}
-        warm_up(self._runner, batch_size, length)
-        for name, count in counts.items():
-            program.attributes[name].copy_(count)
+        with self._planned.program.counters_restored():
+            warm_up(self._runner, batch_size, length)
         return self.compiled_shapes
 
     def forward(
@@ -191,14 +188,13 @@ class CompiledModel(Generator):
                 planned.rank,
                 planned.given,
             )
-        SelfCheck(again, lambda ids: embed(ids.clamp(max=runner.id_count - 1))).run()
-        program = again.program
+        program, again.fusion = again.program, planned.fusion
         for own, shared in zip(program.counters(), planned.program.counters(), strict=True):
             program.attributes[own] = planned.program.attributes[shared]
         for name in program.attributes.keys() & planned.program.attributes.keys():
             if isinstance(program.attributes[name], nn.Parameter):  # Packed weights and shards are copies.
                 program.attributes[name] = planned.program.attributes[name]
-        other = Runner(program, runner.backend, planned.plan.buckets, planned.plan.fuse)
+        other = start(SelfCheck(again, lambda ids: embed(ids.clamp(max=runner.id_count - 1))), runner.backend)
         other.layout = runner.layout
         return other
 

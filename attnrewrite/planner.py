@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from attnrewrite.analysis.distance import why_positions_are_absolute
 from attnrewrite.analysis.layers import find_layers
 from attnrewrite.analysis.remembered import recall_or_recognize
+from attnrewrite.backends.base import Backend
 from attnrewrite.capture.trace import Request
+from attnrewrite.capture.twin import device_of
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.hf.kinds import refuse_other_kinds
+from attnrewrite.ir import ops
 from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
@@ -20,6 +24,15 @@ from attnrewrite.passes.base import Pass, Planning, Section
 from attnrewrite.passes.pipeline import FIRST_STAGE, checked_passes, run_passes
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.planning import Plan, sections_of
+from attnrewrite.progress import Stage, reach
+
+_LEAST_FUSED_BYTES = 2**25
+"""Smaller weights stay in the processor's caches, and a step takes about a millisecond either way."""
+
+
+class Fusion(NamedTuple):
+    is_on: bool
+    reason: str
 
 
 @dataclass(kw_only=True)
@@ -34,6 +47,8 @@ class Planned(Planning):
     """The total length at which the plan fixed the model's arithmetic, if it did."""
     is_recalled: bool = False
     """Whether a graph came from the cache on disk."""
+    fusion: Fusion | None = None
+    """What became of the plan's `fuse`, once the model has been given to a backend."""
     whole_weights: Callable[[], AbstractContextManager[object]] = nullcontext
     """Under this, a model that holds one rank's share can run."""
 
@@ -58,7 +73,12 @@ class Planned(Planning):
     @property
     def rounds(self) -> bool:
         """Whether some values are rounded to a few bits, so that results agree less closely."""
-        return any(current.rounds for current in self.passes)
+        return self.has_packed_weights or any(current.rounds for current in self.passes)
+
+    @property
+    def has_packed_weights(self) -> bool:
+        """A kernel may round what those multiply."""
+        return any(node.target in ops.PACKED_PRODUCTS for node in self.program.graph.nodes)
 
     @property
     def most_positions(self) -> int:
@@ -69,6 +89,17 @@ class Planned(Planning):
     def wanted_length(self) -> int:
         """The length at which the plan fixes the model's arithmetic, if that changes before."""
         return min(self.most_positions, self.plan.buckets.max_length or FULL)
+
+
+def choose_fusion(plan: Plan, model: nn.Module, backend: Backend) -> Fusion:
+    """By the machine and the model's size, and never by a timing."""
+    if plan.fuse != "auto":
+        return Fusion(bool(plan.fuse), "the plan says so")
+    if reason := backend.why_unfused(device_of(model)):
+        return Fusion(False, reason)
+    if sum(weight.nbytes for weight in model.parameters()) < _LEAST_FUSED_BYTES:
+        return Fusion(False, "the model is too small to gain")
+    return Fusion(True, "this machine can build the kernels, and the model is large enough to gain")
 
 
 def plan_model(
@@ -89,11 +120,13 @@ def plan_model(
     given = checked_passes(passes)
     wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
     request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
+    reach(Stage.TRACING)
     try:
         program, is_recalled = recall_or_recognize(request, rules, afresh) if found is None else (found, False)
     except UnsupportedModel:
         refuse_other_kinds(getattr(model, "config", None))
         raise
+    reach(Stage.PLANNING)
     planned = Planned(
         model=model,
         found=program,

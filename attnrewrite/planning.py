@@ -31,7 +31,7 @@ class Plan:
     """Sections may be given as dicts: `Plan(window={"size": 1020, "sinks": 4})`."""
 
     backend: str = "auto"
-    fuse: bool = False
+    fuse: bool | str = "auto"
     gqa: Gqa = Gqa()
     window: Window | None = None
     buckets: Buckets = Buckets()
@@ -43,7 +43,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))
-        keys.flag("fuse", self.fuse)
+        if str(self.fuse).lower() == "auto":
+            object.__setattr__(self, "fuse", "auto")
+        elif not isinstance(self.fuse, bool):
+            raise PlanError(f'fuse is {self.fuse!r}; use true or false, or "auto"')
         for name, kind in SECTIONS.items():
             object.__setattr__(self, name, _section(name, kind, getattr(self, name)))
         for section in sections_of(self):
@@ -135,11 +138,6 @@ def _section(name: str, kind: Any, given: Any) -> Any:
     if not isinstance(given, kind):
         raise PlanError(f"{name} is {given!r}; it must be a section with keys such as {fields(kind)[0].name}")
     return given
-
-
-def stated_keys(source: str) -> set[str]:
-    """The top-level keys that a preset or a file spells out. A Plan cannot tell those from its defaults."""
-    return set(PRESETS[source.lower()] if source.lower() in PRESETS else _content(Path(source)))
 
 
 def _content(path: Path) -> dict[str, Any]:

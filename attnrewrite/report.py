@@ -22,7 +22,7 @@ from attnrewrite.ir.specs import FULL
 from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
 from attnrewrite.passes.pipeline import FIRST_STAGE
-from attnrewrite.planner import Planned
+from attnrewrite.planner import Planned, choose_fusion
 from attnrewrite.runtime.runner import Sizing
 from attnrewrite.runtime.warmup import count_compilations
 
@@ -57,7 +57,8 @@ class Report:
         self.positions = "cache" if planned.most_positions < FULL else "absolute"
         self.max_tokens = program.limit.tokens if program.limit.tokens < FULL else None
         """The longest context for which the model is defined, whatever the cache could hold."""
-        self.notes = planned.notes + (
+        self.fused, self.fuse_reason = planned.fusion or choose_fusion(planned.plan, planned.model, backend)
+        self.notes = [*filter(None, [backend.note]), *planned.notes] + (
             [f"At most {self.max_tokens:,} tokens: {program.limit.reason}."] if self.max_tokens else []
         )
         self.passes = list(planned.stages)[1:]
@@ -143,6 +144,8 @@ class Report:
             "model": self.model,
             "plan": self.plan.to_dict(),
             "backend": self.backend,
+            "fused": self.fused,
+            "fuse_reason": self.fuse_reason,
             "passes": self.passes,
             "positions": self.positions,
             "max_tokens": self.max_tokens,
@@ -164,11 +167,16 @@ class Report:
             return f"{layer.rule}; {heads}; {layer.mask}; {layer.encoding}; {layer.cache_dtype}; {layer.backend}"
 
         lines = [f"{self.model}: passes {', '.join(self.passes)}; {self.positions} positions"]
+        lines.append(describe_fusion(self.fused, self.fuse_reason))
         for text, equal in groupby(self.layers, summary):
             lines.append(f"layer {index_ranges([layer.index for layer in equal])}: {text}")
         for (op, shape), count in Counter((mixer.op, mixer.shape) for mixer in self._layout.mixers).items():
             lines.append(f"{count} x {op}, with a state of {' x '.join(map(str, shape))}")
         return "\n".join(lines + self.notes + ([f"{self.clipped:,} values were clipped."] if self.clipped else []))
+
+
+def describe_fusion(is_fused: bool, reason: str) -> str:
+    return f"{'fused' if is_fused else 'unfused'}: {reason.rstrip('.')}"
 
 
 def index_ranges(indices: list[int]) -> str:

@@ -1,6 +1,7 @@
-"""The last step of `compile`: a short chunked run of the planned graph against the model itself."""
+"""The last step of `compile`: a short chunked run of the kernels that will run, against the model itself."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,16 +13,21 @@ from attnrewrite.capture.reachable import Reachable
 from attnrewrite.capture.twin import plain_logits, quantised_modules
 from attnrewrite.capture.untouched import State, trial_twin
 from attnrewrite.devices import product_dtype, without_autocast
-from attnrewrite.errors import PlanError, UnsupportedModel
+from attnrewrite.errors import BackendUnavailable, PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.planner import Planned
 from attnrewrite.runtime.runner import Runner
 
-_LENGTH, _FIRST_CHUNK = 13, 8
+_LENGTH = 23
+_CUTS = (17, 18, 19, 20)
+"""A row too wide for a kernel that decodes, three steps of which the last is replayed, and a chunk with a past."""
+_KINDS = _CUTS[0], _CUTS[-1]
+_SHORTEST = 8
 _LONGEST_HORIZON = 512
 _LEAST_LONGER, _MOST_LONGER, _PART = 288, 1120, 32
 _LONGER_PRODUCTS = 2**36
@@ -48,56 +54,87 @@ class SelfCheck:
     """For a graph that takes embeddings."""
     bind: Callable[[Program], Program] = lambda program: program
     """Gives its weights to a graph that was planned without them."""
+    runner: Runner | None = None
+    """The one that will run. Without it, the graph is checked in plain torch."""
+    _has_clipped: bool = False
 
     def run(self) -> None:
-        planned, kept, longest = self.planned, self.planned.kept_tokens, self.planned.program.limit.tokens
-        length = planned.horizon or min(_LENGTH, kept, longest)
-        starts_exact = all(current.exact_tokens for current in planned.passes)
-        is_comparable = starts_exact and length <= min(kept, _LONGEST_HORIZON, longest)
-        # Where the plan departs from the model on a short input, the graph is also checked without that part.
-        if not is_comparable or kept < _LENGTH:
-            self.run_exact_part(_LENGTH)
+        planned, program = self.planned, self.planned.program
+        length = planned.horizon or min(_LENGTH, program.limit.tokens)
+        is_comparable = length <= min(_LONGEST_HORIZON, program.limit.tokens, *(x.exact_tokens for x in planned.passes))
+        length = length if is_comparable else min(_LENGTH, program.limit.tokens)
+        tokens, got = self._chunked(program, length, runner=self.runner)
+        # Where the plan departs from the model on a short input, the graph is checked without that part.
         if is_comparable:
-            self._compare(*self._chunked(planned.program, length))
-        elif not self._chunked(planned.program, min(_LENGTH, longest))[1].isfinite().all():
-            suspects = "its FP8 scales" if planned.plan.fp8 and not planned.given else "what its passes compute"
-            raise PlanError(f"under this plan the logits of a short input are not finite. Check {suspects}.")
+            self._compare(tokens, got, lambda: self._check_kernels(tokens, got))
+        else:
+            self.run_exact_part(min(max(planned.kept_tokens, _SHORTEST), _LENGTH))
+            self._compare_while_exact(tokens, self._check_kernels(tokens, got))
         if Reachable(planned.model).has_own_code:
             self._run_longer()
 
-    def _run_longer(self) -> None:
-        """Own code may tell that it is being traced, by the length's type or by an error, and take another path."""
-        found = self.planned.found
-        affordable = _LONGER_PRODUCTS // sum(weight.numel() for weight in self.planned.model.parameters())
-        length = min(max(affordable, _LEAST_LONGER), _MOST_LONGER, found.limit.tokens)
-        exact = self.bind(
-            apply_passes(found, [current for current in self.planned.passes if current.exact_tokens == FULL])
-        )
-        tokens, got = self._chunked(exact, length)
-        with trial_twin(self.planned.model) as twin:
-            self._judge(_errors(got, self._own_logits(twin, tokens)), tokens)
-
     def run_exact_part(self, tokens: int = FULL) -> None:
         """Checks the graph under just those passes that change nothing for this many tokens."""
-        passes = [current for current in self.planned.passes if current.exact_tokens >= tokens]
-        exact = self.bind(apply_passes(self.planned.found, passes))
-        self._compare(*self._chunked(exact, min(_LENGTH, self.planned.found.limit.tokens)))
+        length = min(_LENGTH, tokens, self.planned.found.limit.tokens)
+        self._compare(*self._chunked(self._exact_part(tokens), length, _CUTS[:2]))
 
-    def _chunked(self, program: Program, length: int) -> tuple[Tensor, Tensor]:
+    def run_each_kind_of_step(self) -> None:
+        self._chunked(self.planned.program, min(_CUTS[1], self.planned.program.limit.tokens), runner=self.runner)
+
+    def _exact_part(self, tokens: int = FULL) -> Program:
+        passes = [current for current in self.planned.passes if current.exact_tokens >= tokens]
+        return self.bind(apply_passes(self.planned.found, passes))
+
+    def _run_longer(self) -> None:
+        """Own code may tell that it is being traced, by the length's type or by an error, and take another path."""
+        affordable = _LONGER_PRODUCTS // sum(weight.numel() for weight in self.planned.model.parameters())
+        length = min(max(affordable, _LEAST_LONGER), _MOST_LONGER, self.planned.found.limit.tokens)
+        tokens, got = self._chunked(self._exact_part(), length, ())
+        with trial_twin(self.planned.model) as twin:
+            self._refuse_if_far(_errors(got, self._own_logits(twin, tokens)), tokens)
+
+    def _chunked(
+        self, program: Program, length: int, cuts: Sequence[int] = _CUTS, runner: Runner | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Random tokens, and the graph's logits for them."""
-        counters = {name: program.attributes[name].clone() for name in program.counters()}
-        runner = Runner(replace(program, attributes=program.attributes | counters), TorchBackend(), Buckets())
-        with torch.no_grad(), without_autocast(program.device):
+        is_fused = runner is not None and self.planned.fusion is not None and self.planned.fusion.is_on
+        runner = copy.copy(runner) if runner else Runner(program, TorchBackend(builds=False), Buckets())
+        # The plan's own buckets give shapes that will be needed anyway.
+        buckets = runner.layout.buckets if (runner.layout.buckets.most_slots or FULL) >= length else Buckets()
+        runner.layout, runner.shapes = replace(runner.layout, buckets=buckets, spares=[]), set()
+        with torch.no_grad(), without_autocast(program.device), program.counters_restored():
             tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
-        chunks = tokens.tensor_split([cut for cut in (_FIRST_CHUNK, _FIRST_CHUNK + 1) if cut < length], 1)
-        logits = torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
-        if program.mixers:  # One that follows the last attention must get every token, even if few logits are wanted.
-            logits[:, -1:] = runner(tokens, None, runner.new_cache(1), keep=1)
+            chunks = tokens.tensor_split(sorted({min(cut, length - 1) for cut in cuts} - {0}), 1)
+            logits = torch.cat([runner(chunk, None, cache) for chunk in chunks], 1)
+            self._has_clipped |= (clipped := program.clip_counter()) is not None and bool(clipped)
+            # For few logits there are other kernels, and a mixer after the last attention must still get every token.
+            if is_fused or program.mixers:
+                logits[:, -1:] = runner(tokens, None, runner.new_cache(1), keep=1)
         return tokens, logits
 
-    def _compare(self, tokens: Tensor, got: Tensor) -> None:
-        model = self.planned.model
-        with trial_twin(model) as twin:
+    def _check_kernels(self, tokens: Tensor, got: Tensor) -> Tensor:
+        """Against the same graph in plain torch, whose logits it returns."""
+        planned, runner = self.planned, self.runner
+        # Gaudi 2 clips a value at a smaller number than torch does, which makes the two differ by any amount.
+        is_comparable = runner is not None and not (self._has_clipped and runner.backend.fp8_max < FP8_MAX)
+        expected = self._chunked(planned.program, tokens.shape[1], ())[1] if runner else got
+        if not expected.isfinite().all():
+            suspects = "its FP8 scales" if planned.plan.fp8 and not planned.given else "what its passes compute"
+            raise PlanError(f"under this plan the logits of a short input are not finite. Check {suspects}.")
+        if runner and is_comparable and (error := self._excess(_errors(got, expected), planned.rounds, _KINDS)):
+            raise BackendUnavailable(
+                f"on this machine the {runner.backend.name} backend's kernels give logits that are off by {error:.2g} "
+                'of their size. `attnrewrite verify` finds the layer. Use backend = "torch" and fuse = false.'
+            )
+        return expected
+
+    def _compare_while_exact(self, tokens: Tensor, got: Tensor) -> None:
+        """A small cache must agree with the model until it is full."""
+        if not self.planned.horizon and (kept := self.planned.exact_tokens) > 1:
+            self._compare(tokens[:, :kept], got[:, :kept])
+
+    def _compare(self, tokens: Tensor, got: Tensor, if_far: Callable[[], object] = lambda: None) -> None:
+        with trial_twin(self.planned.model) as twin:
             first, state = self._own_logits(twin, tokens), State(twin)
             errors = [_errors(got, first), _errors(got, self._own_logits(twin, tokens))]
             if counter := state.first_change(values_only=True):
@@ -106,16 +143,13 @@ class SelfCheck:
             if tokens.shape[1] != self.planned.horizon:
                 with suppress(RuntimeError, IndexError, ValueError, UnsupportedModel):
                     errors.append(_errors(got[:, :1], self._own_logits(twin, tokens[:, :1])))
-        self._judge(torch.cat(errors), tokens)
+        if self._excess(errors[0], False, _KINDS):
+            if_far()
+        self._refuse_if_far(torch.cat(errors), tokens)
 
-    def _judge(self, errors: Tensor, tokens: Tensor) -> None:
-        # In half precision a router can tip either way, which changes single tokens a lot.
-        dtypes = (product_dtype(dtype_of(node), tokens.device) for node in self.planned.found.attentions())
-        rough = bool(quantised_modules(self.planned.model)) or any(dtype.itemsize < 4 for dtype in dtypes)
-        # Even in float32 that happens now and then, so a long input goes by the median of each part.
-        parts = max(len(errors) // _PART, 1) if rough or tokens.shape[1] > _LONGEST_HORIZON // 2 else len(errors)
-        error, allowed = torch.stack([*map(Tensor.median, errors.tensor_split(parts))]).max(), 0.15 if rough else 2e-3
-        if error <= allowed:
+    def _refuse_if_far(self, errors: Tensor, tokens: Tensor) -> None:
+        is_long = tokens.shape[1] >= _LEAST_LONGER
+        if not (error := self._excess(errors, False, range(_PART, len(errors) - _PART // 2, _PART) if is_long else ())):
             return
         finding = f"on {tokens.shape[1]:,} tokens, the logits differ from the model's by {error:.2g} of their size."
         if claims := [current.name for current in self.planned.given if current.exact]:
@@ -124,6 +158,20 @@ class SelfCheck:
             f"{finding} The model keeps state between calls, draws random numbers, treats a single token apart or "
             "behaves differently when traced, or an added rule is wrong."
         )
+
+    def _excess(self, errors: Tensor, rounds: bool, cuts: Sequence[int]) -> float:
+        """The error, if it is more than rounding explains, and otherwise 0.
+
+        A router can tip either way, which changes single tokens a lot. In half precision that is common, and in a long
+        input it happens anyway. There each part between the cuts goes by its median, or by its least if it is short.
+        """
+        dtypes = (product_dtype(dtype_of(node), errors.device) for node in self.planned.found.attentions())
+        is_rough = rounds or self.planned.has_packed_weights or bool(quantised_modules(self.planned.model))
+        is_rough |= any(dtype.itemsize < 4 for dtype in dtypes)
+        parts = errors.tensor_split([*cuts]) if is_rough or len(errors) >= _LEAST_LONGER else errors.split(1)
+        typical = [part.median() if len(part) > len(_CUTS) else part.min() for part in parts if len(part)]
+        error = float(torch.stack(typical).max().nan_to_num(torch.inf))
+        return error if error > (0.15 if is_rough else 2e-3) else 0
 
     def _own_logits(self, twin: nn.Module, tokens: Tensor) -> Tensor:
         with self.planned.whole_weights(), without_autocast(tokens.device):

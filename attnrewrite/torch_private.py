@@ -6,11 +6,12 @@ import, so they are imported where they are used. So are names that only one fea
 
 import ast
 import inspect
-import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from importlib.util import module_from_spec
+import shlex
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 from traceback import walk_stack
@@ -226,8 +227,12 @@ def inductor_compile(
     return compiled, sources[0] if len(sources) == 1 else None
 
 
-def run_generated(source: str, load_kernel: Callable[[Sequence[str], str], Any]) -> Callable[[list[Any]], Any]:
-    """The function `call` of Inductor's source for a CPU, with its kernels from `load_kernel`."""
+LoadKernels = Callable[[Sequence[str]], Sequence[Callable[..., None]]]
+"""From sources that each define `kernel`, to those functions."""
+
+
+def run_generated(source: str, load_kernels: LoadKernels) -> Callable[[list[Any]], Any]:
+    """The function `call` of Inductor's source for a CPU."""
     tree = ast.parse(source)
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {"AsyncCompile"}
     # It imports much of Inductor, which takes a second, and mostly uses none of it.
@@ -236,34 +241,65 @@ def run_generated(source: str, load_kernel: Callable[[Sequence[str], str], Any])
         for statement in tree.body
         if not isinstance(statement, ast.ImportFrom) or any((x.asname or x.name) in used for x in statement.names)
     ]
-    compiler = SimpleNamespace(cpp_pybinding=load_kernel, wait=lambda _: None)
+    compiler = SimpleNamespace(cpp_pybinding=_Unbuilt, wait=lambda _: None)
     names: dict[str, Any] = {"__name__": "stretch", "AsyncCompile": lambda: compiler}
     exec(compile(tree, "<stretch>", "exec"), names)
+    if unbuilt := {name: value for name, value in names.items() if isinstance(value, _Unbuilt)}:
+        kernels = load_kernels([value.source for value in unbuilt.values()])
+        names |= {name: value.bound(kernel) for (name, value), kernel in zip(unbuilt.items(), kernels, strict=True)}
     call: Callable[[list[Any]], Any] = names["call"]
     return call
 
 
-def cpp_compiler() -> str:
-    """The compiler that Inductor would use. Raises RuntimeError if there is none."""
-    from torch._inductor.cpp_builder import get_cpp_compiler
+class _Unbuilt(NamedTuple):
+    types: Sequence[str]
+    source: str
 
-    return get_cpp_compiler()
-
-
-CPP_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
-
-
-def build_cpp(parameters: Sequence[str], source: str) -> Any:
-    """A Python module with the function `kernel` of C++ source, built and cached by Inductor."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
-    return CppPythonBindingsCodeCache.load_pybinding(parameters, source).__self__
+    def bound(self, kernel: Callable[..., None]) -> Callable[..., None]:
+        """Inductor's own bindings would take an integer for a float."""
+        floats = [kind.removeprefix("const ") in ("float", "double") for kind in self.types]
+        if not any(floats):
+            return kernel
+        return lambda *given: kernel(*(float(x) if is_float else x for x, is_float in zip(given, floats, strict=True)))
 
 
-def load_built(path: str) -> Any:
-    """The module from a copy of a file that `build_cpp` made."""
-    from torch._C._dynamo import guards
+@contextmanager
+def generating_cpp(load_kernels: LoadKernels) -> Iterator[None]:
+    """Has Inductor write its kernels without building them. One that is called all the same is loaded then."""
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
 
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(guards._torchinductor_pyobject_tensor_data_ptr)  # type: ignore[attr-defined]
-    name = f"{Path(path).stem}.kernel"
-    return module_from_spec(ModuleSpec(name, ExtensionFileLoader(name, path), origin=path))
+    def when_called(_: Any, types: Sequence[str], source: str) -> Callable[..., None]:
+        load = cache(lambda: _Unbuilt(types, source).bound(load_kernels([source])[0]))
+        return lambda *given: load()(*given)
+
+    # Its own cache takes a second to describe the machine, and we keep the source ourselves.
+    settings = config.patch(fx_graph_cache=False, compile_threads=1)
+    with _known_vectors(), settings, mock.patch.object(AsyncCompile, "cpp_pybinding", when_called):
+        yield
+
+
+def _known_vectors() -> AbstractContextManager[Any]:
+    """Inductor would build a test program for each instruction set, where torch knows which one the processor has."""
+    from torch._inductor import cpu_vec_isa
+
+    kinds = {"AVX2": cpu_vec_isa.VecAVX2, "AVX512": cpu_vec_isa.VecAVX512}
+    if not (kind := kinds.get(torch.backends.cpu.get_cpu_capability())):
+        return nullcontext()
+    known = type(kind.__name__, (kind,), {"__bool__": lambda _: True})()
+    return mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [known])
+
+
+CPP_PREFIX = Path(torch.__file__).parent / "include/torch/csrc/inductor/cpp_prefix.h"
+"""The header that Inductor's kernels include."""
+
+
+def cpp_command(precompiling: bool) -> list[str]:
+    """How Inductor would build a library, or a precompiled header. The words SOURCE and RESULT stand for the files."""
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    with _known_vectors(), warnings.catch_warnings(action="ignore"):  # It misses Python.h, which no kernel includes.
+        options = CppTorchOptions(vec_isa=pick_vec_isa(), precompiling=precompiling, warning_all=False)
+        words = shlex.split(CppBuilder("RESULT", "SOURCE", options).get_command_line())
+    return ["RESULT" if before == "-o" else word for before, word in pairwise(["", *words])]

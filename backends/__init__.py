@@ -11,6 +11,12 @@ _BY_DEVICE = {"cuda": "triton", "hpu": "hpu"}
 def load_backend(name: str, device: _torch.device) -> Backend:
     if name == "auto":
         name = _BY_DEVICE.get(device.type, "torch")
+        try:
+            return load_backend(name, device)
+        except BackendUnavailable as error:
+            if name != "triton":
+                raise
+            return in_place_of_triton(str(error).split(". ")[0])
     if name == "torch":
         from attnrewrite.backends.torch import TorchBackend
 
@@ -26,3 +32,9 @@ def load_backend(name: str, device: _torch.device) -> Backend:
 
         return HpuBackend(load_bridge(device))
     raise BackendUnavailable(f'there is no {name} backend. Use backend = "torch", "triton" or "hpu".')
+
+
+def in_place_of_triton(cause: str) -> Backend:
+    plain = load_backend("torch", _torch.device("cuda"))
+    plain.note = f"Attention runs on the torch backend, which is slower on a card: {cause.rstrip('.')}."
+    return plain

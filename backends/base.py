@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -56,7 +57,7 @@ class Step:
     @cached_property
     def extents(self) -> Tensor:
         """`starts`, `counts` and `offsets` on the device, as int64 [3, rows]."""
-        return to_device([self.starts, self.counts, self.offsets], self.device)
+        return to_device(np.array([self.starts, self.counts, self.offsets], np.int64), self.device)
 
     @cached_property
     def tables(self) -> dict[StoreSpec, Table]:
@@ -107,6 +108,20 @@ class Backend:
     """Whether it takes a plan with [kv]."""
     compiles_store_shapes = False
     """Whether a store of another size means another compilation."""
+
+    note = ""
+    """Why `auto` chose it, where that is not the usual choice for the device."""
+
+    def why_unfused(self, device: torch.device) -> str | None:
+        """Why `fuse = "auto"` does not fuse here, if it does not."""
+        return f"the {self.name} backend has no use for it"
+
+    def build_early(self, weights: torch.dtype | None) -> None:
+        """Begins to build, in the background, what a fused model with wide weights of this dtype will need."""
+
+    def without_building(self) -> "Backend":
+        """For a machine whose C++ compiler has failed."""
+        return self
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         """Raises BackendUnavailable for anything in the program that it cannot honour."""

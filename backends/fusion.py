@@ -1,4 +1,4 @@
-"""`fuse = true`: Inductor compiles the stretches of the graph between the ops that a backend runs itself.
+"""Under `fuse`, Inductor compiles the stretches of the graph between the ops that a backend runs itself.
 
 No stretch sees the cache, so one compilation serves every bucket. Weights are inputs, so layers with equal code share
 one compilation too, and a model compiles about three small graphs however deep it is.
@@ -10,23 +10,18 @@ from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from attnrewrite.backends.kernels import has_compiler
 from attnrewrite.backends.stretch import Stretch
-from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir.nodes import Varies, ancestors, value_of, varies
 
 Compile = Callable[[fx.GraphModule, list[Node]], Callable[..., Any]]
 """From a part of a graph, and the nodes that are its inputs, to a function that computes it."""
 
 
-def fused(graph: fx.Graph, kept: set[Node], device: torch.device, attributes: Mapping[str, Any]) -> fx.Graph:
+def fused(graph: fx.Graph, kept: set[Node], attributes: Mapping[str, Any]) -> fx.Graph:
     """An equivalent graph that calls compiled stretches. The nodes in `kept` stay as they are."""
-    if device.type == "cpu" and not has_compiler():
-        raise BackendUnavailable("fuse = true needs a C++ compiler on a CPU. Install g++, or remove the key.")
     return in_parts(graph, kept, attributes, lambda module, inputs: Stretch(module, inputs).run)
 
 

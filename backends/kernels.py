@@ -1,69 +1,78 @@
-"""Native code for a CPU. Inductor's toolchain builds it, and a copy on disk spares later starts even that toolchain."""
+"""Calls native code on a CPU. Every argument travels as one word: a tensor's address, an integer or a double."""
 
 import ctypes
-import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
+from importlib.resources import files
 from typing import Any
 
-from attnrewrite.disk_cache import Entry, this_processor
-from attnrewrite.torch_private import CPP_PREFIX, build_cpp, cpp_compiler, load_built
-from attnrewrite.tracing_lock import TRACING
+from torch import Tensor
+
+from attnrewrite.backends.toolchain import library
 
 listener: ContextVar[Callable[["Kernel | None", tuple[Any, ...]], None] | None] = ContextVar("listener", default=None)
 """Hears of each call of native code in its thread: the kernel and its arguments, or None if it is not a Kernel."""
+_skipped: ContextVar[list[Future[Any]] | None] = ContextVar("skipped", default=None)
 
 
 class Kernel:
-    """The function `kernel` of a library. It takes tensors for its pointers."""
+    """One function of a library that may still be being built."""
 
-    def __init__(self, module: Any) -> None:
-        self.function = module.kernel
-        self.library = ctypes.CDLL(module.__file__)
+    def __init__(self, built: Future[ctypes.CDLL], name: str) -> None:
+        self.built, self.name = built, name
 
     def __call__(self, *arguments: Any) -> None:
+        if (skipped := _skipped.get()) is not None and (skipped or not self.built.done()):
+            return skipped.append(self.built)
         if listen := listener.get():
             listen(self, arguments)
-        self.function(*arguments)
+        if error := self.function(struct.pack(f"{len(arguments)}q", *words_of(arguments)), len(arguments)):
+            raise RuntimeError(error.decode(errors="replace"))
+
+    @cached_property
+    def function(self) -> Any:
+        """Takes the words' address and their number, and gives the message of an error. Other threads run meanwhile."""
+        return ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)((self.name, self.built.result()))
 
     @cached_property
     def address(self) -> int:
-        return ctypes.cast(self.library.kernel, ctypes.c_void_p).value or 0
+        return ctypes.cast(self.function, ctypes.c_void_p).value or 0
 
 
-def own_kernel(parameters: Sequence[str], source: str) -> Kernel:
-    """With torch's vector types in scope."""
-    return load_kernel(parameters, f"{CPP_PREFIX}\n{source}")
+def words_of(arguments: Sequence[Any]) -> list[int]:
+    return [x if type(x) is int else x.data_ptr() if isinstance(x, Tensor) else _bits_of(x) for x in arguments]
 
 
-def load_kernel(parameters: Sequence[str], source: str) -> Kernel:
-    with TRACING:  # Inductor's caches and settings belong to the process.
-        return _loaded(tuple(parameters), source)
+def _bits_of(number: Any) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0] if isinstance(number, float) else number)
 
 
-@cache
-def _loaded(parameters: tuple[str, ...], source: str) -> Kernel:
-    entry = Entry("kernel", toolchain(), parameters, source)
-    if entry.read():
-        with suppress(ImportError, OSError):  # Its folder may not allow code to run.
-            return Kernel(load_built(str(entry.path)))
-    module = build_cpp(parameters, source)
-    entry.write(Path(module.__file__).read_bytes())
-    return Kernel(module)
+def load_kernels(sources: Sequence[str], with_torch: bool = True) -> list[Kernel]:
+    """Each source defines a function `kernel`. They are built as one, since starting the compiler takes the longest."""
+    parts = [(files(__package__) / "calls.cpp").read_text()]
+    for number, source in enumerate(sources):
+        parts.append(re.sub(r"\bvoid\s+kernel\(", f"void kernel_{number}(", source))
+        parts.append(f"EXPORT(call_{number}, kernel_{number})")
+    built = library("\n".join(parts), with_torch)
+    return [Kernel(built, f"call_{number}") for number in range(len(sources))]
 
 
-def toolchain() -> Any:
-    """What decides the machine code of a source."""
-    settings = {name: x for name, x in os.environ.items() if name.startswith(("TORCHINDUCTOR_", "CXX", "ATEN_CPU"))}
-    settings.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Inductor sets it as it is imported.
-    return this_processor(), sorted(settings.items())
+@contextmanager
+def without_waiting() -> Iterator[list[Future[Any]]]:
+    """From the first kernel that is not built yet, all are skipped, and the list gets their libraries.
 
-
-def has_compiler() -> bool:
+    The step's results then mean nothing. But it has asked for all its kernels, which are built side by side.
+    """
+    token = _skipped.set(skipped := list[Future[Any]]())
     try:
-        return bool(cpp_compiler())
-    except RuntimeError:
-        return False
+        yield skipped
+    except Exception:
+        if not skipped:
+            raise
+    finally:
+        _skipped.reset(token)

@@ -13,6 +13,7 @@ from attnrewrite.backends.fusion import Compile, fused, in_parts
 from attnrewrite.backends.observe import Observe
 from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
+from attnrewrite.backends.toolchain import BuildFailed, obstacle
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, aten
 from attnrewrite.ir.program import Program
@@ -34,6 +35,8 @@ class Lowering:
     """A copy of a planned program whose inputs `start` and `count` give way to one `step`."""
 
     def __init__(self, program: Program, fuse: bool = False) -> None:
+        if fuse and program.device.type == "cpu" and (reason := obstacle()):
+            raise BuildFailed(reason)
         self.program = program.copy()
         self.fuse = fuse
         self.from_python: set[Node] = set()
@@ -91,7 +94,7 @@ class Lowering:
         if compile_parts:
             graph = in_parts(graph, eager, attributes, compile_parts, compiles_kept=True)
         elif self.fuse:
-            graph = fused(graph, eager, program.device, attributes)
+            graph = fused(graph, eager, attributes)
         module = fx.GraphModule(attributes, graph, "Lowered")
         module.__dict__.update({name: value for name, value in attributes.items() if isinstance(value, Tensor)})
         return module.forward

@@ -76,6 +76,9 @@ class Table:
     @cached_property
     def slots(self) -> Tensor:
         """The store's slot for each of the step's packed tokens, on the device. -1 in a row that waits."""
+        if self.counts == [1]:  # After a step the processor's caches are cold, and each call of numpy costs dearly.
+            page, offset = divmod(self.spec.runs(self.starts[0], self.starts[0] + 1, self.capacity)[0][1], PAGE)
+            return to_device(self.firsts[:, page] + offset, self.device)
         rows, tokens = self.tokens
         return to_device(np.where(np.array(self.waits)[rows], -1, self.locate(rows, tokens)), self.device)
 
@@ -132,6 +135,8 @@ class Table:
 
 def spread(starts: Sequence[int] | Numbers, counts: Sequence[int] | Numbers) -> tuple[Numbers, Numbers]:
     """`counts[row]` numbers from `starts[row]` on, row after row: the row of each, and the numbers."""
+    if len(counts) == 1:
+        return np.zeros(counts[0], np.int64), np.arange(starts[0], starts[0] + counts[0], dtype=np.int64)
     sizes = np.asarray(counts, np.int64)
     rows = np.repeat(np.arange(len(sizes)), sizes)
     return rows, np.arange(len(rows)) + (np.asarray(starts, np.int64) - (sizes.cumsum() - sizes))[rows]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from attnrewrite.backends.kernels import listener, load_kernel, toolchain
+from attnrewrite.backends.kernels import listener, load_kernels
+from attnrewrite.backends.toolchain import toolchain
 from attnrewrite.disk_cache import Entry
 from attnrewrite.ir.nodes import shape_of, size_at, token_axes
 from attnrewrite.torch_private import (
     assumptions_about,
     fake_examples,
+    generating_cpp,
     inductor_compile,
     meet_assumptions,
     run_generated,
@@ -74,7 +77,7 @@ class Stretch:
         if entry and (content := entry.read()):
             source, symbols, assumptions = json.loads(content)
             if meet_assumptions(assumptions, sizes):
-                self.compiled.append(Compiled(run_generated(source, load_kernel), symbols, assumptions))
+                self.compiled.append(Compiled(run_generated(source, load_kernels), symbols, assumptions))
                 return self.compiled[-1]
         self.compiled.append(self._compile(inputs, sizes == self.for_one_token, entry))
         return self.compiled[-1]
@@ -97,11 +100,12 @@ class Stretch:
             # Inductor's cache remembers what it assumed of a symbol only if the symbol is an input.
             arguments = [*(sizes[index] for index in symbols), *fakes]
             traced = trace_to_aten(lambda *values: self.module.forward(*values[len(symbols) :]), arguments)
-            function, source = inductor_compile(traced, arguments, _ONE_TOKEN_OPTIONS if single else _OPTIONS)
+            with generating_cpp(load_kernels) if inputs[0].is_cpu else nullcontext():
+                function, source = inductor_compile(traced, arguments, _ONE_TOKEN_OPTIONS if single else _OPTIONS)
         assumptions = assumptions_about(sizes)
         if entry is None or source is None:
             return Compiled(partial(_call_wrapped, function), symbols, assumptions)
-        call = run_generated(source, load_kernel)
+        call = run_generated(source, load_kernels)
         entry.write(json.dumps([source, symbols, assumptions]).encode())
         return Compiled(call, symbols, assumptions)
 

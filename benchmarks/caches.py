@@ -1,4 +1,4 @@
-"""Decode steps of SmolLM2 after 4,096 tokens under `fuse`, with each format of cache. The formats take turns."""
+"""SmolLM2 on a prompt of 8,000 tokens and after it, with each format of cache. The formats take turns throughout."""
 
 import statistics
 import time
@@ -8,26 +8,25 @@ from transformers import AutoModelForCausalLM
 
 import attnrewrite
 
-CONTEXT, STEPS, TURNS = 4096, 8, 15
+CONTEXT, CHUNK, STEPS, TURNS = 8000, 512, 4, 30
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 ids = torch.randint(model.config.vocab_size, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
 plans = {"plain": {}, "int8": {"kv": {"format": "int8"}}, "int4": {"kv": {"format": "int4"}}}
+models = {name: attnrewrite.compile(model, plan | {"buckets": {"max_length": 8192}}) for name, plan in plans.items()}
+caches = {name: fast.new_cache() for name, fast in models.items()}
 
-runs, prompt_seconds = {}, {}
-for name, plan in plans.items():
-    fast = attnrewrite.compile(model, plan | {"fuse": True, "buckets": {"max_length": CONTEXT + 256}})
-    fast.generate(ids[:, :600], max_new_tokens=2)
+
+def seconds(name: str, tokens: torch.Tensor, steps: int = 1) -> float:
     began = time.perf_counter()
-    fast(ids, cache=(cache := fast.new_cache()), logits_to_keep=1)
-    runs[name], prompt_seconds[name] = (fast, cache), time.perf_counter() - began
+    for _ in range(steps):
+        models[name](tokens, cache=caches[name], logits_to_keep=1)
+    return (time.perf_counter() - began) / steps
 
-seconds = {name: [] for name in runs}
-for _ in range(TURNS):
-    for name, (fast, cache) in runs.items():
-        began = time.perf_counter()
-        for _ in range(STEPS):
-            fast(ids[:, :1], cache=cache)
-        seconds[name].append((time.perf_counter() - began) / STEPS)
-for name, own in seconds.items():
-    ratio = statistics.median(plain / this for plain, this in zip(seconds["plain"], own, strict=True))
-    print(f"| {name} | {CONTEXT / prompt_seconds[name]:.0f} | {1 / statistics.median(own):.1f} | {ratio:.2f} |")
+
+prompt = [{name: seconds(name, chunk) for name in plans} for chunk in ids.split(CHUNK, 1)]
+decode = [{name: seconds(name, ids[:, :1], STEPS) for name in plans} for _ in range(TURNS)]
+for name in plans:
+    whole, plain = (sum(turn[own] for turn in prompt) for own in (name, "plain"))
+    step = statistics.median(turn[name] for turn in decode)
+    ratio = statistics.median(turn["plain"] / turn[name] for turn in decode)
+    print(f"| {name} | {CONTEXT / whole:.0f} | {plain / whole:.2f} | {1 / step:.1f} | {ratio:.2f} |")

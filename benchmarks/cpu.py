@@ -9,9 +9,9 @@ from attnrewrite.bench.timing import Ours, bench
 
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 plans = {
-    "fuse": {"fuse": True},
-    "fuse, 4 sinks + 1,020": {"fuse": True, "window": {"size": 1020, "sinks": 4}},
-    "empty": {},
+    "none": {},
+    "4 sinks + 1,020": {"window": {"size": 1020, "sinks": 4}},
+    "`fuse = false`": {"fuse": False},
 }
 fused, *others = (Ours(attnrewrite.compile(model, plan), name) for name, plan in plans.items())
 for context, entrants in ((128, [fused]), (4096, [fused, *others])):

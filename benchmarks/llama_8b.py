@@ -54,7 +54,7 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
     context, steps, bandwidth = 40 if options.tiny else 8192, 2 if options.tiny else 32, copy_bandwidth()
     ids, fuse = torch.randint(config.vocab_size, (1, context), device=DEVICE), {"fuse": ON_CARD}
-    plans = {"fuse": fuse, "without fuse": {}, "int4 weights": fuse | {"weights": {"format": "int4"}}}
+    plans = {"fuse": fuse, "without fuse": {"fuse": False}, "int4 weights": fuse | {"weights": {"format": "int4"}}}
     for title, plan in plans.items():
         fast = attnrewrite.compile(model, plan)
         (ours,), _ = bench([Ours(fast)], ids, steps, repeats=2)

@@ -1,4 +1,4 @@
-"""Models under `fuse` beside llama.cpp, taking turns. It needs `pip install llama-cpp-python gguf`.
+"""Models beside llama.cpp, taking turns. It needs `pip install llama-cpp-python gguf`.
 
 python -m benchmarks.llama_cpp [smol | experts | 1b] [float32 | int8 | int4 ...] [CONTEXT ...]
 """
@@ -30,7 +30,7 @@ else:
 formats = [word for word in words if word in ("float32", "int8", "int4")] or ["float32", "int8", "int4"]
 for name in formats:
     weights = None if name == "float32" else name
-    fast, peer = attnrewrite.compile(model, {"fuse": True, "weights": {"format": weights}}), LlamaCpp(model, weights)
+    fast, peer = attnrewrite.compile(model, {"weights": {"format": weights}}), LlamaCpp(model, weights)
     for context in [int(word) for word in words if word.isdigit()] or [128, 2048]:
         ids = torch.randint(model.config.vocab_size, (1, context))
         rows, failures = bench([Ours(fast), peer], ids, steps=32, repeats=5 if context < 1024 else 3, against=peer.name)

@@ -12,16 +12,17 @@ import attnrewrite
 from attnrewrite.passes import MaskMod
 
 TOKENS, TURNS = 4096, 5
+PLAN = {"fuse": False}
 EXAMPLES = Path(__file__).parent.parent / "examples" / "passes"
 
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 contenders = {
-    "the plan's window of 256": attnrewrite.compile(model, {"window": {"size": 256}}),
-    "a MaskMod window of 256": attnrewrite.compile(model, passes=[MaskMod(lambda b, h, q, k: q - k < 256)]),
-    "no window": attnrewrite.compile(model),
+    "the plan's window of 256": attnrewrite.compile(model, PLAN | {"window": {"size": 256}}),
+    "a MaskMod window of 256": attnrewrite.compile(model, PLAN, passes=[MaskMod(lambda b, h, q, k: q - k < 256)]),
+    "no window": attnrewrite.compile(model, PLAN),
 }
 for name in ("dilated_mask.py", "relative_bias.py"):
-    contenders[name] = attnrewrite.compile(model, passes=runpy.run_path(str(EXAMPLES / name))["passes"])
+    contenders[name] = attnrewrite.compile(model, PLAN, passes=runpy.run_path(str(EXAMPLES / name))["passes"])
 
 ids = torch.randint(model.config.vocab_size, (1, TOKENS), generator=torch.Generator().manual_seed(0))
 seconds: dict[str, list[float]] = {name: [] for name in contenders}

@@ -16,13 +16,13 @@ model = AutoModelForCausalLM.from_pretrained(
 )
 ids = torch.randint(3, model.config.vocab_size, (ROWS, LONG))
 
-fast = attnrewrite.compile(model, {"window": {"size": WINDOW - 4, "sinks": 4}})
+fast = attnrewrite.compile(model, {"fuse": False, "window": {"size": WINDOW - 4, "sinks": 4}})
 fast(ids[:2].reshape(1, -1)[:, : WINDOW + 64], cache=(cache := fast.new_cache()), logits_to_keep=1)
 with peak_memory(fast.device) as peak:
     fast(ids[:1, :TURN], cache=cache, logits_to_keep=1)
     print(f"{TURN} tokens on a full window: the peak is {1 + peak() / cache.nbytes:.2f} times the window's bytes")
 
-fast = attnrewrite.compile(model)
+fast = attnrewrite.compile(model, {"fuse": False})
 mask = torch.ones_like(ids)
 mask[1:, :-SHORT] = 0
 

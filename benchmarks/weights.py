@@ -37,9 +37,11 @@ def quality(text: Path, checkpoints: list[str]) -> None:
     for title, source, section in entrants:
         fast = attnrewrite.compile(source, {"weights": section})
         found, share = compare(expected, fast(ids).logits[0], ids[0]), fast.report.to_dict()["weight_bytes"] / wide / 2
-        print(
-            f"| {title} | {share:.2f} | {found.perplexity:.2f} | {found.kl:.4f} | {found.agreement:.2f} |", flush=True
-        )
+        cache = fast.new_cache()
+        stepped = torch.cat([fast(token, cache=cache).logits[0] for token in ids.split(1, 1)])
+        decoded, chunking = (compare(logits, stepped, ids[0]).kl for logits in (expected, fast(ids).logits[0]))
+        figures = f"{found.perplexity:.2f} | {found.kl:.4f} | {found.agreement:.2f} | {decoded:.4f} | {chunking:.1e}"
+        print(f"| {title} | {share:.2f} | {figures} |", flush=True)
 
 
 def milliseconds(call: Callable[[], object]) -> float:

@@ -42,8 +42,8 @@ def test_set_goes_over_a_preset_or_a_file_in_order(tmp_path):
 def test_the_printed_plan_has_what_a_command_adds(model_folder):
     assert printed_plan("chat", "no/model", "--set", "window.size=2k")["window"] == {"size": 2048, "sinks": 4}
     assert printed_plan("chat", model_folder, "--system", "Be brief.")["window"]["sinks"] > len("Be brief.")
-    assert printed_plan("serve", "no/model")["fuse"]
-    assert "fuse" not in printed_plan("serve", "no/model", "--set", "fuse=false")
+    assert "fuse" not in printed_plan("serve", "no/model")
+    assert printed_plan("serve", "no/model", "--no-fuse")["fuse"] is False
 
 
 @pytest.mark.parametrize(

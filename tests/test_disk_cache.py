@@ -47,6 +47,10 @@ def test_the_key_covers_the_config_the_buffers_and_the_libraries_settings(folder
     is_recalled(llama())
     (other := llama()).model.rotary_emb.inv_freq[-1:].mul_(1.001)
     assert not is_recalled(other) and not is_recalled(llama(max_position_embeddings=5000))
+    import setuptools  # As building a kernel does.
+
+    monkeypatch.syspath_prepend(f"{setuptools.__path__[0]}/_vendor")
+    assert is_recalled(llama())
     monkeypatch.setenv("TRANSFORMERS_ANY_SETTING", "1")
     assert not is_recalled(llama())
 

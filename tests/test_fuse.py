@@ -53,7 +53,7 @@ def test_decoding_is_repeated_from_native_code_for_any_cache_and_follows_the_wei
     replay.execute = lambda *given, execute=replay.execute: graph_runs.append(1) or execute(*given)
     for row in ids:
         assert_close(in_chunks(fast, row[None], [4] + [1] * 7), own_logits(model, row[None]))
-    assert len(graph_runs) == 2 + 2  # Each prompt, the first decode step, and the one that is recorded.
+    assert len(graph_runs) == 2  # Each prompt. The self-check has recorded a decode step.
     experts = model.model.layers[1].mlp.experts
     experts.down_proj.data = experts.down_proj.data * 2
     assert_close(in_chunks(fast, ids[:1], [4] + [1] * 7), own_logits(model, ids[:1]))

@@ -195,8 +195,8 @@ def test_a_chat_whose_template_rewrites_the_past_reads_it_again():
 
 def test_verify_sees_a_scan_that_loses_its_state(monkeypatch):
     def forgetful(self, rows, count, state, *others):
-        """From past the few tokens that compiling checks."""
-        own(self, rows, count, state.zero_() if max(rows.starts) >= 16 else state, *others)
+        """With two rows, since compiling checks one."""
+        own(self, rows, count, state.zero_() if len(rows.starts) > 1 else state, *others)
 
     assert attnrewrite.verify(model_of(MAMBA_2), PLAN, length=40).ok
     own = scans.Scan.run_alike

@@ -329,6 +329,7 @@ def test_cards_without_fp8(capability, monkeypatch):
     with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs an NVIDIA GPU.*TRITON_INTERPRET=1"):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton"})
     monkeypatch.setattr("attnrewrite.backends.triton.target.find_target", lambda _: find_target(torch.device("cuda")))
+    monkeypatch.setattr("attnrewrite.selfcheck.SelfCheck.run", lambda _: None)  # It would need the card.
     if capability < (8, 0):
         with pytest.raises(attnrewrite.BackendUnavailable, match=r'7\.5\. Use backend = "torch"'):
             attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}})

@@ -91,8 +91,8 @@ def test_attention_reads_codes_and_exact_tokens_by_position(backend, case):
     assert (wanted - dense(spec, qkv)).abs().max() > 2e-3, "rounding must show"
 
 
-@pytest.mark.parametrize("case", ["int8", "spans, two sinks", "latent"])
-def test_so_does_the_native_decode(case, only_our_kernels):
+@pytest.mark.parametrize("case", ["int8", "int4", "own window", "spans, two sinks", "latent"])
+def test_so_do_the_native_kernels(case, only_our_kernels):
     spec, kv = CASES[case]
     qkv = inputs(spec, 2)
     assert_close(run("c++", spec, qkv, kv=kv), expected(spec, kv, qkv), 2e-5)

@@ -1,4 +1,4 @@
-"""The C++ kernel for short prompts, and the cases that it must leave to the tiles."""
+"""The C++ kernel for prompts, and the cases that it must leave to the tiles."""
 
 from unittest import mock
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from attnrewrite.backends.pages import PAGE, Pages
-from attnrewrite.backends.torch import TorchBackend, native
+from attnrewrite.backends.torch import TorchBackend
+from attnrewrite.backends.torch.prefill import Prefill
 from attnrewrite.ir.specs import FULL
 from tests.helpers import assert_close
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
@@ -20,7 +21,7 @@ def uses(monkeypatch):
     """Counts the kernel's calls. `fuse` brings in the C++ kernels only."""
     monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    with mock.patch.object(native._Prefill, "__call__", autospec=True, side_effect=native._Prefill.__call__) as calls:
+    with mock.patch.object(Prefill, "__call__", autospec=True, side_effect=Prefill.__call__) as calls:
         yield calls
 
 
@@ -28,16 +29,18 @@ def uses(monkeypatch):
     ("fields", "sink_logits", "calls"),
     [
         ({}, None, 5),
-        ({"span": 70}, None, 3),
-        ({"span": 70, "sinks": 2}, None, 2),
-        ({"spans": (FULL, 8, FULL, FULL, FULL, FULL)}, None, 1),
-        ({"native_block": 64}, None, 2),
+        ({"span": 70}, None, 5),
+        ({"span": 70, "sinks": 2}, None, 5),
+        ({"native_window": 5}, None, 5),
+        ({"native_window": 80, "span": 70, "sinks": 2}, None, 0),
+        ({"spans": (FULL, 8, FULL, FULL, FULL, FULL)}, None, 0),
+        ({"native_block": 64}, None, 0),
         ({"softcap": 1.5}, None, 0),
         ({"slopes": (0.1,) * 6}, None, 0),
-        ({}, torch.ones(6), 0),
+        ({}, torch.ones(6), 5),
     ],
 )
-def test_it_takes_the_chunks_that_are_plainly_causal(fields, sink_logits, calls, uses):
+def test_it_takes_the_chunks_of_a_plain_window(fields, sink_logits, calls, uses):
     spec, sizes = make_spec(**SHAPE, **fields), [2, 61, 7, 131, 9]
     qkv = 2 * random_qkv(spec, 3, sum(sizes))
     runner = single_layer(spec, TorchBackend(), sink_logits=sink_logits, fuse=True)

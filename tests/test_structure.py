@@ -8,7 +8,7 @@ import pytest
 from tests.sources import PACKAGE, imported, parsed
 
 ORDER = """
-    errors  tracing_lock  torch_private  libraries
+    errors  tracing_lock  torch_private  libraries  progress
     limits  ranks  devices  identity
     files
     hf  image_files  disk_cache
@@ -23,6 +23,7 @@ ORDER = """
     runtime
     vision
     generation  selfcheck  report
+    starting
     model
     compiler
     calibration  verification  exporting  bench  chat  dynamo  engine

@@ -240,23 +240,23 @@ def _():
     assert len(private.saved_buffers(module)) == len(module.state_dict()) == 3
 
 
-@probe("torch._inductor.compile_fx", "compile a stretch without Dynamo's guards", "inductor_compile run_generated")
+@probe(
+    "torch._inductor's compile_fx, AsyncCompile and valid_vec_isa_list",
+    "write a stretch's kernels without Dynamo's guards",
+    "inductor_compile run_generated generating_cpp LoadKernels _known_vectors",
+)
 def _():
     takes("torch._inductor.compile_fx:compile_fx", "model_", "example_inputs_", "inner_compile", "config_patches")
     takes("torch._inductor.async_compile:AsyncCompile.cpp_pybinding", "self", "argtypes", "source_code")
+    takes("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
 
 
-@probe("torch._inductor.cpp_builder.get_cpp_compiler", "refuse `fuse` where there is no compiler", "cpp_compiler")
+@probe("torch._inductor.cpp_builder", "build C++ with Inductor's flags", "CPP_PREFIX cpp_command")
 def _():
-    takes("torch._inductor.cpp_builder:get_cpp_compiler")
-
-
-@probe("torch._inductor.codecache.CppPythonBindingsCodeCache", "build and load C++", "CPP_PREFIX build_cpp load_built")
-def _():
-    takes("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding_async", "argtypes", "main_code")
-    takes("torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding", "args")
-    assert (Path(torch.__file__).parent / "include/torch/csrc/inductor/cpp_prefix.h").is_file()
-    assert isinstance(torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr, int)
+    assert private.CPP_PREFIX.is_file()
+    for precompiling in (False, True):
+        words = private.cpp_command(precompiling)
+        assert "SOURCE" in words and words[words.index("-o") + 1] == "RESULT" and ("-shared" in words) != precompiling
 
 
 @pytest.mark.parametrize(("function", "api", "purpose", "covers"), PROBES, ids=[found[3][0] for found in PROBES])

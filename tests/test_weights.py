@@ -91,6 +91,13 @@ def test_the_head_has_8_bits_and_routers_and_skipped_modules_stay_wide():
     assert bits == {"lm_head.weight": 8} | {f"0.{name}": 4 for name in own}
 
 
+def bytes_with_scales(rows, inputs, generator):
+    """Inputs that the integer products hold almost exactly: bytes, of which every eight share a power of two."""
+    whole = torch.randint(-127, 128, (rows, inputs // 8, 8), generator=generator)
+    whole[..., ::4] = torch.where(whole[..., ::4] < 0, -127, 127)
+    return (whole / 2 ** torch.randint(6, 9, (rows, inputs // 8, 1), generator=generator)).flatten(1)
+
+
 @pytest.mark.parametrize(
     ("bits", "group", "dtype"), [(8, 32, torch.float32), (4, 64, torch.bfloat16), (8, 0, torch.float16)]
 )
@@ -99,7 +106,7 @@ def test_the_cpu_kernel_is_right_for_any_sizes_and_experts(bits, group, dtype, m
     for rows in [*range(1, 20), 65, 300]:
         inputs, threads, count = choose([128, 320, 2112]), choose([1, 2, 3]), choose([0, 5])
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        x = torch.randn(rows, inputs, generator=generator).to(dtype)
+        x = bytes_with_scales(rows, inputs, generator).to(dtype)
         experts = torch.randint(-1, count, (rows,), generator=generator) if count else None
         matrices, expected = [], []
         for outputs in [choose([1, 3, 17, 50, 113]) for _ in range(1 if count else choose([1, 2, 3]))]:
@@ -112,7 +119,24 @@ def test_the_cpu_kernel_is_right_for_any_sizes_and_experts(bits, group, dtype, m
             expected.append((chosen @ x.double()[..., None])[..., 0] + (0 if bias is None else bias))
         assert all(can_read(x, matrix, bits) for matrix in matrices)
         for got, wanted in zip(native_products(x, matrices, bits, experts), expected, strict=True):
-            assert ((got - wanted).abs() <= 2e-6 * inputs + torch.finfo(dtype).eps * wanted.abs()).all()
+            # Each input is off by up to one step of 16 bits, and the errors add up at random.
+            allowed = 4 * 2**-14 * inputs**0.5 if group else 2e-6 * inputs
+            assert ((got - wanted).abs() <= allowed + torch.finfo(dtype).eps * wanted.abs()).all()
+
+
+@pytest.mark.parametrize(("bits", "group", "dtype"), [(8, 32, torch.float32), (4, 64, torch.bfloat16)])
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_an_outlier_among_the_inputs_spoils_no_others_and_a_nan_shows(bits, group, dtype, rows):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(rows, 512, generator=generator).to(dtype), torch.randn(96, 512, generator=generator)
+    x[:, 7], weight[:, :group] = 3000, 0
+    codes, scales, _, zeros = pack_weight(weight, bits, group)
+    wanted = x.double() @ values_of(codes, scales, zeros, bits).T
+    (got,) = native_products(x, [Matrix(codes, None, scales, zeros)], bits)
+    assert (got - wanted).norm() / wanted.norm() < (5e-5 if bits == 8 else 6e-3)
+    x[-1, 300] = torch.nan
+    (got,) = native_products(x, [Matrix(codes, None, scales, zeros)], bits)
+    assert got[-1].isnan().all() and got[:-1].isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ from attnrewrite.patterns.rules import Rule
 
 _LIBRARY_SETTINGS = ("HF_", "TRANSFORMERS_", "USE_", "TORCH_", "PYTORCH_")
 """How the environment variables begin that the libraries read."""
+_PACKAGE_FOLDERS = tuple(sys.path)
+"""Read once, since building a kernel imports setuptools, which adds a folder of its own."""
 
 
 def recall_or_recognize(request: Request, rules: Sequence[Rule], afresh: bool) -> tuple[Program, bool]:
@@ -67,5 +69,5 @@ def _installed(model: nn.Module) -> list[Any]:
     root = Path(transformers.__path__[0])
     homes = {Path(str(sys.modules[type(module).__module__].__file__)).parent for module in model.modules()}
     files = (path for folder in {root, root / "utils", root / "integrations", *homes} for path in folder.glob("*.py"))
-    packages = (path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    packages = (path.name for folder in _PACKAGE_FOLDERS for path in Path(folder).glob("*.dist-info"))
     return [sorted(packages), sorted((str(x), x.stat().st_size, x.stat().st_mtime_ns) for x in files)]

@@ -57,10 +57,18 @@ class Held:
 
 
 class Snapshot:
-    """`unwatched` holds the ids of objects that are left out, and of tensors whose values are."""
+    """`unwatched` holds the ids of objects that are left out, and of tensors whose values are.
+
+    `unread` holds those of tensors that no step reads, which only a thorough look takes in.
+    """
 
     def __init__(
-        self, root: Any, unwatched: Collection[int] = (), with_values: bool = True, follows_code: bool = True
+        self,
+        root: Any,
+        unwatched: Collection[int] = (),
+        with_values: bool = True,
+        follows_code: bool = True,
+        unread: Collection[int] = (),
     ) -> None:
         found = Reachable(root, unwatched, follows_code)
         self.unseen, self.has_own_code = found.unseen, found.has_own_code
@@ -82,6 +90,7 @@ class Snapshot:
         self._others = [holder for holder in found.holders if not isinstance(holder, dict)]
         self._counted = [held.tensor for held in self._held.values() if held.version is not None]
         self._counted_watched = [tensor for tensor in self._counted if id(tensor) not in unwatched]
+        self._read = [tensor for tensor in self.tensors if id(tensor) not in unread]
         self._references = self._read_references()
         self._marks = self._read_marks()
         self._details = self._read_details()
@@ -142,12 +151,13 @@ class Snapshot:
     def _read_marks(self) -> list[list[Any]]:
         return [
             list(map(dict_version, self._dicts)),  # What Dynamo's guards read: it changes with any write to the dict.
-            list(map(Tensor.data_ptr, self.tensors)),
+            list(map(Tensor.data_ptr, self._read)),
             list(map(write_count, self._counted_watched)),
         ]
 
     def _read_details(self) -> list[list[Any]]:
         return [
+            list(map(Tensor.data_ptr, self.tensors)),
             list(map(Tensor.stride, self.tensors)),
             list(map(_dtype, self.tensors)),
             list(map(write_count, self._counted)),

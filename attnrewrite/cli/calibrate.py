@@ -48,9 +48,9 @@ def calibrate(
     from attnrewrite.corpus import token_ids
 
     tokenizer = source.load_tokenizer()
-    planned, backend = source.prepare(plan_to_measure(plan))
+    planned, runner = source.prepare(plan_to_measure(plan))
     ids = token_ids(content, planned.model, tokenizer, max(length * samples, 2))
     with progress() as update:
-        measure(planned, backend, ids, length, out, update)
+        measure(planned, runner, ids, length, out, update)
     note("Use it with a QUANTIZE file." if config and out == config.stats else "Use it in a plan, as fp8.scales.")
     print(out)

@@ -93,7 +93,7 @@ def _print_view(name: str, lines: list[str]) -> None:
 
 
 def _print_table(content: dict[str, Any]) -> None:
-    from attnrewrite.report import index_ranges
+    from attnrewrite.report import describe_fusion, index_ranges
 
     alike: dict[tuple[str, ...], list[int]] = {}
     for layer in content["layers"]:
@@ -112,7 +112,8 @@ def _print_table(content: dict[str, Any]) -> None:
     for row, indices in alike.items():
         rows.add_row(index_ranges(indices).replace(",", ", "), *row)
     stdout.print(plain(content["model"]), style="bold")
-    stdout.print(f"passes: {', '.join(content['passes'])}\n")
+    stdout.print(f"passes: {', '.join(content['passes'])}")
+    stdout.print(describe_fusion(content["fused"], content["fuse_reason"]) + "\n")
     stdout.print(rows)
     if content["mixers"]:
         _print_mixers(content["mixers"])

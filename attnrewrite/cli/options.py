@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from attnrewrite.patterns import Rule
     from attnrewrite.planner import Planned
     from attnrewrite.planning import Plan
+    from attnrewrite.runtime.runner import Runner
 
 
 USUAL_CARD = 90
@@ -129,13 +130,6 @@ class Source:
             plan = replace(plan, fp8=replace(fp8, quant_config=quant_config))
         return replace(plan, backend=self.backend) if self.backend else plan
 
-    def states(self, key: str) -> bool:
-        """Whether --plan or --set spells out this top-level key, even at its default."""
-        from attnrewrite.planning import stated_keys
-
-        is_set = any(setting.partition("=")[0].strip() == key for setting in self.settings or ())
-        return is_set or (self.plan is not None and key in stated_keys(self.plan))
-
     def load_rules(self) -> list["Rule"]:
         from attnrewrite.patterns import Rule
 
@@ -232,7 +226,7 @@ class Source:
 
     def prepare(
         self, plan: "Plan", model: "torch.nn.Module | None" = None, to_verify: bool = False
-    ) -> tuple["Planned", "Backend"]:
+    ) -> tuple["Planned", "Runner"]:
         from attnrewrite import ranks
         from attnrewrite.backends import load_backend
         from attnrewrite.compiler import packed_as_it_loads, prepare, prepare_shard
@@ -251,8 +245,7 @@ class Source:
             with stderr.status("Packing the weights"):
                 model = packed_as_it_loads(skeleton, self._load_on_the_cpu, device, plan, rules, passes)
         model = self.load_model() if model is None else model
-        with stderr.status("Compiling, which is quicker from the second start on"):
-            return prepare(model, plan, rules, passes, to_verify)
+        return prepare(model, plan, rules, passes, to_verify)
 
     def _load_on_the_cpu(self) -> "torch.nn.Module":
         """For a card, transformers would first reserve room there for the whole model."""
@@ -268,9 +261,8 @@ class Source:
         fast = CompiledModel(*self.prepare(plan or self.load_plan(), model, to_verify))
         for text in fast.report.notes:
             note(text)
-        if fast.plan.fuse and stderr.is_terminal and fast.plan.parallel.tensor == 1:
-            with stderr.status("Building kernels, which later starts reuse"):  # Otherwise the first tokens would stall.
-                fast.warmup(length=2)
+        if fast.report.fused:
+            note(f"Running fused on the {fast.report.backend} backend.")
         return fast
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sysconfig
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
@@ -44,7 +43,7 @@ def serve(
     ] = None,
     fuse: Annotated[
         bool | None,
-        Option(help="Start more slowly, and run faster. Default: the plan's, or else fuse.", show_default=False),
+        Option(help="Start more slowly, and run faster. Default: the plan's.", show_default=False),
     ] = None,
 ) -> None:
     """Serve the model through OpenAI's API."""
@@ -102,24 +101,7 @@ def _checked_key(key: str | None) -> str | None:
 
 def plan_to_serve(source: Source, fuse: bool | None, **_: Any) -> "Plan":
     plan = source.load_plan()
-    if fuse is not None:
-        return replace(plan, fuse=fuse)
-    if source.states("fuse"):
-        return plan
-    if source.torch_device().type == "cpu" and (lacking := _lacking_to_fuse()):
-        note(f"Fusing needs {lacking}. Serving unfused, which is slower.", "yellow")
-        return plan
-    return replace(plan, fuse=True)
-
-
-def _lacking_to_fuse() -> str | None:
-    from attnrewrite.torch_private import cpp_compiler
-
-    try:
-        cpp_compiler()
-    except RuntimeError:
-        return "a C++ compiler, such as g++"
-    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's headers (python3-dev)"
+    return plan if fuse is None else replace(plan, fuse=fuse)
 
 
 def _follow(engine: "Engine") -> None:

@@ -31,7 +31,7 @@ from attnrewrite.tracing_lock import TRACING
 def plan_to_export(plan: Plan, max_length: int | None) -> Plan:
     if plan.parallel.tensor > 1:
         raise PlanError("an export runs in one process, so it cannot hold parallel.tensor. Remove it from the plan.")
-    plan = replace(plan, latent=EXPANDED)
+    plan = replace(plan, latent=EXPANDED, fuse=plan.fuse is True)  # A few checks do not repay building kernels.
     return plan if max_length is None else replace(plan, buckets=replace(plan.buckets, max_length=max_length))
 
 
@@ -81,7 +81,8 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
             format=target.name,
             opset=target.opset,
             model=fast.report.model,
-            plan=replace(fast.plan, latent=Latent()).to_dict(),  # Every export is expanded, so none need say so.
+            # Every export is expanded and unfused, so none need say so.
+            plan=replace(fast.plan, latent=Latent(), fuse=fast.plan.fuse or "auto").to_dict(),
             eos_token_ids=ending.tokens,
             interface=interface,
             files=destination.digests(staged),

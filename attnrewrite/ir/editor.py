@@ -48,8 +48,8 @@ class Editor:
     def constant(self, name: str, tensor: Tensor) -> Node:
         attributes, graph = self.program.attributes, self.program.graph
         path = next(path for index in range(len(attributes) + 1) if (path := f"{name}_{index}") not in attributes)
-        # Gaudi has no float64, and its backend reads such a constant on the host.
-        stays = tensor.is_meta or (tensor.dtype == torch.float64 and self.program.device.type == "hpu")
+        # Gaudi and mps have no float64, so what reads such a constant computes on the host.
+        stays = tensor.is_meta or (tensor.dtype == torch.float64 and self.program.device.type != "cuda")
         attributes[path] = tensor if stays else tensor.to(self.program.device)
         with graph.inserting_before(self.anchor):
             node = graph.create_node("get_attr", path)

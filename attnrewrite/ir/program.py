@@ -1,7 +1,8 @@
 """A graph together with the tensors it reads and the facts that hold for it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -121,6 +122,16 @@ class Program:
         calls = (node for node in self.graph.nodes if node.target in ops.TRAITS)
         written = (getattr(Operands(node), name) for node in calls for name in ops.TRAITS[node.target].writes)
         return list(dict.fromkeys(str(x.target) for x in written if isinstance(x, Node) and x.op == "get_attr"))
+
+    @contextmanager
+    def counters_restored(self) -> Iterator[None]:
+        """For a run whose tokens are not the user's."""
+        counts = {name: self.attributes[name].clone() for name in self.counters()}
+        try:
+            yield
+        finally:
+            for name, count in counts.items():
+                self.attributes[name].copy_(count)
 
     def clip_counter(self) -> torch.Tensor | None:
         """Counts the values that have saturated under static FP8 scales."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ class Runner(Sizing):
         """
         batch, columns = tokens.shape[:2]
         self.check_cache(cache, batch)
-        wanted = np.tile(_wanted_columns(keep, columns).numpy(), (batch, 1))
+        wanted = _wanted_columns(keep, columns)[None].repeat(batch, 0)
         real = real_tokens(mask, batch, columns)
         if mask is not None:
             cache._check_past(mask, columns)
@@ -114,13 +115,12 @@ class Runner(Sizing):
 
     def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State, insets: Insets) -> Tensor:
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
-        stores, pages, sizes = state.tensors, state.pages(self.layout), np.array(counts)
-        offsets = sizes.cumsum() - sizes
+        stores, pages, offsets = state.tensors, state.pages(self.layout), np.array([0, *accumulate(counts[:-1])])
         step = partial(self.step, tape=state.tape, insets=insets)
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
             return step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
         logits = None
-        for done, now in self._chunks(np.array(state.lengths), sizes, insets):
+        for done, now in self._chunks(np.array(state.lengths), np.array(counts), insets):
             first, starts = done[:, None], (done + state.lengths).tolist()
             own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
             inside = (wanted >= first) & (wanted < first + now[:, None])
@@ -199,7 +199,7 @@ class Runner(Sizing):
         # On an accelerator the check would make every decode step wait for the one before.
         is_free = self.device.type == "cpu" or columns > 1
         if self.known_ids and is_free and len(tokens) and not tokens.is_floating_point():
-            lowest, highest = map(int, tokens.aminmax())
+            lowest, highest = map(int, tokens.aminmax()) if len(tokens) > 1 else tokens.tolist() * 2
             if lowest < 0 or highest >= self.known_ids:
                 raise InputError(
                     f"token id {lowest if lowest < 0 else highest} is outside the model's {self.known_ids} ids. "
@@ -207,15 +207,15 @@ class Runner(Sizing):
                 )
 
 
-def _wanted_columns(keep: int | Tensor, columns: int) -> Tensor:
+def _wanted_columns(keep: int | Tensor, columns: int) -> Numbers:
     if isinstance(keep, Tensor) and keep.dim() == 1 and not keep.is_floating_point():
         try:
-            return torch.arange(columns)[keep.cpu()]
+            return torch.arange(columns)[keep.cpu()].numpy()
         except IndexError:
             raise InputError(f"logits_to_keep names a column outside the input's {columns}") from None
     if not isinstance(keep, int) or keep < 0:
         raise InputError(f"logits_to_keep is {keep!r}; give a count of last columns (0 for all) or a tensor of columns")
-    return torch.arange(max(columns - keep, 0) if keep else 0, columns)
+    return np.arange(max(columns - keep, 0) if keep else 0, columns)
 
 
 def real_tokens(mask: Tensor | None, batch: int, columns: int) -> Tensor | None:

@@ -55,7 +55,7 @@ class Watch:
         self._is_needed = not disk_cache.knows_all_code
         """Otherwise nobody else holds the model."""
         if self._is_needed:
-            self._snapshot = Snapshot(planned.model, self._followed)
+            self._snapshot = self._take_snapshot()
             self._packed_samples = Samples(self._packed)
             self._note_weights()
             planned.notes += [
@@ -88,6 +88,10 @@ class Watch:
         if self._is_needed and quick_digest(self.planned.model.parameters()) != self._digest:
             self._note_new_weights()
 
+    def _take_snapshot(self) -> Snapshot:
+        unread = set(map(id, self._packed.values())) - set(map(id, self.planned.program.attributes.values()))
+        return Snapshot(self.planned.model, self._followed, unread=unread)
+
     def _note_weights(self) -> None:
         """torch's count of writes is not enough: `.data`, fused optimizers and inference mode all bypass it."""
         weights = dict(self.planned.model.named_parameters())
@@ -100,7 +104,7 @@ class Watch:
         self._note_weights()
 
     def _catch_up(self) -> None:
-        now = Snapshot(self.planned.model, self._followed)
+        now = self._take_snapshot()
         differences = list(self._snapshot.differences(now))
         doubtful = [path for path, old, new in differences if not self._is_harmless(path, old, new)]
         if doubtful or now.unseen:
@@ -108,7 +112,7 @@ class Watch:
             self._followed -= set(map(id, fixed))
             self._stale |= _addresses(fixed)
             self.traces += 1
-            now = Snapshot(self.planned.model, self._followed)
+            now = self._take_snapshot()
         if any(_is_weight(old) for _, old, _ in differences):
             self._note_new_weights()
         self._snapshot = now

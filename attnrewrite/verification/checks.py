@@ -182,11 +182,9 @@ def verify_compiled(
     exact = min(planned.exact_tokens, len(ids))
     ok = math.isfinite(quality.kl)
     if exact:
-        ok = (
-            ok
-            and float(divergences(expected[:exact], got[:exact]).mean())
-            <= _KL_TOLERANCE[product_dtype(fast.dtype, fast.device)]
-        )
+        allowed = _KL_TOLERANCE[product_dtype(fast.dtype, fast.device)]
+        allowed = max(allowed, _ROUNDED_KL_TOLERANCE) if planned.has_packed_weights else allowed
+        ok = ok and float(divergences(expected[:exact], got[:exact]).mean()) <= allowed
     del got
     steps = _lossy_steps(planned, runner, ids, expected, quality.kl, progress)
     cost = Cost(**asdict(quality), ok=ok, exact_plan=planned.is_exact, tokens=len(ids), text=source, exact_tokens=exact)

@@ -1,11 +1,13 @@
 """The torch backend. It runs on any device, and is tuned for CPUs."""
 
+import torch
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, as_defined, from_python, later
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import Lowers
+from attnrewrite.backends.toolchain import obstacle
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.latent import LatentAttention
 from attnrewrite.backends.torch.native import (
@@ -15,9 +17,11 @@ from attnrewrite.backends.torch.native import (
     NativeScan,
     has_native_decode,
 )
+from attnrewrite.backends.torch.products import is_native_dtype, product_kernel
 from attnrewrite.backends.torch.projections import lower_projections
 from attnrewrite.backends.torch.replay import Replay
 from attnrewrite.backends.torch.rows import Append
+from attnrewrite.backends.torch.sources import build
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
@@ -68,11 +72,29 @@ class TorchBackend(Backend):
     name = "torch"
     reads_codes = True
 
+    def __init__(self, builds: bool = True) -> None:
+        self.builds = builds
+        """Otherwise it uses torch's own ops alone, and times none of them."""
+
+    def why_unfused(self, device: torch.device) -> str | None:
+        return obstacle() if device.type == "cpu" else f"the torch backend is not tuned for {device.type}"
+
+    def build_early(self, weights: torch.dtype | None) -> None:
+        build("append.cpp")
+        build("replay.cpp", with_torch=False)
+        if weights and is_native_dtype(weights):
+            product_kernel(weights, weights, torch.float32, 0, 0)
+
+    def without_building(self) -> "TorchBackend":
+        plain = TorchBackend(builds=False)
+        plain.note = self.note
+        return plain if self.builds else self
+
     def lower(self, program: Program, fuse: bool) -> Executable:
         lowering = Lowering(program, fuse)
         mixers = mixer_table(NativeConvolution, NativeScan) if _is_native(lowering) else mixer_table()
         lowering.apply({**_TABLE, **mixers}, self.name)
-        lower_projections(lowering)
+        lower_projections(lowering, self.builds)
         execute = lowering.finish()
         needs_host = any(ops.waits_for_host(node) and node.target not in ops.MIXERS for node in program.graph.nodes)
         return Replay(execute, program) if _is_native(lowering) and not needs_host else execute

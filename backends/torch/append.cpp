@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-extern "C" void kernel(
+static void kernel(
     uint8_t* store, const uint8_t* chunk, const int64_t* places, int64_t tokens, int64_t heads, int64_t slots,
     int64_t bytes, int64_t head_stride, int64_t token_stride) {
   for (int64_t token = 0; token < tokens; token++)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-extern "C" void kernel(
+static void kernel(
     const Value* x, const Value* weight, Value* states, Value* out, const int64_t* rows, int64_t count,
     int64_t channels, int64_t taps, int64_t dilation, int64_t threads) {
   const int64_t size = (taps - 1) * dilation * channels;

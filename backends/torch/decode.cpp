@@ -8,6 +8,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -31,7 +32,7 @@ struct Partial {
     for (int64_t j = 0; j < count; j += LANES) top = at::vec::maximum(top, Vec::loadu(scores + j));
     float new_peak = largest(top), decay = std::exp(peak - new_peak);
     for (int64_t j = 0; j < count; j += LANES) {
-      Vec weights = (Vec::loadu(scores + j) - Vec(new_peak)).exp();
+      Vec weights = exp_of_negative(Vec::loadu(scores + j) - Vec(new_peak));
       weights.store(scores + j);
       total += weights;
     }
@@ -39,82 +40,108 @@ struct Partial {
     mass = mass * decay + sum(total);
     return decay;
   }
+};
 
-  // `value(j)` gives the floats of value j.
-  template <typename Values>
-  void add(float* scores, int64_t count, Values value, const float* value_scales) {
-    const float decay = weigh(scores, count);
-    if (VALUES_SCALED)
-      for (int64_t j = 0; j < count; j++) scores[j] *= value_scales[j];
+// So many heads share each load of a key or a value. Their sums fill most of the registers.
+constexpr int64_t TOGETHER = GROUP % 3 == 0 ? 3 : std::gcd(GROUP, LANES == 8 ? 2 : 4);
 
-    constexpr int64_t VECTORS = VALUE / LANES, AT_ONCE = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1;
-    for (int64_t first = 0; first < VALUE; first += AT_ONCE * LANES) {
-      Vec sums[AT_ONCE];
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < AT_ONCE; i++) sums[i] = Vec::loadu(out + first + i * LANES) * Vec(decay);
-      for (int64_t j = 0; j < count; j++) {
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < AT_ONCE; i++)
-          sums[i] = at::vec::fmadd(Vec(scores[j]), Vec::loadu(value(j) + first + i * LANES), sums[i]);
+// `key(j, channel)` gives a vector of key j. `scores` is written for whole quads of keys.
+template <typename Keys>
+void score(const float (*queries)[KEY], Keys key, int64_t count, float (*scores)[TILE]) {
+  for (int64_t j = 0; j < count; j += QUAD) {
+    key.before(j);
+    for (int64_t first = 0; first < GROUP; first += TOGETHER) {
+      Vec sums[TOGETHER][QUAD], own[TOGETHER];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < TOGETHER * QUAD; i++) sums[i / QUAD][i % QUAD] = Vec(0.0f);
+#pragma GCC unroll 16
+      for (int64_t channel = 0; channel < KEY; channel += LANES) {
+#pragma GCC unroll 4
+        for (int64_t g = 0; g < TOGETHER; g++) own[g] = in_register(Vec::loadu(queries[first + g] + channel));
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < QUAD; i++) {
+          const Vec part = in_register(key(j + i, channel));
+#pragma GCC unroll 4
+          for (int64_t g = 0; g < TOGETHER; g++) sums[g][i] = at::vec::fmadd(own[g], part, sums[g][i]);
+        }
       }
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < AT_ONCE; i++) sums[i].store(out + first + i * LANES);
+#pragma GCC unroll 4
+      for (int64_t g = 0; g < TOGETHER; g++) {
+        using Quad = float __attribute__((vector_size(16)));
+        Quad quads[LANES / QUAD];
+        folded(sums[g][0], sums[g][1], sums[g][2], sums[g][3]).store(quads);
+#pragma GCC unroll 4
+        for (int64_t i = 1; i < LANES / QUAD; i++) quads[0] += quads[i];
+        std::memcpy(scores[first + g] + j, quads, sizeof(Quad));
+      }
     }
+  }
+}
+
+// Each head's `out` becomes `out * decay + shift`, plus its weighted values.
+template <typename Values>
+void add(Partial* heads, float (*weights)[TILE], const float* decays, const float* shifts, Values value, int64_t count) {
+  constexpr int64_t VECTORS = VALUE / LANES, AT_ONCE = std::gcd(VECTORS, TOGETHER == 1 ? 8 : 4), SUMS = TOGETHER * AT_ONCE;
+  for (int64_t first = 0; first < GROUP; first += TOGETHER)
+#pragma GCC unroll 4
+    for (int64_t channel = 0; channel < VALUE; channel += AT_ONCE * LANES) {
+      const auto out = [&](int64_t i) { return heads[first + i / AT_ONCE].out + channel + i % AT_ONCE * LANES; };
+      Vec sums[SUMS], own[TOGETHER];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < SUMS; i++)
+        sums[i] = at::vec::fmadd(Vec::loadu(out(i)), Vec(decays[first + i / AT_ONCE]), Vec(shifts[first + i / AT_ONCE]));
+      for (int64_t j = 0; j < count; j++) {
+#pragma GCC unroll 4
+        for (int64_t g = 0; g < TOGETHER; g++) own[g] = Vec(weights[first + g][j]);
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < AT_ONCE; i++) {
+          const Vec part = in_register(value(j, channel + i * LANES));
+#pragma GCC unroll 4
+          for (int64_t g = 0; g < TOGETHER; g++) sums[g * AT_ONCE + i] = at::vec::fmadd(own[g], part, sums[g * AT_ONCE + i]);
+        }
+      }
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < SUMS; i++) sums[i].store(out(i));
+    }
+}
+
+// The keys or the values of a tile. A number that it gives stands for `number * scales[j] + offsets[j]`.
+// Where few heads share them, they are widened in registers. Otherwise that is done once, into a buffer.
+template <typename Side, int64_t SIZE, bool IS_SCALED>
+struct Reader {
+  static constexpr bool IS_DIRECT = !IS_LATENT && Side::HAS_WHOLE_VECTORS && (Side::IS_READY || GROUP <= 2 * TOGETHER);
+  static constexpr bool HAS_RANGES = IS_DIRECT && Side::HAS_CODES, HAS_SCALES = HAS_RANGES || IS_SCALED;
+  const Side& side;
+  const int64_t* slots;
+  const float* floats[TILE];
+  float scales[TILE], offsets[TILE], buffer[IS_DIRECT ? 1 : TILE][SIZE];
+
+  Reader(const Side& side, const int64_t* slots) : side(side), slots(slots) {}
+
+  // `scale(slot)` gives that of an FP8 slot.
+  template <typename Scales>
+  void prepare(int64_t count, Scales scale) {
+    for (int64_t j = 0; j < padded(count) && (HAS_SCALES || !IS_DIRECT); j++) {
+      if constexpr (HAS_RANGES) scales[j] = side.ranges[2 * slots[j]], offsets[j] = side.ranges[2 * slots[j] + 1];
+      if constexpr (IS_SCALED) scales[j] = scale(slots[j]);
+      if constexpr (!IS_DIRECT && !IS_LATENT) floats[j] = side.floats(slots[j], buffer[j]);
+    }
+  }
+
+  Vec operator()(int64_t j, int64_t channel) const {
+    if constexpr (IS_DIRECT) return side.unscaled(slots[j], channel);
+    else return Vec::loadu(floats[j] + channel);
   }
 };
 
-inline float dot(const float* a, const float* b) {
-  Vec sums[2] = {Vec(0.0f), Vec(0.0f)};
-#pragma GCC unroll 32
-  for (int64_t i = 0; i < KEY / LANES; i++)
-    sums[i % 2] = at::vec::fmadd(Vec::loadu(a + i * LANES), Vec::loadu(b + i * LANES), sums[i % 2]);
-  return sum(sums[0] + sums[1]);
-}
+// A Reader, and something to do before each quad of its keys.
+template <typename Read, typename Before>
+struct Fetching {
+  const Read& read;
+  Before before;
 
-// A latent is its own value, and every head reads it. So arithmetic sets the pace, and TOGETHER heads share each load.
-constexpr int64_t TOGETHER = std::gcd(GROUP, 4);
-
-void score_latents(const float (*queries)[KEY], const float* const* latents, int64_t count, float (*scores)[TILE]) {
-  for (int64_t first = 0; first < GROUP; first += TOGETHER)
-    for (int64_t j = 0; j < count; j += 2) {
-      const int64_t next = std::min(j + 1, count - 1);
-      Vec sums[2 * TOGETHER];
-#pragma GCC unroll 8
-      for (int64_t g = 0; g < 2 * TOGETHER; g++) sums[g] = Vec(0.0f);
-      for (int64_t i = 0; i < KEY; i += LANES) {
-        const Vec one = Vec::loadu(latents[j] + i), other = Vec::loadu(latents[next] + i);
-#pragma GCC unroll 4
-        for (int64_t g = 0; g < TOGETHER; g++) {
-          const Vec query = Vec::loadu(queries[first + g] + i);
-          sums[2 * g] = at::vec::fmadd(query, one, sums[2 * g]);
-          sums[2 * g + 1] = at::vec::fmadd(query, other, sums[2 * g + 1]);
-        }
-      }
-#pragma GCC unroll 8
-      for (int64_t g = 0; g < 2 * TOGETHER; g++) scores[first + g / 2][g % 2 ? next : j] = sum(sums[g]);
-    }
-}
-
-void add_latents(Partial* heads, float (*scores)[TILE], const float* const* latents, int64_t count) {
-  float decays[GROUP];
-  for (int64_t g = 0; g < GROUP; g++) decays[g] = heads[g].weigh(scores[g], count);
-  constexpr int64_t AT_ONCE = std::gcd(VALUE / LANES, 2), SUMS = TOGETHER * AT_ONCE;
-  for (int64_t channel = 0; channel < VALUE; channel += AT_ONCE * LANES)
-    for (int64_t first = 0; first < GROUP; first += TOGETHER) {
-      const auto head = [&](int64_t i) { return first + i / AT_ONCE; };
-      const auto place = [&](int64_t i) { return channel + i % AT_ONCE * LANES; };
-      Vec sums[SUMS];
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < SUMS; i++) sums[i] = Vec::loadu(heads[head(i)].out + place(i)) * Vec(decays[head(i)]);
-      for (int64_t j = 0; j < count; j++) {
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < SUMS; i++)
-          sums[i] = at::vec::fmadd(Vec(scores[head(i)][j]), Vec::loadu(latents[j] + place(i)), sums[i]);
-      }
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < SUMS; i++) sums[i].store(heads[head(i)].out + place(i));
-    }
-}
+  Vec operator()(int64_t j, int64_t channel) const { return read(j, channel); }
+};
 
 // One Sinks or Recent for each head of a group.
 template <typename Keys>
@@ -161,7 +188,7 @@ struct Tile {
 // extents: each row's earlier tokens, then its new ones, then where those begin among the packed tokens.
 // pages: for each row, the slot at which each of its pages begins. Without EXACT, nothing named exact is read.
 // A scale step is 1 where each slot has its own scale, and 0 where each head has one.
-extern "C" void kernel(
+static void kernel(
     const Value* q, const Value* sink_q, const KeyStore* k, const ValueStore* v, const Scale* k_scales,
     const Scale* v_scales, const Value* exact_k, const Value* exact_v, const float* sink_logits,
     const int64_t* numbers, const int64_t* int_tables, const float* float_tables, const int64_t* extents,
@@ -184,8 +211,7 @@ extern "C" void kernel(
   for (int64_t task = 0; task < stores * splits; task++) {
     const int64_t store = task / splits, split = task % splits, row = rows[store / kv_heads], kv_head = store % kv_heads;
     const int64_t stop = starts[row] + 1;
-    float queries[GROUP][KEY], scores[GROUP][TILE], key_buffer[KEY], value_scales[TILE];
-    float value_buffer[TILE][VALUES_IN_KEYS ? KEY + LANES : VALUE];
+    float queries[GROUP][KEY], query_sums[GROUP], scores[GROUP][TILE] = {};
 
     auto attend = [&](const Value* query, const auto& heads, const auto& from, int64_t first, int64_t last) {
       if (first >= last) return;
@@ -193,47 +219,55 @@ extern "C" void kernel(
         const Value* own = query + ((kv_head * GROUP + g) * tokens + offsets[row]) * KEY_SIZE;
         widen(own, KEY_SIZE, queries[g]);
         std::fill(queries[g] + KEY_SIZE, queries[g] + KEY, 0.0f);
-        for (int64_t i = 0; i < KEY; i += LANES) (Vec::loadu(queries[g] + i) * Vec(SCALE)).store(queries[g] + i);
+        Vec total(0.0f);
+        for (int64_t i = 0; i < KEY; i += LANES) {
+          const Vec scaled = Vec::loadu(queries[g] + i) * Vec(SCALE);
+          scaled.store(queries[g] + i);
+          total += scaled;
+        }
+        query_sums[g] = sum(total);
       }
+      int64_t slots[TILE];
+      Reader<decltype(from.keys), VALUES_IN_KEYS ? KEY + LANES : KEY, KEYS_SCALED> keys(from.keys, slots);
+      Reader<decltype(from.values), IS_LATENT ? 1 : VALUE, VALUES_SCALED> values(from.values, slots);
       for (int64_t token = first; token < last;) {
         const Tile tile(heads, token, last, from.sinks, from.capacity, from.pages + row * from.most_pages);
         token = tile.stop;
         const int64_t count = tile.count;
         if (count == 0) continue;
-        const auto change_and_mask = [&](int64_t g) {
+        // The last key stands in for those that would fill its vector.
+        for (int64_t j = 0; j < padded(count); j++) slots[j] = kv_head * from.slots + tile.slot(std::min(j, count - 1));
+        keys.prepare(count, [&](int64_t slot) { return k_scales[k_scale_step ? slot : kv_head]; });
+        if constexpr (IS_LATENT)
+          for (int64_t j = 0; j < padded(count); j++) keys.floats[j] = from.latent(slots[j], keys.buffer[j]);
+        const auto fetch = [&](int64_t first) {
+          for (int64_t j = first; j < first + QUAD && !IS_LATENT; j++) {
+            from.values.prefetch(slots[j]);
+            from.keys.prefetch(slots[j] + tile.stop - tile.first_token);  // If the next tile is like this one.
+          }
+        };
+        score(queries, Fetching<decltype(keys), decltype(fetch)>{keys, fetch}, count, scores);
+        values.prepare(count, [&](int64_t slot) { return v_scales[v_scale_step ? slot : kv_head]; });
+        float decays[GROUP], shifts[GROUP];
+        for (int64_t g = 0; g < GROUP; g++) {
+          for (int64_t j = 0; keys.HAS_SCALES && j < count; j += LANES) {
+            const Vec shift = keys.HAS_RANGES ? Vec::loadu(keys.offsets + j) * Vec(query_sums[g]) : Vec(0.0f);
+            at::vec::fmadd(Vec::loadu(scores[g] + j), Vec::loadu(keys.scales + j), shift).store(scores[g] + j);
+          }
           for (int64_t j = 0; j < count; j++) scores[g][j] = heads[g].changed(scores[g][j], tile.token(j));
           for (int64_t j = 0; j < count && tile.token(j) < heads[g].first_open; j++)
             if (!heads[g].sees(tile.token(j))) scores[g][j] = -INFINITY;
-        };
-        if constexpr (IS_LATENT) {
-          const float* latents[TILE];
-          for (int64_t j = 0; j < count; j++) latents[j] = from.latent(tile.slot(j), value_buffer[j]);
-          score_latents(queries, latents, count, scores);
-          for (int64_t g = 0; g < GROUP; g++) change_and_mask(g);
-          add_latents(&partials[task * GROUP], scores, latents, count);
-          continue;
+          decays[g] = partials[task * GROUP + g].weigh(scores[g], count);
+          Vec shift(0.0f);
+          for (int64_t j = 0; values.HAS_SCALES && j < count; j += LANES) {
+            const Vec weights = Vec::loadu(scores[g] + j);
+            if (values.HAS_RANGES) shift = at::vec::fmadd(weights, Vec::loadu(values.offsets + j), shift);
+            (weights * Vec::loadu(values.scales + j)).store(scores[g] + j);
+          }
+          shifts[g] = values.HAS_RANGES ? sum(shift) : 0;
         }
-        for (int64_t j = 0; j < count; j++) {
-          const int64_t at = kv_head * from.slots + tile.slot(j);
-          from.values.prefetch(at);
-          from.keys.prefetch(at + tile.stop - tile.first_token);  // If the next tile is like this one.
-          const float* key = from.keys.floats(at, key_buffer);
-          const float key_scale = KEYS_SCALED ? float(k_scales[k_scale_step ? at : kv_head]) : 1;
-          for (int64_t g = 0; g < GROUP; g++) scores[g][j] = dot(queries[g], key) * key_scale;
-        }
-        for (int64_t j = 0; j < count; j++) {
-          const int64_t at = kv_head * from.slots + tile.slot(j);
-          from.values.floats(at, value_buffer[j]);
-          if (VALUES_SCALED) value_scales[j] = v_scales[v_scale_step ? at : kv_head];
-        }
-        const auto value = [&](int64_t j) -> const float* {
-          if constexpr (!decltype(from.values)::IS_READY) return value_buffer[j];
-          else return from.values.floats(kv_head * from.slots + tile.slot(j), nullptr);
-        };
-        for (int64_t g = 0; g < GROUP; g++) {
-          change_and_mask(g);
-          partials[task * GROUP + g].add(scores[g], count, value, value_scales);
-        }
+        if constexpr (IS_LATENT) add(&partials[task * GROUP], scores, decays, shifts, std::cref(keys), count);
+        else add(&partials[task * GROUP], scores, decays, shifts, std::cref(values), count);
       }
     };
 

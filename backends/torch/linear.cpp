@@ -1,4 +1,4 @@
-// out = x @ weight.T + bias on a CPU, with sums in float32, for up to three weights that share x. It follows weights.cpp.
+// out = x @ weight.T + bias on a CPU, with sums in float32, for up to three weights that share x. It follows rounded.cpp.
 //
 // BLAS first copies the weight into a layout of its own, which for a few rows costs more than the product. Here the
 // weight is read where it lies, and the next part of it is fetched from memory while this part is multiplied.
@@ -6,136 +6,116 @@
 #include <omp.h>
 
 #include <numeric>
-#include <vector>
 
 namespace {
-
-constexpr int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
-constexpr int64_t whole_runs(int64_t inputs) { return parts_of(inputs, RUN) * RUN; }
-
-// Memory that a thread keeps from call to call.
-template <int USE>
-float* scratch(int64_t floats) {
-  static thread_local std::vector<Vec> kept;
-  kept.resize(std::max<size_t>(kept.size(), parts_of(floats, LANES)));
-  return reinterpret_cast<float*>(kept.data());
-}
-
-// Some rows of x. `places` has the number of each, in x and in the results.
-struct Rows {
-  const Value* x;
-  const int64_t* places;
-  int64_t count, inputs;
-
-  // One of them as whole runs of floats, in the order in which a weight's are read.
-  void read(int64_t row, float* __restrict into) const {
-    const Value* from = x + places[row] * inputs;
-    int64_t first = 0;
-    for (; first + RUN <= inputs; first += RUN) {
-      std::pair run{widened(from + first), widened(from + first + LANES)};
-      if (IS_PAIRED) run = at::vec::deinterleave2(run.first, run.second);
-      run.first.store(into + first);
-      run.second.store(into + first + LANES);
-    }
-    for (int64_t place = 0; first < inputs && place < RUN; place++)
-      into[first + place] = first + input_at(place) < inputs ? float(from[first + input_at(place)]) : 0;
-  }
-};
 
 // With no more rows than this, the memory sets the pace.
 constexpr int64_t FEW_ROWS = 4;
 
-// A processor fetches several streams that lie far apart more quickly than one.
-template <int64_t ROWS>
-void multiply_streams(const Matrix& matrix, const Rows& rows, const float* x, int64_t first, int64_t stop) {
-  if constexpr (ROWS > 1)
-    if (rows.count < ROWS) return multiply_streams<ROWS - 1>(matrix, rows, x, first, stop);
-  constexpr int64_t STREAMS = LANES * 2 >= ROWS * 8 ? 4 : 2, AT_ONCE = 16, AHEAD_BYTES = 1024;
-  const int64_t apart = parts_of(stop - first, STREAMS), width = whole_runs(rows.inputs), runs = rows.inputs / RUN;
-  const int64_t groups = matrix.groups(), ranges = AT_ONCE * groups;
-  float *scales = scratch<0>(2 * STREAMS * ranges), *offsets = scales + STREAMS * ranges;
-  for (int64_t step = 0; step < apart; step++) {
-    Reader readers[STREAMS];
-    int64_t outputs[STREAMS];
-    Vec sums[STREAMS][ROWS];
+template <int64_t STREAMS, int64_t ROWS>
+inline void multiply_floats(const Reader* readers, const float* x, int64_t inputs, float (*out)[ROWS]) {
+  constexpr int64_t AHEAD_BYTES = 1024;
+  const int64_t width = whole_runs(inputs), runs = inputs / RUN;
+  Vec sums[STREAMS][ROWS];
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < STREAMS * ROWS; i++) sums[i / ROWS][i % ROWS] = Vec(0.0f);
+  const auto add = [&](int64_t s, int64_t run, Run weights) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < ROWS; row++) {
+      const float* own = x + row * width + run * RUN;
+      sums[s][row] = at::vec::fmadd(weights.first, Vec::loadu(own), sums[s][row]);
+      sums[s][row] = at::vec::fmadd(weights.second, Vec::loadu(own + LANES), sums[s][row]);
+    }
+  };
+  for (int64_t run = 0; run < runs; run++)
 #pragma GCC unroll 4
     for (int64_t s = 0; s < STREAMS; s++) {
-      // The last stream may repeat some outputs of the one before.
-      outputs[s] = std::min(first + s * apart, stop - apart) + step;
-      const int64_t at = s * ranges + step % AT_ONCE * groups;
-      if (BITS && step % AT_ONCE == 0)
-        matrix.read_ranges(outputs[s], std::min(AT_ONCE, apart - step), scales + at, offsets + at);
-      readers[s] = {matrix.row(outputs[s]), scales + at, offsets + at};
+      if (sizeof(Stored) < 4) __builtin_prefetch((const char*)(readers[s].stored + run * RUN) + AHEAD_BYTES);
+      add(s, run, readers[s].read(run));
     }
+  if (BITS == 0 && inputs % RUN)
+#pragma GCC unroll 4
+    for (int64_t s = 0; s < STREAMS; s++) add(s, runs, readers[s].rest(inputs));
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < STREAMS * ROWS; i++) sums[i / ROWS][i % ROWS] = Vec(0.0f);
-    const auto add = [&](int64_t s, int64_t run, Run weights) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-      for (int64_t row = 0; row < ROWS; row++) {
-        const float* own = x + row * width + run * RUN;
-        sums[s][row] = at::vec::fmadd(weights.first, Vec::loadu(own), sums[s][row]);
-        sums[s][row] = at::vec::fmadd(weights.second, Vec::loadu(own + LANES), sums[s][row]);
-      }
-    };
-    for (int64_t run = 0; run < runs; run += SHARING_RUNS)
-#pragma GCC unroll 4
-      for (int64_t s = 0; s < STREAMS; s++) {
-        if (BITS) __builtin_prefetch((const char*)(readers[s].stored + run * stored_size(RUN)) + AHEAD_BYTES);
-#pragma GCC unroll 4
-        for (int64_t later = 0; later < SHARING_RUNS; later++) add(s, run + later, readers[s].read(run, later));
-      }
-    if (BITS == 0 && rows.inputs % RUN)
-#pragma GCC unroll 4
-      for (int64_t s = 0; s < STREAMS; s++) add(s, runs, readers[s].rest(rows.inputs));
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < STREAMS * ROWS; i++) {
-      const float sum = at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, sums[i / ROWS][i % ROWS]);
-      matrix.out[rows.places[i % ROWS] * matrix.outputs + outputs[i / ROWS]] = matrix.with_bias(sum, outputs[i / ROWS]);
+  for (int64_t i = 0; i < STREAMS * ROWS; i++)
+    out[i / ROWS][i % ROWS] = at::vec::vec_reduce_all<float>(std::plus<Vec>(), sums[i / ROWS][i % ROWS]);
+}
+
+// A processor fetches several streams that lie far apart more quickly than one.
+class FewRows {
+ public:
+  explicit FewRows(const Rows& rows) : rows(rows) {
+    const int64_t width = whole_runs(rows.inputs), each = IS_INTEGER ? dots::Row::bytes(rows.inputs) / sizeof(float) : 0;
+    float* memory = scratch<1>(rows.count * (each + width));
+    x = memory + rows.count * each;
+    for (int64_t row = 0; row < rows.count; row++) {
+      rows.read(row, x + row * width);
+      if constexpr (IS_INTEGER) rounded[row] = dots::Row::of(x + row * width, rows.inputs, memory + row * each);
     }
   }
-}
+
+  template <int64_t ROWS = FEW_ROWS>
+  void compute(const Matrix& matrix, int64_t first, int64_t stop) const {
+    if constexpr (ROWS > 1)
+      if (rows.count < ROWS) return compute<ROWS - 1>(matrix, first, stop);
+    constexpr int64_t STREAMS = LANES * 2 >= ROWS * 8 ? 4 : 2, AT_ONCE = 16;
+    const int64_t apart = parts_of(stop - first, STREAMS), groups = matrix.groups(), ranges = AT_ONCE * groups + 2 * LANES;
+    float *scales = scratch<0>(2 * STREAMS * ranges), *offsets = scales + STREAMS * ranges;
+    if (IS_INTEGER) std::fill_n(scales, 2 * STREAMS * ranges, 0.0f);
+    for (int64_t step = 0; step < apart; step++) {
+      std::conditional_t<IS_INTEGER, dots::Weights, Reader> weights[STREAMS];
+      int64_t outputs[STREAMS];
+#pragma GCC unroll 4
+      for (int64_t s = 0; s < STREAMS; s++) {
+        // The last stream may repeat some outputs of the one before.
+        outputs[s] = std::min(first + s * apart, stop - apart) + step;
+        const int64_t at = s * ranges + step % AT_ONCE * groups;
+        if (BITS && step % AT_ONCE == 0)
+          matrix.read_ranges(outputs[s], std::min(AT_ONCE, apart - step), scales + at, offsets + at);
+        weights[s] = {matrix.row(outputs[s]), scales + at, offsets + at};
+      }
+      float sums[STREAMS][ROWS];
+      multiply<STREAMS, ROWS>(weights, sums);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < STREAMS * ROWS; i++)
+        matrix.store(rows.places[i % ROWS], outputs[i / ROWS], 1, &sums[i / ROWS][i % ROWS]);
+    }
+  }
+
+ private:
+  const Rows rows;
+  float* x;
+  dots::Row rounded[FEW_ROWS];
+
+  template <int64_t STREAMS, int64_t ROWS, typename Weights>
+  void multiply(const Weights* weights, float (*sums)[ROWS]) const {
+    if constexpr (IS_INTEGER) dots::multiply<STREAMS, ROWS>(weights, rounded, rows.inputs, sums);
+    else multiply_floats<STREAMS, ROWS>(weights, x, rows.inputs, sums);
+  }
+};
 
 // For more rows, a vector is a run of quads. Each quad holds four neighbouring inputs of one row of x, and meets the
 // same four of a weight row. So x needs no transposing, and the sums of four weight rows fold into four outputs.
-constexpr int64_t QUAD = 4, VECTOR_ROWS = LANES / QUAD;
+constexpr int64_t VECTOR_ROWS = LANES / QUAD;
 // A panel is the rows of x that are multiplied at once. Its sums with four weight rows fill most of the registers.
 constexpr int64_t PANEL_VECTORS = LANES == 8 ? 3 : 4, PANEL_ROWS = PANEL_VECTORS * VECTOR_ROWS;
-// A stripe is the inputs of a panel that stay in the first cache while a block of weight rows passes.
-constexpr int64_t STRIPE_BYTES = 20 << 10, SMALLEST_BLOCK = 16, LARGEST_BLOCK = 48;
+// A block is the weight rows that all panels share.
+constexpr int64_t SMALLEST_BLOCK = 16, LARGEST_BLOCK = 48;
 // A band is the panels that stay in the second cache while the whole weight passes.
 constexpr int64_t BAND_BYTES = 512 << 10, FEWEST_BAND_ROWS = 64;
 
-// repeated: four values in every quad. folded: in each quad, the sums of that quad of a, b, c and d.
-#if defined(CPU_CAPABILITY_AVX512)
-inline Vec repeated(const float* four) { return _mm512_broadcast_f32x4(_mm_loadu_ps(four)); }
-inline Vec folded(Vec a, Vec b, Vec c, Vec d) {
-  const auto pairs = [](Vec p, Vec q) {
-    return Vec(_mm512_shuffle_ps(p, q, 0x88)) + Vec(_mm512_shuffle_ps(p, q, 0xDD));
-  };
-  return pairs(pairs(a, b), pairs(c, d));
-}
-#elif defined(CPU_CAPABILITY_AVX2)
-inline Vec repeated(const float* four) { return _mm256_broadcast_ps((const __m128*)four); }
-inline Vec folded(Vec a, Vec b, Vec c, Vec d) { return _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d)); }
-#else
+// Four values in every quad.
 inline Vec repeated(const float* four) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_broadcast_f32x4(_mm_loadu_ps(four));
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_broadcast_ps((const __m128*)four);
+#else
   float lanes[LANES];
   for (int64_t lane = 0; lane < LANES; lane++) lanes[lane] = four[lane % QUAD];
   return Vec::loadu(lanes);
-}
-inline Vec folded(Vec a, Vec b, Vec c, Vec d) {
-  float given[QUAD][LANES], lanes[LANES] = {};
-  a.store(given[0]), b.store(given[1]), c.store(given[2]), d.store(given[3]);
-  for (int64_t lane = 0; lane < LANES; lane++)
-    for (int64_t i = 0; i < QUAD; i++) lanes[lane] += given[lane % QUAD][lane - lane % QUAD + i];
-  return Vec::loadu(lanes);
-}
 #endif
-
-// Asks for memory a little at each turn of the inner loop. An address that is not mapped does no harm.
-struct Prefetch {
-  uintptr_t address, stride;
-};
+}
 
 // Adds the products of a panel's stripe and four weight rows to `totals`.
 template <int64_t VECTORS>
@@ -164,12 +144,10 @@ class Band {
  public:
   explicit Band(const Rows& rows) : rows(rows), width(whole_runs(rows.inputs)), quads(width / QUAD) {
     laid_out = scratch<1>(parts_of(rows.count, VECTOR_ROWS) * VECTOR_ROWS * width);
-    if (rows.count > FEW_ROWS) fill_panels();
-    else for (int64_t row = 0; row < rows.count; row++) rows.read(row, laid_out + row * width);
+    fill_panels();
   }
 
   void compute(const Matrix& matrix, int64_t first, int64_t stop) const {
-    if (rows.count <= FEW_ROWS) return multiply_streams<FEW_ROWS>(matrix, rows, laid_out, first, stop);
     const int64_t panels = parts_of(rows.count, PANEL_ROWS), block = std::min(SMALLEST_BLOCK * panels, LARGEST_BLOCK);
     for (int64_t output = first; output < stop; output += block) {
       // All panels together fetch the next block, in the time that they take over this one.
@@ -236,27 +214,47 @@ class Band {
       float sums[LARGEST_BLOCK];
       for (int64_t tile = 0; tile < tiles; tile++)
         std::memcpy(sums + tile * QUAD, (const char*)totals[tile] + row * QUAD * sizeof(float), QUAD * sizeof(float));
-      Value* to = matrix.out + rows.places[first_row + row] * matrix.outputs + first_output;
-      if (matrix.bias) for (int64_t i = 0; i < count; i++) to[i] = matrix.with_bias(sums[i], first_output + i);
-      else std::copy_n(sums, count, to);
+      matrix.store(rows.places[first_row + row], first_output, count, sums);
     }
   }
 };
 
-// Each thread takes one run of all the matrices' outputs, and lays x out for itself, so that none waits for another.
-void multiply_share(const Rows& rows, const Matrix* matrices, int64_t count) {
+// Each thread takes one run of all the matrices' outputs.
+template <typename Laid>
+void multiply_share(const Laid& laid_out, const Matrix* matrices, int64_t count) {
   int64_t outputs = 0;
   for (int64_t m = 0; m < count; m++) outputs += matrices[m].outputs;
   const int64_t share = parts_of(parts_of(outputs, SMALLEST_BLOCK), omp_get_num_threads()) * SMALLEST_BLOCK;
-  const int64_t most_rows = std::max(FEWEST_BAND_ROWS, BAND_BYTES / int64_t(rows.inputs * sizeof(float)));
-  const int64_t height = parts_of(parts_of(rows.count, parts_of(rows.count, most_rows)), PANEL_ROWS) * PANEL_ROWS;
-  for (int64_t row = 0; row < rows.count && omp_get_thread_num() * share < outputs; row += height) {
-    const Band band(Rows{rows.x, rows.places + row, std::min(height, rows.count - row), rows.inputs});
-    for (int64_t m = 0, first = omp_get_thread_num() * share; m < count; first -= matrices[m++].outputs) {
-      const int64_t own = std::max<int64_t>(first, 0), stop = std::min(first + share, matrices[m].outputs);
-      if (own < stop) band.compute(matrices[m], own, stop);
-    }
+  for (int64_t m = 0, first = omp_get_thread_num() * share; m < count; first -= matrices[m++].outputs) {
+    const int64_t own = std::max<int64_t>(first, 0), stop = std::min(first + share, matrices[m].outputs);
+    if (own < stop) laid_out.compute(matrices[m], own, stop);
   }
+}
+
+// The rows of a band, which is a whole number of panels.
+int64_t band_height(int64_t rows, int64_t inputs, int64_t panel, int64_t input_bytes) {
+  const int64_t most = std::max(FEWEST_BAND_ROWS, BAND_BYTES / (inputs * input_bytes));
+  return parts_of(parts_of(rows, parts_of(rows, most)), panel) * panel;
+}
+
+// Floats are laid out by each thread for itself, so that none waits for another. Rounding costs more, and is shared.
+void multiply_rows(const Rows& rows, const Matrix* matrices, int64_t count) {
+  if (rows.count <= FEW_ROWS) return multiply_share(FewRows(rows), matrices, count);
+#if defined(HAS_WORDS)
+  if constexpr (IS_INTEGER) {
+    const int64_t height = band_height(rows.count, rows.inputs, RoundedBand::PANEL_ROWS, sizeof(int16_t));
+    for (int64_t row = 0; row < rows.count; row += height) {
+      float* shared;
+#pragma omp barrier
+#pragma omp single copyprivate(shared)
+      shared = scratch<3>(RoundedBand::bytes(height, rows.inputs) / sizeof(float));
+      multiply_share(RoundedBand(rows.part(row, height), shared), matrices, count);
+    }
+    return;
+  }
+#endif
+  const int64_t height = band_height(rows.count, rows.inputs, PANEL_ROWS, sizeof(float));
+  for (int64_t row = 0; row < rows.count; row += height) multiply_share(Band(rows.part(row, height)), matrices, count);
 }
 
 }  // namespace
@@ -268,7 +266,7 @@ void multiply_share(const Rows& rows, const Matrix* matrices, int64_t count) {
 
 // All tensors are contiguous, and no size is zero. Of the three matrices, `count` are used. If `expert_count` is not 0,
 // the first is a stack of that many, of which `experts` chooses one for each row, or with -1 none.
-extern "C" void kernel(
+static void kernel(
     const Value* x, const int64_t* experts, int64_t expert_count, int64_t rows, int64_t inputs, int64_t count,
     int64_t threads, MATRIX(0), MATRIX(1), MATRIX(2)) {
   const Matrix matrices[] = {MATRIX_OF(0), MATRIX_OF(1), MATRIX_OF(2)};
@@ -282,13 +280,13 @@ extern "C" void kernel(
   }
 #pragma omp parallel num_threads(threads)
   {
-    if (!expert_count) multiply_share(Rows{x, places.data(), rows, inputs}, matrices, count);
+    if (!expert_count) multiply_rows(Rows{x, places.data(), rows, inputs}, matrices, count);
     for (int64_t first = 0, stop; expert_count && first < rows; first = stop) {
       const int64_t expert = experts[places[first]];
       for (stop = first + 1; stop < rows && experts[places[stop]] == expert;) stop++;
       if (expert < 0) continue;
       const Matrix own = matrices[0].expert(expert);
-      multiply_share(Rows{x, places.data() + first, stop - first, inputs}, &own, 1);
+      multiply_rows(Rows{x, places.data() + first, stop - first, inputs}, &own, 1);
     }
   }
 }

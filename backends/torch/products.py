@@ -3,22 +3,20 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.kernels import Kernel, own_kernel
-from attnrewrite.ir.reference import FP8
+from attnrewrite.backends.kernels import Kernel
+from attnrewrite.backends.torch.sources import build, definitions, read
 
 MOST_AT_ONCE = 3
 """Of weights that share an input."""
-_WIDEST_RUN = 32
-_FLOATS = {torch.float32: "float", torch.bfloat16: "at::BFloat16", torch.float16: "at::Half"}
-_STORED = _FLOATS | {torch.uint8: "uint8_t", FP8: "c10::Float8_e4m3fn"}
-_MATRIX = ("const Stored*", "const Scale*", "const uint8_t*", "const Value*", "Value*", *["int64_t"] * 3)
-_PARAMETERS = ("const Value*", "const int64_t*", *["int64_t"] * 5, *_MATRIX * MOST_AT_ONCE)
+_BLOCK = 32
+"""The inputs that dots.cpp rounds with one scale."""
+_SOURCES = ("widening.cpp", "dots.cpp", "weights.cpp", "rounded.cpp")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Matrix(NamedTuple):
@@ -44,7 +42,7 @@ def can_read(x: Tensor, matrix: Matrix, bits: int) -> bool:
         return False
     if scales is None:
         return stored.dtype == x.dtype
-    return scales.dtype in _FLOATS and inputs // scales.shape[-1] % _WIDEST_RUN == 0
+    return scales.dtype in _FLOATS and inputs // scales.shape[-1] % _BLOCK == 0
 
 
 def native_products(x: Tensor, matrices: Sequence[Matrix], bits: int, experts: Tensor | None = None) -> list[Tensor]:
@@ -52,22 +50,21 @@ def native_products(x: Tensor, matrices: Sequence[Matrix], bits: int, experts: T
     (*leading, inputs), first = x.shape, matrices[0]
     groups = 1 if first.scales is None else first.scales.shape[-1]
     scale_dtype = torch.float32 if first.scales is None else first.scales.dtype
-    kernel = _kernel(x.dtype, first.stored.dtype, scale_dtype, bits, inputs // groups if groups > 1 else 0)
+    kernel = product_kernel(x.dtype, first.stored.dtype, scale_dtype, bits, inputs // groups if groups > 1 else 0)
     x = x.contiguous()
     results = [x.new_empty((*leading, matrix.stored.shape[-2])) for matrix in matrices]
     described: list[Any] = []
     for matrix, out in zip(matrices, results, strict=True):
         stored, bias, scales, zeros = (x if part is None else part for part in matrix)  # An absent one is not read.
         described += stored, scales, zeros, bias, out, out.shape[-1], int(zeros is not x), int(bias is not x)
-    described += described[: len(_MATRIX)] * (MOST_AT_ONCE - len(matrices))
+    described += described[: len(described) // len(matrices)] * (MOST_AT_ONCE - len(matrices))
     routing = (x, 0) if experts is None else (experts.long().contiguous(), len(first.stored))
     kernel(x, *routing, math.prod(leading), inputs, len(matrices), torch.get_num_threads(), *described)
     return results
 
 
 @cache
-def _kernel(value: torch.dtype, stored: torch.dtype, scale: torch.dtype, bits: int, group: int) -> Kernel:
-    types = f"using Value = {_FLOATS[value]}; using Stored = {_STORED[stored]}; using Scale = {_FLOATS[scale]};"
-    constants = f"constexpr int64_t BITS = {bits}, GROUP = {group};"
-    sources = ((files(__package__) / name).read_text() for name in ("widening.cpp", "weights.cpp", "linear.cpp"))
-    return own_kernel(_PARAMETERS, "\n".join([types, constants, *sources]))
+def product_kernel(value: torch.dtype, stored: torch.dtype, scale: torch.dtype, bits: int, group: int) -> Kernel:
+    types = {"Value": value, "Stored": stored, "Scale": scale}
+    before = definitions(types, {"int64_t BITS": bits, "int64_t GROUP": group}), read(*_SOURCES)
+    return build("linear.cpp", "\n".join(before))

@@ -13,9 +13,9 @@ from torch.fx import Node
 from torch.nn.functional import linear
 
 from attnrewrite.analysis.products import find_products
-from attnrewrite.backends.kernels import has_compiler
 from attnrewrite.backends.lowering import Lowering
 from attnrewrite.backends.packed import slab_linear
+from attnrewrite.backends.toolchain import obstacle
 from attnrewrite.backends.torch.experts import by_expert
 from attnrewrite.backends.torch.linear import is_large, native_linear, route_for, small_product, time_routes
 from attnrewrite.backends.torch.products import MOST_AT_ONCE, Matrix, can_read, native_products
@@ -86,14 +86,14 @@ class _Projection(NamedTuple):
         return self.node if is_alone else (_input(self.node), dtype_of(self.stored), self.bits, scales)
 
 
-def lower_projections(lowering: Lowering) -> None:
+def lower_projections(lowering: Lowering, builds: bool) -> None:
     program, fuse, on_cpu = lowering.program, lowering.fuse, lowering.program.device.type == "cpu"
     found = _projections(lowering)
     held = [(one, program.attributes[str(one.stored.target)]) for one in found if one.stored.op == "get_attr"]
-    wide = [weight for one, weight in held if not one.bits and one.experts is None] if on_cpu else []
+    wide = [weight for one, weight in held if not one.bits and one.experts is None] if on_cpu and builds else []
     threads = time_routes([weight for weight in wide if weight.dtype == wide[0].dtype], fuse)
     # Unpacking in torch's ops is many times slower, so a large model is worth a compilation even without `fuse`.
-    packs_natively = on_cpu and (fuse or (is_large([weight for one, weight in held if one.bits]) and has_compiler()))
+    packs_natively = on_cpu and (fuse or (builds and is_large([x for one, x in held if one.bits]) and not obstacle()))
     kinds = defaultdict(list)
     for one in found:
         if one.bits or one.experts is not None or (on_cpu and (fuse or threads)):

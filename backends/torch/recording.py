@@ -1,10 +1,8 @@
 """Writes down what one step does on a CPU, so that it can be done again without running the graph's Python."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnrewrite.backends.kernels import Kernel, listener, own_kernel
+from attnrewrite.backends.kernels import Kernel, listener, words_of
 from attnrewrite.backends.torch.projections import PROJECT, project
+from attnrewrite.backends.torch.sources import build
 from attnrewrite.torch_private import TorchDispatchMode, schema_of, tree_leaves
 
-_MOST_ARGUMENTS = 64
 _ALLOCATIONS = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "_unsafe_view")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -46,48 +44,36 @@ class Recording:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        _caller()
         token = listener.set(self._add_kernel)
         try:
             with _HostReads(self), _Ops(self):
                 yield
         finally:
             listener.reset(token)
-        self._array = np.array([0, *self._words], np.int64)
+        self._array = np.array(self._words, np.int64)
         self._places, self._owners, self._offsets = np.array(self._in_stores, np.int64).reshape(-1, 3).T
         self._calls = [self._native(step) if isinstance(step, range) else step for step in self._steps]
 
-    def repeat(self, stores: Sequence[Tensor]) -> bool:
-        """False if a kernel failed."""
-        words = self._array
-        words[0] = 0
-        words[1:][self._places] = np.array(list(map(Tensor.data_ptr, stores)))[self._owners] + self._offsets
+    def repeat(self, stores: Sequence[Tensor]) -> None:
+        self._array[self._places] = np.array(list(map(Tensor.data_ptr, stores)))[self._owners] + self._offsets
         for call in self._calls:
             call()
-            if words[0]:
-                return False
-        return True
 
     def _native(self, words: range) -> Callable[[], Any]:
-        failures = self._array.ctypes.data
-        return partial(_caller(), failures + self._array.itemsize * (1 + words.start), len(words), failures)
+        return partial(_replay_kernel(), self._array.ctypes.data + self._array.itemsize * words.start, len(words))
 
     def _add_kernel(self, kernel: Kernel | None, arguments: tuple[Any, ...]) -> None:
-        if (
-            kernel is None
-            or len(arguments) > _MOST_ARGUMENTS
-            or not all(isinstance(x, Tensor | int) for x in arguments)
-        ):
+        if kernel is None:
             return self.spoil()
         last = self._steps[-1] if self._steps else None
         first = self._steps.pop().start if isinstance(last, range) else len(self._words)  # type: ignore[union-attr]
         self._words += kernel.address, len(arguments)
-        for value in arguments:
+        for value, word in zip(arguments, words_of(arguments), strict=True):
             if isinstance(value, Tensor) and (store := self._stores.get(_memory(value))):
                 self._in_stores.append((len(self._words), store[0], value.data_ptr() - store[1]))
             elif isinstance(value, Tensor):
                 self._held[_memory(value)] = value.untyped_storage()
-            self._words.append(value.data_ptr() if isinstance(value, Tensor) else value)
+            self._words.append(word)
         self._steps.append(range(first, len(self._words)))
 
     def add_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -142,9 +128,5 @@ class _HostReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@cache
-def _caller() -> Callable[[int, int, int], None]:
-    """Through ctypes, which lets other threads run meanwhile."""
-    source = f"constexpr size_t MOST_ARGUMENTS = {_MOST_ARGUMENTS};\n{(files(__package__) / 'replay.cpp').read_text()}"
-    kernel = own_kernel(("const int64_t*", "int64_t", "int64_t*"), source)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(kernel.address)
+def _replay_kernel() -> Kernel:
+    return build("replay.cpp", with_torch=False)

@@ -69,8 +69,8 @@ class Replay:
             return None
         for fixed, new in zip(recorded.inputs, inputs, strict=True):
             fixed.copy_(new)
-        # If a kernel has failed, the step runs again in the usual way, and raises its error.
-        return recorded.logits.clone() if recorded.recording.repeat(stores) else None
+        recorded.recording.repeat(stores)
+        return recorded.logits.clone()
 
     def _record(self, key: Any, inputs: list[Tensor], step: Step, stores: Sequence[Tensor]) -> Tensor:
         recording = Recording(stores)

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-extern "C" void kernel(
+static void kernel(
     const float* q, const float* k, const float* v, const float* log_decay, const float* beta, const float* rates,
     float* states, float* out, const int64_t* rows, int64_t count, int64_t groups, int64_t heads, int64_t keys,
     int64_t values, int64_t decays, int64_t has_beta, int64_t has_rates, int64_t threads) {

@@ -1,14 +1,12 @@
-// How decode.cpp reads the slots of a store as floats, whatever the store holds. `ir/codes.py` describes codes.
+// How decode.cpp and prefill.cpp read the slots of a store as floats, whatever the store holds. `ir/codes.py` describes codes.
 
 namespace {
-
-constexpr int64_t padded(int64_t size) { return (size + LANES - 1) / LANES * LANES; }
 
 // Some bits of each of LANES bytes.
 template <int SHIFT, int MASK>
 inline Vec codes_of(const uint8_t* bytes) {
 #if defined(HAS_WORDS)
-  return as_floats(words_of(bytes) >> SHIFT & MASK);
+  return as_floats(SHIFT ? words_of(bytes) >> SHIFT : words_of(bytes) & MASK);
 #else
   float codes[LANES];
   for (int64_t i = 0; i < LANES; i++) codes[i] = bytes[i] >> SHIFT & MASK;
@@ -30,8 +28,16 @@ template <int64_t SIZE, typename T, int64_t CODE_BITS>
 struct Side {
   static constexpr int64_t STRIDE = CODE_BITS ? SIZE * CODE_BITS / 8 : SIZE;
   static constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
+  static constexpr bool HAS_WHOLE_VECTORS = (CODE_BITS ? STRIDE : SIZE) % LANES == 0, HAS_CODES = CODE_BITS > 0;
   const T* data;
   const Scale* ranges;
+
+  // One vector of a slot, with codes as they are. It needs HAS_WHOLE_VECTORS.
+  Vec unscaled(int64_t at, int64_t channel) const {
+    const T* own = data + at * STRIDE;
+    if constexpr (CODE_BITS == 4) return channel < STRIDE ? codes_of<0, 15>(own + channel) : codes_of<4, 15>(own + channel - STRIDE);
+    else return widened(own + channel);
+  }
 
   // One slot as padded(SIZE) floats.
   void copy(int64_t at, float* buffer) const {
@@ -56,6 +62,7 @@ struct Side {
   void prefetch(int64_t at) const {
     for (int64_t byte = 0; byte < STRIDE * int64_t(sizeof(T)); byte += 64)
       __builtin_prefetch((const char*)(data + at * STRIDE) + byte);
+    if (CODE_BITS && at % 16 == 0) __builtin_prefetch(ranges + 2 * at);
   }
 };
 

@@ -38,6 +38,9 @@ class TritonBackend(Backend):
         execute = Replay(execute, program.device) if on_card and not needs_host else execute
         return OnItsCard(execute, program.device) if on_card else execute
 
+    def why_unfused(self, device: torch.device) -> str | None:
+        return None if self.target.runs_assembly else "Triton's interpreter sets the pace"
+
     def decode_sizes(self, most_rows: int) -> list[list[int]]:
         """One row among empty ones, which needs few pages and gives the same graph."""
         return [[1] + [0] * (rows - 1) for rows in sorted(set(map(replayed_rows, range(1, most_rows + 1))))]

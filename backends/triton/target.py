@@ -1,7 +1,11 @@
 """What the kernels run on, and the tile sizes that suit it."""
 
+import os
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from packaging.version import Version
@@ -135,9 +139,7 @@ def find_target(device: torch.device) -> Target:
     try:
         import triton
     except ImportError:
-        raise BackendUnavailable(
-            'the triton backend needs Triton: pip install triton, or use backend = "torch"'
-        ) from None
+        raise BackendUnavailable('the triton backend needs Triton. Install it, or use backend = "torch".') from None
     if triton.knobs.runtime.interpret:
         if isinstance(triton.language.sum, triton.JITFunction):
             raise BackendUnavailable(
@@ -148,7 +150,9 @@ def find_target(device: torch.device) -> Target:
                 "the interpreter of Triton 3.6 fails with numpy 2.4. Upgrade Triton, or use numpy<2.4."
             )
         return Target(None)
-    if device.type != "cuda" or torch.version.hip:
+    if device.type == "cuda" and torch.version.hip:
+        raise BackendUnavailable('the triton backend is written for NVIDIA, and not for ROCm. Use backend = "torch".')
+    if device.type != "cuda":
         raise BackendUnavailable(
             f"the triton backend needs an NVIDIA GPU, and the model is on {device}. "
             'Use backend = "torch", or set TRITON_INTERPRET=1 to run the kernels slowly on the CPU.'
@@ -158,5 +162,9 @@ def find_target(device: torch.device) -> Target:
         raise BackendUnavailable(
             f'Triton needs compute capability 8.0, and this card has {major}.{minor}. Use backend = "torch".'
         )
+    # Triton builds its launchers as Python extensions.
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if not has_headers or not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+        raise BackendUnavailable('Triton needs a C compiler and Python.h. Install both, or use backend = "torch".')
     card = torch.cuda.get_device_properties(device)
     return Target(10 * major + minor, card.multi_processor_count, card.name)

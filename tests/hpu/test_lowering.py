@@ -43,6 +43,8 @@ def test_the_report_names_the_lowering_and_dynamo_takes_each_region_whole(family
         model.set_attn_implementation("eager")  # In transformers 5.17, the default leaves Gemma 2's cap out.
         fast = attnrewrite.compile(model, plan | {"backend": "hpu"})
         assert {layer.backend for layer in fast.report.layers} == {f"hpu ({lowering})"}
+        if card:
+            card.calls.clear()
         if plan:
             assert mean_kl(attnrewrite.compile(model, plan | {"backend": "torch"})(ids).logits, fast(ids).logits) < 2e-3
         else:

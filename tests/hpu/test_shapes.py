@@ -7,9 +7,6 @@ import attnrewrite
 from tests.helpers import assert_close, dense_logits, in_chunks, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import DEVICE, compilations, gaudi, needs_standin
 
-REGIONS = 4
-"""Attention, and what lies before the first, between two, and after the last."""
-
 
 @pytest.fixture
 def llama():
@@ -38,12 +35,14 @@ def test_changing_the_number_of_new_tokens_reuses_the_compiled_steps(card, llama
 @needs_standin
 def test_the_kernel_reads_one_bucket_of_unrepeated_heads(card, llama):
     fast = compiled(llama, buckets={"size": 16, "max_length": 256})
+    card.attended.clear()
     in_chunks(fast, random_ids(2, 33), [16, 1, 15])
     assert list(dict.fromkeys(card.attended)) == [(2, 2, length, 16) for length in (16, 32, 48)]
 
 
 def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
     fast, ids = compiled(llama), random_ids(2, 12).to(DEVICE)
+    checked = compilations()
     caches, given, logits = [fast.new_cache(), fast.new_cache()], ids.clone(), [[], []]
     for column in range(12):
         for row in (0, 1):
@@ -53,7 +52,7 @@ def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
     assert_close(torch.cat([torch.cat(row, 1) for row in logits]), own_logits(llama, ids))
     assert torch.equal(given, ids)
     if card:
-        assert card.compilations == REGIONS
+        assert compilations() == checked  # The self-check has decoded in this bucket.
 
 
 def test_steps_from_ids_and_from_embeddings_share_caches(llama):
@@ -116,11 +115,11 @@ def test_nothing_compiles_after_warm_up(llama, spans, buckets):
 def test_dynamo_compiles_each_shape_once_however_many_there_are():
     model, ids = shared_model("llama", num_hidden_layers=1), random_ids(1, 4)
     with gaudi(dynamo=True) as card, torch._dynamo.config.patch(recompile_limit=2):
-        fast = compiled(model, buckets={"size": 1})
+        fast, checked = compiled(model, buckets={"size": 1}), card.compilations
         for inference in (False, True):
             with torch.inference_mode(inference):
                 assert_close(in_chunks(fast, ids, [1] * 4), own_logits(model, ids))
-        assert card.compilations == 2 + 4  # What precedes the attention, what follows it, and it in each bucket.
+        assert card.compilations == checked + 4  # The attention in each new bucket.
 
 
 @needs_standin

@@ -38,8 +38,10 @@ def test_rounded_inputs_take_the_fused_fp8_experts():
     plan = {"weights": FP8 | {"round_inputs": True}}
     with gaudi("GAUDI3", dynamo=True) as card:
         model, ids = shared_model("mixtral", num_hidden_layers=1).to(DEVICE), random_ids(1, 40)
-        logits = attnrewrite.compile(model, plan | {"backend": "hpu"})(ids).logits
-        assert mean_kl(attnrewrite.compile(model, plan | {"backend": "torch"})(ids).logits, logits) < 2e-3
+        fast = attnrewrite.compile(model, plan | {"backend": "hpu"})
+        if card:
+            card.calls.clear()
+        assert mean_kl(attnrewrite.compile(model, plan | {"backend": "torch"})(ids).logits, fast(ids).logits) < 2e-3
         assert not card or (card.calls["mixture_of_experts"], card.calls["fp8_gemm_v2"]) == (1, 5)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from attnrewrite import Error, torch_private
+from attnrewrite import Error
 from attnrewrite.cli.options import Source
 from tests.helpers import run_cli
 
@@ -22,29 +22,18 @@ def stopping_at_compile(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "options", "fuses"),
     [
-        (None, [], True),
-        (None, ["--plan", "streaming"], True),
+        (None, [], "auto"),
         (None, ["--no-fuse"], False),
-        ("[window]\nsize = 8", [], True),
         ("fuse = false", [], False),
         ("fuse = false", ["--fuse"], True),
         ("fuse = true", ["--no-fuse"], False),
     ],
 )
-def test_it_fuses_unless_told_not_to(model_folder, tmp_path, stopping_at_compile, plan, options, fuses):
+def test_the_option_for_fusing_comes_before_the_plan(model_folder, tmp_path, stopping_at_compile, plan, options, fuses):
     if plan:
         (tmp_path / "plan.toml").write_text(plan)
         options = [*options, "--plan", tmp_path / "plan.toml"]
     assert f"fuse={fuses}" in run_cli("serve", model_folder, "--port", 0, *options).err
-
-
-def test_without_a_compiler_it_says_so_and_goes_on(model_folder, stopping_at_compile, monkeypatch):
-    def no_compiler():
-        raise RuntimeError
-
-    monkeypatch.setattr(torch_private, "cpp_compiler", no_compiler)
-    said = run_cli("serve", model_folder, "--port", 0, "--device", "cpu").err
-    assert "needs a C++ compiler" in said and "fuse=False" in said
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for(tmp_path):
