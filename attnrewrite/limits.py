@@ -33,6 +33,10 @@ MOST_STOP_LENGTH = 1024
 MOST_LOGPROBS = 100
 """The likeliest tokens to report beside each one."""
 MOST_SCHEMA_BYTES = 2**17
+MOST_SCHEMA_SECONDS = 1
+"""The processor time in which a schema must compile."""
+MOST_MESSAGES = 2**12
+"""In one talk. Some chat templates take time in the square of it."""
 MOST_CACHE_BYTES = 2**48
 
 # Those of images, which docs/images.md lists.
@@ -63,7 +67,11 @@ MOST_BIASES = 2**12
 MOST_TOOLS = 128
 MOST_UNREAD_TOKENS = 2**14
 """What waits for the client of a stream, beyond what the socket holds."""
+MOST_HELD_BYTES = 2**29
+"""What the open requests hold, in their bodies, their tokens and their log probabilities."""
+MOST_HEADER_SECONDS = 20
 MOST_STALLED_SECONDS = 60
+"""For a whole body to come, and for a client to take some of its answer."""
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII)
 _SHORT_LENGTH = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([KM])", re.IGNORECASE | re.ASCII)

@@ -499,3 +499,17 @@ def test_stats_count_the_values_that_fp8_clips(tmp_path):
     with Engine(fast, TOKENIZER, "2MiB") as engine:
         list(engine.generate([Request(PROMPT, max_tokens=2)]))
         assert engine.stats().clipped == fast.report.clipped > 0
+
+
+def test_a_request_that_overflows_spoils_no_shared_prefix():
+    """Every weight is finite. One token's value passes float16, in the same chunk as the prefix."""
+    model = tiny_model("llama", vocab_size=259, num_hidden_layers=2)
+    table, odd = model.model.embed_tokens.weight.data, 258
+    table[:, 0], table[odd] = 0, 0
+    table[odd, 0], model.model.layers[0].self_attn.v_proj.weight.data[0, 0] = 1, 2e4
+    prefix = [6 + index * 7 % 80 for index in range(128)]
+    with Engine(attnrewrite.compile(model.half()), TOKENIZER, "4MiB") as engine:
+        (expected,) = engine.generate([Request([*prefix, 8], max_tokens=2, cache_salt="apart")])
+        assert "NaN" in str(next(engine.try_generate([Request([*prefix, odd, 9], max_tokens=2)])))
+        first, second = (next(engine.generate([Request([*prefix, 8], max_tokens=2)])) for _ in range(2))
+    assert first.tokens == second.tokens == expected.tokens and second.cached_tokens == 128

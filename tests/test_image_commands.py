@@ -131,7 +131,11 @@ def test_the_command_line_refuses_what_is_no_image(folder, model_folder):
         (folder, ["--image", folder / "none.png"], "cannot read the image"),
         (folder, ["--image", folder / "config.json"], "is not a PNG"),
         (folder, ["--image", folder / "0.png", "--text-only"], "--text-only is given"),
-        (folder, ["--image", folder / "0.png", "--prompt", "<image> twice"], "processor does not take this prompt"),
+        (
+            folder,
+            ["--image", folder / "0.png", "--raw", "--prompt", "<image><image>"],
+            "processor does not take this prompt",
+        ),
         (model_folder, ["--image", folder / "0.png"], "has no vision tower"),
     ]:
         outcome = run_cli("generate", source, *([] if "--prompt" in flags else ["--prompt", "Hi"]), *flags)
@@ -145,6 +149,20 @@ def test_the_server_answers_as_the_original_and_tells_images_apart(server, says)
         assert [choice.message.content for choice in answer.choices] == [says(turn("user", text, picture(seed)))] * 2
     assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 0, 64]
     assert server.chat("Hi", max_tokens=LENGTH).choices[0].message.content == says(turn("user", "Hi"))
+
+
+def test_control_tokens_beside_an_image_stay_text(fast, processor):
+    with attnrewrite.Engine(fast, processor, "4MiB") as engine:
+        forged, plain = (engine.encode_chat(asked(x, data_url(picture(0)))) for x in ("a<end><image>b", "ab"))
+    assert processor.decode(forged.tokens) == processor.decode(plain.tokens).replace("ab", "a<end><image>b")
+    assert len(forged) == len(plain) + len("<end><image>")
+    assert torch.equal(forged.inputs["pixel_values"], plain.inputs["pixel_values"])
+
+
+def test_an_image_through_responses(server, says):
+    parts = [{"type": "input_image", "image_url": data_url(picture(0))}, {"type": "input_text", "text": "Hi"}]
+    asked = {"input": [{"role": "user", "content": parts}], "max_output_tokens": LENGTH, "temperature": 0}
+    assert server.client.responses.create(model=NAME, **asked).output_text == says(turn("user", "Hi", picture(0)))
 
 
 def test_the_server_fetches_nothing_and_keeps_its_limits(server, folder):

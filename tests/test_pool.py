@@ -50,7 +50,7 @@ def tight(name, length, most_running=64, backend="torch"):
 def test_any_load_equals_each_job_alone_and_leaves_the_pool_whole(name, seed):
     fast = compiled(name)
     caller = Caller(fast, bytes_for(fast, 400) * (3 if name == "sinks" else 2) // (1 + (name == "dense")), 6)
-    random_load(caller, seed, jobs=14, longest=400)
+    random_load(caller, seed, jobs=20, longest=400)
     caller.check_logits()
     assert caller.batcher.stats().preemptions and sum(job.cached > 0 for job in caller.scripts) >= 2
     assert any(len(set(work.counts)) > 1 for work in caller.works)
@@ -225,14 +225,15 @@ def test_decodes_never_wait_for_a_prompt_and_a_step_stays_within_its_budget():
     for steps in range(2, 9):
         caller.step()
         assert [len(caller.logits[job]) for job in talkers] == [steps] * 3
-    assert [len(work.tokens) for work in caller.works[1:7]] == [CHUNK] * 6
+    assert [len(work.tokens) for work in caller.works[1:5]] == [CHUNK, 3] * 2
+    assert max(len(work.tokens) for work in caller.works) == CHUNK
 
 
 def test_a_large_job_is_not_overtaken_for_ever():
     caller = tight("dense", 4 * PAGE)
     caller.add(tokens(5), tokens(6))
     large = caller.add(tokens(250))
-    for seed in range(10):
+    for seed in range(24):
         caller.add(tokens(5, seed), tokens(6))
         caller.step()
     assert large not in caller.live

@@ -78,8 +78,8 @@ def test_a_seed_repeats_the_file_and_not_its_lines(generate):
         ('{"prompt": "\\ud800"}', "not valid UTF-8"),
         ('{"prompt": "Hi", "id": NaN}', '"id" must be'),
         ('{"messages": []}', "must be a list"),
-        ('{"messages": ["Hi"]}', "message 1 must be an object"),
-        ('{"messages": [{"role": "user"}]}', '"content" of message 1'),
+        ('{"messages": ["Hi"]}', "messages.0: it must be an object"),
+        ('{"messages": [{"role": "user"}]}', "messages.0: a user message needs"),
     ],
     ids=lambda text: text[:30],
 )

@@ -15,6 +15,7 @@ import attnrewrite
 from attnrewrite import InputError
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.endings import reply_ending
+from attnrewrite.markup.replies import Thought
 from tests.helpers import CHAT_TEMPLATE, assert_close, byte_tokenizer, run_cli, shared_model
 from tests.test_rollback import interrupted_at
 
@@ -98,7 +99,9 @@ class Watched:
 
         self.counts.append(0)
         with mock.patch.object(self.chat.fast, "forward", watched):
-            return "".join(self.chat.reply(user))
+            pieces = list(self.chat.reply(user))
+        self.thoughts = "".join(piece.text for piece in pieces if isinstance(piece, Thought))
+        return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def saying(tokenizer, text):
@@ -169,8 +172,16 @@ def test_reasoning_is_given_to_the_template_apart_from_the_answer():
     fields = {"thinking": {"open": "[", "close": "]"}, "content": {"close": "<end>"}}
     tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
     talk = Watched(compiled("dense"), tokenizer, logits_processor=[saying(tokenizer, "[hm]ok<end><end>")])
-    assert (talk.reply("a"), talk.reply("b")) == ("[hm]ok", "")
+    assert (talk.reply("a"), talk.thoughts, talk.reply("b")) == ("ok", "hm\n", "")
     assert tokenizer.decode(talk.held) == "user:a()<end>assistant:ok(hm)<end>user:b()<end>assistant:"
+
+
+def test_reasoning_is_found_with_no_response_template():
+    turn = "{{ m.role }}:{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}<end>"
+    tokenizer = byte_tokenizer(looping(turn))
+    talk = Watched(compiled("dense"), tokenizer, logits_processor=[saying(tokenizer, "(hm)ok<end><end>")])
+    assert (talk.reply("a"), talk.thoughts, talk.reply("b")) == ("ok", "hm\n", "")
+    assert tokenizer.decode(talk.held) == "user:a<end>assistant:(hm)ok<end>user:b<end>assistant:"
 
 
 # The checkpoint's settings.

@@ -93,8 +93,8 @@ def test_no_part_of_a_stop_string_gets_out_and_nothing_else_is_lost(make):
             transcript.add(token)
             if transcript.stopped:
                 break
-            part, more = transcript.release()
-            shown, released = shown + part, released + more
+            part, its_tokens, _ = transcript.release()
+            shown, released = shown + part, released + len(its_tokens)
             assert shown == spelled(tokens[:released])
             so_far = spelled(tokens[:count])
             if not any(so_far.endswith((stop[:n], "\ufffd")) for stop in stops for n in range(1, 6)):
@@ -102,7 +102,7 @@ def test_no_part_of_a_stop_string_gets_out_and_nothing_else_is_lost(make):
         prefixes = [spelled(tokens[:count]) for count in range(len(tokens) + 1)]
         said = next((prefix for prefix in prefixes if any(stop in prefix for stop in stops)), text)
         end = min((said.find(stop) for stop in stops if stop in said), default=None)
-        assert (shown + transcript.close(), transcript.stopped) == (said[:end], end is not None)
+        assert (shown + transcript.close().text, transcript.stopped) == (said[:end], end is not None)
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, space_mark_tokenizer])

@@ -9,6 +9,7 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from attnrewrite.backends.pages import PAGE
 from attnrewrite.engine.geometry import Ring
@@ -31,7 +32,7 @@ class Simulation:
         ]
         self.scheduler = Scheduler(shelves, rng.choice([1, 3, 8]), rng.choice([7, 64, 100, 512]), rng.choice([20, 999]))
         self.memory = [np.zeros(shelf.count * PAGE, np.int64) for shelf in shelves]
-        self.jobs, self.copies = {}, 0
+        self.jobs, self.copies, self.rested = {}, 0, None
 
     def add(self, prompt, answer, **options):
         job = Job(prompt[:], len(prompt) + len(answer), **options)
@@ -47,9 +48,10 @@ class Simulation:
 
     def step(self, fails=False):
         oldest = next(iter(self.jobs))
-        batch = self.scheduler.plan()
+        self.batch = batch = self.scheduler.plan()
         jobs = [chunk.progress.job for chunk in batch.chunks]
-        assert oldest in jobs
+        assert oldest in jobs or oldest is not self.rested
+        self.rested = None if oldest in jobs else oldest
         if fails:
             return [self.remove(job) for job in jobs]
         work = batch.work()
@@ -97,10 +99,10 @@ def simulate(seed):
         prompt = prompt[: rng.choice([500, 500, 500, 60, 64, 65, 124, 128, 192, 193])]
         answer = rng.choices([1, 2], k=rng.choice([1, 2, 8, 8, 70]))
         earlier.append(prompt + answer)
+        request = rng.choice([None, object()])
         for _ in range(rng.choice([1, 1, 3])):
-            added.append(
-                simulation.add(prompt, answer, salt=rng.choice(["", "", "x"]), scores_prompt=rng.random() < 0.1)
-            )
+            options = {"salt": rng.choice(["", "", "x"]), "scores_prompt": rng.random() < 0.1, "request": request}
+            added.append(simulation.add(prompt, answer, **options))
         for _ in range(rng.choice([0, 1, 5, 20])):
             if simulation.jobs:
                 simulation.step(fails=rng.random() < 0.02)
@@ -119,3 +121,25 @@ def simulate(seed):
 def test_every_row_finds_its_own_tokens_and_the_oldest_job_always_advances():
     preemptions, copies, reuses = np.sum([simulate(seed) for seed in range(SEEDS)], 0)
     assert min(preemptions, copies, reuses) > SEEDS / 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "choices", "pages", "scores_prompt"),
+    [(20_000, 1, 400, False), (20_000, 1, 400, True), (9000, 2, 400, False), (5, 128, 400, False), (5, 128, 40, False)],
+    ids=["long prompt", "scored prompt", "two long choices", "many choices", "choices that fill the pool"],
+)
+def test_a_small_request_needs_few_steps_and_short_ones_beside_a_large_one(prompt, choices, pages, scores_prompt):
+    simulation, request = Simulation(random.Random(0)), object()
+    simulation.scheduler = Scheduler([Shelf(Ring(), pages)], 64, 512, 300)
+    simulation.memory = [np.zeros(pages * PAGE, np.int64)]
+    for _ in range(choices):
+        simulation.add([1] * prompt, [2] * 200, request=request, scores_prompt=scores_prompt)
+    for _ in range(10):
+        simulation.step()
+    for _ in range(3):
+        small, sizes = simulation.add([2] * 5, [1, 1]), []
+        while small in simulation.jobs:
+            simulation.step()
+            sizes.append(len(simulation.batch.work().tokens))
+        simulation.step()
+        assert len(sizes) <= 3 and max(*sizes, len(simulation.batch.work().tokens)) <= 32 + 5

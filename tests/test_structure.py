@@ -12,7 +12,7 @@ ORDER = """
     limits  ranks  devices  identity
     files
     hf  image_files  disk_cache
-    ir  corpus
+    ir  corpus  markup
     capture
     patterns
     analysis

@@ -8,7 +8,13 @@ from attnrewrite.errors import InputError
 from attnrewrite.generation.replies import Reply
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.images import encode_talk, with_images
-from attnrewrite.hf.text import Message, encode_chat, message, render_chat, shared_start
+from attnrewrite.hf.text import Message, encode_chat, message, shared_start
+from attnrewrite.markup.arranging import arranged
+from attnrewrite.markup.inference import infer_markup
+from attnrewrite.markup.messages import read_messages
+from attnrewrite.markup.reading import reading_after
+from attnrewrite.markup.replies import Thought
+from attnrewrite.markup.response_templates import with_marks_of
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.runtime.insets import Inset
 
@@ -22,29 +28,24 @@ class Template:
         self.tokenizer = tokenizer
         self.source = source
         self.system = system
+        self.markup = infer_markup(tokenizer, source)
+        if own := getattr(tokenizer, "response_template", None):
+            self.markup = with_marks_of(own, self.markup)
         self.tokens(self.opening("Hello"))  # A broken template fails before the model is loaded.
 
     def opening(self, user: str) -> list[Message]:
-        """The start of a talk. A template with no system role gets the system prompt inside the first turn."""
-        if not self.system:
-            return [message("user", user)]
-        if self._has_system_role():
-            return [message("system", self.system), message("user", user)]
-        return [message("user", f"{self.system}\n\n{user}")]
+        return [message("system", self.system or "")] * bool(self.system) + [message("user", user)]
+
+    def arranged(self, talk: Sequence[Message]) -> list[Message]:
+        """A template with no system role gets the system prompt inside the first turn."""
+        return arranged(self.markup, read_messages(list(talk), len(talk)))[0]
 
     def tokens(self, talk: Sequence[Message]) -> list[int]:
-        return encode_chat(self.tokenizer, talk, self.source)
+        return encode_chat(self.tokenizer, self.arranged(talk), self.source)
 
     def system_tokens(self) -> int:
         """How many tokens open every conversation, whatever the user says first."""
         return shared_start(self.tokens(self.opening("A")), self.tokens(self.opening("z")))
-
-    def _has_system_role(self) -> bool:
-        talks = ([message("system", system), message("user", "Hello")] for system in "12")
-        try:
-            return len({render_chat(self.tokenizer, talk, self.source) for talk in talks}) > 1
-        except InputError:
-            return False
 
 
 class Chat:
@@ -70,25 +71,26 @@ class Chat:
         """Every turn so far."""
         return self.loaded if self.latest is None else [*self.latest[0], self.latest[1].as_message()]
 
-    def reply(self, user: str, images: Sequence[Any] = (), processor: Any = None) -> Iterator[str]:
+    def reply(self, user: str, images: Sequence[Any] = (), processor: Any = None) -> Iterator[str | Thought]:
         """The reply's text, piece by piece. If it stops early, by an exception too, the talk keeps what was said.
 
         `images` go before the user's words, and need the model's `processor`.
         """
         template, earlier = self.template, self.talk
         talk = [*earlier, message("user", user)] if earlier else template.opening(user)
-        ending = reply_ending(self.fast.generation_config, template.tokenizer, talk, template.source)
+        ending = reply_ending(self.fast.generation_config, template.tokenizer, template.arranged(talk), template.source)
         talk[-1] = with_images(talk[-1], images)
         processor = processor if images else self.processor
         tokens, insets = self._read(talk, processor, bool(images)) if processor else (template.tokens(talk), [])
-        reply = Reply(self.fast, template.tokenizer, tokens, ending, self.settings)
+        reading = reading_after(template.markup, template.tokenizer, tokens)
+        reply = Reply(self.fast, template.tokenizer, tokens, ending, self.settings, reading=reading)
         self.latest, self.processor, self.insets = (talk, reply), processor, insets
         cached = self.memory.turn_to(reply.prompt, reply.tokens, insets)
         yield from reply.pieces(self.cache, cached, self.memory.placed(insets))
 
     def _read(self, talk: list[Message], processor: Any, has_new_images: bool) -> tuple[list[int], list[Inset]]:
         """The tower runs again only for a new image, or if the template has rewritten what precedes an old one."""
-        prompt = encode_talk(processor, self.template.tokenizer, talk, self.template.source)
+        prompt = encode_talk(processor, self.template.tokenizer, self.template.arranged(talk), self.template.source)
         same = 0 if has_new_images or self.latest is None else shared_start(self.latest[1].prompt, prompt.tokens)
         is_known = bool(self.insets) and self.insets[-1].stop < same
         return list(prompt.tokens), self.insets if is_known else parts_of(self.fast).rehearse(prompt)

@@ -60,6 +60,7 @@ def _record(line: Line, outcome: Answer | Exception) -> dict[str, Any]:
         "prompt_tokens": outcome.prompt_tokens,
         "completion_tokens": len(outcome.tokens),
         "cached_tokens": outcome.cached_tokens,
+        **({"reasoning_content": outcome.reasoning} if outcome.reasoning else {}),
     }
 
 

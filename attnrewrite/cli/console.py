@@ -27,8 +27,8 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
-def note(text: str, style: str = "dim") -> None:
-    stderr.print(plain(text), style=style, soft_wrap=True)
+def note(text: str, style: str = "dim", end: str = "\n") -> None:
+    stderr.print(plain(text), style=style, soft_wrap=True, end=end)
 
 
 def print_json(content: Any) -> None:

@@ -15,6 +15,7 @@ from attnrewrite.image_files import read_image
 from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
 
 if TYPE_CHECKING:
+    from attnrewrite.markup.replies import Thought
     from attnrewrite.model import CompiledModel
 
 _USUAL_LENGTH = 256
@@ -105,6 +106,14 @@ def generate(
         _answer_one(source, text, list(map(read_image, images or ())), raw, max_new_tokens, settings, seed)
 
 
+def write_piece(piece: "str | Thought") -> None:
+    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    if isinstance(piece, str):
+        write(piece)
+    else:
+        note(piece.text, end="")
+
+
 def _longest_answer(fast: "CompiledModel", max_new_tokens: int | None) -> int:
     return max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
 
@@ -126,6 +135,8 @@ def _answer_one(
     from attnrewrite.hf.endings import reply_ending
     from attnrewrite.hf.images import encode_talk, encode_text, tokenizer_of, with_images
     from attnrewrite.hf.text import encode, encode_chat, message
+    from attnrewrite.markup.inference import infer_markup
+    from attnrewrite.markup.reading import reading_after
     from attnrewrite.model import parts_of
 
     processor = source.load_processor() if images else source.load_tokenizer()
@@ -142,10 +153,11 @@ def _answer_one(
     prepare_to_reply(fast, seed)
     settings["max_new_tokens"] = _longest_answer(fast, max_new_tokens)
     ending = reply_ending(fast.generation_config, tokenizer, talk)
-    reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk)
+    reading = reading_after(infer_markup(tokenizer), tokenizer, tokens) if talk else None
+    reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk, reading=reading)
     try:
         for piece in reply.pieces(fast.new_cache(), insets=insets):
-            write(piece)
+            write_piece(piece)
     finally:
         write("\n")
     report_clipping(fast)
@@ -168,9 +180,11 @@ def _answer_many(
     plan = source.load_plan()
 
     from attnrewrite.engine.engine import Engine
+    from attnrewrite.markup.inference import infer_markup
 
     tokenizer = source.load_tokenizer()
-    encoded = [line.encoded(tokenizer, raw) for line in lines]
+    markup = infer_markup(tokenizer)
+    encoded = [line.encoded(tokenizer, markup, raw) for line in lines]
     fast = source.compile(plan)
     prepare_to_reply(fast, None)
     options = {

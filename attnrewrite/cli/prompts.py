@@ -9,8 +9,13 @@ from typing import Any
 from attnrewrite.engine.requests import Request
 from attnrewrite.errors import Error, InputError
 from attnrewrite.files import parse_object, read_text
-from attnrewrite.hf.text import Message, encode, encode_chat, message
+from attnrewrite.hf.text import encode, encode_chat, message
+from attnrewrite.image_files import has_only_text
 from attnrewrite.limits import MOST_PROMPT_LENGTH
+from attnrewrite.markup.arranging import arranged
+from attnrewrite.markup.formats import Markup
+from attnrewrite.markup.messages import read_messages
+from attnrewrite.markup.reading import reading_after
 
 _KEYS = ("prompt", "messages", "id")
 
@@ -29,7 +34,7 @@ class Line:
         except Error as error:
             raise InputError(f"{self.path}, line {self.number}: {error}") from None
 
-    def encoded(self, tokenizer: Any, raw: bool) -> Request:
+    def encoded(self, tokenizer: Any, markup: Markup, raw: bool) -> Request:
         """As for a single prompt, the text goes through the chat template if there is one."""
         has_template = bool(getattr(tokenizer, "chat_template", None))
         with self.blamed():
@@ -37,8 +42,9 @@ class Line:
                 return Request(encode(tokenizer, self.content["prompt"]))
             if not has_template:
                 raise InputError('this model has no chat template. Give a "prompt" in place of "messages".')
-            talk = self.content.get("messages") or [message("user", self.content["prompt"])]
-            return Request(encode_chat(tokenizer, talk), continues_text=False)
+            talk = read_messages(self.content.get("messages") or [message("user", self.content["prompt"])])
+            tokens = encode_chat(tokenizer, arranged(markup, talk)[0])
+            return Request(tokens, continues_text=False, reading=reading_after(markup, tokenizer, tokens))
 
 
 def read_prompts(path: Path, raw: bool) -> list[Line]:
@@ -80,13 +86,8 @@ def _check(content: dict[str, Any], raw: bool) -> None:
         message("user", text)  # JSON can spell half of a surrogate pair, which this refuses.
 
 
-def _texts_of(talk: list[Message]) -> list[str]:
-    if not isinstance(talk, list) or not talk:
-        raise InputError('"messages" must be a list such as [{"role": "user", "content": "Hello"}]')
-    for number, turn in enumerate(talk, 1):
-        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-            raise InputError(f'message {number} must be an object with a "role", such as "user"')
-        calls_tools = turn.get("content") is None and turn.get("tool_calls")
-        if not calls_tools and not isinstance(turn.get("content"), str):
-            raise InputError(f'the "content" of message {number} must be a string')
-    return [turn.get("content") or "" for turn in talk]
+def _texts_of(given: Any) -> list[str]:
+    talk = read_messages(given)
+    if not has_only_text(talk):
+        raise InputError("the messages of a prompts file can hold only text")
+    return [turn["content"] for turn in talk]

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,10 +14,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, stderr
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import Error, InputError
 from attnrewrite.files import read_json
-from attnrewrite.limits import check_bytes
+from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.engine.engine import Engine
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLE = "ATTNREWRITE_API_KEY"
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+_CLOSING_SECONDS = 10
 
 
 def serve(
@@ -39,12 +42,28 @@ def serve(
     ] = None,
     response_template: Annotated[
         Path | None,
-        Option(metavar="FILE", help="JSON that finds tool calls and reasoning in a reply. Default: the tokenizer's."),
+        Option(metavar="FILE", help="JSON that finds tool calls and reasoning in a reply. Default: worked out."),
     ] = None,
     fuse: Annotated[
         bool | None,
         Option(help="Start more slowly, and run faster. Default: the plan's.", show_default=False),
     ] = None,
+    max_length: Annotated[
+        int | None,
+        length_option(
+            "The longest prompt with its answer. Default, with no window: the trained length.", MOST_TOKENS, 2
+        ),
+    ] = None,
+    max_running: Annotated[int, Option(min=1, max=MOST_ROWS, metavar="N", help="The most choices in a step.")] = 64,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A web page that may use the server, or * for any.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name under which a proxy reaches a server on loopback.")
+    ] = None,
+    drain_seconds: Annotated[
+        int, Option(min=0, max=86400, metavar="N", help="How long requests may go on after SIGTERM.")
+    ] = 25,
 ) -> None:
     """Serve the model through OpenAI's API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
@@ -55,14 +74,17 @@ def serve(
 
     from attnrewrite.engine.engine import Engine
     from attnrewrite.hf.images import tokenizer_of
-    from attnrewrite.serve.readers import check_response_template
+    from attnrewrite.markup.response_templates import check_response_template
+    from attnrewrite.model import parts_of
     from attnrewrite.serve.served import Served
     from attnrewrite.serve.server import Server
+    from attnrewrite.serve.supervision import supervise
 
     plan = plan_to_serve(source, fuse)
     if int(os.environ.get("RANK", 0)):
-        return _follow(Engine(source.compile(plan), source.load_tokenizer(), pool_bytes))
-    with Server(host, port, key) as server:
+        return _follow(Engine(source.compile(plan), source.load_tokenizer(), pool_bytes, max_running))
+    _allow_many_files()
+    with Server(host, port, key, allow_host or (), allow_origin or ()) as server:
         if key is None and not server.is_local:
             note(f"Anyone who can reach {server.url} can use the model. --api-key guards it.", "yellow")
         processor = _processor(source)
@@ -70,16 +92,37 @@ def serve(
         template = getattr(tokenizer, "response_template", None) if template is None else template
         if template is not None:
             check_response_template(template)
-        with Engine(source.compile(plan), processor, pool_bytes) as engine:
+        fast = source.compile(plan)
+        if max_length is None and plan.window is None:
+            max_length = parts_of(fast).planned.trained_length
+        with Engine(fast, processor, pool_bytes, max_running, max_length=max_length) as engine:
             with stderr.status("Warming up"):
                 engine.warm_up()
             served = Served(served_name or source.model, engine, getattr(tokenizer, "chat_template", None), template)
             _on_signals(_stopper(server))
             server.open(served)
             note(f"Serving {served.name} at {server.url}/v1", "bold")
-            server.wait()
-            if not engine.alive:
-                raise Error("the engine had stopped before the server did. Its error is above.")
+            fault = supervise(server, engine, drain_seconds)
+            _close_in_time(engine, fault)
+    if fault:
+        raise Error(fault)
+
+
+def _allow_many_files() -> None:
+    """With the usual 1,024, idle connections could take them all."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def _close_in_time(engine: "Engine", fault: str | None) -> None:
+    """A step that hangs cannot be interrupted, and Python would wait for it."""
+    (closing := threading.Thread(target=engine.close, daemon=True)).start()
+    closing.join(_CLOSING_SECONDS)
+    if closing.is_alive():
+        note(f"error: {fault or 'the last step did not end in time'}", "red")
+        os._exit(1)
 
 
 def _processor(source: Source) -> Any:

@@ -14,6 +14,7 @@ import torch
 from attnrewrite.chat.conversation import Chat
 from attnrewrite.chat.saving import load_chat, save_chat
 from attnrewrite.cli.console import note, stderr, table, write
+from attnrewrite.cli.generate import write_piece
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import Error, InputError
 from attnrewrite.image_files import read_image
@@ -92,7 +93,7 @@ class Talking:
         try:
             for piece in self.chat.reply(turn, images, self.processor() if images else None):
                 times.append(time.perf_counter())
-                write(piece)
+                write_piece(piece)
         except KeyboardInterrupt:
             stderr.print(" [stopped]", style="dim", end="")
         write("\n")

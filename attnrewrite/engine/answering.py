@@ -11,8 +11,9 @@ from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.logprobs import logprobs_of
 from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
 from attnrewrite.engine.settings import Settings
-from attnrewrite.engine.transcript import Transcript
+from attnrewrite.engine.transcript import Released, Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
+from attnrewrite.markup.replies import Reader
 from attnrewrite.runtime.insets import Inset
 
 
@@ -38,10 +39,14 @@ class Answering:
         self._prompt = prompt = prepared.prompt
         self._settings = settings
         self._ending = ending = settings.ending(request)
-        self._grammar = prepared.grammar and prepared.grammar.copy()
-        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, self._grammar, unusable)
-        decoder = vocabulary.decoder(prompt if request.continues_text else (), request.special_tokens)
-        self._transcript = Transcript(decoder, [stop for stop in (*request.stop, ending.closing_text) if stop])
+        reading, self._grammar = request.reading, prepared.grammar
+        self._is_strict = bool(reading and reading.strict)
+        grammar = None if self._is_strict else self._grammar and self._grammar.copy()
+        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar, unusable)
+        self._reader = reading.reader(**{"admits": self._admits} if self._is_strict else {}) if reading else Reader()
+        decoder = vocabulary.decoder(prompt if request.continues_text else (), request.special_tokens or bool(reading))
+        stops = [stop for stop in (*request.stop, ending.closing_text) if stop]
+        self._transcript = Transcript(decoder, stops, self._reader, reading.dropped if reading else ())
         # What has not gone into a piece yet.
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
@@ -55,7 +60,7 @@ class Answering:
         if stop < len(job.tokens):
             return None
         if stop == job.most_tokens:  # Only the prompt's scores were asked for.
-            return self._piece("", 0, "length")
+            return self._piece(Released("", [], []), "length")
 
         token = self._chooser.choose(logits[-1:])
         self._tokens.append(token)
@@ -65,26 +70,38 @@ class Answering:
             return self._last_piece("stop")
         job.tokens.append(token)
         self._transcript.add(token)
+        if self._is_strict and not self._reader.is_in_call:
+            self._chooser.grammar = None
         if self._has_stopped():
             return self._last_piece("stop")
         if len(job.tokens) == job.most_tokens:
             return self._last_piece("length")
-        text, count = self._transcript.release()
-        return self._piece(text, count) if count else None
+        released = self._transcript.release()
+        return self._piece(released) if released.spelt or released.events else None
+
+    def _admits(self, name: str, text: str) -> bool:
+        """A call of a strict tool follows the grammar from its name on."""
+        reading, self._chooser.grammar = self._request.reading, None
+        assert reading is not None and self._grammar is not None
+        if name in reading.strict and (grammar := self._grammar.copy()).takes(reading.pieces(text)):
+            self._chooser.grammar = grammar
+        return name not in reading.strict or self._chooser.grammar is not None
 
     def _has_stopped(self) -> bool:
-        if self._transcript.stopped or (self._grammar is not None and self._grammar.is_finished):
+        grammar = None if self._is_strict else self._chooser.grammar
+        if self._transcript.stopped or self._reader.is_done or (grammar is not None and grammar.is_finished):
             return True
         return bool(self._ending.stop_strings) and self._settings.ends_in_stop_string(self.job.tokens)
 
     def _last_piece(self, reason: FinishReason) -> Piece:
-        text = self._transcript.close()
-        return self._piece(text, len(self._tokens), "stop" if self._transcript.stopped else reason)
+        released = self._transcript.close(reason == "length")
+        released.spelt.extend([""] * (len(self._tokens) - len(released.spelt)))
+        return self._piece(released, "stop" if self._transcript.stopped else reason)
 
-    def _piece(self, text: str, count: int, reason: FinishReason | None = None) -> Piece:
-        piece = Piece(
-            text, self._tokens[:count], self._logprobs[:count], self._prompt_logprobs, reason, self.job.cached
-        )
-        del self._tokens[:count], self._logprobs[:count]
+    def _piece(self, released: Released, reason: FinishReason | None = None) -> Piece:
+        text, spelt, events = released
+        tokens, logprobs = self._tokens[: len(spelt)], self._logprobs[: len(spelt)]
+        piece = Piece(text, tokens, logprobs, self._prompt_logprobs, reason, self.job.cached, spelt, events)
+        del self._tokens[: len(spelt)], self._logprobs[: len(spelt)]
         self._prompt_logprobs = []
         return piece

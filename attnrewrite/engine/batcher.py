@@ -18,6 +18,8 @@ __all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
 _MOST_LOGITS = 2**24
 """The numbers that one step returns for prompts."""
 _LEAST_SEQUENCES = 1024
+_CPU_SHARE, _ACCELERATOR_SHARE = 16, 256
+"""A step of so many tokens takes only a few times as long as a step of one."""
 
 
 class Batcher:
@@ -41,7 +43,8 @@ class Batcher:
         self._pool = Pool(runner, pages)
         shelves = [Shelf(ring, count) for ring, count in pages.items()]
         most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
-        self._scheduler = Scheduler(shelves, self._most_running, runner.chunk, most_logits)
+        share = _CPU_SHARE if runner.device.type == "cpu" else _ACCELERATOR_SHARE
+        self._scheduler = Scheduler(shelves, self._most_running, runner.chunk, most_logits, share)
         self._revision = layout.revision
         self._clipped = parts.program.clip_counter()
         self._is_open = True
@@ -96,12 +99,15 @@ class Batcher:
         try:
             with self._ranks.together(work := batch.work()):
                 logits = self._pool.run(work)
+            # A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0.
+            prompts = (chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1)
+            unsound = {x.progress.job for x in prompts if not self._pool.are_finite(self._scheduler.new_pages(x))}
         except BaseException as error:
             failure = self._failure([chunk.progress.job for chunk in batch.chunks], error)
             if self._ranks.in_unison and isinstance(error, Exception):
                 raise failure from error
             raise
-        self._scheduler.commit(batch)
+        self._scheduler.commit(batch, unsound)
         pieces = zip(batch.chunks, logits.split([chunk.stop - chunk.first for chunk in batch.chunks]), strict=True)
         return [Scored(chunk.progress.job, chunk.first, piece) for chunk, piece in pieces if len(piece)]
 

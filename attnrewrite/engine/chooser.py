@@ -26,7 +26,8 @@ class Chooser:
         unusable: Sequence[int],
     ) -> None:
         self._request = request
-        self._grammar = grammar
+        self.grammar = grammar
+        """That which holds now."""
         self._ends = settings.ending(request).tokens
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         self._history = _Tokens(prompt)
@@ -37,8 +38,8 @@ class Chooser:
         own: list[Processor] = []
         if self._fixed_bias or request.presence_penalty or request.frequency_penalty:
             own.append(self._biased)
-        if grammar is not None:
-            own.append(lambda _, scores: _masked(scores, grammar.allowed(self._ends)))
+        if grammar is not None or (request.reading and request.reading.strict):
+            own.append(self._masked)
         self._processors, self._sampler = settings.choosing(request, self._history.tensor(), max_tokens, own)
         # A token is penalised once however often it has come, so that penalty is shown each token once.
         penalises = any(isinstance(each, RepetitionPenaltyLogitsProcessor) for each in self._processors)
@@ -70,12 +71,13 @@ class Chooser:
             presence = 0 if token in self._said else self._request.presence_penalty
             self._bias[token] -= presence + self._request.frequency_penalty
             self._said.add(token)
-        if self._grammar is not None and token not in self._ends:
-            self._grammar.add(token)
+        if self.grammar is not None and token not in self._ends:
+            self.grammar.add(token)
 
-
-def _masked(scores: Tensor, allowed: np.ndarray) -> Tensor:
-    return scores.where(torch.from_numpy(allowed), -torch.inf)
+    def _masked(self, _: Tensor, scores: Tensor) -> Tensor:
+        if self.grammar is None:
+            return scores
+        return scores.where(torch.from_numpy(self.grammar.allowed(self._ends)), -torch.inf)
 
 
 class _Tokens:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from attnrewrite.engine.answering import Answering, Prepared
@@ -10,14 +11,18 @@ from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.engine.jobs import Stats
 from attnrewrite.engine.ordering import answers_only, outcomes_in_order, pieces_of
+from attnrewrite.engine.pulse import Pulse
 from attnrewrite.engine.requests import Answer, Piece, Request
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.engine.worker import Listener, Ticket, Worker
-from attnrewrite.errors import InputError
+from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.hf.images import ImagePrompt, tokenizer_of
 from attnrewrite.hf.text import Message
-from attnrewrite.limits import MOST_ROWS, check_bytes, check_count
+from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_bytes, check_count
+from attnrewrite.markup.formats import Markup
+from attnrewrite.markup.grammar import schema_grammar
+from attnrewrite.markup.inference import infer_markup
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.runtime.insets import Inset
 
@@ -26,6 +31,7 @@ class Engine:
     """Runs requests in a thread of its own, with their caches in one pool of `cache_bytes`.
 
     At most `most_running` requests share a step, and `submit` refuses more than `most_waiting` beyond those.
+    `max_length` limits a prompt and its answer together.
     Any thread may call any method. To read images, it needs the model's processor in place of its tokenizer.
     """
 
@@ -36,6 +42,7 @@ class Engine:
         cache_bytes: int | str = "2GiB",
         most_running: int = 64,
         most_waiting: int = 1024,
+        max_length: int | None = None,
     ) -> None:
         if not isinstance(fast, CompiledModel):
             raise InputError("an engine needs a compiled model. Pass attnrewrite.compile(model).")
@@ -44,14 +51,15 @@ class Engine:
         cache_bytes = check_bytes("cache_bytes", cache_bytes)
         self._most_running = check_count("most_running", most_running, MOST_ROWS)
         most_waiting = check_count("most_waiting", most_waiting, MOST_ROWS, least=0)
+        self._limit = MOST_TOKENS if max_length is None else check_count("max_length", max_length, MOST_TOKENS, least=2)
         self._parts = parts = parts_of(fast)
         self._runner = runner = parts.runner
         self._unusable = [*range(runner.id_count, runner.vocabulary)]
         if runner.padding_id is not None:
             self._unusable.append(runner.padding_id)
         self._settings = Settings(fast, tokenizer_of(tokenizer))
-        self._vocabulary = Vocabulary(tokenizer)
-        self._grammars = Grammars(self._vocabulary.reader, runner.vocabulary)
+        self.vocabulary = Vocabulary(tokenizer)
+        self._grammars = Grammars(self.vocabulary.reader, runner.vocabulary)
         self._batcher = Batcher(parts, cache_bytes, self._most_running)
         self._worker = Worker(parts, self._batcher, self._most_running + most_waiting)
         weakref.finalize(self, self._worker.stop)
@@ -65,6 +73,10 @@ class Engine:
     def close(self) -> None:
         """Fails the requests that have not ended, and frees the pool."""
         self._worker.close()
+
+    def stop(self) -> None:
+        """As `close`, but it does not wait for the step that is running."""
+        self._worker.stop()
 
     def generate(self, requests: Iterable[Request | Prepared]) -> Generator[Answer, None, None]:
         """The answers, in the order of the requests, which are read only as there is room for them.
@@ -91,15 +103,22 @@ class Engine:
             raise InputError(f"the engine takes a Request, not a {type(request).__name__}. Write Request(prompt).")
         given = request.prompt
         tokens = given.tokens if isinstance(given, ImagePrompt) else given
-        prompt = self.encode(tokens) if isinstance(tokens, str) else list(tokens)
+        prompt = self.vocabulary.encode(tokens, self.max_length) if isinstance(tokens, str) else list(tokens)
         self._check_ids(request, prompt)
         max_tokens = request.max_tokens
         if max_tokens is None:
-            max_tokens = max(min(self._settings.usual_length, self._batcher.most_tokens - len(prompt)), 1)
+            max_tokens = max(min(self._settings.usual_length, self.max_length - len(prompt)), 1)
         prepared = Prepared(request, prompt, max_tokens)
+        if len(prompt) + max_tokens > self._limit:
+            raise ContextOverflow(
+                f"the prompt has {len(prompt):,} tokens and the answer may have {max_tokens:,}, which together pass "
+                f"the maximum length of {self._limit:,}. Shorten them, raise that limit, or add a window."
+            )
         self._batcher.check(prepared.job())
-        if request.schema is not None:
-            prepared = replace(prepared, grammar=self._grammars.compile(request.schema))
+        source = request.reading.grammar if request.reading else None
+        source = source if request.schema is None else schema_grammar(request.schema)
+        if source:
+            prepared = replace(prepared, grammar=self._grammars.compile(source))
         if isinstance(given, ImagePrompt):  # The pixels are of no more use, and may be large.
             prepared = replace(prepared, request=replace(request, prompt=prompt), insets=self._rehearse(given))
         return prepared
@@ -110,24 +129,37 @@ class Engine:
 
     def encode(self, text: str) -> list[int]:
         """With what the tokenizer puts around any text, such as BOS."""
-        return self._vocabulary.encode(text)
+        return self.vocabulary.encode(text)
 
     def encode_chat(
         self, /, messages: Sequence[Message], tools: Any = None, **template_arguments: Any
     ) -> list[int] | ImagePrompt:
         """The tokens that prompt a reply to the messages. With images, a prompt that holds those too."""
-        return self._vocabulary.encode_chat(messages, tools, template_arguments)
+        return self.vocabulary.encode_chat(messages, tools, template_arguments)
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
-        return self._vocabulary.decode(ids, special_tokens)
+        return self.vocabulary.decode(ids, special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
-        return self._vocabulary.token_bytes(token)
+        return self.vocabulary.token_bytes(token)
 
     @property
     def takes_images(self) -> bool:
-        return self._vocabulary.processor is not None
+        return self.vocabulary.processor is not None
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of a prompt and its answer together, by the pool, the model and the limit that was given."""
+        return min(self._limit, self._batcher.most_tokens)
+
+    @cached_property
+    def markup(self) -> Markup:
+        return infer_markup(self.vocabulary.reader, ends=self._settings.reply_ends)
+
+    @property
+    def pulse(self) -> Pulse:
+        return self._worker.pulse
 
     @property
     def alive(self) -> bool:
@@ -153,7 +185,7 @@ class Engine:
         return self._parts.rehearse(prompt)
 
     def _answering(self, prepared: Prepared) -> Answering:
-        return Answering(prepared, self._settings, self._vocabulary, self._unusable)
+        return Answering(prepared, self._settings, self.vocabulary, self._unusable)
 
     def _submit_one(self, prepared: Prepared, listener: Listener) -> Ticket:
         """A caller that waits for its answers needs no limit on the queue."""

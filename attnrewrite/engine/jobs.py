@@ -1,6 +1,6 @@
 """What goes into a batcher and what comes out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class Job:
     """Whether the logits after every token of the prompt are wanted."""
     insets: Sequence[Inset] = ()
     """The images of the prompt."""
+    request: Hashable = None
+    """Jobs with the same one divide one request's part of each step. None is a request of its own."""
     cached: int = field(default=0, init=False)
     """The prompt tokens that were reused when the job was first admitted."""
 

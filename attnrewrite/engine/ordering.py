@@ -11,6 +11,7 @@ from attnrewrite.engine.answering import Prepared
 from attnrewrite.engine.requests import Answer, FinishReason, Piece
 from attnrewrite.engine.worker import Listener, Ticket
 from attnrewrite.errors import Error
+from attnrewrite.markup.replies import Thought
 
 Submit = Callable[[Prepared, Listener], Ticket]
 
@@ -98,4 +99,5 @@ class _Collector:
             reason,
             self._prompt_tokens,
             pieces[0].cached_tokens,
+            "".join(event.text for piece in pieces for event in piece.events if isinstance(event, Thought)),
         )

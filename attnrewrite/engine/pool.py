@@ -70,6 +70,15 @@ class Pool:
             tokens, work.starts, work.counts, work.keep, self._stores, pages, seats=seats, insets=work.insets
         )
 
+    def are_finite(self, pages: Sequence[Sequence[int]]) -> bool:
+        """`pages` has some for each ring."""
+        sums = []
+        for ring, tensors, own in zip(self._rings, self.tensors, pages, strict=True):
+            if own and ring != STATES:
+                slots = to_device(spread(own, [PAGE] * len(own))[1], self._runner.device)
+                sums += [gather(x, slots).float().sum() for x in tensors if x.is_floating_point()]
+        return not sums or bool(torch.stack(sums).isfinite().all())
+
     def claim(self) -> None:
         """Write to every page, so that the process has from now on all the memory that it will ever need for them."""
         for tensor in self._stores:

@@ -10,6 +10,8 @@ from attnrewrite import limits
 from attnrewrite.errors import Error, InputError
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.limits import check_count, check_number
+from attnrewrite.markup.reading import Reading
+from attnrewrite.markup.replies import Event
 
 FinishReason = Literal["stop", "length"]
 
@@ -30,6 +32,10 @@ _OPTIONAL_COUNTS = {
 
 class QueueFull(Error):
     """The engine holds as many requests as it may. The same request can be sent again later."""
+
+
+class EngineStopped(Error):
+    """The engine has been closed, or its thread has failed."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Request:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     """The answer ends before the first of these."""
+    stop_tokens: Sequence[int] = ()
+    """These end the answer too, and are no part of its text."""
     ignore_eos: bool = False
     """Go on past whatever ends the model's replies."""
     logprobs: int | None = None
@@ -66,14 +74,17 @@ class Request:
     """Keep special tokens in the text. The token that ends the answer is left out all the same."""
     continues_text: bool = True
     """False for a turn of a chat, which starts a text of its own and ends where the chat template closes it."""
+    reading: Reading | None = None
+    """How to tell the reply's content from its reasoning and its calls. `markup.reading_of` makes one."""
 
     def __post_init__(self) -> None:
         # Containers are copied, since the engine reads them later and from another thread.
         checked: dict[str, Any] = {
             "prompt": _checked_prompt(self.prompt),
             "stop": _checked_stops(self.stop),
+            "stop_tokens": _checked_stop_tokens(self.stop_tokens),
             "logit_bias": _checked_bias(self.logit_bias),
-            "schema": None if self.schema is None else _checked_schema(self.schema),
+            "schema": None if self.schema is None else checked_schema(self.schema),
         }
         for name in ("presence_penalty", "frequency_penalty"):
             checked[name] = check_number(name, getattr(self, name), -2, 2)
@@ -116,6 +127,10 @@ class Piece:
     """None in every piece but the last."""
     cached_tokens: int = 0
     """The tokens of the prompt that did not have to be computed."""
+    spelt: list[str | None] = field(default_factory=list)
+    """For each token, None if all of it is in `text`, and otherwise the part that is."""
+    events: list[Event] = field(default_factory=list)
+    """Under a `reading`, more of the reasoning and the calls."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,7 @@ class Answer:
     finish_reason: FinishReason
     prompt_tokens: int
     cached_tokens: int
+    reasoning: str = ""
 
 
 def _checked_prompt(prompt: Any) -> str | tuple[int, ...] | ImagePrompt:
@@ -166,6 +182,12 @@ def _checked_stops(stop: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _checked_stop_tokens(tokens: Any) -> tuple[int, ...]:
+    if not isinstance(tokens, Sequence) or len(tokens) > limits.MOST_STOPS:
+        raise InputError(f"the stop tokens must be a list of at most {limits.MOST_STOPS} ids")
+    return tuple(check_count("a stop token", token, limits.MOST_TOKENS, least=0) for token in tokens)
+
+
 def _checked_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise InputError("logit_bias must map token ids to numbers")
@@ -173,7 +195,7 @@ def _checked_bias(bias: Any) -> dict[int, float]:
     return {token: check_number(f"logit_bias[{token}]", bias[token], -_MOST_BIAS, _MOST_BIAS) for token in tokens}
 
 
-def _checked_schema(schema: Any) -> dict[str, Any]:
+def checked_schema(schema: Any) -> dict[str, Any]:
     if not isinstance(schema, Mapping):
         raise InputError('the schema must be a JSON object, such as {"type": "object"}')
     try:

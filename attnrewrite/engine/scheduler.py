@@ -1,11 +1,13 @@
 """Decides what each step computes, and in which pages. It touches no tensor."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.engine.fairness import Claim, Fairness
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.pool import Work
 from attnrewrite.engine.prefixes import Prefixes, extended
@@ -16,6 +18,10 @@ _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
 _HEADROOM = 32
 """A new job leaves one page in this many for the running ones to grow into."""
+_KEPT_PLACES = 8
+"""One place in this many is kept for requests that have no job running."""
+_MOST_MISFITS = 8
+"""The waiting jobs that one step tries in vain."""
 
 
 @dataclass(eq=False)
@@ -25,6 +31,7 @@ class Progress:
     job: Job
     owed: int
     """The first token whose logits are still wanted."""
+    arrival: int = 0
     is_new: bool = True
     computed: int = 0
     tables: list[list[int]] = field(default_factory=list)
@@ -37,6 +44,18 @@ class Progress:
     """The lengths at which a chunk must end, for a snapshot."""
     passing: bytes = b""
     """The latest snapshot of its answer."""
+    misfit: int = -1
+    """How many jobs had left when it last did not fit."""
+    awaited: "tuple[Progress, int] | None" = None
+    """A job that is computing its prefix, and the length of that."""
+
+    @property
+    def request(self) -> Hashable:
+        return self.job.request or self.job
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.request, self.pending, self.computed - self.job.most_tokens)
 
     @property
     def pending(self) -> int:
@@ -78,24 +97,27 @@ class Batch:
 
 
 class Scheduler:
-    """Jobs start in the order of their arrival, and only a newer one makes way. So the oldest always advances."""
+    """Requests take turns to start a job, and only a newer job makes way. So the oldest always advances."""
 
-    def __init__(self, shelves: Sequence[Shelf], most_running: int, chunk: int, most_logits: int) -> None:
+    def __init__(
+        self, shelves: Sequence[Shelf], most_running: int, chunk: int, most_logits: int, share: int = 16
+    ) -> None:
         self.shelves, self.most_running, self.chunk, self.most_logits = shelves, most_running, chunk, most_logits
         self.prefixes = Prefixes(shelves)
         self.running: dict[Job, Progress] = {}
         self.waiting = OrderedDict[Job, Progress]()
         self.preemptions = 0
+        self._fairness = Fairness(share)
         self._smallest_ring = min(shelf.ring.capacity for shelf in shelves)
-        self._is_full = False
-        """The first waiting job did not fit, and none has left since."""
+        self._arrivals = count()
+        self._departures = 0
 
     def add(self, job: Job) -> None:
         if job not in self.running and job not in self.waiting:
-            self.waiting[job] = Progress(job, owed=0 if job.scores_prompt else len(job.tokens) - 1)
+            self.waiting[job] = Progress(job, 0 if job.scores_prompt else len(job.tokens) - 1, next(self._arrivals))
 
     def remove(self, job: Job) -> None:
-        self._is_full = False
+        self._departures += 1
         self.waiting.pop(job, None)
         if progress := self.running.pop(job, None):
             self._release(progress)
@@ -103,29 +125,47 @@ class Scheduler:
     def forget_prefixes(self) -> None:
         self.prefixes.clear()
         for progress in self.waiting.values():
-            progress.digests = []
+            progress.digests, progress.awaited = [], None
 
     def plan(self) -> Batch:
         """The next step. Call `commit` once it has run, or else remove its jobs."""
+        self._make_way()
         decodes = sum(progress.pending == 1 for progress in self.running.values())
         batch = Batch(max(self.chunk - decodes, -(-self.chunk // 2)), self.most_logits, [[] for _ in self.shelves])
-        for job, progress in list(self.running.items()):
-            if job in self.running and (progress.pending == 1 or batch.has_room):
-                self._advance(progress, batch)
-        while self.waiting and batch.has_room and len(self.running) < self.most_running and not self._is_full:
-            progress = next(iter(self.waiting.values()))
-            if not self._admit(progress, batch):
+        self._start_oldest(batch)
+        self.running = dict(sorted(self.running.items(), key=lambda item: item[1].arrival))
+        running, newcomer = list(self.running.values()), next(self._next_in_line(), None)
+        claims = [progress.claim for progress in running]
+        sizes = self._fairness.divide(claims, [newcomer.claim] if newcomer else [], batch.tokens_left)
+        for progress, size in zip(running, sizes, strict=True):
+            if size and progress.job in self.running and (progress.pending == 1 or batch.logits_left > 0):
+                self._advance(progress, size, batch)
+        for progress in self._next_in_line():
+            if not batch.has_room:
                 break
-            self._advance(progress, batch)
+            if not self._admit(progress, batch):
+                continue
+            if size := self._fairness.grant(progress.claim, min(progress.pending, batch.tokens_left)):
+                self._advance(progress, size, batch)
+        if self.running and not batch.chunks:  # The small job for which the others rest could not start.
+            self._advance(next(iter(self.running.values())), min(self._fairness.share, batch.tokens_left), batch)
         batch.chunks.sort(key=lambda chunk: chunk.stop - chunk.start > 1)
         return batch
 
-    def commit(self, batch: Batch) -> None:
+    def new_pages(self, chunk: Chunk) -> list[list[int]]:
+        """On each shelf, the pages that this chunk fills, and that would be kept one by one."""
+        tables = zip(self.shelves, chunk.progress.tables, strict=True)
+        filled = slice(chunk.start // PAGE, chunk.stop // PAGE)
+        return [table[filled] if chunk.stop <= shelf.ring.capacity else [] for shelf, table in tables]
+
+    def commit(self, batch: Batch, unsound: Collection[Job] = ()) -> None:
+        """No later job gets the new pages of the `unsound`."""
         for progress, start, _, stop in batch.chunks:
             progress.computed, progress.owed = stop, max(progress.owed, stop)
             for length in range(start // PAGE * PAGE + PAGE, stop + 1, PAGE):
                 progress.digest = extended(progress.digest, progress.job, length)
-                self.prefixes.keep_page(progress.digest, length, progress.tables, stop)
+                if progress.job not in unsound:
+                    self.prefixes.keep_page(progress.digest, length, progress.tables, stop)
             if stop in progress.stops:
                 self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=False)
             elif stop % PAGE == 0 and not progress.pending:
@@ -136,15 +176,69 @@ class Scheduler:
             if not progress.pending:
                 progress.digests, progress.stops = [], set()
 
-    def _advance(self, progress: Progress, batch: Batch) -> None:
+    def _next_in_line(self) -> Iterator[Progress]:
+        """The waiting jobs that may try to start. The caller admits each, or notes why it cannot."""
+        tries = _MOST_MISFITS
+        while self.waiting and tries and (free := self.most_running - len(self.running)):
+            held, may_add = self._held(), free > self.most_running // _KEPT_PLACES
+            for progress in sorted(self.waiting.values(), key=lambda progress: held[progress.request]):
+                if held[progress.request] and not may_add:
+                    return
+                if progress.misfit != self._departures and not self._still_awaits(progress):
+                    break
+            else:
+                return
+            yield progress
+            tries -= progress.job in self.waiting
+
+    def _start_oldest(self, batch: Batch) -> None:
+        """Newer jobs may pass one that does not fit. They make way once it is the oldest."""
+        first = min(self.waiting.values(), key=lambda progress: progress.arrival, default=None)
+        if first is None or any(progress.arrival < first.arrival for progress in self.running.values()):
+            return
+        while len(self.running) >= self.most_running or not self._admit(first, batch):
+            self._preempt(max(self.running.values(), key=lambda progress: progress.arrival))
+
+    def _held(self) -> Counter[Hashable]:
+        return Counter(progress.request for progress in self.running.values())
+
+    def _still_awaits(self, progress: Progress) -> bool:
+        if progress.awaited is None:
+            return False
+        other, length = progress.awaited
+        return self.running.get(other.job) is other and other.computed < length
+
+    def _make_way(self) -> None:
+        """A request with several jobs gives up one for a request that has none, and finds no memory."""
+        held = self._held()
+        if max(held.values(), default=0) < 2:
+            return
+        misfits = (x for x in self.waiting.values() if x.misfit == self._departures and not held[x.request])
+        # A job that needs more than those it would displace only makes them start again and again.
+        if (first := min(misfits, key=lambda x: x.job.most_tokens, default=None)) is not None:
+            victim = self._most_dispensable(list(self.running.values()))
+            if first.job.most_tokens <= victim.job.most_tokens:
+                self._preempt(victim)
+                first.misfit = -1
+
+    def _most_dispensable(self, jobs: Sequence[Progress]) -> Progress:
+        """The newest job of the request that has the most."""
+        held = Counter(progress.request for progress in jobs)
+        return max(reversed(jobs), key=lambda progress: held[progress.request])
+
+    def _advance(self, progress: Progress, size: int, batch: Batch) -> None:
         start, stop = progress.computed, len(progress.job.tokens)
         is_prompt = progress.pending > 1
         if is_prompt:
             stops = (length for length in progress.stops if length > start)
-            stop = min(stop, start + batch.tokens_left, progress.owed + batch.logits_left, *stops)
+            logits = -(-batch.logits_left // 2) if len(self.running) + len(self.waiting) > 1 else batch.logits_left
+            stop = min(stop, start + size, progress.owed + logits, *stops)
             stop = chunk_end(progress.job.insets, start, stop)
         while not self._fits(progress.tables, start, stop):
-            if self._preempt_newest() is progress:
+            running = list(self.running.values())
+            # Earlier jobs may be in the step already.
+            self._preempt(victim := self._most_dispensable(running[running.index(progress) :]))
+            if victim is progress:
                 return
         self._prepare(progress, stop, batch)
         first = min(progress.owed, stop)
@@ -157,7 +251,7 @@ class Scheduler:
         """Give a job its longest prefix and the pages for the rest of its tokens, unless it has to wait."""
         job, digests = progress.job, self._digests(progress)
         reused = self.prefixes.longest(digests)
-        if self._awaits_another(digests, reused):
+        if self._awaits_another(progress, reused):
             return False
         start, stop = reused * PAGE, len(job.tokens)
         progress.tables = self.prefixes.tables(digests[: reused + 1])
@@ -165,7 +259,7 @@ class Scheduler:
             shelf.use(table)
         if not self._fits(progress.tables, start, stop, headroom=bool(self.running)):
             self._release(progress)
-            self._is_full = True
+            progress.misfit = self._departures
             return False
         self.running[job] = self.waiting.pop(job)
         progress.computed, progress.digest = start, digests[reused]
@@ -184,16 +278,21 @@ class Scheduler:
                 progress.digests.append(extended(progress.digests[-1], progress.job, length))
         return progress.digests
 
-    def _awaits_another(self, digests: Sequence[bytes], reused: int) -> bool:
-        """Whether a running job is about to compute more of these pages. If so, it will keep them."""
+    def _awaits_another(self, progress: Progress, reused: int) -> bool:
+        """Whether an older job is about to compute more of its pages. If so, it will keep them."""
+        digests = progress.digests
         for other in self.running.values():
+            if other.arrival > progress.arrival:
+                continue
             shared = done = max(reused, other.computed // PAGE)
             most = min(len(digests), len(other.digests)) - 1
             while shared < most and digests[shared + 1] == other.digests[shared + 1]:
                 shared += 1
             if shared > done:
                 self._stop_at(other, shared * PAGE)
+                progress.awaited = other, shared * PAGE
                 return True
+        progress.awaited = None
         return False
 
     def _stop_at(self, progress: Progress, length: int) -> None:
@@ -213,14 +312,11 @@ class Scheduler:
             spare = min(shelf.available // (2 * self.most_running), _MOST_PAGES_AHEAD)
             copies += shelf.prepare(table, progress.computed, stop, min(stop + spare * PAGE, progress.job.most_tokens))
 
-    def _preempt_newest(self) -> Progress:
-        job, progress = self.running.popitem()
-        self._release(progress)
-        self.waiting[job] = Progress(job, progress.owed, is_new=False)
+    def _preempt(self, progress: Progress) -> None:
+        self._release(self.running.pop(job := progress.job))
+        self.waiting[job] = Progress(job, progress.owed, progress.arrival, is_new=False, misfit=self._departures)
         self.waiting.move_to_end(job, last=False)
         self.preemptions += 1
-        self._is_full = True
-        return progress
 
     def _release(self, progress: Progress) -> None:
         self.prefixes.settle(progress.passing, replaced=False)

@@ -66,10 +66,16 @@ class Settings:
         self._try_processors()
 
     def ending(self, request: Request) -> Ending:
-        ending = self._endings[request.continues_text]
-        if request.schema is not None:  # JSON may hold any text, and ends by itself.
-            return Ending(ending.tokens, [], "", "")
-        return Ending([], [], "", "") if request.ignore_eos else ending
+        ending, reading = self._endings[request.continues_text], request.reading
+        ending = replace(ending, tokens=[*ending.tokens, *(reading.ends if reading else ())])
+        if request.schema is not None or (reading and reading.grammar and not reading.strict):
+            return self._within_logits(Ending(ending.tokens, [], "", ""))  # JSON may hold any text, and ends by itself.
+        ending = Ending([], [], "", "") if request.ignore_eos else ending
+        return self._within_logits(replace(ending, tokens=[*ending.tokens, *request.stop_tokens]))
+
+    @property
+    def reply_ends(self) -> list[int]:
+        return self._endings[False].tokens
 
     def ends_in_stop_string(self, tokens: list[int]) -> bool:
         """By transformers' rule for the checkpoint's stop strings, which also sees special tokens and the prompt."""

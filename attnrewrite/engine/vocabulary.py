@@ -4,26 +4,33 @@ import copy
 import inspect
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from attnrewrite.errors import InputError
+from attnrewrite.errors import ContextOverflow, InputError
+from attnrewrite.hf.control_tokens import ESCAPED
 from attnrewrite.hf.images import ImagePrompt, encode_talk, takes_images, tokenizer_of
-from attnrewrite.hf.text import Decoder, Message, encode, encode_chat
+from attnrewrite.hf.text import Decoder, Message, encode, escaped_chat
 from attnrewrite.image_files import has_only_text, with_decoded_images
+from attnrewrite.limits import MOST_TOKENS
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
-_TOKENIZERS_OPTIONS = frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)
+_TOKENIZERS_OPTIONS = frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) | {"goes_on"}
+_LONGEST_SHORT_TEXT = 2**18
+_CHARACTERS_A_TOKEN = 5
+_MARGIN = 256
+"""The tokens that a text's start may have beyond its share of the whole text's, from being cut."""
 
 
 class Vocabulary:
     """Encoding may change a tokenizer's settings, and decoding never does.
 
-    So one copy encodes, a text at a time, and another decodes for everyone without waiting for it.
+    So one copy decodes for everyone, and two others encode a text at a time. A short text never waits for a long one.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -31,30 +38,53 @@ class Vocabulary:
         self._processing = threading.Lock()
         tokenizer = tokenizer_of(tokenizer)
         self.reader = copy.deepcopy(tokenizer)
-        """Only for decoding and looking up."""
-        self._encoder = copy.deepcopy(tokenizer)
-        self._encoding = threading.Lock()
-        self._letter = encode(self._encoder, "a", special=False)
+        """Only for decoding, rendering and looking up."""
+        self._encoders = [(copy.deepcopy(tokenizer), threading.Lock()) for _ in range(2)]
+        self._letter = self.encode("a", special=False)
 
-    def encode(self, text: str) -> list[int]:
-        with self._encoding:
-            return encode(self._encoder, text)
+    def encode(self, text: str, most: int = MOST_TOKENS, special: bool = True) -> list[int]:
+        """A text of far more than `most` tokens is refused before most of it has been read."""
+        with self._encoder_for(text, most) as encoder:
+            return encode(encoder, text, special)
 
-    def encode_chat(self, talk: Sequence[Message], tools: Any, variables: Mapping[str, Any]) -> list[int] | ImagePrompt:
-        if not getattr(self._encoder, "chat_template", None):
+    def encode_chat(
+        self,
+        talk: Sequence[Message],
+        tools: Any,
+        variables: Mapping[str, Any],
+        most: int = MOST_TOKENS,
+        goes_on: bool = True,
+    ) -> list[int] | ImagePrompt:
+        self.check_chat(variables)
+        if has_only_text(talk):
+            text, control = escaped_chat(self.reader, talk, goes_on=goes_on, tools=tools, **variables)
+            with self._encoder_for(ESCAPED.sub("", text), most, len(text)) as encoder:
+                return control.on(encoder).encode(text)
+        if self.processor is None:
+            raise InputError("a part of a message is not text. For images, give the engine the model's processor.")
+        talk = with_decoded_images(talk)
+        with self._processing:
+            tokenizer = tokenizer_of(self.processor)
+            return encode_talk(self.processor, tokenizer, talk, goes_on=goes_on, tools=tools, **variables)
+
+    def check_chat(self, variables: Mapping[str, Any]) -> None:
+        if not getattr(self.reader, "chat_template", None):
             raise InputError("this model has no chat template, so it takes a prompt and no messages")
         for name in sorted(variables.keys() & _TOKENIZERS_OPTIONS - {"documents"}):
             raise InputError(
                 f"{name} is an option of the tokenizer, not a variable of the chat template. Leave it out."
             )
-        if has_only_text(talk):
-            with self._encoding:
-                return encode_chat(self._encoder, talk, tools=tools, **variables)
-        if self.processor is None:
-            raise InputError("a part of a message is not text. For images, give the engine the model's processor.")
-        talk = with_decoded_images(talk)
-        with self._processing:
-            return encode_talk(self.processor, self.reader, talk, tools=tools, **variables)
+
+    @contextmanager
+    def _encoder_for(self, text: str, most: int, length: int = 0) -> Iterator[Any]:
+        encoder, lock = self._encoders[max(len(text), length) > _LONGEST_SHORT_TEXT]
+        with lock:
+            start = _CHARACTERS_A_TOKEN * (most + _MARGIN)
+            while 2 * start < len(text):
+                if len(encode(encoder, text[:start], special=False)) > most + _MARGIN:
+                    raise ContextOverflow(f"the prompt has more than {most:,} tokens, which is the most that fits")
+                start *= 2
+            yield encoder
 
     def decode(self, tokens: Sequence[int], special: bool = True) -> str:
         return str(

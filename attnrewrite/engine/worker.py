@@ -14,13 +14,16 @@ import torch
 from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.jobs import Job, Stats, StepFailed
-from attnrewrite.engine.requests import Piece, QueueFull
+from attnrewrite.engine.pulse import Pulse
+from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
 from attnrewrite.engine.teams import dismiss_own_team
 from attnrewrite.errors import Error
 from attnrewrite.runtime.parts import Parts
 
 Listener = Callable[[int, Piece | Exception], object]
 """Hears a request's index and each piece of its answer. An exception takes the place of all further pieces."""
+
+_KEPT_ROOM = 16
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class Worker:
     def __init__(self, parts: Parts, batcher: Batcher, most_requests: int) -> None:
         self.failure: Exception | None = None
         """Why no more work is taken."""
+        self.pulse = Pulse()
         self._parts = parts
         self._batcher = batcher
         self._most_requests = most_requests
@@ -69,9 +73,14 @@ class Worker:
 
     def submit(self, answerings: Sequence[Answering], listener: Listener, limited: bool) -> list[Ticket]:
         entries = {each.job: _Entry(each, partial(listener, index)) for index, each in enumerate(answerings)}
+        request = object()
+        for job in entries:
+            job.request = request
         with self._lock:
             self._check_alive()
-            if limited and len(self._entries) + len(entries) > self._most_requests:
+            # Requests with many choices leave some room for those with one.
+            most = self._most_requests - (len(entries) > 1) * (self._most_requests // _KEPT_ROOM)
+            if limited and len(self._entries) + len(entries) > most:
                 raise QueueFull(
                     f"the engine holds {len(self._entries):,} of at most {self._most_requests:,} requests, and has no "
                     f"room for {len(entries):,} more. Try again later."
@@ -86,7 +95,8 @@ class Worker:
 
         def run() -> None:
             try:
-                function()
+                with self.pulse.warming():
+                    function()
                 done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
@@ -112,12 +122,12 @@ class Worker:
 
     def _check_alive(self) -> None:
         if self.failure is not None:
-            raise Error(str(self.failure)) from self.failure.__cause__
+            raise EngineStopped(str(self.failure)) from self.failure.__cause__
 
     # Everything below runs in the engine's thread.
 
     def _run(self) -> None:
-        failure = Error("the engine has been closed")
+        failure = EngineStopped("the engine has been closed")
         try:
             if (device := self._parts.runner.device).type == "cuda":
                 torch.cuda.set_device(device)
@@ -129,7 +139,7 @@ class Worker:
                     self._tell()
         except BaseException as cause:
             _log.exception("the engine has stopped")
-            failure = Error(f"the engine has stopped after {type(cause).__name__}: {cause}")
+            failure = EngineStopped(f"the engine has stopped after {type(cause).__name__}: {cause}")
             failure.__cause__ = cause
         self._shut_down(failure)
 
@@ -154,7 +164,8 @@ class Worker:
 
     def _step(self) -> None:
         try:
-            results = self._batcher.step()
+            with self.pulse.step():
+                results = self._batcher.step()
         except StepFailed as failed:
             for job in failed.jobs:
                 self._end(job, failed)

@@ -1,7 +1,6 @@
 """A reply as text, decoded under the checkpoint's generation settings."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from attnrewrite.generation.generator import Generator
 from attnrewrite.hf.endings import Ending
 from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import Decoder, Message, message
+from attnrewrite.markup.reading import Reading
+from attnrewrite.markup.replies import Content, Thought, events_of, read_whole
 from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.insets import Inset
 
@@ -33,6 +34,7 @@ class Reply:
         ending: Ending,
         settings: dict[str, Any],
         continues_text: bool = False,
+        reading: Reading | None = None,
     ) -> None:
         if not prompt:
             raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
@@ -41,6 +43,7 @@ class Reply:
         self.prompt = prompt
         self.ending = ending
         self.continues_text = continues_text
+        self.reading = reading
         self.tokens: list[int] = []
         """What has been said so far, with the end token once that has come."""
 
@@ -62,13 +65,38 @@ class Reply:
             if config.min_new_tokens is not None:
                 config.min_length = len(prompt) + config.min_new_tokens
 
-    def pieces(self, cache: Cache, cached: int = 0, insets: Sequence[Inset] = ()) -> Iterator[str]:
+    def pieces(self, cache: Cache, cached: int = 0, insets: Sequence[Inset] = ()) -> Iterator[str | Thought]:
         """The text as it comes. `cache` holds the first `cached` tokens of the prompt, and `insets` are its images."""
-        closing = self.ending.closing_text
-        decoder = Decoder(self.tokenizer, self.prompt if self.continues_text else ())
+        texts, has_reasoned = self._texts(self._decoded(cache, cached, insets)), False
+        if self.reading is None:
+            yield from texts
+            return
+        for event in events_of(self.reading.reader(), texts):
+            if isinstance(event, Content):
+                yield from [Thought("\n")] * has_reasoned + [event.text]
+            elif isinstance(event, Thought):
+                yield event
+            has_reasoned = isinstance(event, Thought)
+
+    def as_message(self) -> Message:
+        """What has been said so far, as the turn of a talk."""
+        said = [token for token in self.tokens if token not in self.ending.tokens]
+        if self.reading:
+            whole = read_whole(self.reading.reader(), self._texts(said))
+            return message("assistant", whole.content) | (
+                {"reasoning_content": whole.reasoning} if whole.reasoning else {}
+            )
+        text = self.tokenizer.decode(said, skip_special_tokens=True)
+        if closing := self.ending.closing_text:
+            text = text.partition(closing)[0].removeprefix(self.ending.opening_space)
+        return message("assistant", text)
+
+    def _texts(self, tokens: Iterable[int]) -> Iterator[str]:
+        closing, dropped = self.ending.closing_text, self.reading.dropped if self.reading else ()
+        decoder = Decoder(self.tokenizer, self.prompt if self.continues_text else (), special=bool(self.reading))
         held = ""
-        for token in self._decoded(cache, cached, insets):
-            held += decoder.add(token)
+        for token in tokens:
+            held += "" if token in dropped else decoder.add(token)
             if closing and closing in held:
                 yield held.partition(closing)[0]
                 return
@@ -77,18 +105,6 @@ class Reply:
             yield held[: len(held) - waits]
             held = held[len(held) - waits :]
         yield held + decoder.flush()
-
-    def as_message(self) -> Message:
-        """What has been said so far, as the turn of a talk."""
-        if self.tokens and getattr(self.tokenizer, "response_template", None):
-            # That tells reasoning from the answer, as a template needs. A reply that was cut off may not parse.
-            with suppress(ValueError, KeyError):
-                return message("assistant", "") | dict(self.tokenizer.parse_response(self.tokens, prefix=self.prompt))
-        said = [token for token in self.tokens if token not in self.ending.tokens]
-        text = self.tokenizer.decode(said, skip_special_tokens=True)
-        if closing := self.ending.closing_text:
-            text = text.partition(closing)[0].removeprefix(self.ending.opening_space)
-        return message("assistant", text)
 
     def _decoded(self, cache: Cache, cached: int, insets: Sequence[Inset]) -> Iterator[int]:
         prompt = torch.tensor([self.prompt])

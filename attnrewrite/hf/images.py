@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from transformers import ProcessorMixin
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.text import Message, apply_template, message, render_chat
+from attnrewrite.hf.control_tokens import ESCAPED
+from attnrewrite.hf.text import Message, escaped_chat, message, render_chat
 
 _FOR_TEXT = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "labels", "logits_to_keep"),
@@ -96,14 +98,33 @@ def encode_talk(
 
     The processor's own `apply_chat_template` would load whatever a part or an option names, so it is not used.
     """
-    text, other = (
-        apply_template(tokenizer, turns, template, add_generation_prompt=True, tokenize=False, **options)
-        for turns in (talk, list(map(_without_images, talk)))
-    )
+    text, control = escaped_chat(tokenizer, talk, template, **options)
+    other, _ = escaped_chat(tokenizer, list(map(_without_images, talk)), template, **options)
     if text == other or "'type': 'image'" in text:
         raise InputError("the chat template does not write out images. Use the one that came with the processor.")
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return encode_text(processor, text, images_in(talk), special=not has_start)
+    if not ESCAPED.search(text):
+        return encode_text(processor, text, images_in(talk), special=not has_start)
+    # The processor gets an end token in place of each control token of the messages, which is put back as text.
+    end, as_text = tokenizer.eos_token or "\0", control.as_text()
+    places = re.findall(f"{ESCAPED.pattern}|{re.escape(end)}", text, re.DOTALL)
+    prompt = encode_text(processor, ESCAPED.sub(lambda _: end, text), images_in(talk), special=not has_start)
+    if prompt.tokens.count(tokenizer.eos_token_id) != len(places):
+        raise InputError("this model's processor cannot take a control token as text. Leave it out of the messages.")
+    runs = iter(places)
+    spelt = [as_text(run) if x == tokenizer.eos_token_id and (run := next(runs)) else [x] for x in prompt.tokens]
+    return _respelt(prompt, spelt)
+
+
+def _respelt(prompt: ImagePrompt, spelt: Sequence[Sequence[int]]) -> ImagePrompt:
+    """With several tokens in place of some. What the processor gave for each token is repeated."""
+
+    def stretched(value: Any) -> Any:
+        is_by_token = isinstance(value, Tensor) and value.shape == (1, len(prompt)) and not value.is_floating_point()
+        return value.repeat_interleave(value.new_tensor(list(map(len, spelt))).long(), 1) if is_by_token else value
+
+    inputs = {name: stretched(value) for name, value in prompt.inputs.items()}
+    return ImagePrompt(tuple(token for tokens in spelt for token in tokens), inputs)
 
 
 def _without_images(turn: Message) -> Message:

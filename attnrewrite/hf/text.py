@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnrewrite.errors import InputError
+from attnrewrite.hf.control_tokens import ControlTokens
 
 Message = dict[str, Any]
 
@@ -21,12 +22,25 @@ def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = 
     return str(apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
 
 
+def escaped_chat(
+    tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, goes_on: bool = True, **options: Any
+) -> tuple[str, ControlTokens]:
+    """The talk as text in which only the template's own control tokens count. `options` are for the template."""
+    control = ControlTokens(tokenizer, template)
+    try:
+        talk, options = control.escaped([talk, options])
+    except RecursionError:
+        raise InputError("the messages or the tools are nested too deeply") from None
+    text = apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False, **options)
+    return _checked(text), control
+
+
 def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, **options: Any) -> list[int]:
-    """The tokens that prompt a reply to the talk. `options` are for the template."""
-    tokens = apply_template(tokenizer, talk, template, add_generation_prompt=True, return_dict=False, **options)
-    if not tokens:
+    """The tokens that prompt a reply to the talk."""
+    text, control = escaped_chat(tokenizer, talk, template, **options)
+    if not (tokens := control.encode(text)):
         raise InputError("the chat template gives no tokens. It must write out `messages`.")
-    return list(tokens)
+    return tokens
 
 
 def apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, /, **options: Any) -> Any:

@@ -1,27 +1,46 @@
 """The routes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from attnrewrite.serve.bodies import ChatBody, CompletionBody
 from attnrewrite.serve.chat import ChatCompletion
-from attnrewrite.serve.exchange import Desk, Exchange, Kind
-from attnrewrite.serve.guard import KeyGuard
+from attnrewrite.serve.desk import Desk
+from attnrewrite.serve.exchange import Exchange, Route
+from attnrewrite.serve.guard import KeyGuard, SiteGuard
 from attnrewrite.serve.refusals import Refusal, refusal_for
+from attnrewrite.serve.response_body import ResponseBody
+from attnrewrite.serve.responses import ResponseCompletion
 from attnrewrite.serve.text import TextCompletion
+from attnrewrite.serve.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+
+_ROUTES = {
+    "/v1/chat/completions": Route(ChatBody, ChatCompletion),
+    "/v1/completions": Route(CompletionBody, TextCompletion),
+    "/v1/responses": Route(ResponseBody, ResponseCompletion),
+    "/tokenize": Route(TokenizeBody, tokenize),
+    "/detokenize": Route(DetokenizeBody, detokenize),
+}
 
 
-def build_app(current_desk: Callable[[], Desk | None], api_key: str | None) -> FastAPI:
-    """`current_desk` gives None until the model is warm."""
+def build_app(
+    current_desk: Callable[[], Desk | None], api_key: str | None, hosts: Sequence[str] | None, origins: Sequence[str]
+) -> FastAPI:
+    """`current_desk` gives None until the model is warm. `hosts` and `origins` are as SiteGuard takes them."""
     # Bodies are parsed off the event loop, so FastAPI's pages of docs would have nothing to say about them.
     app = FastAPI(openapi_url=None)
     if api_key is not None:
         app.add_middleware(KeyGuard, key=api_key)
+    if origins:  # Outside the key's guard, since a browser's preflight has no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(SiteGuard, hosts=hosts, origins=origins)
 
     def warm_desk() -> Desk:
         if (desk := current_desk()) is None:
@@ -33,8 +52,8 @@ def build_app(current_desk: Callable[[], Desk | None], api_key: str | None) -> F
             raise Refusal("the engine has stopped. Look at the server's output, and start it again.", status=503)
         return desk
 
-    app.add_route("/v1/chat/completions", _Completions(live_desk, ChatCompletion), ["POST"])  # type: ignore[arg-type]
-    app.add_route("/v1/completions", _Completions(live_desk, TextCompletion), ["POST"])  # type: ignore[arg-type]
+    for path, route in _ROUTES.items():
+        app.add_route(path, _Exchanges(live_desk, route), ["POST"])  # type: ignore[arg-type]
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -47,7 +66,8 @@ def build_app(current_desk: Callable[[], Desk | None], api_key: str | None) -> F
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
-        live_desk()
+        if trouble := live_desk().served.engine.pulse.trouble:
+            raise Refusal(f"{trouble}. Look at the server's output.", status=503)
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -63,11 +83,11 @@ def build_app(current_desk: Callable[[], Desk | None], api_key: str | None) -> F
 
 
 @dataclass
-class _Completions:
+class _Exchanges:
     """An ASGI application, since a handler that returns a response would go on after its client has left."""
 
     desk: Callable[[], Desk]
-    kind: Kind
+    route: Route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(self.desk(), self.kind, Request(scope, receive), send).run()
+        await Exchange(self.desk(), self.route, Request(scope, receive), send).run()

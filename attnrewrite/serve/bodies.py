@@ -3,25 +3,37 @@
 import codecs
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from attnrewrite.limits import MOST_BIASES, MOST_CHOICES, MOST_LOGPROBS, MOST_SERVED_NEW_TOKENS, MOST_TOOLS
+from attnrewrite.image_files import has_only_text
+from attnrewrite.limits import (
+    MOST_BIASES,
+    MOST_CHOICES,
+    MOST_LOGPROBS,
+    MOST_MESSAGES,
+    MOST_SERVED_NEW_TOKENS,
+    MOST_STOPS,
+    MOST_TOOLS,
+)
 from attnrewrite.serve.refusals import Refusal
 
-# Fields of OpenAI's API and of other servers that would change the answer, each with the value that changes nothing.
-_NOT_HONOURED: dict[str, Any] = {
-    **dict.fromkeys(("audio", "function_call", "web_search_options", "chat_template", "truncate_prompt_tokens")),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "grammar", "allowed_token_ids", "prompt_logprobs")),
-    **dict.fromkeys(("use_beam_search", "continue_final_message", "include_stop_str_in_output", "no_stop_trim"), False),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), True),
-    **{name: [] for name in ("functions", "stop_token_ids", "bad_words")},
-    "suffix": "",
-    "min_tokens": 0,
-    "best_of": 1,
-    "modalities": ["text"],
-    "verbosity": "medium",
+# Fields of OpenAI's API and of other servers that would change the answer, each with the values that change nothing.
+NOT_HONOURED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation", "chat_template"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("json_schema", "regex", "ebnf", "grammar", "allowed_token_ids", "prompt_logprobs"), ("",)),
+    **dict.fromkeys(("truncate_prompt_tokens", "n_predict", "max_new_tokens", "top_n_sigma"), (-1, 0)),
+    **dict.fromkeys(("use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("no_stop_trim", "min_tokens", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("top_a", "mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("dynatemp_range", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "repeat_penalty", "rep_pen", "length_penalty"), (1,)),
+    **dict.fromkeys(("best_of", "num_beams", "guidance_scale", "add_generation_prompt", "skip_special_tokens"), (1,)),
+    **dict.fromkeys(("functions", "bad_words", "logits_processors", "samplers", "stop_regex"), ([],)),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
 }
 
 
@@ -29,30 +41,23 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _whole(value: Any) -> Any:
+    """Some languages write 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**64 else value
+
+
 def _prompts(value: Any) -> Any:
     is_one = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
     return [value] if is_one else value
 
 
-def _text(content: Any) -> Any:
-    """Parts that are all text become one. The engine checks any others."""
-    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        return "\n".join(part["text"] for part in content)
-    return content
-
-
-def _arguments(value: Any) -> Any:
-    """They travel as a string, and chat templates take a mapping."""
-    return from_json(value or "{}", allow_inf_nan=False) if isinstance(value, str) else value
-
-
 # Without this, a list of a million wrong items would get a million errors.
-_FAIL_FAST = Field(fail_fast=True)
-_Length = Annotated[int, Field(ge=0, le=MOST_SERVED_NEW_TOKENS)]
-_Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+FAIL_FAST = Field(fail_fast=True)
+Whole = Annotated[int, BeforeValidator(_whole)]
+_Alternatives = Annotated[Whole, Field(ge=0, le=MOST_LOGPROBS)]
 
 
-class _Object(BaseModel):
+class Object(BaseModel):
     """Unknown fields are ignored, since routers add some, and null stands for the default."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -65,7 +70,7 @@ class _Object(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Named(_Object):
+class Named(Object):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
@@ -75,48 +80,40 @@ class Function(Named):
     strict: bool = Field(default=False, exclude=True)
 
 
-class Tool(_Object):
+class Tool(Object):
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedTool(_Object):
+class NamedTool(Object):
     function: Named
 
 
-class Called(_Object):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = {}
+class AllowedTools(Object):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedTool], FAIL_FAST]
 
 
-class ToolCall(_Object):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: Called
+class ToolChoice(Object):
+    """One of the two is given."""
+
+    function: Named | None = None
+    allowed_tools: AllowedTools | None = None
 
 
-class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | list[Any] | None, BeforeValidator(_text)] = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], _FAIL_FAST] = []
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs `content`")
-        if isinstance(self.content, list) and self.role != "user":
-            raise ValueError(f'each part of a {self.role} message must be {{"type": "text", "text": ...}}')
-        return self
+def _tool_choice(value: Any) -> Any:
+    if value in ("none", "auto", "required"):
+        return value
+    if not isinstance(value, dict) or (value.get("function") is None) == (value.get("allowed_tools") is None):
+        raise ValueError('use "none", "auto", "required", {"function": {"name": ...}} or {"allowed_tools": ...}')
+    return ToolChoice.model_validate(value)
 
 
-class JsonSchema(_Object):
+class JsonSchema(Object):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -128,35 +125,17 @@ class ResponseFormat(_Object):
         return self.json_schema.definition
 
 
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Body(_Object):
-    """What chat and text completions share."""
+class Parsed(Object):
+    """A whole body."""
 
-    not_honoured: ClassVar[dict[str, Any]]
+    not_honoured: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    max_tokens: _Length | None = None
-    max_completion_tokens: _Length | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], Field(max_length=MOST_BIASES)] = {}
-    seed: int | None = None
-    stop: Annotated[list[str], _FAIL_FAST, BeforeValidator(_listed)] = []
-    ignore_eos: bool = False
-    response_format: ResponseFormat = ResponseFormat()
-    cache_salt: str = ""
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -165,21 +144,58 @@ class Body(_Object):
             given = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
+        return cls.of(given)
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
         try:
             body = cls.model_validate(given)
         except ValidationError as error:
             raise _refusal(error) from None
         for name, harmless in cls.not_honoured.items():
-            if given.get(name) not in (None, harmless):
+            if given.get(name) not in (None, *harmless):
                 raise Refusal(f"{name} is not supported here. Leave it out.", name)
         return body
 
+    @property
+    def slow_work(self) -> str:
+        """What it needs that takes long whatever the body's size, or ""."""
+        return ""
+
+
+class Body(Parsed):
+    """What chat and text completions share."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[Whole, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Annotated[Whole, Field(ge=0, le=MOST_SERVED_NEW_TOKENS)] | None = None
+    max_completion_tokens: Annotated[Whole, Field(ge=0)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[Whole, Field(ge=-1)] | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], Field(max_length=MOST_BIASES)] = {}
+    seed: Whole | None = None
+    stop: Annotated[list[str], FAIL_FAST, BeforeValidator(_listed), AfterValidator(lambda x: [*filter(None, x)])] = []
+    stop_token_ids: Annotated[list[Whole], Field(max_length=MOST_STOPS, fail_fast=True)] = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    cache_salt: str = ""
+
+    @property
+    def slow_work(self) -> str:
+        return "" if self.response_format.type == "text" else "schema"
+
 
 class CompletionBody(Body):
-    not_honoured = _NOT_HONOURED | {"tools": [], "add_special_tokens": True}
+    not_honoured = NOT_HONOURED | {"tools": ([],), "add_special_tokens": (True,)}
 
     prompt: Annotated[
-        list[str | Annotated[list[int], _FAIL_FAST]],
+        list[str | Annotated[list[int], FAIL_FAST]],
         Field(min_length=1, max_length=MOST_CHOICES, fail_fast=True),
         BeforeValidator(_prompts),
     ]
@@ -188,16 +204,23 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    not_honoured = _NOT_HONOURED | {"echo": False}
+    not_honoured = NOT_HONOURED | {"echo": (False,)}
 
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: list[Any]
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
+    tool_choice: Annotated[Any, AfterValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def slow_work(self) -> str:
+        if not has_only_text(self.messages[:MOST_MESSAGES]):
+            return "images"
+        is_held = self.tool_choice not in ("none", "auto") or any(tool.function.strict for tool in self.tools)
+        return "schema" if is_held else super().slow_work
 
 
 def _refusal(error: ValidationError) -> Refusal:

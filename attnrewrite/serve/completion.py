@@ -1,5 +1,6 @@
-"""What chat and text completions share: the engine's requests, usage, and the JSON around the choices."""
+"""What the routes that generate share: the engine's requests, usage, and the JSON around the choices."""
 
+import json
 import random
 import time
 import uuid
@@ -9,10 +10,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from attnrewrite.engine.answering import Prepared
-from attnrewrite.engine.engine import Engine
 from attnrewrite.engine.requests import Piece, Request
 from attnrewrite.hf.images import ImagePrompt
-from attnrewrite.limits import MOST_CHOICES, MOST_SERVED_LOGPROBS, MOST_SERVED_PROMPT_TOKENS
+from attnrewrite.limits import MOST_CHOICES, MOST_SERVED_LOGPROBS, MOST_SERVED_NEW_TOKENS, MOST_SERVED_PROMPT_TOKENS
 from attnrewrite.serve.bodies import Body
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
@@ -22,19 +22,50 @@ Prompt = str | list[int] | ImagePrompt
 
 _PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _PASSED_ON |= {"logit_bias", "stop", "ignore_eos", "cache_salt"}
+_DONE = "data: [DONE]\n\n"
+_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 48, 128
+"""About what Python takes for them."""
+
+
+def as_json(content: Any) -> str:
+    """In ASCII, since some clients split a stream at any of Unicode's line ends."""
+    return json.dumps(content, allow_nan=False, separators=(",", ":"))
 
 
 class Completion(ABC):
-    """One request, checked and tokenised. A plain answer is the stream's chunks joined, so the two cannot differ."""
+    """One request, checked and tokenised. A plain answer is made of the stream's parts, so the two agree."""
+
+    def __init__(self, served: Served, body: Body, prompts: Sequence[Prompt], **settings: Any) -> None:
+        self.served, self.body = served, body
+        self.prepared, self.held_bytes = _prepare(served, body, prompts, settings)
+        """One for each choice: `n` for the first prompt, then `n` for the next."""
+
+    def opening(self) -> str:
+        """This and the next three give a stream's events."""
+        return ""
+
+    @abstractmethod
+    def events(self, index: int, piece: Piece) -> str: ...
+
+    @abstractmethod
+    def closing(self) -> str: ...
+
+    @abstractmethod
+    def failure(self, refusal: Refusal) -> str: ...
+
+    @abstractmethod
+    def whole(self, pieces: Sequence[tuple[int, Piece]]) -> Json: ...
+
+
+class Choices(Completion):
+    """An answer that has `choices` and `usage`."""
 
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
 
     def __init__(self, served: Served, body: Body, prompts: Sequence[Prompt], **settings: Any) -> None:
-        self.served, self.body = served, body
-        self.prepared = _prepare(served.engine, body, prompts, settings)
-        """One for each choice: `n` for the first prompt, then `n` for the next."""
+        super().__init__(served, body, prompts, **settings)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
         self._prompt_tokens = sum(len(choice.prompt) for choice in self.prepared[:: body.n])
         self._cached: dict[int, int] = {}
@@ -48,7 +79,17 @@ class Completion(ABC):
     def _join(self, parts: list[Json]) -> Json:
         """All that `_write` gave for one choice, as a plain answer spells it."""
 
-    def chunk(self, index: int, piece: Piece) -> Json | None:
+    def events(self, index: int, piece: Piece) -> str:
+        return f"data: {as_json(chunk)}\n\n" if (chunk := self._chunk(index, piece)) else ""
+
+    def closing(self) -> str:
+        usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return f"data: {as_json(usage)}\n\n" * self.body.stream_options.include_usage + _DONE
+
+    def failure(self, refusal: Refusal) -> str:
+        return f"data: {as_json(refusal.content())}\n\n{_DONE}"
+
+    def _chunk(self, index: int, piece: Piece) -> Json | None:
         self._cached.setdefault(index, piece.cached_tokens)
         self._generated += len(piece.tokens)
         if (part := self._write(index, piece)) is None:
@@ -58,13 +99,10 @@ class Completion(ABC):
             chunk["usage"] = self._usage() if self.body.stream_options.continuous_usage_stats else None
         return chunk
 
-    def usage_chunk(self) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
-
     def whole(self, pieces: Sequence[tuple[int, Piece]]) -> Json:
         parts: list[list[Json]] = [[] for _ in self.prepared]
         for index, piece in pieces:
-            if chunk := self.chunk(index, piece):
+            if chunk := self._chunk(index, piece):
                 parts[index] += chunk["choices"]
         choices = [{"index": index, **self._join(own)} for index, own in enumerate(parts)]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
@@ -80,26 +118,31 @@ class Completion(ABC):
         }
 
 
-def _prepare(engine: Engine, body: Body, prompts: Sequence[Prompt], settings: Json) -> list[Prepared]:
+def _prepare(served: Served, body: Body, prompts: Sequence[Prompt], settings: Json) -> tuple[list[Prepared], int]:
+    """The choices, and the bytes that they will hold."""
     if len(prompts) * body.n > MOST_CHOICES:
         raise Refusal(f"{len(prompts)} prompts times n = {body.n} pass the limit of {MOST_CHOICES} choices", "n")
     shared: Json = body.model_dump(include=_PASSED_ON) | {
-        "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "schema": body.response_format.wanted_schema(),
+        "stop_tokens": body.stop_token_ids,
     }
-    prepared, tokens, logprobs = [], 0, 0
-    for prompt in prompts:
-        request = Request(prompt, seed=body.seed, **shared | settings)
+    engine, prepared, tokens, logprobs = served.engine, list[Prepared](), 0, 0
+    for given in prompts:
+        prompt = engine.vocabulary.encode(given, served.max_length) if given and isinstance(given, str) else given
+        _check_size(tokens := tokens + body.n * len(prompt), logprobs)
+        max_tokens = body.max_tokens
+        if body.max_completion_tokens is not None:  # An upper bound, which clients often set far too high.
+            room = max(engine.max_length - len(prompt), 1)
+            max_tokens = min(body.max_completion_tokens, room, MOST_SERVED_NEW_TOKENS)
+        request = Request(prompt, max_tokens=max_tokens, seed=body.seed, **shared | settings)
         first = engine.prepare(request)
-        tokens += body.n * len(first.prompt)
         if request.logprobs is not None:
             scored = first.max_tokens + len(first.prompt) * request.prompt_logprobs
-            logprobs += body.n * scored * (1 + request.logprobs)
-        _check_size(tokens, logprobs)
+            _check_size(tokens, logprobs := logprobs + body.n * scored * (1 + request.logprobs))
         others = (replace(first.request, seed=_seed(body.seed, choice)) for choice in range(1, body.n))
         prepared += [first, *(replace(first, request=other) for other in others)]
-    return prepared
+    return prepared, _BYTES_A_TOKEN * tokens + _BYTES_A_LOGPROB * logprobs
 
 
 def _check_size(prompt_tokens: int, logprobs: int) -> None:

@@ -1,60 +1,50 @@
-"""The life of one request for a completion, from its first byte to its last or until its client leaves."""
+"""The life of one request with a body, from its first byte to its last or until its client leaves."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from attnrewrite.limits import MOST_BODY_BYTES, MOST_IMAGE_BODY_BYTES, MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
-from attnrewrite.serve.completion import Completion
+from attnrewrite.limits import MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
+from attnrewrite.serve.bodies import Parsed
+from attnrewrite.serve.completion import Completion, as_json
 from attnrewrite.serve.delivery import Delivery
-from attnrewrite.serve.metrics import Metrics
+from attnrewrite.serve.desk import Desk
 from attnrewrite.serve.refusals import Refusal, refusal_for
 from attnrewrite.serve.served import Served
-
-Kind = Callable[[Served, bytes], Completion]
 
 _CLIENT_LEFT = 499
 
 
-class Desk:
-    """What the requests to one model share."""
+class Route(NamedTuple):
+    body: type[Parsed]
+    prepare: Callable[[Served, Any], Completion | dict[str, Any]]
+    """Gives the answer itself, if it needs no step of the model."""
 
-    def __init__(self, served: Served) -> None:
-        self.served, self.metrics = served, Metrics(served.engine)
-        self.workers = ThreadPoolExecutor(4, "attnrewrite-prepare")
-        """They parse, tokenise and compile schemas, so that the event loop never waits for that."""
-        self.image_worker = ThreadPoolExecutor(1, "attnrewrite-images")
-        """Prepares the requests that have images, so that text does not queue behind the vision tower."""
-        self.most_body_bytes = MOST_IMAGE_BODY_BYTES if served.engine.takes_images else MOST_BODY_BYTES
-        self.open_requests = 0
+
+class _Slow(NamedTuple):
+    work: str
 
 
 class Exchange:
-    def __init__(self, desk: Desk, kind: Kind, request: Request, send: Send) -> None:
-        self._desk, self._kind, self._request, self._send = desk, kind, request, send
+    def __init__(self, desk: Desk, route: Route, request: Request, send: Send) -> None:
+        self._desk, self._route, self._request, self._send = desk, route, request, send
         self._arrival, self._status = time.perf_counter(), _CLIENT_LEFT
 
     async def run(self) -> None:
         desk = self._desk
-        desk.open_requests += 1
         try:
-            if desk.open_requests > MOST_OPEN_REQUESTS:
-                message = f"{MOST_OPEN_REQUESTS:,} requests are open already. Try again later."
-                raise Refusal(message, status=429, code="queue_full")
             await self._while_connected(self._answer(await self._read_body()))
         except ClientDisconnect:
             pass
         except Exception as error:
             await self._respond(refusal_for(error).response())
         finally:
-            desk.open_requests -= 1
+            desk.hold(self, 0)
             desk.metrics.requests.labels(self._request.scope["path"], self._status).inc()
 
     async def _read_body(self) -> bytes:
@@ -62,66 +52,77 @@ class Exchange:
         declared = int(self._request.headers.get("content-length", 0))
         most = self._desk.most_body_bytes
         try:
-            while max(declared, len(body)) <= most:
-                if not (block := await asyncio.wait_for(anext(blocks), MOST_STALLED_SECONDS)):
-                    return bytes(body)
-                body += block
+            async with asyncio.timeout(MOST_STALLED_SECONDS):
+                while max(declared, len(body)) <= most:
+                    if not (block := await anext(blocks)):
+                        return bytes(body)
+                    body += block
+                    self._desk.hold(self, len(body))
         except TimeoutError:
-            raise Refusal(f"no more of the body came for {MOST_STALLED_SECONDS} seconds", status=408) from None
+            raise Refusal(f"the body did not come within {MOST_STALLED_SECONDS} seconds", status=408) from None
         raise Refusal(f"the body is larger than the limit of {most // 2**20} MiB", code="body_too_large")
 
     async def _while_connected(self, work: Awaitable[None]) -> None:
         """Once the body is read, the only message that can still come is that the client has left."""
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._request.receive())
+        self._desk.open_requests += 1
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
             if working.done():
                 working.result()
         finally:
+            self._desk.open_requests -= 1
             working.cancel()
             leaving.cancel()
 
+    def _prepare(self, raw: bytes, slow_work: str) -> Completion | str | _Slow:
+        """A parsed body can take many times its size, so one that belongs in another queue is parsed again there."""
+        body = self._route.body.parse(raw)
+        if body.slow_work != slow_work:
+            return _Slow(body.slow_work)
+        result = self._route.prepare(self._desk.served, body)
+        return result if isinstance(result, Completion) else as_json(result)
+
     async def _answer(self, raw: bytes) -> None:
         desk = self._desk
-        workers = desk.image_worker if b'"image_url"' in raw else desk.workers
-        completion = await asyncio.wrap_future(workers.submit(self._kind, desk.served, raw))
-        with Delivery(completion, desk.metrics, self._arrival) as delivery:
-            if completion.body.stream:
-                events, headers = self._events(completion, delivery), {"Cache-Control": "no-cache"}
-                await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(self._send)
-                return
-            pieces = [item async for item in delivery]
-        content = await asyncio.to_thread(lambda: _json(completion.whole(pieces)))
-        await self._respond(Response(content, media_type="application/json"))
+        if desk.open_requests > MOST_OPEN_REQUESTS:
+            message = f"{MOST_OPEN_REQUESTS:,} requests are open already. Try again later."
+            raise Refusal(message, status=429, code="queue_full")
+        result: Completion | str | _Slow = _Slow("")
+        while isinstance(result, _Slow):
+            result = await desk.work(len(raw), result.work, self._prepare, raw, result.work)
+        if isinstance(completion := result, Completion):
+            desk.hold(self, len(raw) + completion.held_bytes)
+            with Delivery(completion, desk.metrics, self._arrival) as delivery:
+                if completion.body.stream:
+                    events, headers = self._events(completion, delivery), {"Cache-Control": "no-cache"}
+                    await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(self._send)
+                    return
+                pieces = [item async for item in delivery]
+            size = sum(
+                len(x.tokens) + sum(len(one.top) for one in (*x.logprobs, *x.prompt_logprobs)) for _, x in pieces
+            )
+            result = await desk.work(8 * size, "", lambda: as_json(completion.whole(pieces)))
+        await self._respond(Response(result, media_type="application/json"))
 
     async def _events(self, completion: Completion, delivery: Delivery) -> AsyncIterator[str]:
         try:
+            if events := completion.opening():
+                yield events
             async for index, piece in delivery:
                 if piece.prompt_logprobs:  # These can be many.
-                    chunk = await asyncio.to_thread(completion.chunk, index, piece)
+                    events = await self._desk.work(completion.held_bytes, "", completion.events, index, piece)
                 else:
-                    chunk = completion.chunk(index, piece)
-                if chunk:
-                    yield _event(chunk)
-            if completion.body.stream_options.include_usage:
-                yield _event(completion.usage_chunk())
-            self._status = 200
+                    events = completion.events(index, piece)
+                if events:
+                    yield events
+            last, self._status = completion.closing(), 200
         except Exception as error:
             # Clients take a stream that just ends for a whole answer.
             refusal = refusal_for(error)
-            self._status = refusal.status
-            yield _event(refusal.content())
-        yield "data: [DONE]\n\n"
+            last, self._status = completion.failure(refusal), refusal.status
+        yield last
 
     async def _respond(self, response: Response) -> None:
         self._status = response.status_code
         await response(self._request.scope, self._request.receive, self._send)
-
-
-def _json(content: Any) -> str:
-    """In ASCII, since some clients split a stream at any of Unicode's line ends."""
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))
-
-
-def _event(content: Any) -> str:
-    return f"data: {_json(content)}\n\n"

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnrewrite.engine.requests import Logprob
+from attnrewrite.engine.requests import Logprob, Piece
 
 TokenBytes = Callable[[int], bytes]
 
@@ -12,12 +12,18 @@ _LEAST = -9999.0
 """JSON has no infinity."""
 
 
-def chat_logprobs(scored: Sequence[Logprob], token_bytes: TokenBytes) -> dict[str, Any]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        spelling = token_bytes(token)
+def chat_logprobs(piece: Piece, token_bytes: TokenBytes) -> dict[str, Any]:
+    """Those of the content. A token that is partly something else, such as a stop string, shows only its content."""
+
+    def entry(spelling: bytes, logprob: float) -> dict[str, Any]:
         return {"token": _name(spelling), "logprob": _finite(logprob), "bytes": list(spelling)}
 
-    entries = [entry(one.token, one.logprob) | {"top_logprobs": [entry(*top) for top in one.top]} for one in scored]
+    entries = [
+        entry(part.encode() if part else token_bytes(one.token), one.logprob)
+        | {"top_logprobs": [entry(token_bytes(token), logprob) for token, logprob in one.top]}
+        for one, part in zip(piece.logprobs, piece.spelt, strict=True)
+        if part != ""
+    ]
     return {"content": entries}
 
 

@@ -7,10 +7,17 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from attnrewrite.engine.requests import QueueFull
+from attnrewrite.engine.requests import EngineStopped, QueueFull
 from attnrewrite.errors import BackendUnavailable, ContextOverflow, InputError, UnsupportedModel
+from attnrewrite.markup.messages import BadMessage
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _LONGEST_MESSAGE = 1000
 """A message may quote the input, which may be huge."""
 
@@ -24,9 +31,8 @@ class Refusal(Exception):
 
     def content(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {
-            "error": {"message": str(self)[:_LONGEST_MESSAGE], "type": kind, "param": self.param, "code": self.code}
-        }
+        message = str(self)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
         return JSONResponse(self.content(), self.status, headers)
@@ -40,6 +46,10 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(error.detail, status=error.status_code)
         case ContextOverflow():
             return Refusal(str(error), code="context_length_exceeded")
+        case BadMessage():
+            return Refusal(str(error), error.place)
+        case EngineStopped():
+            return Refusal(str(error), status=503)
         case QueueFull():
             return Refusal(str(error), status=429, code="queue_full")
         case InputError() | UnsupportedModel() | BackendUnavailable():  # The last two come from a request's images.

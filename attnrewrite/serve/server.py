@@ -1,31 +1,41 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
+import re
 import socket
 import threading
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from attnrewrite.errors import InputError
-from attnrewrite.limits import MOST_STALLED_SECONDS
+from attnrewrite.limits import MOST_HEADER_SECONDS, MOST_STALLED_SECONDS
 from attnrewrite.serve.app import build_app
-from attnrewrite.serve.exchange import Desk
+from attnrewrite.serve.desk import Desk
+from attnrewrite.serve.guard import host_name
 from attnrewrite.serve.served import Served
 
 
 class Server:
     """Listens at once, in a thread of its own, and answers 503 until `open` gives it a model."""
 
-    def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
+    def __init__(
+        self, host: str, port: int, api_key: str | None = None, hosts: Sequence[str] = (), origins: Sequence[str] = ()
+    ) -> None:
         listener = _listen(host, port)
         address, self.port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{self.port}" if ":" in address else f"http://{address}:{self.port}"
         self.is_local = ipaddress.ip_address(address).is_loopback
         self._desk: Desk | None = None
-        app = build_app(lambda: self._desk, api_key)
+        names = [*map(host_name, (host, *hosts))] if self.is_local and api_key is None else None
+        app = build_app(lambda: self._desk, api_key, names, [_checked_origin(origin) for origin in origins])
         # A router keeps idle connections for a minute or so, and one that we close first may lose a request.
-        config = uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_keep_alive=120)
+        config = uvicorn.Config(
+            app, http=_Protocol, log_level="warning", ws="none", lifespan="off", timeout_keep_alive=120
+        )
         self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],), name="http", daemon=True)
 
@@ -37,9 +47,10 @@ class Server:
         self.stop(at_once=True)
         self.wait()
         if self._desk:
-            self._desk.workers.shutdown(cancel_futures=True)
+            self._desk.close()
 
     def open(self, served: Served) -> None:
+        _ = served.markup  # The first chat would wait for it.
         self._desk = Desk(served)
 
     def stop(self, at_once: bool = False) -> None:
@@ -47,8 +58,45 @@ class Server:
         self._uvicorn.should_exit = True
         self._uvicorn.force_exit |= at_once
 
-    def wait(self) -> None:
-        self._thread.join()
+    @property
+    def is_stopping(self) -> bool:
+        return self._uvicorn.should_exit
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has stopped."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+
+class _Protocol(H11Protocol):
+    """Closes a connection whose headers do not come in time. uvicorn would wait for ever."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._watch(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch(self.cycle is None or self.cycle.response_complete)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._watch(False)
+
+    def _watch(self, awaits_headers: bool) -> None:
+        if awaits_headers:
+            self._deadline = self._deadline or self.loop.call_later(MOST_HEADER_SECONDS, self.transport.close)
+        elif self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+
+def _checked_origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin := origin.lower().removesuffix("/")):
+        raise InputError(f"--allow-origin is {origin!r}. Give a scheme and a host, as in http://localhost:3000, or *.")
+    return origin
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -2,22 +2,23 @@
 
 from attnrewrite.engine.requests import Piece
 from attnrewrite.serve.bodies import CompletionBody
-from attnrewrite.serve.completion import Completion, Json
+from attnrewrite.serve.completion import Choices, Json
 from attnrewrite.serve.logprobs import TextLogprobs, concatenated
 from attnrewrite.serve.served import Served
 
 
-class TextCompletion(Completion):
+class TextCompletion(Choices):
     id_prefix = "cmpl"
     chunk_object = whole_object = "text_completion"
 
-    def __init__(self, served: Served, raw: bytes) -> None:
-        body, engine = CompletionBody.parse(raw), served.engine
+    def __init__(self, served: Served, body: CompletionBody) -> None:
+        engine = served.engine
         served.check_name(body.model)
         scored = body.logprobs is not None
         # The engine takes no request for nothing, so a bare echo has its prompt scored all the same.
         scores_prompt = body.echo and (scored or 0 in (body.max_tokens, body.max_completion_tokens))
         super().__init__(served, body, body.prompt, logprobs=body.logprobs, prompt_logprobs=scores_prompt)
+        self._echo = body.echo
         echoed = body.prompt if body.echo else []
         texts = [one if isinstance(one, str) else engine.decode(one, special_tokens=True) for one in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(body.n)))
@@ -29,7 +30,9 @@ class TextCompletion(Completion):
             if echo is not None:
                 first = self.prepared[index].prompt[0]
                 logprobs.append(self._logprobs[index].of_prompt(echo, first, piece.prompt_logprobs))
-            logprobs.append(self._logprobs[index].of_answer(piece.logprobs))
+            # Whoever scores a prompt counts on one entry for each token that was generated.
+            shown = [one for one, part in zip(piece.logprobs, piece.spelt, strict=True) if part != "" or self._echo]
+            logprobs.append(self._logprobs[index].of_answer(shown))
         return _choice((echo or "") + piece.text, logprobs, piece.finish_reason)
 
     def _join(self, parts: list[Json]) -> Json:

@@ -30,13 +30,13 @@ PLANS = {
 TOKENIZER = byte_tokenizer()
 
 
-def model():
-    return shared_model("llama", vocab_size=259)
+def model(vocabulary=259):
+    return shared_model("llama", vocab_size=vocabulary)
 
 
 @cache
-def compiled(plan):
-    return attnrewrite.compile(model(), PLANS[plan])
+def compiled(plan, vocabulary=259):
+    return attnrewrite.compile(model(vocabulary), PLANS[plan])
 
 
 def user(text):
@@ -117,14 +117,17 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serving(plan="dense", tokenizer=TOKENIZER, response_template=None, key=None, cache_bytes="4MiB", **options):
+def serving(
+    plan="dense", tokenizer=TOKENIZER, response_template=None, key=None, cache_bytes="4MiB", sites=(), **options
+):
+    fast = compiled(plan) if len(tokenizer) == 259 else compiled(plan, 320)
     with (
-        attnrewrite.Engine(compiled(plan), tokenizer, cache_bytes, **options) as engine,
-        Server("127.0.0.1", 0, key) as server,
+        attnrewrite.Engine(fast, tokenizer, cache_bytes, **options) as engine,
+        Server("127.0.0.1", 0, key, *sites) as server,
     ):
         server.open(Served(NAME, engine, tokenizer.chat_template, response_template))
         endpoint = Endpoint(server.port, key)
-        endpoint.engine = engine
+        endpoint.engine, endpoint.server = engine, server
         with endpoint.client:
             yield endpoint
 
@@ -147,16 +150,16 @@ def held():
 
 
 @contextlib.contextmanager
-def saying(text):
+def saying(text, tokenizer=TOKENIZER):
     """The model prefers to answer with this text, and then to end. Yields the prompts that it is given."""
-    script, lengths, prompts = [*ids_of(text), END], {}, []
+    script, lengths, prompts = [*tokenizer(text).input_ids, END], {}, []
 
     def steered(step):
         results = step()
         for scored in results:
             if scored.job not in lengths:
                 lengths[scored.job] = len(scored.job.tokens)
-                prompts.append(TOKENIZER.decode(scored.job.tokens))
+                prompts.append(tokenizer.decode(scored.job.tokens))
             with torch.inference_mode():
                 scored.logits[-1, script[min(len(scored.job.tokens) - lengths[scored.job], len(script) - 1)]] += 1000
         return results

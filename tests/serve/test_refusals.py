@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from attnrewrite import limits
 from attnrewrite.serve import exchange
 from attnrewrite.serve.bodies import ChatBody, CompletionBody
+from attnrewrite.serve.response_body import ResponseBody
 from tests.helpers import byte_tokenizer
 from tests.serve.harness import NAME, held, serving, until, user
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GOOD = {CHAT: {"messages": user("Hi"), "max_tokens": 1}, TEXT: {"prompt": "Hi", "max_tokens": 1}}
+GOOD[RESPONSES] = {"input": "Hi", "max_output_tokens": 1}
 TOOL = {"type": "function", "function": {"name": "f"}}
 BAD = {
     "empty body": (TEXT, b"", "not valid JSON"),
@@ -43,7 +45,10 @@ BAD = {
     "choices": (TEXT, {"prompt": ["a", "b"], "n": limits.MOST_CHOICES}, "choices"),
     "prompt tokens": (TEXT, {"prompt": "a" * 40_000, "n": 128}, "prompts times n"),
     "logprobs": (TEXT, {"n": 128, "max_tokens": 1000, "logprobs": 20}, "log probabilities"),
-    "empty stop": (TEXT, {"stop": [""]}, "stop"),
+    "other sampler": (TEXT, {"typical_p": 0.5}, "typical_p is not supported"),
+    "other penalty": (CHAT, {"repeat_penalty": 1.1}, "repeat_penalty is not supported"),
+    "moderation": (CHAT, {"moderation": {"model": "any"}}, "moderation is not supported"),
+    "part of a token": (TEXT, {"max_tokens": 1.5}, "max_tokens"),
     "suffix": (TEXT, {"suffix": "end"}, "suffix is not supported"),
     "no messages": (CHAT, {"messages": []}, "messages"),
     "role": (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
@@ -63,7 +68,7 @@ BAD = {
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"title": "a" * 2**17}}}},
         f"{limits.MOST_SCHEMA_BYTES:,}",
     ),
-    "auto": (CHAT, {"tools": [TOOL]}, "--response-template"),
+    "other choice": (CHAT, {"tools": [TOOL], "tool_choice": {"type": "custom"}}, "allowed_tools"),
     "no tools": (CHAT, {"tool_choice": "required"}, "no tools"),
     "tool twice": (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
     "other tool": (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "not among the tools"),
@@ -91,7 +96,7 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize(("route", "kind"), [(CHAT, ChatBody), (TEXT, CompletionBody)])
+@pytest.mark.parametrize(("route", "kind"), [(CHAT, ChatBody), (TEXT, CompletionBody), (RESPONSES, ResponseBody)])
 def test_no_value_of_any_field_makes_the_server_fail(server, route, kind):
     @settings(max_examples=200)
     @given(st.sampled_from(sorted(kind.model_fields)), VALUES)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnrewrite.serve.readers import TemplateReader, joined
+from attnrewrite.markup.replies import read_whole
+from attnrewrite.markup.response_templates import TemplateReader
 from tests.helpers import ROOT, byte_tokenizer
 from tests.serve.harness import NAME, saying, serving, user
 
@@ -120,18 +121,15 @@ def test_calls_and_results_reach_the_model_whatever_its_template(server, trained
     assert all(text in prompts[1] for text in ('"lamp"', '"boolean"', '{"city": "Oslo"}', "returned: -3"))
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "cannot be kept strict"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "no way to call a tool"),
-        ({"talk": "Boom"}, "no explosions"),
-    ],
-    ids=["strict", "format", "template"],
-)
-def test_what_cannot_be_honoured_is_refused(trained, fields, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
-        trained.chat(**fields)
+def test_a_template_that_objects_gives_its_reason(trained):
+    with pytest.raises(openai.BadRequestError, match="no explosions"):
+        trained.chat("Boom")
+
+
+def test_a_strict_tool_is_held_under_a_response_template(trained):
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    with saying(OSLO.replace("Oslo", "Rome")):
+        assert calls_of(trained.chat(tools=[strict], max_tokens=90).choices[0])[0] in VALID_CALLS[:2]
 
 
 @given(
@@ -139,10 +137,8 @@ def test_what_cannot_be_honoured_is_refused(trained, fields, cause):
 )
 def test_a_reply_reads_the_same_however_it_is_cut(parts, size):
     def read(pieces):
-        reader = TemplateReader(RESPONSE_TEMPLATE, "", TOOLS, several_calls=True)
-        message = joined([delta for piece in pieces for delta in reader.read(piece, None)] + reader.read("", "stop"))
-        return message | {"tool_calls": [call["function"] for call in message.get("tool_calls", ())]}
+        return read_whole(TemplateReader(RESPONSE_TEMPLATE, "", TOOLS), pieces)
 
     text = "".join(parts)
     assert read([text[start : start + size] for start in range(0, len(text), size)]) == (whole := read([text]))
-    assert len(whole["tool_calls"]) == text.count("<tool_call>")
+    assert len(whole.calls) == text.count("<tool_call>")
