@@ -28,6 +28,7 @@ _CUTS = (17, 18, 19, 20)
 """A row too wide for a kernel that decodes, three steps of which the last is replayed, and a chunk with a past."""
 _KINDS = _CUTS[0], _CUTS[-1]
 _SHORTEST = 8
+_LARGEST_CACHE = 2**14
 _LONGEST_HORIZON = 512
 _LEAST_LONGER, _MOST_LONGER, _PART = 288, 1120, 32
 _LONGER_PRODUCTS = 2**36
@@ -99,8 +100,9 @@ class SelfCheck:
         """Random tokens, and the graph's logits for them."""
         is_fused = runner is not None and self.planned.fusion is not None and self.planned.fusion.is_on
         runner = copy.copy(runner) if runner else Runner(program, TorchBackend(builds=False), Buckets())
-        # The plan's own buckets give shapes that will be needed anyway.
-        buckets = runner.layout.buckets if (runner.layout.buckets.most_slots or FULL) >= length else Buckets()
+        # The plan's own buckets give shapes that will be needed anyway, but a check must not take a huge cache.
+        own = runner.layout.buckets
+        buckets = own if length <= (own.max_length or own.round_up(length)) <= _LARGEST_CACHE else Buckets()
         runner.layout, runner.shapes = replace(runner.layout, buckets=buckets, spares=[]), set()
         with torch.no_grad(), without_autocast(program.device), program.counters_restored():
             tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
