@@ -15,19 +15,17 @@ Shape = tuple[int, list[int]]
 
 def warm_up(pool: Pool, parts: Parts, most_running: int, most_tokens: int) -> None:
     """Overwrites the pool."""
-    program, runner = parts.program, parts.runner
-    counters = {name: program.attributes[name].clone() for name in program.counters()}
+    runner = parts.runner
     pool.claim()
     shapes = list(_kinds(min(runner.chunk, most_tokens), most_running))
     if runner.backend.pads or runner.device.type != "cpu":
         shapes += _sizes(runner, most_running, min(default_length(runner), most_tokens))
-    for end, counts in shapes:
-        if all(sum(map(bool, counts)) * ring.pages(end) <= pages for ring, pages in pool.counts.items()):
-            lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
-            for keep in dict.fromkeys([lasts] if max(counts) == 1 else [lasts, (0,), (0, 1)]):
-                pool.run(_work(pool, end, counts, keep))
-    for name, counter in counters.items():
-        program.attributes[name].copy_(counter)
+    with parts.program.counters_restored():
+        for end, counts in shapes:
+            if all(sum(map(bool, counts)) * ring.pages(end) <= pages for ring, pages in pool.counts.items()):
+                lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
+                for keep in dict.fromkeys([lasts] if max(counts) == 1 else [lasts, (0,), (0, 1)]):
+                    pool.run(_work(pool, end, counts, keep))
 
 
 def _kinds(chunk: int, most_running: int) -> Iterator[Shape]:

@@ -51,9 +51,7 @@ class _Replies:
         text = self.samples.after_question(self.turn(*arguments))
         is_prompted = text.startswith(self._prompt) and self._before_answer.startswith(self._prompt)
         text = text.removeprefix(self._prompt if is_prompted else common_start(self._before_answer, text))
-        if marks := self.markup.reasoning:
-            text = regex.sub(rf"\A\s*(?:{pattern(marks.opening)})?\s*{pattern(marks.closing)}", "", text)
-        return text
+        return self.markup.reasoning.without_empty_block(text) if self.markup.reasoning else text
 
     def of(self, *arguments: Any) -> str:
         text = self.unended(*arguments)

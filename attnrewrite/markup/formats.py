@@ -67,6 +67,10 @@ class Reasoning:
     key: str | None = None
     """Where the template takes it in a message. "content" is a part of type `thinking`."""
 
+    def without_empty_block(self, reply: str) -> str:
+        """Some templates start every reply with one. The prompt may have opened it."""
+        return str(regex.sub(rf"\A\s*(?:{pattern(self.opening)})?\s*{pattern(self.closing)}", "", reply))
+
 
 class Stage(Enum):
     """Where a prompt leaves the reply."""

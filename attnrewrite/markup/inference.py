@@ -14,7 +14,7 @@ from attnrewrite.hf.control_tokens import added_tokens, special_ids
 from attnrewrite.hf.text import Message, apply_template, message
 from attnrewrite.markup.call_inference import infer_calls
 from attnrewrite.markup.formats import Markup, Reasoning
-from attnrewrite.markup.marks import ANY_WORD, common_start, pattern, words
+from attnrewrite.markup.marks import ANY_WORD, common_start, words
 from attnrewrite.markup.messages import with_reasoning
 from attnrewrite.markup.samples import ANSWER, KEYS, NAMES, QUESTION, STRING, THOUGHT, TOOLS, Samples, calling, result
 
@@ -97,9 +97,7 @@ def _answer_opening(samples: Samples, reasoning: Reasoning | None) -> str:
     if not (answer and prompt and before.startswith(prompt)):
         return ""
     opening = before.removeprefix(prompt)
-    if reasoning:
-        opening = regex.sub(rf"\A\s*(?:{pattern(reasoning.opening)})?\s*{pattern(reasoning.closing)}", "", opening)
-    return opening.lstrip()
+    return (reasoning.without_empty_block(opening) if reasoning else opening).lstrip()
 
 
 def _other_channels(markup: Markup, samples: Samples, opening: str) -> Reasoning | None:

@@ -20,8 +20,8 @@ from attnrewrite.serve.served import Served
 Json = dict[str, Any]
 Prompt = str | list[int] | ImagePrompt
 
-_PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-_PASSED_ON |= {"logit_bias", "stop", "ignore_eos", "cache_salt"}
+PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+PASSED_ON |= {"logit_bias", "stop", "ignore_eos", "cache_salt"}
 _DONE = "data: [DONE]\n\n"
 _BYTES_A_TOKEN, _BYTES_A_LOGPROB = 48, 128
 """About what Python takes for them."""
@@ -122,7 +122,7 @@ def _prepare(served: Served, body: Body, prompts: Sequence[Prompt], settings: Js
     """The choices, and the bytes that they will hold."""
     if len(prompts) * body.n > MOST_CHOICES:
         raise Refusal(f"{len(prompts)} prompts times n = {body.n} pass the limit of {MOST_CHOICES} choices", "n")
-    shared: Json = body.model_dump(include=_PASSED_ON) | {
+    shared: Json = body.model_dump(include=PASSED_ON) | {
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "schema": body.response_format.wanted_schema(),
         "stop_tokens": body.stop_token_ids,

@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from attnrewrite.serve.bodies import NOT_HONOURED, ChatBody, Parsed
+from attnrewrite.serve.completion import PASSED_ON, Json
 from attnrewrite.serve.refusals import Refusal
 
-Json = dict[str, Any]
-
-_AS_IN_A_CHAT = {"model", "stream", "parallel_tool_calls", "chat_template_kwargs", "cache_salt", "seed", "stop"}
-_AS_IN_A_CHAT |= {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"}
-_AS_IN_A_CHAT |= {"frequency_penalty", "logit_bias", "ignore_eos", "stop_token_ids"}
+_AS_IN_A_CHAT = PASSED_ON | {"model", "stream", "seed", "top_k", "stop_token_ids"}
+_AS_IN_A_CHAT |= {"parallel_tool_calls", "chat_template_kwargs"}
 _NO_STATE = "Nothing is stored here, so send the whole talk as `input`."
 
 
