@@ -22,8 +22,10 @@ from attnrewrite.serve.refusals import Refusal
 NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "grammar", "allowed_token_ids", "prompt_logprobs"), ("",)),
-    **dict.fromkeys(("truncate_prompt_tokens", "n_predict", "max_new_tokens", "top_n_sigma"), (-1, 0)),
+    **dict.fromkeys(("json_schema", "regex", "ebnf", "grammar", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "max_new_tokens"), ()),
+    "n_predict": (-1,),
+    "top_n_sigma": (-1, 0),
     **dict.fromkeys(("use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("no_stop_trim", "min_tokens", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
     **dict.fromkeys(("top_a", "mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"), (0,)),

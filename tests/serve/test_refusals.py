@@ -45,6 +45,8 @@ BAD = {
     "choices": (TEXT, {"prompt": ["a", "b"], "n": limits.MOST_CHOICES}, "choices"),
     "prompt tokens": (TEXT, {"prompt": "a" * 40_000, "n": 128}, "prompts times n"),
     "logprobs": (TEXT, {"n": 128, "max_tokens": 1000, "logprobs": 20}, "log probabilities"),
+    "truncation": (TEXT, {"truncate_prompt_tokens": -1}, "truncate_prompt_tokens is not supported"),
+    "other length": (TEXT, {"n_predict": 0}, "n_predict is not supported"),
     "other sampler": (TEXT, {"typical_p": 0.5}, "typical_p is not supported"),
     "other penalty": (CHAT, {"repeat_penalty": 1.1}, "repeat_penalty is not supported"),
     "moderation": (CHAT, {"moderation": {"model": "any"}}, "moderation is not supported"),
