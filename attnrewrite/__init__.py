@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from attnrewrite.engine.engine import Engine
     from attnrewrite.engine.requests import Request
     from attnrewrite.exporting import export
-    from attnrewrite.planning import Plan
+    from attnrewrite.plan.plan import Plan
     from attnrewrite.verification.checks import verify
 
 __version__ = "0.1.0"
@@ -39,7 +39,7 @@ if not (Path(__file__).parent / "passes").is_dir():
 # torch takes seconds to import, which `attnrewrite --help` should not wait for.
 _LAZY = {
     "Engine": "engine.engine",
-    "Plan": "planning",
+    "Plan": "plan.plan",
     "Request": "engine.requests",
     "calibrate": "calibration",
     "compile": "compiler",

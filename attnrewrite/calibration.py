@@ -7,18 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnrewrite.compiler import prepare
-from attnrewrite.corpus import Progress, no_progress, token_ids
-from attnrewrite.files import PathLike, check_writable
-from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS, check_count
+from attnrewrite.hf.corpus import Progress, no_progress, token_ids
 from attnrewrite.passes import Pass
 from attnrewrite.passes.latent import EXPANDED
 from attnrewrite.passes.observe import Observe, save_calibration
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.patterns import Rule
 from attnrewrite.plan.calibration import CALIBRATION_FILE
-from attnrewrite.planner import Planned
-from attnrewrite.planning import Plan, PlanLike
+from attnrewrite.plan.plan import Plan, PlanLike
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.support.files import PathLike, check_writable
+from attnrewrite.support.limits import MOST_SAMPLES, MOST_TOKENS, check_count
 
 
 def calibrate(

@@ -7,25 +7,25 @@ from functools import partial
 import torch
 from torch import nn
 
-from attnrewrite import ranks
 from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.capture.compressed import kept_packed
 from attnrewrite.capture.hooks import refuse_dropped_effects
-from attnrewrite.capture.twin import device_of
+from attnrewrite.capture.shallow_copy import device_of
 from attnrewrite.errors import PlanError, UnsupportedModel
 from attnrewrite.hf.kinds import refuse_encoder_decoders, refuse_skipped_quantisation
 from attnrewrite.model import CompiledModel
 from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.planner import Planned, plan_model
-from attnrewrite.planning import Plan, PlanLike
-from attnrewrite.progress import showing_stages
+from attnrewrite.plan.plan import Plan, PlanLike
+from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.runtime.packing import load_packed
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.runtime.selfcheck import SelfCheck
 from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
-from attnrewrite.selfcheck import SelfCheck
-from attnrewrite.starting import build_early, start
+from attnrewrite.runtime.starting import build_early, start
+from attnrewrite.support import ranks
+from attnrewrite.support.progress import showing_stages
 
 
 def compile(

@@ -18,15 +18,15 @@ import torch
 import transformers
 from torch import Tensor, fx, nn
 
+from attnrewrite.cache.cache import Cache
 from attnrewrite.compiler import compile
 from attnrewrite.errors import Error, InputError, UnsupportedModel
 from attnrewrite.hf.settings import NEEDS_INTERNALS
 from attnrewrite.model import CompiledModel
 from attnrewrite.passes.pipeline import checked_passes
-from attnrewrite.planning import Plan
-from attnrewrite.runtime.cache import Cache
+from attnrewrite.plan.plan import Plan
 from attnrewrite.runtime.watch import ModelChanged
-from attnrewrite.torch_private import (
+from attnrewrite.support.torch_private import (
     CALLS_OF_A_MODULE,
     COMPILED_IN_PLACE,
     HOOK_TABLES,

@@ -8,27 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnrewrite import ranks
-from attnrewrite.devices import without_autocast
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.image_spans import ImageSpans
+from attnrewrite.cache.provenance import Provenance
+from attnrewrite.cache.storage import load_cache
 from attnrewrite.errors import InputError
-from attnrewrite.files import PathLike
 from attnrewrite.generation.generator import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
-from attnrewrite.planner import Planned, plan_model
+from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.report import Report
-from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.insets import Insets
 from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, own_loss
-from attnrewrite.runtime.owner import Owner
 from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.runtime.storage import load_cache
+from attnrewrite.runtime.selfcheck import SelfCheck, random_ids
+from attnrewrite.runtime.starting import start
 from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
-from attnrewrite.selfcheck import SelfCheck, random_ids
-from attnrewrite.starting import start
-from attnrewrite.vision.rehearsal import Rehearsal
+from attnrewrite.support import ranks
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.files import PathLike
+from attnrewrite.vision.vision_pass import VisionPass
 
 _LOSS_TRIAL = 9
 _CALLBACKS = (
@@ -46,8 +46,8 @@ class CompiledModel(Generator):
         self._runner = runner
         self._watch = Watch(planned)
         self._traces = 0
-        self._runner.layout.owner = Owner(planned, self._watch, self._runner.id_count)
-        self._rehearsal = Rehearsal(planned, self._runner, self._watch)
+        self._runner.layout.provenance = Provenance(planned, self._watch, self._runner.id_count)
+        self._vision_pass = VisionPass(planned, self._runner, self._watch)
         self._generating = threading.local()
         self.plan = planned.plan
         self.graph = planned.program.module()
@@ -92,7 +92,7 @@ class CompiledModel(Generator):
         logits_to_keep: int | Tensor = 0,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
-        _insets: Insets = (),
+        _image_spans: ImageSpans = (),
         **others: Any,
     ) -> Any:
         """As the model's forward. With `cache` the tokens are appended to it, and a mask's last columns are theirs.
@@ -102,7 +102,7 @@ class CompiledModel(Generator):
         tokens = _checked_tokens(input_ids, inputs_embeds)
         given = given_cache(cache, past_key_values)
         cache = self.new_cache(len(tokens)) if given is None else given
-        images = self._rehearsal.take(others)
+        images = self._vision_pass.take(others)
         _refuse_the_rest(others, tokens, attention_mask, cache)
         if labels is not None:
             self._check_labels(labels, tokens, logits_to_keep)
@@ -113,12 +113,12 @@ class CompiledModel(Generator):
         runner = self._runner if inputs_embeds is None else self._embeddings_runner
         if images:
             runner.check_cache(cache, len(tokens))
-            _insets = self._rehearsal.insets(tokens, attention_mask, images, cache.lengths)
+            _image_spans = self._vision_pass.image_spans(tokens, attention_mask, images, cache.lengths)
         # generate repeats each row of the prompt for its beams.
-        insets = [row for row in _insets for _ in range(len(tokens) // len(_insets))]
+        image_spans = [row for row in _image_spans for _ in range(len(tokens) // len(_image_spans))]
 
         def run() -> Any:
-            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated, insets)
+            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated, image_spans)
             loss = None if labels is None else self._loss(logits, labels)
             if not getattr(self._generating, "active", False):
                 self._after_call()
@@ -204,13 +204,15 @@ class CompiledModel(Generator):
         with self._planned.whole_weights():
             return own_loss(self._planned.model, ids, self._runner.vocabulary)
 
-    def _take_images(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None) -> Insets:
-        if not (images := self._rehearsal.take(options)):
+    def _take_images(
+        self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None
+    ) -> ImageSpans:
+        if not (images := self._vision_pass.take(options)):
             return ()
         self._check_model()
         if cache is not None:
             self._runner.check_cache(cache, len(prompt))
-        return self._rehearsal.insets(prompt, mask, images, () if cache is None else cache.lengths)
+        return self._vision_pass.image_spans(prompt, mask, images, () if cache is None else cache.lengths)
 
     def _check_model(self, thorough: bool = True) -> None:
         self._watch.check(thorough)
@@ -244,7 +246,7 @@ class CompiledModel(Generator):
 
 def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
-    return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._rehearsal.of_prompt)
+    return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._vision_pass.of_prompt)
 
 
 def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:

@@ -12,19 +12,19 @@ from torch import nn
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.own_cache import OwnCache
 from attnrewrite.backends.base import Backend
-from attnrewrite.capture.twin import quantised_modules
-from attnrewrite.identity import model_name
+from attnrewrite.capture.shallow_copy import quantised_modules
+from attnrewrite.expr.expressions import Expr
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import Expr
 from attnrewrite.ir.nodes import dtype_of, operand
 from attnrewrite.ir.program import Mixer
 from attnrewrite.ir.specs import FULL
-from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
 from attnrewrite.passes.pipeline import FIRST_STAGE
-from attnrewrite.planner import Planned, choose_fusion
+from attnrewrite.plan.planner import Planned, choose_fusion
 from attnrewrite.runtime.runner import Sizing
 from attnrewrite.runtime.warmup import count_compilations
+from attnrewrite.support.identity import model_name
+from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_count
 
 FORMAT_VERSION = 1
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.pages import Pages, Table, gather, scatter
-from attnrewrite.backends.seating import Seating
-from attnrewrite.devices import to_device
+from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import to_device
 
-Replay = Callable[[Seating, Tensor], Any]
+Replay = Callable[[StateRows, Tensor], Any]
 """Runs a mixer again on some of a step's tokens, with another state."""
 
 
@@ -39,8 +39,8 @@ class Step:
     pages: Mapping[StoreSpec, Pages]
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what all layers can share, such as a tile's mask."""
-    seats: Sequence[int] | None = None
-    """Each row's seat in the mixers' states. By default it is the row's own number."""
+    state_indices: Sequence[int] | None = None
+    """Each row's index into the mixers' states. By default it is the row's own number."""
     replays: dict[int, Replay] | None = None
     """If there is one, each mixer enters itself here, under the id of its state."""
     blocks: dict[int, list[range]] = field(default_factory=dict)
@@ -67,8 +67,9 @@ class Step:
         }
 
     @cached_property
-    def seating(self) -> Seating:
-        return Seating(self.starts, self.counts, self.offsets, self.seats or range(len(self.starts)), self.device)
+    def state_rows(self) -> StateRows:
+        indices = self.state_indices or range(len(self.starts))
+        return StateRows(self.starts, self.counts, self.offsets, indices, self.device)
 
     def defer(self, table: Table, store: Tensor, chunk: Tensor) -> None:
         """Keep the packed `chunk` for the rows that wait, to be read by attention and then written by `finish`."""

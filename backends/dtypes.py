@@ -8,7 +8,7 @@ from torch.fx import Node
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import aten, dtype_of, is_pointwise, is_tensor, op_name
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 
 def pin_dtypes(program: Program) -> None:

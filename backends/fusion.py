@@ -1,6 +1,6 @@
-"""Under `fuse`, Inductor compiles the stretches of the graph between the ops that a backend runs itself.
+"""Under `fuse`, Inductor compiles the regions of the graph between the ops that a backend runs itself.
 
-No stretch sees the cache, so one compilation serves every bucket. Weights are inputs, so layers with equal code share
+No region sees the cache, so one compilation serves every bucket. Weights are inputs, so layers with equal code share
 one compilation too, and a model compiles about three small graphs however deep it is.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node
 
-from attnrewrite.backends.stretch import Stretch
+from attnrewrite.backends.inductor import CompiledRegion
 from attnrewrite.ir.nodes import Varies, ancestors, value_of, varies
 
 Compile = Callable[[fx.GraphModule, list[Node]], Callable[..., Any]]
@@ -21,14 +21,14 @@ Compile = Callable[[fx.GraphModule, list[Node]], Callable[..., Any]]
 
 
 def fused(graph: fx.Graph, kept: set[Node], attributes: Mapping[str, Any]) -> fx.Graph:
-    """An equivalent graph that calls compiled stretches. The nodes in `kept` stay as they are."""
-    return in_parts(graph, kept, attributes, lambda module, inputs: Stretch(module, inputs).run)
+    """An equivalent graph that calls compiled regions. The nodes in `kept` stay as they are."""
+    return in_parts(graph, kept, attributes, lambda module, inputs: CompiledRegion(module, inputs).run)
 
 
 def in_parts(
     graph: fx.Graph, kept: set[Node], attributes: Mapping[str, Any], compile: Compile, compiles_kept: bool = False
 ) -> fx.Graph:
-    """The nodes in `kept` cut the graph into stretches. With `compiles_kept`, each run of those is a part too."""
+    """The nodes in `kept` cut the graph into regions. With `compiles_kept`, each run of those is a part too."""
     rounds, compiled, eager = _schedule(graph, kept)
     result, copies = fx.Graph(), dict[Node, Node]()
     parts: dict[Any, Callable[..., Any]] = {}
@@ -64,17 +64,17 @@ def in_parts(
 
 
 def _is_repeated(node: Node, kept: set[Node]) -> bool:
-    """Sizes, and what is made from weights alone, are worked out again by each stretch that needs them."""
+    """Sizes, and what is made from weights alone, are worked out again by each region that needs them."""
     if node.op != "call_function" or node in kept:
         return False
     return varies(node) <= Varies.WITH_WEIGHTS or isinstance(value_of(node), int | float)
 
 
 def _schedule(graph: fx.Graph, kept: set[Node]) -> tuple[int, dict[int, list[Node]], dict[int, list[Node]]]:
-    """Rounds of one compiled stretch followed by eager nodes. Each node runs as early as it can."""
+    """Rounds of one compiled region followed by eager nodes. Each node runs as early as it can."""
     compiled, eager = defaultdict(list), defaultdict(list)
     ready: dict[Node, int] = {}
-    """The first round whose stretch can use the node."""
+    """The first round whose region can use the node."""
     latest, outside = 0, set[Node]()
     for node in graph.nodes:
         if node.op not in ("call_function", "call_module") or _is_repeated(node, kept):
@@ -88,7 +88,7 @@ def _schedule(graph: fx.Graph, kept: set[Node]) -> tuple[int, dict[int, list[Nod
             outside.add(node)
             ready[node] = latest + 1
         else:
-            # Run early, the choice of logits would make the stretch before it unlike all other layers'.
+            # Run early, the choice of logits would make the region before it unlike all other layers'.
             waits = any(other.op == "placeholder" and other.target == "keep" for other in node.all_input_nodes)
             ready[node] = max([latest + 1 if waits else 0, *(ready[other] for other in used)])
             compiled[ready[node]].append(node)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from attnrewrite.ir.expressions import FULL, TRUE, ZERO, Expr, K, Q, Sum, apply
-from attnrewrite.ir.intervals import Intervals
+from attnrewrite.expr.expressions import FULL, TRUE, ZERO, Expr, K, Q, Sum, apply
+from attnrewrite.expr.intervals import Intervals
 from attnrewrite.ir.specs import AttentionSpec
 
 LONGEST = FULL + 1024

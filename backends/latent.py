@@ -6,9 +6,9 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import spread
-from attnrewrite.devices import to_device
 from attnrewrite.ir import latent
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.support.devices import to_device
 
 Chosen = NDArray[np.bool_]
 """For each row of a step."""

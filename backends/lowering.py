@@ -40,7 +40,7 @@ class Lowering:
         self.program = program.copy()
         self.fuse = fuse
         self.from_python: set[Node] = set()
-        """The nodes that stay out of compiled stretches."""
+        """The nodes that stay out of compiled regions."""
         pin_dtypes(self.program)
         appends = map(Operands, self.program.calls(ops.append))
         self.store_specs = {store: StoreSpec.loads(append.spec) for append in appends for store in append.stores}

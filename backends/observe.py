@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import gather, scatter
-from attnrewrite.devices import to_device
 from attnrewrite.ir import reference
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import to_device
 
 
 @dataclass(eq=False)

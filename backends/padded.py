@@ -11,9 +11,9 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Executable, Step
 from attnrewrite.backends.pages import Numbers, Pages, Table, movable, spread
-from attnrewrite.devices import to_device
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import ring_slots
+from attnrewrite.support.devices import to_device
 
 
 class Padded:

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnrewrite.devices import to_device
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import to_device
 
 PAGE = 64
 Numbers = NDArray[np.int64]
@@ -57,7 +57,7 @@ class Table:
         return [start + count > self.capacity and count > spare for start, count in self._extents]
 
     @cached_property
-    def is_crowded(self) -> bool:
+    def has_deferred(self) -> bool:
         return any(self.waits)
 
     @cached_property

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from attnrewrite.ir.expressions import Expr, steps
-from attnrewrite.ir.formula import Formula
+from attnrewrite.expr.expressions import Expr, steps
+from attnrewrite.expr.formula import Formula
 
 
 def varies_with_key(x: Expr) -> bool:

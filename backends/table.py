@@ -10,7 +10,7 @@ from attnrewrite.errors import BackendUnavailable, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, op_name
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 Context = TypeVar("Context")
 

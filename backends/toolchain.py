@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from attnrewrite.disk_cache import Entry, make_room, this_processor
 from attnrewrite.errors import BackendUnavailable
-from attnrewrite.torch_private import CPP_PREFIX, cpp_command
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.disk_cache import Entry, make_room, this_processor
+from attnrewrite.support.torch_private import CPP_PREFIX, cpp_command
+from attnrewrite.support.tracing_lock import TRACING
 
 _MOST_AT_ONCE = 8
 

@@ -24,8 +24,8 @@ from attnrewrite.backends.triton.capturing import Capturer
 from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
+from attnrewrite.expr.expressions import TRUE, K, Q
 from attnrewrite.ir import codes, reference
-from attnrewrite.ir.expressions import TRUE, K, Q
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

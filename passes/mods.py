@@ -11,17 +11,17 @@ from torch import Tensor
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.capture.functions import Traced, trace_mask, trace_score
 from attnrewrite.errors import PlanError
+from attnrewrite.expr.expressions import FALSE, SCORE, Expr, K, Q, digest, substitute
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.intervals import Intervals, for_heads
+from attnrewrite.expr.pointwise import Inexpressible
 from attnrewrite.ir import ops
 from attnrewrite.ir.domain import domain_of
-from attnrewrite.ir.expressions import FALSE, SCORE, Expr, K, Q, digest, substitute
-from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals, for_heads
-from attnrewrite.ir.pointwise import Inexpressible
 from attnrewrite.ir.program import SHORTEST, Limit, Program
 from attnrewrite.ir.specs import AttentionSpec
-from attnrewrite.limits import check_count
 from attnrewrite.passes.base import Pass, Phase, Planning
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.limits import check_count
+from attnrewrite.support.tracing_lock import TRACING
 
 _EXAMINED = 512
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from attnrewrite import ranks
-from attnrewrite.files import PathLike
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.base import Phase, Planning, Silent
 from attnrewrite.plan.calibration import Calibration
+from attnrewrite.support import ranks
+from attnrewrite.support.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.limits import MOST_RANKS, check_count
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.support.limits import MOST_RANKS, check_count
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class Parallel(Section, section="parallel", phase=Phase.RANKS):
         if mixers := planning.found.mixer_calls():
             raise PlanError(f"the state of {describe(mixers[0])} cannot be split among ranks. Remove parallel.tensor.")
         planning.notes.append(f"KV heads and cache sizes are those of one rank in {self.tensor}.")
-        planning.needs_heads.append("[parallel]")
         return [Shard(self.tensor, planning.rank)]
 
 

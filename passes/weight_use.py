@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from attnrewrite.errors import PlanError
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import TorchDispatchMode, schema_of, tree_leaves
+from attnrewrite.support.torch_private import TorchDispatchMode, schema_of, tree_leaves
 
 
 class WeightUse(TorchDispatchMode):

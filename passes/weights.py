@@ -17,9 +17,9 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, Varies, aten, dtype_of, module_of
 from attnrewrite.ir.packed import Packed, pack_weight
 from attnrewrite.ir.program import Program
-from attnrewrite.limits import MOST_TOKENS, check_count
 from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
 from attnrewrite.plan import keys
+from attnrewrite.support.limits import MOST_TOKENS, check_count
 
 _BITS = {"int8": 8, "int4": 4, "fp8": 8}
 _USUAL_GROUP = 32

@@ -7,8 +7,8 @@ from collections import Counter
 import torch
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.geometry import STATES
 from attnrewrite.engine.batcher import Batcher, Job
-from attnrewrite.engine.geometry import STATES
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, mean_kl
 from tests.tiny_models import VOCAB
@@ -25,11 +25,11 @@ def bytes_for(fast, length):
 
 def check_books(scheduler):
     """Each page is free, idle or in use, and only one of these."""
-    for place, shelf in enumerate(scheduler.shelves):
+    for place, group in enumerate(scheduler.groups):
         used = Counter(page for progress in scheduler.running.values() for page in progress.tables[place])
-        held = {page for pages in shelf.prefixes.values() for page in pages}
-        assert dict(shelf.users) == dict(used) and set(shelf.idle) == held - set(used)
-        assert sorted([*shelf.free, *shelf.idle, *used]) == list(range(0, shelf.count * PAGE, PAGE))
+        held = {page for pages in group.prefixes.values() for page in pages}
+        assert dict(group.users) == dict(used) and set(group.idle) == held - set(used)
+        assert sorted([*group.free, *group.idle, *used]) == list(range(0, group.count * PAGE, PAGE))
 
 
 class Caller:
@@ -84,11 +84,11 @@ class Caller:
 
     def poison(self):
         """All bits set is NaN in every dtype."""
-        for shelf, tensors in zip(self.scheduler.shelves, self.pool.tensors, strict=True):
+        for group, tensors in zip(self.scheduler.groups, self.pool.tensors, strict=True):
             for tensor in tensors:
                 pages = tensor.view(torch.uint8)
-                pages = pages if shelf.ring == STATES else pages.unflatten(2, (-1, PAGE)).movedim(2, 0)
-                pages[[page // PAGE for page in shelf.free]] = 255
+                pages = pages if group.ring == STATES else pages.unflatten(2, (-1, PAGE)).movedim(2, 0)
+                pages[[page // PAGE for page in group.free]] = 255
 
     def check_logits(self, alone=None):
         """Against each job alone, through the library."""

@@ -67,7 +67,7 @@ def _captured():
 @pytest.fixture
 def capture_each_model_once(monkeypatch, _captured):
     """Capture takes most of a compile's time, and depends on neither the backend nor the passes."""
-    from attnrewrite import planner
+    from attnrewrite.plan import planner
 
     recognize = planner.recall_or_recognize
 

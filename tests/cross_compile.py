@@ -21,7 +21,7 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.products import Product
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup
+from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup
 from attnrewrite.ir.packed import pack_weight
 from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8

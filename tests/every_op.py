@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from attnrewrite.ir import expressions
-from attnrewrite.ir.expressions import apply, cast, lookup, where
+from attnrewrite.expr import expressions
+from attnrewrite.expr.expressions import apply, cast, lookup, where
 
 SMALL = [-30000, -129, -8, -7, -1, 0, 1, 3, 8, 127, 30001]
 LARGE = [-(2**61) - 5, -(2**40), -(2**31) - 1, -(2**31), -3, 0, 7, 2**31 - 1, 2**31, 2**32 + 1, 2**60 + 3]

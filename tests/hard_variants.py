@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, where
+from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, where
 from tests.helpers import assert_close
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 import attnrewrite
-from attnrewrite import ranks
 from attnrewrite.cli.options import Source
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
+from attnrewrite.support import ranks
 from tests.batching import Caller, random_load
 from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids
 from tests.hpu.standin import running

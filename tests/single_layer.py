@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from attnrewrite.expr.variants import Familiar
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, aten
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL, AttentionSpec
-from attnrewrite.ir.variants import Familiar
 from attnrewrite.passes.buckets import Buckets, InsertCache
 from attnrewrite.passes.fp8 import Quantize
 from attnrewrite.passes.logits import SelectLogits

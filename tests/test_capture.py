@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 import attnrewrite
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import Request
-from attnrewrite.corpus import no_progress
+from attnrewrite.hf.corpus import no_progress
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
 from attnrewrite.verification.checks import verify_compiled

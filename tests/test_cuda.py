@@ -13,7 +13,7 @@ from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.triton import tuning
 from attnrewrite.backends.triton.replay import Replay
 from attnrewrite.engine.batcher import Batcher
-from attnrewrite.ir.expressions import SCORE, H, K, Q, lookup
+from attnrewrite.expr.expressions import SCORE, H, K, Q, lookup
 from attnrewrite.model import parts_of
 from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite import BackendUnavailable, planner
+from attnrewrite import BackendUnavailable
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.torch import native, products, sources
 from attnrewrite.ir import ops
+from attnrewrite.plan import planner
 from tests.helpers import DEVICE, assert_close, in_chunks, own_logits, random_ids, shared_model
 
 on_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about the C++ kernels")

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite import disk_cache
-from attnrewrite.disk_cache import Entry
 from attnrewrite.ir import ops
 from attnrewrite.ir.serialisation import load_program, save_program
 from attnrewrite.model import parts_of
+from attnrewrite.support import disk_cache
+from attnrewrite.support.disk_cache import Entry
 from tests.helpers import assert_close, own_logits, random_ids, run_cli
 from tests.plain_gpt import PlainGPT, future
 from tests.tiny_models import tiny_model

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from attnrewrite.capture.functions import trace_mask, trace_score
+from attnrewrite.expr.expressions import FULL, SCORE, TRUE, from_json, steps, to_json
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.intervals import Intervals, for_heads
+from attnrewrite.expr.key_ranges import key_range, reach_of
+from attnrewrite.expr.variants import Familiar, split_bias
 from attnrewrite.ir.domain import domain_of
-from attnrewrite.ir.expressions import FULL, SCORE, TRUE, from_json, steps, to_json
-from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals, for_heads
-from attnrewrite.ir.key_ranges import key_range, reach_of
-from attnrewrite.ir.variants import Familiar, split_bias
 from tests.random_mods import HEADS, random_mods
 
 CPU = torch.device("cpu")

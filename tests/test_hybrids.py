@@ -14,7 +14,7 @@ from attnrewrite.capture.untouched import State
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.model import parts_of
 from attnrewrite.passes import MaskMod
-from attnrewrite.planner import plan_model
+from attnrewrite.plan.planner import plan_model
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import (
     assert_close,

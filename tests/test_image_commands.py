@@ -12,11 +12,11 @@ import transformers
 from PIL import Image
 
 import attnrewrite
-from attnrewrite import limits
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.images import tokenizer_of
 from attnrewrite.serve.served import Served
 from attnrewrite.serve.server import Server
+from attnrewrite.support import limits
 from tests.helpers import byte_tokenizer, run_cli
 from tests.serve.harness import NAME, Endpoint
 from tests.tiny_models import tiny_model

@@ -20,8 +20,8 @@ from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import Target, find_target
-from attnrewrite.ir.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
-from attnrewrite.ir.formula import Formula
+from attnrewrite.expr.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
@@ -329,7 +329,7 @@ def test_cards_without_fp8(capability, monkeypatch):
     with pytest.raises(attnrewrite.BackendUnavailable, match=r"needs an NVIDIA GPU.*TRITON_INTERPRET=1"):
         attnrewrite.compile(shared_model("llama"), {"backend": "triton"})
     monkeypatch.setattr("attnrewrite.backends.triton.target.find_target", lambda _: find_target(torch.device("cuda")))
-    monkeypatch.setattr("attnrewrite.selfcheck.SelfCheck.run", lambda _: None)  # It would need the card.
+    monkeypatch.setattr("attnrewrite.runtime.selfcheck.SelfCheck.run", lambda _: None)  # It would need the card.
     if capability < (8, 0):
         with pytest.raises(attnrewrite.BackendUnavailable, match=r'7\.5\. Use backend = "torch"'):
             attnrewrite.compile(shared_model("llama"), {"backend": "triton", "fp8": {}})

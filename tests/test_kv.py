@@ -12,7 +12,7 @@ from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.torch import TorchBackend
-from attnrewrite.ir.expressions import K, Q
+from attnrewrite.expr.expressions import K, Q
 from attnrewrite.passes.kv import Pack
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import DEVICE, assert_close, in_chunks, mean_kl, own_logits, random_ids, shared_model

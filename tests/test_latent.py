@@ -17,7 +17,7 @@ from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.ir import latent
 from attnrewrite.model import parts_of
 from attnrewrite.passes import MaskMod, ScoreMod
-from attnrewrite.planner import plan_model
+from attnrewrite.plan.planner import plan_model
 from tests.batching import Caller, tokens
 from tests.data import latent_caches
 from tests.helpers import (
@@ -138,7 +138,7 @@ def test_the_pool_holds_latents_and_reuses_them(backend):
     again = caller.add(tokens(70) + tokens(90, 3), tokens(2))
     caller.finish()
     assert again.cached == 64
-    assert {tuple(x.shape[1::2]) for shelf in caller.pool.tensors for x in shelf} == {(1, RANK + 8)}
+    assert {tuple(x.shape[1::2]) for group in caller.pool.tensors for x in group} == {(1, RANK + 8)}
     caller.check_logits(alone=attnrewrite.compile(deepseek(), plan | EXPAND))
 
 

@@ -10,11 +10,11 @@ from torch.nn import functional as F
 import attnrewrite
 from attnrewrite.analysis.recognize import all_rules, recognize
 from attnrewrite.capture.trace import Request, capture
+from attnrewrite.expr.bounds import between, exactly
+from attnrewrite.expr.expressions import FULL, SCORE
 from attnrewrite.ir import ops
-from attnrewrite.ir.bounds import between, exactly
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
-from attnrewrite.ir.expressions import FULL, SCORE
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, in_chunks, random_ids
 from tests.tiny_models import VOCAB

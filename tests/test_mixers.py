@@ -14,7 +14,7 @@ from attnrewrite import InputError, UnsupportedModel
 from attnrewrite.backends.mixers import fla
 from attnrewrite.backends.mixers.convolution import Convolution
 from attnrewrite.backends.mixers.scans import Scan
-from attnrewrite.backends.seating import Seating
+from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.backends.torch.native import NativeConvolution, NativeScan
 from attnrewrite.patterns import mixer, scan
 from tests.helpers import DEVICE, ROOT, assert_close, in_chunks
@@ -30,9 +30,9 @@ SCANS = {
 
 
 def in_random_steps(mixing, rows, weights, state_shape, seed, device="cpu"):
-    """The result of each row of tensors [tokens, ...]. The rows share steps, and their seats begin as NaN."""
+    """The result of each row of tensors [tokens, ...]. The rows share steps, and their states begin as NaN."""
     rng, lengths = random.Random(seed), [len(row[0]) for row in rows]
-    seats, starts, results = rng.sample(range(len(rows) + 2), len(rows)), [0] * len(rows), [[] for _ in rows]
+    indices, starts, results = rng.sample(range(len(rows) + 2), len(rows)), [0] * len(rows), [[] for _ in rows]
     state = torch.full((len(rows) + 2, *state_shape), torch.nan, device=device)
     while starts != lengths:
         counts = [min(rng.choice([0, 1, 1, 1, 5, 70]), end - start) for start, end in zip(starts, lengths, strict=True)]
@@ -41,8 +41,10 @@ def in_random_steps(mixing, rows, weights, state_shape, seed, device="cpu"):
                 [x if x is None else x[a : a + n] for x in row] for row, a, n in zip(rows, starts, counts, strict=True)
             ]
             packed = [None if own[0] is None else torch.cat(own)[None].to(device) for own in zip(*pieces, strict=True)]
-            seating = Seating(starts, counts, [0, *accumulate(counts[:-1])], seats, torch.device(device))
-            for own, out in zip(results, mixing.run(seating, state, *packed, *weights)[0].split(counts), strict=True):
+            state_rows = StateRows(starts, counts, [0, *accumulate(counts[:-1])], indices, torch.device(device))
+            for own, out in zip(
+                results, mixing.run(state_rows, state, *packed, *weights)[0].split(counts), strict=True
+            ):
                 own.append(out)
             starts = [start + count for start, count in zip(starts, counts, strict=True)]
     return [torch.cat(own) for own in results]

@@ -20,7 +20,7 @@ import attnrewrite
 from attnrewrite import InputError, UnsupportedModel
 from attnrewrite.capture.reachable import Reachable
 from attnrewrite.hf.internals import undecorated
-from attnrewrite.libraries import runs_library_code
+from attnrewrite.support.libraries import runs_library_code
 from tests.helpers import assert_close, own_logits, random_ids
 from tests.plain_gpt import PlainGPT
 from tests.tiny_hybrids import tiny_hybrid

@@ -10,9 +10,9 @@ import torch
 
 import attnrewrite
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.geometry import Geometry, Ring
 from attnrewrite.engine import batcher as batcher_module
 from attnrewrite.engine.batcher import Batcher, Job, StepFailed
-from attnrewrite.engine.geometry import Geometry, Ring
 from attnrewrite.ir.specs import FULL
 from attnrewrite.model import parts_of
 from tests.batching import Caller, bytes_for, random_load, tokens
@@ -259,9 +259,9 @@ def test_an_endless_stream_holds_a_fixed_amount():
     for _ in range(4):
         for _ in range(16 * PAGE):
             caller.step()
-        progress, (shelf,) = caller.scheduler.running[job], caller.scheduler.shelves
+        progress, (group,) = caller.scheduler.running[job], caller.scheduler.groups
         passing = caller.scheduler.prefixes._passing
-        held.append((caller.batcher.stats(), len(shelf.prefixes), len(progress.digests), len(passing)))
+        held.append((caller.batcher.stats(), len(group.prefixes), len(progress.digests), len(passing)))
     assert len(set(held)) == 1
 
 

@@ -10,9 +10,9 @@ from attnrewrite.backends.portable import PortableBackend
 from attnrewrite.backends.portable.expressions import portable_formula
 from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.manifest import Interface, Port
-from attnrewrite.ir import expressions as ex
-from attnrewrite.ir.expressions import SCORE, H, K, Q, apply, cast, lookup, where
-from attnrewrite.ir.formula import Formula
+from attnrewrite.expr import expressions as ex
+from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup, where
+from attnrewrite.expr.formula import Formula
 from tests.hard_variants import HARD_VARIANTS, check_variant
 
 INTEGERS = [0, 1, -1, 7, -7, 3, 2**24 + 1, -(2**24) - 3, 2**31 + 5, -(2**31) - 9, 2**32 - 1, 2**40 + 1, 2**53 + 1]

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
 from attnrewrite.chat.conversation import Chat, Template
-from attnrewrite.corpus import built_in_text
+from attnrewrite.hf.corpus import built_in_text
 from attnrewrite.hf.text import Decoder
 from attnrewrite.model import parts_of
 from attnrewrite.verification.quality import perplexity

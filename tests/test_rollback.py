@@ -21,7 +21,8 @@ PLANS = {
 }
 HANDLE_THE_CACHE = (
     "attnrewrite.model",
-    *(f"attnrewrite.runtime.{name}" for name in ("cache", "checkpoint", "runner", "seats")),
+    "attnrewrite.runtime.runner",
+    *(f"attnrewrite.cache.{name}" for name in ("cache", "checkpoint", "seats")),
 )
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import attnrewrite
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import ops
-from attnrewrite.ir.formula import Formula
 from attnrewrite.model import parts_of
 from attnrewrite.patterns import op, rule, tensor
 from tests.helpers import ROOT, assert_close, in_chunks, random_ids, run_cli

@@ -10,7 +10,7 @@ from attnrewrite.engine.sampling import Sampler
 from attnrewrite.engine.transcript import Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.hf.text import Decoder
-from attnrewrite.limits import check_bytes
+from attnrewrite.support.limits import check_bytes
 from tests.helpers import byte_tokenizer
 from tests.test_replies import space_mark_tokenizer
 

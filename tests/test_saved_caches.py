@@ -11,7 +11,7 @@ from torch import nn
 
 import attnrewrite
 from attnrewrite import InputError
-from attnrewrite.runtime import storage
+from attnrewrite.cache import storage
 from tests.data import released
 from tests.data.caches import CACHES, GROWING, IDS, MASK, WINDOW, fixed_model, growing_model, path_of
 from tests.helpers import assert_close, own_logits, random_ids
@@ -181,6 +181,6 @@ def test_a_cache_from_before_a_write_through_data_is_not_saved(place, tmp_path):
 
 def test_a_checkpoints_buffers_count_among_its_weights(saved):
     model = Variant(window=100)
-    model.table[20, 3] += 0.5  # At a position that the imprint passes over.
+    model.table[20, 3] += 0.5  # At a position that the probe passes over.
     with pytest.raises(InputError, match="other buffers"):
         attnrewrite.compile(model).load_cache(saved[1])

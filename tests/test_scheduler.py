@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.engine.geometry import Ring
+from attnrewrite.cache.allocator import KvGroup
+from attnrewrite.cache.geometry import Ring
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.scheduler import Scheduler
-from attnrewrite.engine.shelf import Shelf
 from attnrewrite.ir.specs import StoreSpec
 from tests.batching import check_books
 
@@ -26,12 +26,12 @@ LONGEST = 600
 
 class Simulation:
     def __init__(self, rng):
-        shelves = [
-            Shelf(ring, ring.pages(LONGEST) + rng.choice([0, 1, 3, 8, 40]))
+        groups = [
+            KvGroup(ring, ring.pages(LONGEST) + rng.choice([0, 1, 3, 8, 40]))
             for ring in rng.sample(RINGS, rng.randint(1, 3))
         ]
-        self.scheduler = Scheduler(shelves, rng.choice([1, 3, 8]), rng.choice([7, 64, 100, 512]), rng.choice([20, 999]))
-        self.memory = [np.zeros(shelf.count * PAGE, np.int64) for shelf in shelves]
+        self.scheduler = Scheduler(groups, rng.choice([1, 3, 8]), rng.choice([7, 64, 100, 512]), rng.choice([20, 999]))
+        self.memory = [np.zeros(group.count * PAGE, np.int64) for group in groups]
         self.jobs, self.copies, self.rested = {}, 0, None
 
     def add(self, prompt, answer, **options):
@@ -55,8 +55,8 @@ class Simulation:
         if fails:
             return [self.remove(job) for job in jobs]
         work = batch.work()
-        for shelf, memory, copies, tables in zip(
-            self.scheduler.shelves, self.memory, work.copies, work.tables, strict=True
+        for group, memory, copies, tables in zip(
+            self.scheduler.groups, self.memory, work.copies, work.tables, strict=True
         ):
             self.copies += len(copies)
             pages = memory.reshape(-1, PAGE)
@@ -65,13 +65,13 @@ class Simulation:
             for job, table, start, count in rows:
                 for first in range(start, start + count, 16):  # No two tokens of a piece share a slot.
                     tokens = np.arange(first, min(first + 16, start + count))
-                    memory[slots(shelf.ring, table, tokens)] = self.jobs[job].keys[tokens]
+                    memory[slots(group.ring, table, tokens)] = self.jobs[job].keys[tokens]
             for job, table, start, count in rows:
                 tokens = np.arange(start + count)
                 tokens = tokens[
-                    (tokens < shelf.ring.sinks) | (tokens >= len(tokens) - shelf.ring.capacity + shelf.ring.sinks)
+                    (tokens < group.ring.sinks) | (tokens >= len(tokens) - group.ring.capacity + group.ring.sinks)
                 ]
-                assert np.array_equal(memory[slots(shelf.ring, table, tokens)], self.jobs[job].keys[tokens])
+                assert np.array_equal(memory[slots(group.ring, table, tokens)], self.jobs[job].keys[tokens])
         self.scheduler.commit(batch)
         for job, (_, _, first, stop) in zip(jobs, batch.chunks, strict=True):
             own = self.jobs[job]
@@ -114,7 +114,7 @@ def simulate(seed):
     while simulation.jobs:
         simulation.step()
     check_books(simulation.scheduler)
-    assert all(shelf.available == shelf.count for shelf in simulation.scheduler.shelves)
+    assert all(group.available == group.count for group in simulation.scheduler.groups)
     return simulation.scheduler.preemptions, simulation.copies, sum(job.cached > 0 for job in added)
 
 
@@ -130,7 +130,7 @@ def test_every_row_finds_its_own_tokens_and_the_oldest_job_always_advances():
 )
 def test_a_small_request_needs_few_steps_and_short_ones_beside_a_large_one(prompt, choices, pages, scores_prompt):
     simulation, request = Simulation(random.Random(0)), object()
-    simulation.scheduler = Scheduler([Shelf(Ring(), pages)], 64, 512, 300)
+    simulation.scheduler = Scheduler([KvGroup(Ring(), pages)], 64, 512, 300)
     simulation.memory = [np.zeros(pages * PAGE, np.int64)]
     for _ in range(choices):
         simulation.add([1] * prompt, [2] * 200, request=request, scores_prompt=scores_prompt)

@@ -18,7 +18,7 @@ from attnrewrite.ir import serialisation
 from attnrewrite.ir.encoding import NotSerialisable
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.serialisation import load_program, save_program
-from attnrewrite.planner import plan_model
+from attnrewrite.plan.planner import plan_model
 from attnrewrite.runtime.runner import Runner
 from tests.helpers import assert_close, own_logits, random_ids, shared_model
 from tests.tiny_models import tiny_model

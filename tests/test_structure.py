@@ -8,22 +8,21 @@ import pytest
 from tests.sources import PACKAGE, imported, parsed
 
 ORDER = """
-    errors  tracing_lock  torch_private  libraries  progress
-    limits  ranks  devices  identity
-    files
-    hf  image_files  disk_cache
-    ir  corpus  markup
+    errors
+    support
+    hf  expr
+    ir  markup
     capture
     patterns
     analysis
     plan
     passes  backends
-    planning
-    planner
+    plan.plan
+    plan.planner
+    cache
     runtime
     vision
-    generation  selfcheck  report
-    starting
+    generation  report
     model
     compiler
     calibration  verification  exporting  bench  chat  dynamo  engine
@@ -32,29 +31,30 @@ ORDER = """
     cli
     __main__
 """
-"""Every module and folder of `attnrewrite`. Each may import from the lines above its own, and from no other."""
+"""Every part of `attnrewrite`. Each may import from the lines above its own, and from no other."""
 
 LEVELS = {name: level for level, line in enumerate(ORDER.splitlines()) for name in line.split()}
 
 
 def part_of(path):
-    return path.removeprefix("attnrewrite/").removesuffix(".py").split("/")[0]
+    """Of a file, or of a dotted name. A name such as `attnrewrite.compile` comes from `__init__`."""
+    names = path.removesuffix(".py").replace("/", ".").removeprefix("attnrewrite").strip(".").split(".")
+    return next((part for part in (".".join(names[:2]), names[0]) if part in LEVELS), "__init__")
 
 
 def imports_between_parts():
-    """The importing part, the imported one, and where. A name such as `attnrewrite.compile` comes from `__init__`."""
+    """The importing part, the imported one, and where."""
     for path, tree in parsed(*PACKAGE).items():
         for line, name in imported(tree):
-            package, _, rest = name.partition(".")
+            package = name.partition(".")[0]
             assert package not in ("passes", "backends"), f"{path}:{line}: it is installed as attnrewrite.{package}"
-            part = rest.split(".")[0]
-            part = part if part in LEVELS else "__init__"
-            if package == "attnrewrite" and part != part_of(path):
-                yield part_of(path), part, f"{path}:{line} imports {name}"
+            if package == "attnrewrite" and part_of(name) != part_of(path):
+                yield part_of(path), part_of(name), f"{path}:{line} imports {name}"
 
 
 def test_the_order_names_every_part():
     assert set(map(part_of, parsed(*PACKAGE))) == set(LEVELS)
+    assert [path for path in parsed(*PACKAGE) if part_of(path) == "__init__"] == ["attnrewrite/__init__.py"]
 
 
 def test_imports_follow_the_order():
@@ -89,7 +89,12 @@ def test_no_two_packages_import_each_other():
             {"_layout", "_state"},
             PACKAGE,
             # The generator is the compiled model's base class, and inspect reads a report's layout.
-            ("attnrewrite/runtime/", "attnrewrite/generation/generator.py", "attnrewrite/cli/inspect.py"),
+            (
+                "attnrewrite/cache/",
+                "attnrewrite/runtime/",
+                "attnrewrite/generation/generator.py",
+                "attnrewrite/cli/inspect.py",
+            ),
             "parts_of(fast).layout, or the cache's public methods",
         ),
     ],

@@ -13,15 +13,15 @@ import torch
 from torch import fx, nn
 from torch.utils.hooks import RemovableHandle
 
-from attnrewrite import torch_private as private
+from attnrewrite.support import torch_private as private
 from tests.sources import PACKAGE, imported, parsed
 
-THE_FILE = "attnrewrite/torch_private.py"
+THE_FILE = "attnrewrite/support/torch_private.py"
 PROBES = []
 
 
 def probe(api, purpose, covers):
-    """`covers` holds the names in torch_private.py that the function tries."""
+    """`covers` holds the names in support/torch_private.py that the function tries."""
 
     def add(function):
         PROBES.append((function, api, purpose, covers.split()))
@@ -186,7 +186,7 @@ def _():
         assert import_module("torch.fx.experimental._config").backed_size_oblivious
 
 
-@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a stretch for Inductor", "trace_to_aten")
+@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a region for Inductor", "trace_to_aten")
 def _():
     graph = private.trace_to_aten(lambda x: x.sin(), [torch.ones(2)]).graph
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
@@ -197,7 +197,7 @@ def _():
 
 @probe(
     "FakeTensorMode and ShapeEnv",
-    "compile a stretch once for all lengths",
+    "compile a region once for all lengths",
     "fake_examples assumptions_about meet_assumptions",
 )
 def _():
@@ -242,7 +242,7 @@ def _():
 
 @probe(
     "torch._inductor's compile_fx, AsyncCompile and valid_vec_isa_list",
-    "write a stretch's kernels without Dynamo's guards",
+    "write a region's kernels without Dynamo's guards",
     "inductor_compile run_generated generating_cpp LoadKernels _known_vectors",
 )
 def _():

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir.bounds import FALSE, exactly
+from attnrewrite.expr.bounds import FALSE, exactly
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
@@ -30,7 +30,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.walk import UnknownOp
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 _INDEX_OPERAND = {"embedding": 1, "gather": 2, "index_select": 2, "index": 1}
 

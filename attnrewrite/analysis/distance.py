@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.analysis.positions import position_tables
+from attnrewrite.expr.variants import follows_distance
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions, random_like
 from attnrewrite.ir.nodes import (
@@ -28,8 +29,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.variants import follows_distance
-from attnrewrite.torch_private import tree_leaves
+from attnrewrite.support.torch_private import tree_leaves
 
 _USUAL_FIT, _MOST_CHECKED, _AT_ONCE = 2**12, 2**21, 2**13
 _LINEAR = {"rope", "expand_heads", "reshape", "permute", "expand", "unsqueeze", "slice", "select", "cat", "stack"}

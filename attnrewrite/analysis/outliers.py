@@ -15,7 +15,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import Varies, ancestors, aten, is_tensor, op_name, operand, shape_of, value_of, varies
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import tree_map_only
+from attnrewrite.support.torch_private import tree_map_only
 
 _TOKENS = 64
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnrewrite.capture.twin import device_of
-from attnrewrite.capture.untouched import trial_twin
-from attnrewrite.devices import without_autocast
+from attnrewrite.capture.shallow_copy import device_of
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.hf.internals import CACHE_KEY, choose_traceable_code
-from attnrewrite.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 _TOKENS = 2
 _LARGE = 2**20
@@ -67,16 +67,16 @@ def _filled(layer: Any, length: int, batch: int) -> Any:
 def _short_run(model: nn.Module) -> Any:
     device = device_of(model)
     ids = torch.zeros(1, _TOKENS, dtype=torch.long, device=device)
-    with trial_twin(model) as twin, without_autocast(device):
+    with trial_copy(model) as clone, without_autocast(device):
         if not any(weight.is_meta for weight in model.parameters()):
-            return twin(ids, use_cache=True)
-        choose_traceable_code(twin)
+            return clone(ids, use_cache=True)
+        choose_traceable_code(clone)
         with _SkipAbsentWeights():
-            return twin(ids, use_cache=True)
+            return clone(ids, use_cache=True)
 
 
 class _SkipAbsentWeights(TorchDispatchMode):
-    """In the twin of a model without weights each is one zero, expanded, which a product would copy out in full."""
+    """In the copy of a model without weights each is one zero, expanded, which a product would copy out in full."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or not any(map(_is_absent, tree_leaves(args))):

@@ -13,17 +13,17 @@ from attnrewrite.analysis.regimes import widest
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.opaque import Stub, make_stubs
+from attnrewrite.capture.shallow_copy import device_of, quantised_modules
 from attnrewrite.capture.token_guard import NotTokenwise
 from attnrewrite.capture.trace import Request, Untraceable, capture
-from attnrewrite.capture.twin import device_of, quantised_modules
-from attnrewrite.devices import without_autocast
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns import attention, catalogue, experts, mixers, rope, spellings
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.tracing_lock import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"
 BUILT_IN = (

@@ -15,7 +15,6 @@ from typing import Any
 import transformers
 from torch import nn
 
-from attnrewrite import disk_cache
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import Request
 from attnrewrite.errors import Error
@@ -23,6 +22,7 @@ from attnrewrite.ir.program import Program
 from attnrewrite.ir.saved_tensors import as_bytes
 from attnrewrite.ir.serialisation import load_program, save_program
 from attnrewrite.patterns.rules import Rule
+from attnrewrite.support import disk_cache
 
 _LIBRARY_SETTINGS = ("HF_", "TRANSFORMERS_", "USE_", "TORCH_", "PYTORCH_")
 """How the environment variables begin that the libraries read."""

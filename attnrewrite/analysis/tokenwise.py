@@ -31,7 +31,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import schema_of, tree_leaves
+from attnrewrite.support.torch_private import schema_of, tree_leaves
 
 _SHAPES = ("reshape", "permute", "expand", "repeat", "tile", "repeat_interleave", "slice", "cat", "stack", "full")
 """These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
-from attnrewrite.selfcheck import original_logits
+from attnrewrite.runtime.selfcheck import original_logits
 
 _TYPES = {"int8": "Q8_0", "int4": "Q4_0", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _MOST_ERROR = {"Q4_0": 0.8, "Q8_0": 0.2}

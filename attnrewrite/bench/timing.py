@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.llama_cpp import LlamaCpp
 from attnrewrite.bench.peers import Eager, StaticCompiled
-from attnrewrite.corpus import Progress, no_progress
+from attnrewrite.hf.corpus import Progress, no_progress
 from attnrewrite.model import CompiledModel, parts_of
 
 FORMAT_VERSION = 1

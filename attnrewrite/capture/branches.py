@@ -11,7 +11,7 @@ from attnrewrite.capture.sites import calling_site
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import operand
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import ASSERT
+from attnrewrite.support.torch_private import ASSERT
 
 
 class Branches(TorchFunctionMode):

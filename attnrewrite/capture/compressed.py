@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.capture.packed import Unpacking
-from attnrewrite.capture.twin import make_twin
+from attnrewrite.capture.shallow_copy import shallow_copy
 from attnrewrite.ir.packed import Packed
-from attnrewrite.torch_private import HOOK_TABLES, TENSOR_TABLES
+from attnrewrite.support.torch_private import HOOK_TABLES, TENSOR_TABLES
 
 _HOOK = "ct_decompress_hook"
 
@@ -20,15 +20,15 @@ def kept_packed(model: nn.Module) -> nn.Module:
         return model
     from compressed_tensors.quantization import QuantizationStatus
 
-    twin = make_twin(model)
-    for path, module in list(twin.named_modules()):
+    clone = shallow_copy(model)
+    for path, module in list(clone.named_modules()):
         if hook := vars(module).pop(_HOOK, None):
             hook.remove()
         # Under a kv_cache_scheme attention has a status too, and holds only the scales of its keys and values.
         is_layer = any(name.startswith("weight") for name, _ in module.named_parameters(recurse=False))
         if is_layer and getattr(module, "quantization_status", None) == QuantizationStatus.COMPRESSED:
-            twin.set_submodule(path, (_in_our_format(module) or _UnpackedForEachCall(module)).eval())
-    return twin
+            clone.set_submodule(path, (_in_our_format(module) or _UnpackedForEachCall(module)).eval())
+    return clone
 
 
 class _UnpackedForEachCall(nn.Module):

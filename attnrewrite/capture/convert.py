@@ -24,7 +24,7 @@ from attnrewrite.ir.nodes import (
     value_of,
 )
 from attnrewrite.ir.program import Program, varies_from_inputs
-from attnrewrite.torch_private import formula_of, traced_value
+from attnrewrite.support.torch_private import formula_of, traced_value
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "_guards_fn")

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from attnrewrite.ir.bounds import ANYTHING, FUNCTIONS, Bounds, exactly
+from attnrewrite.expr.bounds import ANYTHING, FUNCTIONS, Bounds, exactly
 
 _TORCH_NAMES = {
     "Add": "add",

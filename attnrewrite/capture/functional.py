@@ -9,7 +9,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Varies, aten, dtype_of, op_name, operand, shape_of, value_of, varies
 from attnrewrite.ir.program import Program
-from attnrewrite.torch_private import overload_name, schema_of
+from attnrewrite.support.torch_private import overload_name, schema_of
 
 
 def remove_mutations(program: Program) -> None:

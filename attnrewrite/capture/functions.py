@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite.errors import Error
-from attnrewrite.ir.expressions import SCORE, Expr, H, K, Q, cast, number
-from attnrewrite.ir.pointwise import Condition, Inexpressible, Translator, Value
-from attnrewrite.torch_private import (
+from attnrewrite.expr.expressions import SCORE, Expr, H, K, Q, cast, number
+from attnrewrite.expr.pointwise import Condition, Inexpressible, Translator, Value
+from attnrewrite.support.torch_private import (
     NO_TORCH_FUNCTION,
     TorchDispatchMode,
     overload_name,

@@ -11,7 +11,7 @@ from attnrewrite.capture.formulas import Assumption, shown
 from attnrewrite.capture.sites import module_path
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.nodes import arguments, descendants, op_name, operand, shape_of, value_of
-from attnrewrite.torch_private import shape_guards, symbol_of, tree_leaves
+from attnrewrite.support.torch_private import shape_guards, symbol_of, tree_leaves
 
 
 def length_guards(length: torch.SymInt) -> list[Assumption]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnrewrite.torch_private import symbolic_log2, tree_map_only, without_export_verifier
+from attnrewrite.support.torch_private import symbolic_log2, tree_map_only, without_export_verifier
 
 
 class DataAssignments(TorchFunctionMode):

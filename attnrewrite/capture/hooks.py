@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite.capture.reachable import Name, Path, Reachable, path_name
+from attnrewrite.capture.shallow_copy import device_of, plain_logits
 from attnrewrite.capture.snapshot import Snapshot
-from attnrewrite.capture.twin import device_of, plain_logits
-from attnrewrite.capture.untouched import trial_twin
-from attnrewrite.devices import without_autocast
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.torch_private import HOOK_TABLES, global_hooks, tree_leaves, write_count
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.torch_private import HOOK_TABLES, global_hooks, tree_leaves, write_count
 
 _TRIAL_LENGTH = 5
 _ADVICE = (
@@ -33,8 +33,8 @@ def refuse_dropped_effects(model: nn.Module) -> None:
     if not Reachable(model).has_own_code:
         return
     device = device_of(model)
-    with torch.inference_mode(False), trial_twin(model) as twin, without_autocast(device):
-        trial, ids = _Trial(twin), torch.arange(3, 3 + 2 * _TRIAL_LENGTH, device=device).view(2, 1, -1)
+    with torch.inference_mode(False), trial_copy(model) as clone, without_autocast(device):
+        trial, ids = _Trial(clone), torch.arange(3, 3 + 2 * _TRIAL_LENGTH, device=device).view(2, 1, -1)
         try:
             with suppress(Exception):  # Tracing meets the same error, and explains it.
                 trial.run(*ids)
@@ -43,22 +43,22 @@ def refuse_dropped_effects(model: nn.Module) -> None:
 
 
 class _Trial:
-    def __init__(self, twin: nn.Module) -> None:
-        self.twin = twin
+    def __init__(self, clone: nn.Module) -> None:
+        self.clone = clone
         self.snapshot = self._take()
 
     def run(self, first: Tensor, second: Tensor) -> None:
         tables = [("every module", global_hooks(table)) for table in HOOK_TABLES]
-        tables += [(path, vars(module)[table]) for path, module in self.twin.named_modules() for table in HOOK_TABLES]
-        # `trial_twin` puts the tables back.
+        tables += [(path, vars(module)[table]) for path, module in self.clone.named_modules() for table in HOOK_TABLES]
+        # `trial_copy` puts the tables back.
         for path, table in tables:
             for key, hook in table.items():
                 if Reachable(hook).has_own_code:
                     table[key] = partial(self._call, path or "the model", hook)
-        plain_logits(self.twin, first)
+        plain_logits(self.clone, first)
         # The first run may have filled a table for later ones.
         self._changes()
-        plain_logits(self.twin, second)
+        plain_logits(self.clone, second)
         if outside := [path for path in self._changes() if any(isinstance(part, Name) for part in path)]:
             raise _DroppedEffect(f"the model's code writes to {path_name(outside[0])} in each call")
 
@@ -83,7 +83,7 @@ class _Trial:
         return [path for path, _, _ in before.differences(self.snapshot)]
 
     def _take(self) -> Snapshot:
-        return Snapshot(self.twin, with_values=False)
+        return Snapshot(self.clone, with_values=False)
 
 
 class _Uses(TorchFunctionMode):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.capture.formulas import Assumption, bounds_of, value_at
-from attnrewrite.ir.bounds import Bounds, exactly
+from attnrewrite.expr.bounds import Bounds, exactly
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import ancestors, is_tensor, shape_of, token_axes

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from attnrewrite.errors import Error, UnsupportedModel
 from attnrewrite.hf.internals import undecorated
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
-from attnrewrite.libraries import runs_library_code
-from attnrewrite.torch_private import formula_of, traced_value, tree_flatten, tree_leaves
+from attnrewrite.support.libraries import runs_library_code
+from attnrewrite.support.torch_private import formula_of, traced_value, tree_flatten, tree_leaves
 
 _SHORTEST_TRIAL, _PAST_A_CHUNK = 150, 22
 _TOLERANCE = 1e-4

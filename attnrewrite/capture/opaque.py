@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.capture.shallow_copy import device_of, plain_logits, quantised_modules
 from attnrewrite.capture.token_guard import NotTokenwise, TokenGuard
-from attnrewrite.capture.twin import device_of, plain_logits, quantised_modules
-from attnrewrite.capture.untouched import trial_twin
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
-from attnrewrite.torch_private import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from attnrewrite.support.torch_private import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 _TRIAL_LENGTHS = (7, 11)
 _NOT_AN_ENTRY_EACH = "does not take and give one entry for each token"
@@ -120,10 +120,10 @@ def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> d
         return {}
     quantised, stubs, checked = quantised_modules(model), {}, set()
     ids = [torch.arange(3, 3 + length, device=device_of(model))[None] for length in _TRIAL_LENGTHS]
-    with trial_twin(model) as twin:
-        trials, vocabulary = _recorded_calls(twin, paths, ids)
+    with trial_copy(model) as clone:
+        trials, vocabulary = _recorded_calls(clone, paths, ids)
         for path, runs in trials.items():
-            module, short, long = twin.get_submodule(path), runs[: len(runs) // 2], runs[len(runs) // 2 :]
+            module, short, long = clone.get_submodule(path), runs[: len(runs) // 2], runs[len(runs) // 2 :]
             stub = stubs[path] = Stub(module, path, short[0], long[0])
             if any(run.arguments != short[0].arguments for run in runs):
                 raise NotTokenwise("is called with different plain arguments")
@@ -138,7 +138,7 @@ def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> d
     return stubs
 
 
-def _recorded_calls(twin: nn.Module, paths: Collection[str], ids: list[Tensor]) -> tuple[dict[str, list[_Trial]], int]:
+def _recorded_calls(clone: nn.Module, paths: Collection[str], ids: list[Tensor]) -> tuple[dict[str, list[_Trial]], int]:
     """How the model calls each module on these inputs, and the size of its vocabulary."""
     trials: dict[str, list[_Trial]] = defaultdict(list)
 
@@ -149,8 +149,10 @@ def _recorded_calls(twin: nn.Module, paths: Collection[str], ids: list[Tensor]) 
 
     with ExitStack() as hooks:
         for path in paths:
-            hooks.enter_context(twin.get_submodule(path).register_forward_hook(partial(record, path), with_kwargs=True))
-        logits = [plain_logits(twin, tokens) for tokens in ids]
+            hooks.enter_context(
+                clone.get_submodule(path).register_forward_hook(partial(record, path), with_kwargs=True)
+            )
+        logits = [plain_logits(clone, tokens) for tokens in ids]
     return trials, logits[0].shape[-1]
 
 

@@ -31,8 +31,15 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.hf.internals import SHARED_CODE, chosen_functions
-from attnrewrite.libraries import closure_of, codes_in, is_library, is_library_class, is_library_function, is_standard
-from attnrewrite.torch_private import HOOK_TABLES, MEMBER_TABLES, global_hooks
+from attnrewrite.support.libraries import (
+    closure_of,
+    codes_in,
+    is_library,
+    is_library_class,
+    is_library_function,
+    is_standard,
+)
+from attnrewrite.support.torch_private import HOOK_TABLES, MEMBER_TABLES, global_hooks
 
 Path = tuple[Any, ...]
 """The attribute names and keys that lead from the model to a value."""

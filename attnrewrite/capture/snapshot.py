@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from attnrewrite.capture.reachable import Path, Reachable
-from attnrewrite.identity import tensor_summary, words_of
-from attnrewrite.torch_private import HOOK_TABLES, MEMBER_TABLES, dict_version, write_count
+from attnrewrite.support.identity import tensor_summary, words_of
+from attnrewrite.support.torch_private import HOOK_TABLES, MEMBER_TABLES, dict_version, write_count
 
 MISSING: Any = object()
 _BYTES_EACH_STEP = 2**20

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnrewrite.capture.sites import calling_site
 from attnrewrite.capture.untouched import State
-from attnrewrite.devices import product_dtype
+from attnrewrite.support.devices import product_dtype
 
 Axes = Sequence[int | None]
 """The token axis of each tensor, if it has one."""

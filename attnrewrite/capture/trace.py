@@ -24,7 +24,7 @@ from attnrewrite.capture.last_token import restore_all_logits
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import Entry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
-from attnrewrite.capture.twin import device_of, make_twin, plain_logits
+from attnrewrite.capture.shallow_copy import device_of, plain_logits, shallow_copy
 from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code
@@ -32,7 +32,7 @@ from attnrewrite.hf.own_code import transformers_4_advice
 from attnrewrite.ir.nodes import Varies, describe, operand, varies
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
 from attnrewrite.ir.simplify import simplify
-from attnrewrite.torch_private import ASSERT
+from attnrewrite.support.torch_private import ASSERT
 
 TRACED_LENGTH = 20
 _MOST_GUESSES = 8
@@ -109,18 +109,20 @@ def capture(request: Request) -> Program:
 
 def _export(request: Request, branches: Branches, length: int) -> ExportedProgram:
     model = request.model
-    twin = make_twin(model, shared=[model.get_submodule(path) for path in request.stubs])
-    choose_traceable_code(twin)
+    clone = shallow_copy(model, shared=[model.get_submodule(path) for path in request.stubs])
+    choose_traceable_code(clone)
     for path, stub in request.stubs.items():
-        twin.set_submodule(path, stub)
-    paths = {id(module): path for path, module in twin.named_modules()}
+        clone.set_submodule(path, stub)
+    paths = {id(module): path for path, module in clone.named_modules()}
     tokens = torch.ones(1, length, dtype=torch.long, device=device_of(model))
     if request.embedded is not None:
         tokens = request.embedded.repeat(1, length, 1)
     branches.latest = None
     try:
         with torch.no_grad(), _quiet(), restored(model), symbolic_math():
-            return torch.export.export(_Logits(twin, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False)
+            return torch.export.export(
+                _Logits(clone, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False
+            )
     except UnsupportedModel:
         raise
     except Exception as error:

@@ -1,6 +1,6 @@
 """Undoes what a trace or a trial run does to the caller's model.
 
-A twin is not enough: it shares the weights, and a closure, such as a wrapped `forward`, leads back to the original.
+A copy is not enough: it shares the weights, and a closure, such as a wrapped `forward`, leads back to the original.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.capture.shallow_copy import quantised_modules, shallow_copy
 from attnrewrite.capture.snapshot import Snapshot, is_plain
-from attnrewrite.capture.twin import make_twin, quantised_modules
-from attnrewrite.torch_private import MEMBER_TABLES, TorchDispatchMode, schema_of, tree_leaves
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.torch_private import MEMBER_TABLES, TorchDispatchMode, schema_of, tree_leaves
+from attnrewrite.support.tracing_lock import TRACING
 
 _LARGEST_COPY = 2**16
 
@@ -105,9 +105,9 @@ class UndoneWrites(TorchDispatchMode):
 
 
 @contextmanager
-def trial_twin(model: nn.Module) -> Iterator[nn.Module]:
-    """A twin to run on real inputs. It is good inside the block only, since some models rewrite their weights."""
+def trial_copy(model: nn.Module) -> Iterator[nn.Module]:
+    """A copy to run on real inputs. It is good inside the block only, since some models rewrite their weights."""
     with TRACING, torch.no_grad(), restored(model) as snapshot:
-        twin = make_twin(model, _quantised(model))
+        clone = shallow_copy(model, _quantised(model))
         with UndoneWrites(snapshot.tensors):
-            yield twin
+            yield clone

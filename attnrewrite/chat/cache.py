@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.checkpoint import Checkpoint
+from attnrewrite.cache.image_spans import ImageSpan, block_around
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.checkpoint import Checkpoint
-from attnrewrite.runtime.insets import Inset, block_around
 
 _PROMPT_END = 32
 """How many of its last tokens a prompt may not share with the next one, such as those that open the reasoning."""
@@ -50,12 +50,12 @@ class ChatCache:
         self.reach = max(spec.reach for spec in specs)
         self.has_states = bool(parts_of(fast).layout.mixers)
 
-    def turn_to(self, tokens: list[int], said: list[int], insets: Sequence[Inset] = ()) -> int:
+    def turn_to(self, tokens: list[int], said: list[int], image_spans: Sequence[ImageSpan] = ()) -> int:
         """Makes the cache stand for a start of the prompt `tokens`, and returns the length of that.
 
         The caller feeds the rest, and adds each token of the reply to `said` before it feeds that.
         """
-        prompt = _told_apart(tokens, insets)
+        prompt = _told_apart(tokens, image_spans)
         common = shared_start(self._held(), prompt[:-1])
         cached = self._go_back(prompt, common)
         self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, Checkpoint(self.cache))
@@ -63,11 +63,11 @@ class ChatCache:
         # The window is about to drop that place, or going back there would cost too much.
         if len(prompt) - settled > min(self.reach, _MOST_READ_AGAIN if self.has_states else self.reach):
             settled = len(prompt) - min(_PROMPT_END, self.reach)
-        if block := block_around(insets, settled):
+        if block := block_around(image_spans, settled):
             settled = max(cached, block.first)
         if cached < settled:
             ids = torch.tensor([tokens[cached:settled]], device=self.fast.device)
-            self.fast(ids, cache=self.cache, logits_to_keep=1, _insets=[self.placed(insets)])
+            self.fast(ids, cache=self.cache, logits_to_keep=1, _image_spans=[self.placed(image_spans)])
             self.turn = replace(self.turn, checkpoint=Checkpoint(self.cache))
         return settled
 
@@ -85,9 +85,9 @@ class ChatCache:
     def _begin_at(self, held: list[int]) -> None:
         self.turn = _Turn(held, [], self.cache.lengths[0] - len(held), Checkpoint(self.cache))
 
-    def placed(self, insets: Sequence[Inset]) -> list[Inset]:
+    def placed(self, image_spans: Sequence[ImageSpan]) -> list[ImageSpan]:
         """The prompt's images, where the cache counts them."""
-        return [inset.moved(self.turn.surplus) for inset in insets]
+        return [span.moved(self.turn.surplus) for span in image_spans]
 
     def _held(self) -> list[int]:
         return self.turn.held(self.cache.lengths[0])
@@ -124,11 +124,11 @@ class ChatCache:
         return next((end for end in ends if prompt[end - self.reach : end] == window), None)
 
 
-def _told_apart(tokens: list[int], insets: Sequence[Inset]) -> list[int]:
+def _told_apart(tokens: list[int], image_spans: Sequence[ImageSpan]) -> list[int]:
     """All images have the same ids. For comparing prompts, their tokens get numbers that no other has."""
     marked = list(tokens)
-    for inset in insets:
-        assert inset.content is not None
-        number = -int.from_bytes(inset.content.digest)
-        marked[inset.first : inset.stop] = range(number + inset.first - inset.stop, number)
+    for span in image_spans:
+        assert span.content is not None
+        number = -int.from_bytes(span.content.digest)
+        marked[span.first : span.stop] = range(number + span.first - span.stop, number)
     return marked

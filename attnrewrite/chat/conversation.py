@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.chat.cache import ChatCache
 from attnrewrite.errors import InputError
 from attnrewrite.generation.replies import Reply
@@ -16,7 +17,6 @@ from attnrewrite.markup.reading import reading_after
 from attnrewrite.markup.replies import Thought
 from attnrewrite.markup.response_templates import with_marks_of
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.runtime.insets import Inset
 
 
 class Template:
@@ -64,7 +64,7 @@ class Chat:
         """The talk up to the user's last turn, and the reply to it."""
         self.processor = processor
         """The model's, once the talk has an image."""
-        self.insets: list[Inset] = []
+        self.image_spans: list[ImageSpan] = []
 
     @property
     def talk(self) -> list[Message]:
@@ -81,16 +81,16 @@ class Chat:
         ending = reply_ending(self.fast.generation_config, template.tokenizer, template.arranged(talk), template.source)
         talk[-1] = with_images(talk[-1], images)
         processor = processor if images else self.processor
-        tokens, insets = self._read(talk, processor, bool(images)) if processor else (template.tokens(talk), [])
+        tokens, image_spans = self._read(talk, processor, bool(images)) if processor else (template.tokens(talk), [])
         reading = reading_after(template.markup, template.tokenizer, tokens)
         reply = Reply(self.fast, template.tokenizer, tokens, ending, self.settings, reading=reading)
-        self.latest, self.processor, self.insets = (talk, reply), processor, insets
-        cached = self.memory.turn_to(reply.prompt, reply.tokens, insets)
-        yield from reply.pieces(self.cache, cached, self.memory.placed(insets))
+        self.latest, self.processor, self.image_spans = (talk, reply), processor, image_spans
+        cached = self.memory.turn_to(reply.prompt, reply.tokens, image_spans)
+        yield from reply.pieces(self.cache, cached, self.memory.placed(image_spans))
 
-    def _read(self, talk: list[Message], processor: Any, has_new_images: bool) -> tuple[list[int], list[Inset]]:
+    def _read(self, talk: list[Message], processor: Any, has_new_images: bool) -> tuple[list[int], list[ImageSpan]]:
         """The tower runs again only for a new image, or if the template has rewritten what precedes an old one."""
         prompt = encode_talk(processor, self.template.tokenizer, self.template.arranged(talk), self.template.source)
         same = 0 if has_new_images or self.latest is None else shared_start(self.latest[1].prompt, prompt.tokens)
-        is_known = bool(self.insets) and self.insets[-1].stop < same
-        return list(prompt.tokens), self.insets if is_known else parts_of(self.fast).rehearse(prompt)
+        is_known = bool(self.image_spans) and self.image_spans[-1].stop < same
+        return list(prompt.tokens), self.image_spans if is_known else parts_of(self.fast).embed_images(prompt)

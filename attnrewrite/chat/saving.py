@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from attnrewrite.cache.storage import notes_in, save_with_notes
 from attnrewrite.chat.cache import ChatCache
 from attnrewrite.chat.conversation import Chat
 from attnrewrite.errors import InputError
-from attnrewrite.files import FileKind, PathLike, check_writable, parse_object
-from attnrewrite.image_files import has_only_text, with_decoded_images, with_encoded_images
-from attnrewrite.runtime.storage import notes_in, save_with_notes
+from attnrewrite.support.files import FileKind, PathLike, check_writable, parse_object
+from attnrewrite.support.image_files import has_only_text, with_decoded_images, with_encoded_images
 
 FORMAT, FORMAT_VERSION = "attnrewrite-chat", 1
 CHAT_FILE = FileKind("a saved chat", lambda path: bool(_content(path)))

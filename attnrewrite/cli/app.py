@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from attnrewrite import __version__, disk_cache
+from attnrewrite import __version__
 from attnrewrite.cli.bench import bench
 from attnrewrite.cli.calibrate import calibrate
 from attnrewrite.cli.chat import chat, plan_to_chat
@@ -23,6 +23,7 @@ from attnrewrite.cli.search import search
 from attnrewrite.cli.serve import plan_to_serve, serve
 from attnrewrite.cli.verify import verify
 from attnrewrite.errors import Error, InputError
+from attnrewrite.support import disk_cache
 
 BAD_INPUT = 2
 

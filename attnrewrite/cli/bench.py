@@ -14,8 +14,8 @@ from attnrewrite.cli.console import note, plain, print_json, progress, size, std
 from attnrewrite.cli.options import Json, Source, whole_number
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
-from attnrewrite.files import check_writable, replacing
-from attnrewrite.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
+from attnrewrite.support.files import check_writable, replacing
+from attnrewrite.support.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.bench.timing import Measurement
@@ -67,7 +67,7 @@ def bench(
     from attnrewrite.bench.bandwidth import read_bytes_per_second, step_bytes
     from attnrewrite.bench.llama_cpp import is_installed
     from attnrewrite.model import parts_of
-    from attnrewrite.selfcheck import random_ids
+    from attnrewrite.runtime.selfcheck import random_ids
 
     if tune and (source.torch_device().type != "cuda" or plan.backend not in ("auto", "triton")):
         raise InputError("--tune is for the triton backend on a CUDA card. A CPU's products are timed without it.")

@@ -8,8 +8,8 @@ from typer import Option
 from attnrewrite.cli.console import note, progress
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.files import check_writable, read_text
-from attnrewrite.limits import MOST_SAMPLES, MOST_TOKENS
+from attnrewrite.support.files import check_writable, read_text
+from attnrewrite.support.limits import MOST_SAMPLES, MOST_TOKENS
 
 Text = Annotated[Path, Option(metavar="FILE", help="Text like that which the model will read.", show_default=False)]
 
@@ -45,7 +45,7 @@ def calibrate(
     check_writable(out, unlike=text, kind=CALIBRATION_FILE)
 
     from attnrewrite.calibration import measure, plan_to_measure
-    from attnrewrite.corpus import token_ids
+    from attnrewrite.hf.corpus import token_ids
 
     tokenizer = source.load_tokenizer()
     planned, runner = source.prepare(plan_to_measure(plan))

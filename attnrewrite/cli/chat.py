@@ -12,13 +12,13 @@ from attnrewrite.cli.console import note
 from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, prepare_to_reply, report_clipping, sampling
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.files import read_text
-from attnrewrite.image_files import read_image
-from attnrewrite.limits import MOST_NEW_TOKENS, MOST_PROMPT_LENGTH
+from attnrewrite.support.files import read_text
+from attnrewrite.support.image_files import read_image
+from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_PROMPT_LENGTH
 
 if TYPE_CHECKING:
     from attnrewrite.chat.conversation import Template
-    from attnrewrite.planning import Plan
+    from attnrewrite.plan.plan import Plan
 
 _USUAL_LENGTH = 512
 
@@ -43,9 +43,9 @@ def chat(
     template_source = _read_template(chat_template)
     shown = list(map(read_image, images or ()))
 
-    from attnrewrite import ranks
     from attnrewrite.chat.conversation import Chat, Template
     from attnrewrite.cli.talking import Talking
+    from attnrewrite.support import ranks
 
     if shown:
         source.load_processor()  # It fails before the weights are read.

@@ -12,7 +12,7 @@ from typer import Exit, Option
 from attnrewrite.cli.console import note, stderr, stdout, table
 from attnrewrite.cli.options import Dtype, Source, length_option
 from attnrewrite.errors import InputError
-from attnrewrite.limits import MOST_TOKENS
+from attnrewrite.support.limits import MOST_TOKENS
 
 if TYPE_CHECKING:
     from attnrewrite.exporting.checking import Comparison

@@ -10,9 +10,9 @@ from typer import Option
 from attnrewrite.cli.console import note, write
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError
-from attnrewrite.files import read_text
-from attnrewrite.image_files import read_image
-from attnrewrite.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
+from attnrewrite.support.files import read_text
+from attnrewrite.support.image_files import read_image
+from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.markup.replies import Thought
@@ -149,14 +149,14 @@ def _answer_one(
     else:
         tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
     fast = source.compile(plan)
-    insets = parts_of(fast).rehearse(prompt) if images else []
+    image_spans = parts_of(fast).embed_images(prompt) if images else []
     prepare_to_reply(fast, seed)
     settings["max_new_tokens"] = _longest_answer(fast, max_new_tokens)
     ending = reply_ending(fast.generation_config, tokenizer, talk)
     reading = reading_after(infer_markup(tokenizer), tokenizer, tokens) if talk else None
     reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk, reading=reading)
     try:
-        for piece in reply.pieces(fast.new_cache(), insets=insets):
+        for piece in reply.pieces(fast.new_cache(), image_spans=image_spans):
             write_piece(piece)
     finally:
         write("\n")

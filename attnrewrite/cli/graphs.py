@@ -16,7 +16,7 @@ from attnrewrite.ir.nodes import module_of
 from attnrewrite.ir.printing import LEGEND, Listing, blocks_of, layer_nodes, module_nodes
 from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.patterns import Rule
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
 
 _LEGEND = [f"# {line}" for line in LEGEND]
 

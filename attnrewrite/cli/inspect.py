@@ -10,8 +10,8 @@ from attnrewrite.cli.console import note, plain, print_json, size, stderr, stdou
 from attnrewrite.cli.options import Json, Source, length_option
 from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.errors import InputError
-from attnrewrite.files import check_writable, replacing
-from attnrewrite.limits import MOST_ROWS, MOST_TOKENS
+from attnrewrite.support.files import check_writable, replacing
+from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS
 
 
 def inspect(
@@ -44,7 +44,7 @@ def inspect(
     from attnrewrite.analysis.recognize import all_rules
     from attnrewrite.cli import graphs
     from attnrewrite.cli.masks import draw_masks
-    from attnrewrite.planner import plan_model
+    from attnrewrite.plan.planner import plan_model
     from attnrewrite.report import FORMAT_VERSION, Report
 
     backend, rules, passes = source.backend_to_describe(plan), all_rules(source.load_rules()), source.load_passes()

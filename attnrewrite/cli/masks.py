@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import torch
 
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import ops
-from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.report import index_ranges

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from attnrewrite import disk_cache
 from attnrewrite.cli.console import note, stderr, write
 from attnrewrite.errors import BackendUnavailable, InputError, PlanError
-from attnrewrite.files import read_text
-from attnrewrite.limits import expanded_length
 from attnrewrite.plan.presets import PRESETS
+from attnrewrite.support import disk_cache
+from attnrewrite.support.files import read_text
+from attnrewrite.support.limits import expanded_length
 
 if TYPE_CHECKING:
     import torch
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from attnrewrite.model import CompiledModel
     from attnrewrite.passes import Pass
     from attnrewrite.patterns import Rule
-    from attnrewrite.planner import Planned
-    from attnrewrite.planning import Plan
+    from attnrewrite.plan.plan import Plan
+    from attnrewrite.plan.planner import Planned
     from attnrewrite.runtime.runner import Runner
 
 
@@ -116,8 +116,8 @@ class Source:
     def load_plan(self, usual: str | None = None) -> "Plan":
         """`usual` is the preset to start from if there is no --plan."""
         from attnrewrite.passes.fp8 import Fp8
+        from attnrewrite.plan.plan import Plan
         from attnrewrite.plan.settings import with_settings
-        from attnrewrite.planning import Plan
 
         plan = Plan.load(usual if self.plan is None else self.plan)
         if self.settings:
@@ -160,7 +160,7 @@ class Source:
         return Checkpoint(self.model, self.revision, self.trust_remote_code, self.text_only)
 
     def torch_device(self) -> "torch.device":
-        from attnrewrite.devices import choose_device
+        from attnrewrite.support.devices import choose_device
 
         return choose_device(self.device)
 
@@ -184,7 +184,7 @@ class Source:
         return not self.text_only and self.checkpoint().has_tower()
 
     def load_processor(self) -> Any:
-        from attnrewrite.image_files import check_pillow
+        from attnrewrite.support.image_files import check_pillow
 
         if not self.takes_images():
             cause = "--text-only is given" if self.text_only else f"{self.model} has no vision tower"
@@ -227,9 +227,9 @@ class Source:
     def prepare(
         self, plan: "Plan", model: "torch.nn.Module | None" = None, to_verify: bool = False
     ) -> tuple["Planned", "Runner"]:
-        from attnrewrite import ranks
         from attnrewrite.backends import load_backend
         from attnrewrite.compiler import packed_as_it_loads, prepare, prepare_shard
+        from attnrewrite.support import ranks
 
         # These fail before the weights are read.
         rules = self.load_rules()
@@ -294,7 +294,7 @@ def with_source(command: Callable[..., None], plan_of: Callable[..., "Plan"] | N
         source = Source(**{name: values.pop(name) for name in shared})
         disk_cache.knows_all_code &= not (source.trust_remote_code or source.rules or source.passes)
         if source.print_plan:
-            from attnrewrite.planning import anchored, as_toml
+            from attnrewrite.plan.plan import anchored, as_toml
 
             write(as_toml(anchored(plan_of(source, **values) if plan_of else source.load_plan(), None)))
         else:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from attnrewrite.files import FileKind
+from attnrewrite.support.files import FileKind
 
 
 def _starts_with(path: Path, signature: bytes) -> bool:

@@ -11,11 +11,11 @@ from attnrewrite.cli.calibrate import read_corpus
 from attnrewrite.cli.console import note, plain, progress, size, stderr, stdout, table
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.files import check_writable
-from attnrewrite.limits import MOST_COMPARED_TOKENS, MOST_ROWS, MOST_TOKENS, check_bytes
+from attnrewrite.support.files import check_writable
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS, MOST_ROWS, MOST_TOKENS, check_bytes
 
 if TYPE_CHECKING:
-    from attnrewrite.planning import Plan
+    from attnrewrite.plan.plan import Plan
     from attnrewrite.search import budget
 
 _ROUNDING = {"int8": "little precision", "int4": "some precision", "fp8": "some precision"}
@@ -38,8 +38,8 @@ def plan(
     _check_base(base, is_measured=content is not None)
 
     from attnrewrite.analysis.recognize import all_rules
-    from attnrewrite.corpus import token_ids
-    from attnrewrite.planning import PLAN_FILE, check_plan_name
+    from attnrewrite.hf.corpus import token_ids
+    from attnrewrite.plan.plan import PLAN_FILE, check_plan_name
     from attnrewrite.search.budget import Budget, Options, measured
 
     if out:

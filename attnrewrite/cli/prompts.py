@@ -8,14 +8,14 @@ from typing import Any
 
 from attnrewrite.engine.requests import Request
 from attnrewrite.errors import Error, InputError
-from attnrewrite.files import parse_object, read_text
 from attnrewrite.hf.text import encode, encode_chat, message
-from attnrewrite.image_files import has_only_text
-from attnrewrite.limits import MOST_PROMPT_LENGTH
 from attnrewrite.markup.arranging import arranged
 from attnrewrite.markup.formats import Markup
 from attnrewrite.markup.messages import read_messages
 from attnrewrite.markup.reading import reading_after
+from attnrewrite.support.files import parse_object, read_text
+from attnrewrite.support.image_files import has_only_text
+from attnrewrite.support.limits import MOST_PROMPT_LENGTH
 
 _KEYS = ("prompt", "messages", "id")
 

@@ -10,8 +10,8 @@ from attnrewrite.cli.calibrate import Text, read_corpus
 from attnrewrite.cli.console import note, progress, stdout, table
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import PlanError
-from attnrewrite.files import check_writable
-from attnrewrite.limits import MOST_COMPARED_TOKENS
+from attnrewrite.support.files import check_writable
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS
 
 
 def search(
@@ -28,7 +28,7 @@ def search(
     if base.parallel.tensor > 1:
         raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
 
-    from attnrewrite.planning import PLAN_FILE, check_plan_name
+    from attnrewrite.plan.plan import PLAN_FILE, check_plan_name
 
     check_plan_name(out)
     check_writable(out, unlike=text, kind=PLAN_FILE)

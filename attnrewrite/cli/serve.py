@@ -16,12 +16,12 @@ from typer import Option
 from attnrewrite.cli.console import note, stderr
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import Error, InputError
-from attnrewrite.files import read_json
-from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_bytes
+from attnrewrite.support.files import read_json
+from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.engine.engine import Engine
-    from attnrewrite.planning import Plan
+    from attnrewrite.plan.plan import Plan
     from attnrewrite.serve.server import Server
 
 _KEY_VARIABLE = "ATTNREWRITE_API_KEY"

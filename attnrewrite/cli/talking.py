@@ -17,8 +17,8 @@ from attnrewrite.cli.console import note, stderr, table, write
 from attnrewrite.cli.generate import write_piece
 from attnrewrite.cli.options import Source
 from attnrewrite.errors import Error, InputError
-from attnrewrite.image_files import read_image
-from attnrewrite.limits import MOST_PROMPT_LENGTH
+from attnrewrite.support.image_files import read_image
+from attnrewrite.support.limits import MOST_PROMPT_LENGTH
 
 _COMMAND = re.compile(r"(/[A-Za-z]+)(?: +(.*?))? *")
 _EXIT = "/exit"

@@ -10,8 +10,8 @@ from typer import Option
 from attnrewrite.cli.console import print_json, progress, stdout
 from attnrewrite.cli.options import Json, Source, length_option
 from attnrewrite.errors import InputError
-from attnrewrite.files import read_text
-from attnrewrite.limits import MOST_COMPARED_TOKENS
+from attnrewrite.support.files import read_text
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS
 
 
 def verify(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.engine.chooser import Chooser
 from attnrewrite.engine.grammars import Grammar
 from attnrewrite.engine.jobs import Job
@@ -14,7 +15,6 @@ from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.transcript import Released, Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.markup.replies import Reader
-from attnrewrite.runtime.insets import Inset
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class Prepared:
     prompt: list[int]
     max_tokens: int
     grammar: Grammar | None = None
-    insets: Sequence[Inset] = ()
+    image_spans: Sequence[ImageSpan] = ()
 
     def job(self) -> Job:
         most_tokens = len(self.prompt) + self.max_tokens
-        return Job(list(self.prompt), most_tokens, self.request.cache_salt, self.request.prompt_logprobs, self.insets)
+        return Job(
+            list(self.prompt), most_tokens, self.request.cache_salt, self.request.prompt_logprobs, self.image_spans
+        )
 
 
 class Answering:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from attnrewrite.cache.allocator import KvGroup
+from attnrewrite.cache.geometry import Geometry, page_bytes
 from attnrewrite.engine.followers import Order, Ranks
-from attnrewrite.engine.geometry import Geometry, page_bytes
 from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
 from attnrewrite.engine.pool import Pool, Work
 from attnrewrite.engine.scheduler import Scheduler
-from attnrewrite.engine.shelf import Shelf
 from attnrewrite.engine.warming import warm_up
 from attnrewrite.errors import ContextOverflow, Error, InputError
-from attnrewrite.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
 from attnrewrite.runtime.parts import Parts
+from attnrewrite.support.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
 
 __all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
 
@@ -41,10 +41,10 @@ class Batcher:
             raise InputError(f"{self._too_small(1)}.")
         pages = dict(zip(self._geometry.rings, counts, strict=True))
         self._pool = Pool(runner, pages)
-        shelves = [Shelf(ring, count) for ring, count in pages.items()]
+        groups = [KvGroup(ring, count) for ring, count in pages.items()]
         most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
         share = _CPU_SHARE if runner.device.type == "cpu" else _ACCELERATOR_SHARE
-        self._scheduler = Scheduler(shelves, self._most_running, runner.chunk, most_logits, share)
+        self._scheduler = Scheduler(groups, self._most_running, runner.chunk, most_logits, share)
         self._revision = layout.revision
         self._clipped = parts.program.clip_counter()
         self._is_open = True
@@ -55,9 +55,9 @@ class Batcher:
 
     def stats(self) -> Stats:
         scheduler, nbytes = self._scheduler, self._geometry.nbytes
-        used = nbytes([len(shelf.users) for shelf in scheduler.shelves])
-        held = nbytes([shelf.count - len(shelf.free) for shelf in scheduler.shelves])
-        total = nbytes([shelf.count for shelf in scheduler.shelves])
+        used = nbytes([len(group.users) for group in scheduler.groups])
+        held = nbytes([group.count - len(group.free) for group in scheduler.groups])
+        total = nbytes([group.count for group in scheduler.groups])
         clipped = 0 if self._clipped is None else int(self._clipped)
         counts = len(scheduler.running), len(scheduler.waiting)
         return Stats(*counts, used, held - used, total, scheduler.preemptions, clipped)

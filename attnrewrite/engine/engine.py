@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.engine.answering import Answering, Prepared
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.grammars import Grammars
@@ -19,12 +20,11 @@ from attnrewrite.engine.worker import Listener, Ticket, Worker
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.hf.images import ImagePrompt, tokenizer_of
 from attnrewrite.hf.text import Message
-from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_bytes, check_count
 from attnrewrite.markup.formats import Markup
 from attnrewrite.markup.grammar import schema_grammar
 from attnrewrite.markup.inference import infer_markup
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.runtime.insets import Inset
+from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_bytes, check_count
 
 
 class Engine:
@@ -120,7 +120,7 @@ class Engine:
         if source:
             prepared = replace(prepared, grammar=self._grammars.compile(source))
         if isinstance(given, ImagePrompt):  # The pixels are of no more use, and may be large.
-            prepared = replace(prepared, request=replace(request, prompt=prompt), insets=self._rehearse(given))
+            prepared = replace(prepared, request=replace(request, prompt=prompt), image_spans=self._embed_images(given))
         return prepared
 
     def submit(self, prepared: Sequence[Prepared], listener: Listener) -> list[Ticket]:
@@ -178,11 +178,11 @@ class Engine:
         """Under torchrun, every rank but the first calls this and nothing else. It returns when the first closes."""
         self._batcher.follow()
 
-    def _rehearse(self, prompt: ImagePrompt) -> list[Inset]:
+    def _embed_images(self, prompt: ImagePrompt) -> list[ImageSpan]:
         if self._parts.planned.plan.parallel.tensor > 1:
             raise InputError("under [parallel] the engine takes no images. Run one process on each device instead.")
         self._parts.check()
-        return self._parts.rehearse(prompt)
+        return self._parts.embed_images(prompt)
 
     def _answering(self, prepared: Prepared) -> Answering:
         return Answering(prepared, self._settings, self.vocabulary, self._unusable)

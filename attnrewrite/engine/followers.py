@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum, auto
 
-from attnrewrite import ranks
-from attnrewrite.engine.geometry import Ring
+from attnrewrite.cache.geometry import Ring
 from attnrewrite.engine.pool import Work
+from attnrewrite.support import ranks
 
 
 class Order(StrEnum):

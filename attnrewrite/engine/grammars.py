@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnrewrite.errors import Error, InputError
-from attnrewrite.limits import MOST_SCHEMA_SECONDS
+from attnrewrite.support.limits import MOST_SCHEMA_SECONDS
 
 _LONGEST_CAUSE = 300
 _TRIAL = Path(__file__).with_name("grammar_trial.py")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.errors import Error
-from attnrewrite.runtime.insets import Inset
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Job:
     """Jobs with different salts share no prefix."""
     scores_prompt: bool = False
     """Whether the logits after every token of the prompt are wanted."""
-    insets: Sequence[Inset] = ()
+    image_spans: Sequence[ImageSpan] = ()
     """The images of the prompt."""
     request: Hashable = None
     """Jobs with the same one divide one request's part of each step. None is a request of its own."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.pages import PAGE, Pages, gather, scatter, spread
-from attnrewrite.devices import to_device
-from attnrewrite.engine.geometry import STATES, Ring
-from attnrewrite.runtime.insets import Insets
+from attnrewrite.cache.geometry import STATES, Ring
+from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.support.devices import to_device
 
 
 class Work(NamedTuple):
@@ -24,7 +24,7 @@ class Work(NamedTuple):
     keep: Sequence[int]
     tables: Sequence[Sequence[Sequence[int]]]
     """For each ring, the pages of each row."""
-    insets: Insets = ()
+    image_spans: ImageSpans = ()
     """These hold tensors, so an engine that has other ranks takes no images."""
 
 
@@ -65,9 +65,18 @@ class Pool:
                     scatter(tensor, targets, gather(tensor, sources))
         pages = {spec: Pages(self._rings[place].capacity, work.tables[place]) for spec, place in self._places.items()}
         tokens = to_device(work.tokens, device)
-        seats = [page // PAGE for (page,) in work.tables[self._rings.index(STATES)]] if STATES in self.counts else None
+        state_indices = (
+            [page // PAGE for (page,) in work.tables[self._rings.index(STATES)]] if STATES in self.counts else None
+        )
         return self._runner.step(
-            tokens, work.starts, work.counts, work.keep, self._stores, pages, seats=seats, insets=work.insets
+            tokens,
+            work.starts,
+            work.counts,
+            work.keep,
+            self._stores,
+            pages,
+            state_indices=state_indices,
+            image_spans=work.image_spans,
         )
 
     def are_finite(self, pages: Sequence[Sequence[int]]) -> bool:

@@ -12,23 +12,23 @@ from hashlib import sha256
 from itertools import takewhile
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.allocator import KvGroup
 from attnrewrite.engine.jobs import Job
-from attnrewrite.engine.shelf import Shelf
 
 _MOST_SEEN = 2**14
 
 
 def extended(digest: bytes, job: Job, length: int) -> bytes:
     """The digest of the job's first `length` tokens, from that of one page fewer."""
-    images = (inset.key for inset in job.insets if inset.first < length and inset.stop > length - PAGE)
+    images = (span.key for span in job.image_spans if span.first < length and span.stop > length - PAGE)
     return sha256(b"".join([digest, array("q", job.tokens[length - PAGE : length]).tobytes(), *images])).digest()
 
 
 class Prefixes:
-    def __init__(self, shelves: Sequence[Shelf]) -> None:
-        self.shelves = shelves
+    def __init__(self, groups: Sequence[KvGroup]) -> None:
+        self.groups = groups
         self._era = 0
-        self._passing: dict[bytes, list[Shelf]] = {}
+        self._passing: dict[bytes, list[KvGroup]] = {}
         """Snapshots that their jobs will replace with later ones, unless another job has wanted them by then."""
         self._seen = OrderedDict[bytes, None]()
 
@@ -40,30 +40,30 @@ class Prefixes:
     def clear(self) -> None:
         """Also, no later job will match what the running ones go on to compute."""
         self._era += 1
-        for shelf in self.shelves:
-            for digest in list(shelf.prefixes):
-                shelf.forget(digest)
+        for group in self.groups:
+            for digest in list(group.prefixes):
+                group.forget(digest)
 
     def longest(self, digests: Sequence[bytes]) -> int:
-        """The most pages that every shelf can supply. `digests[n]` is that of the first n pages."""
-        unbroken = [len(list(takewhile(shelf.prefixes.__contains__, digests[1:]))) for shelf in self.shelves]
+        """The most pages that every KV group can supply. `digests[n]` is that of the first n pages."""
+        unbroken = [len(list(takewhile(group.prefixes.__contains__, digests[1:]))) for group in self.groups]
 
         def is_held(pages: int) -> bool:
             return all(
-                pages <= held if pages * PAGE <= shelf.ring.capacity else digests[pages] in shelf.prefixes
-                for shelf, held in zip(self.shelves, unbroken, strict=True)
+                pages <= held if pages * PAGE <= group.ring.capacity else digests[pages] in group.prefixes
+                for group, held in zip(self.groups, unbroken, strict=True)
             )
 
         return next(filter(is_held, reversed(range(len(digests)))))
 
     def tables(self, digests: Sequence[bytes]) -> list[list[int]]:
-        """Each shelf's pages for the last of these prefixes."""
+        """Each KV group's pages for the last of these prefixes."""
         self._passing.pop(digests[-1], None)
         length = (len(digests) - 1) * PAGE
-        holders = (digests[1:] if length <= shelf.ring.capacity else digests[-1:] for shelf in self.shelves)
+        holders = (digests[1:] if length <= group.ring.capacity else digests[-1:] for group in self.groups)
         return [
-            [page for digest in own for page in shelf.prefixes[digest]]
-            for shelf, own in zip(self.shelves, holders, strict=True)
+            [page for digest in own for page in group.prefixes[digest]]
+            for group, own in zip(self.groups, holders, strict=True)
         ]
 
     def branch(self, digests: Sequence[bytes]) -> int:
@@ -78,23 +78,21 @@ class Prefixes:
 
     def keep_page(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], computed: int) -> None:
         """Keep the page that ends at `length`, wherever the job's `computed` tokens have not yet gone round."""
-        for shelf, table in zip(self.shelves, tables, strict=True):
-            if computed <= shelf.ring.capacity:
-                shelf.remember(digest, (table[length // PAGE - 1],))
+        for group, table in zip(self.groups, tables, strict=True):
+            if computed <= group.ring.capacity:
+                group.remember(digest, (table[length // PAGE - 1],))
 
     def keep_snapshot(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], passing: bool) -> None:
         """Keep the rings that a job of exactly `length` tokens has gone round. Nothing is copied until it writes."""
-        rings = {
-            shelf: table for shelf, table in zip(self.shelves, tables, strict=True) if length > shelf.ring.capacity
-        }
+        rings = {group: table for group, table in zip(self.groups, tables, strict=True) if length > group.ring.capacity}
         self._passing.pop(digest, None)
-        if passing and not any(digest in shelf.prefixes for shelf in rings):
+        if passing and not any(digest in group.prefixes for group in rings):
             self._passing[digest] = list(rings)
-        for shelf, table in rings.items():
-            shelf.remember(digest, tuple(table))
+        for group, table in rings.items():
+            group.remember(digest, tuple(table))
 
     def settle(self, digest: bytes, replaced: bool) -> None:
         """A job's passing snapshot has been replaced, or it was the job's last and stays."""
-        for shelf in self._passing.pop(digest, ()):
+        for group in self._passing.pop(digest, ()):
             if replaced:
-                shelf.forget(digest)
+                group.forget(digest)

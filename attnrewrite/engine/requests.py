@@ -6,12 +6,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
-from attnrewrite import limits
 from attnrewrite.errors import Error, InputError
 from attnrewrite.hf.images import ImagePrompt
-from attnrewrite.limits import check_count, check_number
 from attnrewrite.markup.reading import Reading
 from attnrewrite.markup.replies import Event
+from attnrewrite.support import limits
+from attnrewrite.support.limits import check_count, check_number
 
 FinishReason = Literal["stop", "length"]
 

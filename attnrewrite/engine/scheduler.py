@@ -7,12 +7,12 @@ from itertools import count
 from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.allocator import Copy, KvGroup
+from attnrewrite.cache.image_spans import block_around, chunk_end
 from attnrewrite.engine.fairness import Claim, Fairness
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.pool import Work
 from attnrewrite.engine.prefixes import Prefixes, extended
-from attnrewrite.engine.shelf import Copy, Shelf
-from attnrewrite.runtime.insets import block_around, chunk_end
 
 _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
@@ -35,7 +35,7 @@ class Progress:
     is_new: bool = True
     computed: int = 0
     tables: list[list[int]] = field(default_factory=list)
-    """Its pages on each shelf."""
+    """Its pages on each KV group."""
     digest: bytes = b""
     """That of its computed whole pages."""
     digests: list[bytes] = field(default_factory=list)
@@ -92,23 +92,25 @@ class Batch:
             tokens += progress.job.tokens[start:stop]
         starts, counts = [chunk.start for chunk in self.chunks], [chunk.stop - chunk.start for chunk in self.chunks]
         tables = list(zip(*(chunk.progress.tables for chunk in self.chunks), strict=True))
-        insets = [chunk.progress.job.insets for chunk in self.chunks]
-        return Work(self.copies, tokens, starts, counts, keep, tables, insets=insets if any(insets) else ())
+        image_spans = [chunk.progress.job.image_spans for chunk in self.chunks]
+        return Work(
+            self.copies, tokens, starts, counts, keep, tables, image_spans=image_spans if any(image_spans) else ()
+        )
 
 
 class Scheduler:
     """Requests take turns to start a job, and only a newer job makes way. So the oldest always advances."""
 
     def __init__(
-        self, shelves: Sequence[Shelf], most_running: int, chunk: int, most_logits: int, share: int = 16
+        self, groups: Sequence[KvGroup], most_running: int, chunk: int, most_logits: int, share: int = 16
     ) -> None:
-        self.shelves, self.most_running, self.chunk, self.most_logits = shelves, most_running, chunk, most_logits
-        self.prefixes = Prefixes(shelves)
+        self.groups, self.most_running, self.chunk, self.most_logits = groups, most_running, chunk, most_logits
+        self.prefixes = Prefixes(groups)
         self.running: dict[Job, Progress] = {}
         self.waiting = OrderedDict[Job, Progress]()
         self.preemptions = 0
         self._fairness = Fairness(share)
-        self._smallest_ring = min(shelf.ring.capacity for shelf in shelves)
+        self._smallest_ring = min(group.ring.capacity for group in groups)
         self._arrivals = count()
         self._departures = 0
 
@@ -131,7 +133,7 @@ class Scheduler:
         """The next step. Call `commit` once it has run, or else remove its jobs."""
         self._make_way()
         decodes = sum(progress.pending == 1 for progress in self.running.values())
-        batch = Batch(max(self.chunk - decodes, -(-self.chunk // 2)), self.most_logits, [[] for _ in self.shelves])
+        batch = Batch(max(self.chunk - decodes, -(-self.chunk // 2)), self.most_logits, [[] for _ in self.groups])
         self._start_oldest(batch)
         self.running = dict(sorted(self.running.items(), key=lambda item: item[1].arrival))
         running, newcomer = list(self.running.values()), next(self._next_in_line(), None)
@@ -153,10 +155,10 @@ class Scheduler:
         return batch
 
     def new_pages(self, chunk: Chunk) -> list[list[int]]:
-        """On each shelf, the pages that this chunk fills, and that would be kept one by one."""
-        tables = zip(self.shelves, chunk.progress.tables, strict=True)
+        """On each KV group, the pages that this chunk fills, and that would be kept one by one."""
+        tables = zip(self.groups, chunk.progress.tables, strict=True)
         filled = slice(chunk.start // PAGE, chunk.stop // PAGE)
-        return [table[filled] if chunk.stop <= shelf.ring.capacity else [] for shelf, table in tables]
+        return [table[filled] if chunk.stop <= group.ring.capacity else [] for group, table in tables]
 
     def commit(self, batch: Batch, unsound: Collection[Job] = ()) -> None:
         """No later job gets the new pages of the `unsound`."""
@@ -233,7 +235,7 @@ class Scheduler:
             stops = (length for length in progress.stops if length > start)
             logits = -(-batch.logits_left // 2) if len(self.running) + len(self.waiting) > 1 else batch.logits_left
             stop = min(stop, start + size, progress.owed + logits, *stops)
-            stop = chunk_end(progress.job.insets, start, stop)
+            stop = chunk_end(progress.job.image_spans, start, stop)
         while not self._fits(progress.tables, start, stop):
             running = list(self.running.values())
             # Earlier jobs may be in the step already.
@@ -255,8 +257,8 @@ class Scheduler:
             return False
         start, stop = reused * PAGE, len(job.tokens)
         progress.tables = self.prefixes.tables(digests[: reused + 1])
-        for shelf, table in zip(self.shelves, progress.tables, strict=True):
-            shelf.use(table)
+        for group, table in zip(self.groups, progress.tables, strict=True):
+            group.use(table)
         if not self._fits(progress.tables, start, stop, headroom=bool(self.running)):
             self._release(progress)
             progress.misfit = self._departures
@@ -296,21 +298,21 @@ class Scheduler:
         return False
 
     def _stop_at(self, progress: Progress, length: int) -> None:
-        while block := block_around(progress.job.insets, length):
+        while block := block_around(progress.job.image_spans, length):
             length = block.first // PAGE * PAGE
         if len(progress.job.tokens) > self._smallest_ring:
             progress.stops.add(length)
 
     def _fits(self, tables: Sequence[Sequence[int]], start: int, stop: int, headroom: bool = False) -> bool:
         return all(
-            shelf.needed(table, start, stop) + headroom * (shelf.count // _HEADROOM) <= shelf.available
-            for shelf, table in zip(self.shelves, tables, strict=True)
+            group.needed(table, start, stop) + headroom * (group.count // _HEADROOM) <= group.available
+            for group, table in zip(self.groups, tables, strict=True)
         )
 
     def _prepare(self, progress: Progress, stop: int, batch: Batch) -> None:
-        for shelf, table, copies in zip(self.shelves, progress.tables, batch.copies, strict=True):
-            spare = min(shelf.available // (2 * self.most_running), _MOST_PAGES_AHEAD)
-            copies += shelf.prepare(table, progress.computed, stop, min(stop + spare * PAGE, progress.job.most_tokens))
+        for group, table, copies in zip(self.groups, progress.tables, batch.copies, strict=True):
+            spare = min(group.available // (2 * self.most_running), _MOST_PAGES_AHEAD)
+            copies += group.prepare(table, progress.computed, stop, min(stop + spare * PAGE, progress.job.most_tokens))
 
     def _preempt(self, progress: Progress) -> None:
         self._release(self.running.pop(job := progress.job))
@@ -320,5 +322,5 @@ class Scheduler:
 
     def _release(self, progress: Progress) -> None:
         self.prefixes.settle(progress.passing, replaced=False)
-        for shelf, table in zip(self.shelves, progress.tables, strict=True):
-            shelf.release(table)
+        for group, table in zip(self.groups, progress.tables, strict=True):
+            group.release(table)

@@ -18,7 +18,7 @@ from attnrewrite.generation.replies import ONE_SEQUENCE
 from attnrewrite.hf.endings import Ending, reply_ending
 from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import message
-from attnrewrite.limits import MOST_TEMPERATURE, check_number
+from attnrewrite.support.limits import MOST_TEMPERATURE, check_number
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """As in transformers: from the tokens [1, length] and their scores [1, vocabulary] to new scores."""

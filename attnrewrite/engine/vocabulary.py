@@ -15,8 +15,8 @@ from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.hf.control_tokens import ESCAPED
 from attnrewrite.hf.images import ImagePrompt, encode_talk, takes_images, tokenizer_of
 from attnrewrite.hf.text import Decoder, Message, encode, escaped_chat
-from attnrewrite.image_files import has_only_text, with_decoded_images
-from attnrewrite.limits import MOST_TOKENS
+from attnrewrite.support.image_files import has_only_text, with_decoded_images
+from attnrewrite.support.limits import MOST_TOKENS
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}

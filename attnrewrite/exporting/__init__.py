@@ -10,11 +10,11 @@ from attnrewrite.compiler import compile
 from attnrewrite.exporting.checking import Comparison, ExportMismatch
 from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.steps import check_folder, plan_to_check, plan_to_export, write_folder
-from attnrewrite.files import PathLike
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.planning import Plan, PlanLike
+from attnrewrite.plan.plan import Plan, PlanLike
+from attnrewrite.support.files import PathLike
 
 __all__ = ["ExportMismatch", "check_export", "export"]
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnrewrite.devices import product_dtype
 from attnrewrite.errors import Error, PlanError
 from attnrewrite.exporting.formats import Run
 from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir.specs import FULL
-from attnrewrite.limits import MOST_COMPARED_TOKENS
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.selfcheck import original_logits, random_ids
+from attnrewrite.runtime.selfcheck import original_logits, random_ids
+from attnrewrite.support.devices import product_dtype
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS
 
 _PROMPT, _DECODES, _WIDEST, _KEPT = 13, 6, 256, 16
 _FLOAT32_ERROR, _FLOAT16_ERROR, _COARSE_ERROR, _FP8_KL = 1e-3, 0.02, 0.15, 2e-3

@@ -8,7 +8,7 @@ from attnrewrite.exporting.manifest import CacheEntry, Interface, Port
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.ir.nodes import dtype_of, shape_of
 from attnrewrite.ir.specs import FULL, ring_slots
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
 
 _PARTS = {"k": "key", "v": "value", "k_scale": "key_scale", "v_scale": "value_scale"}
 _UNSTATED_LENGTH = 4096

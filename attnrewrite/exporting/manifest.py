@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attnrewrite.errors import InputError
-from attnrewrite.files import read_json
+from attnrewrite.support.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from attnrewrite.errors import InputError
 from attnrewrite.exporting.manifest import Manifest
-from attnrewrite.files import read_json
 from attnrewrite.passes import Pass
+from attnrewrite.support.files import read_json
 
 FORMAT_VERSION = 1
 _FILE = "passes.json"

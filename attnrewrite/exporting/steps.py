@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from attnrewrite.backends.portable.lowering import refuse_the_unportable
-from attnrewrite.devices import without_autocast
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
 from attnrewrite.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
 from attnrewrite.exporting.folder import Destination
@@ -24,8 +23,9 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes.latent import EXPANDED, Latent
-from attnrewrite.planning import Plan
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.plan.plan import Plan
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.tracing_lock import TRACING
 
 
 def plan_to_export(plan: Plan, max_length: int | None) -> Plan:

@@ -10,7 +10,7 @@ from attnrewrite.backends.portable.lowering import Portable
 from attnrewrite.exporting.manifest import Interface
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
-from attnrewrite.torch_private import sizes_may_be_one
+from attnrewrite.support.torch_private import sizes_may_be_one
 
 
 def trace(program: Program, interface: Interface, own_lowerings: Table) -> ExportedProgram:

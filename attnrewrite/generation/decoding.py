@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 from transformers.generation import GenerationMode
 
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.errors import InputError
 from attnrewrite.hf.settings import reading_settings
-from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.insets import Insets
 
 if TYPE_CHECKING:
     from attnrewrite.generation.generator import Generator
@@ -56,7 +56,7 @@ class Decoding:
         cached: int = 0,
         processors: Any = None,
         memory: int | None = None,
-        insets: Insets = (),
+        image_spans: ImageSpans = (),
     ) -> None:
         self.model = model
         self.cache = cache
@@ -66,7 +66,7 @@ class Decoding:
         self.length = prompt.shape[1]
         self.unfed = self.history[:, cached:]
         self.mask = mask
-        self.insets = insets
+        self.image_spans = image_spans
         self.padding = None
         """For each row, the number of columns before its first real token."""
         if mask is not None:
@@ -80,7 +80,7 @@ class Decoding:
 
     def choose(self) -> Tensor:
         """Feeds what the cache lacks, in one call, and returns the next token of each row."""
-        result = self.model(self.unfed, self.mask, cache=self.cache, logits_to_keep=1, _insets=self.insets)
+        result = self.model(self.unfed, self.mask, cache=self.cache, logits_to_keep=1, _image_spans=self.image_spans)
         scores: Tensor = result.logits[:, -1].float()
         if self.memory:
             self.history = self.history[:, -self.memory :]
@@ -98,7 +98,7 @@ class Decoding:
         """Goes on with these tokens. The next `choose` feeds them."""
         self.unfed = token[:, None]
         self.mask = None
-        self.insets = ()
+        self.image_spans = ()
         self.history = torch.cat([self.history, self.unfed], 1)
         self.length += 1
 

@@ -10,13 +10,13 @@ from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, Pr
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.errors import InputError
 from attnrewrite.generation.decoding import Decoding, check_one_sequence
 from attnrewrite.generation.drafts import cut_drafts
 from attnrewrite.hf.internals import CACHE_KEY
 from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
-from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.insets import Insets
 
 _STREAM_HISTORY = 1024
 _NOT_IN_A_STREAM = {
@@ -65,7 +65,9 @@ class Generator(PreTrainedModel, GenerationMixin):
         """The token with which every rank goes on."""
         raise NotImplementedError
 
-    def _take_images(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None) -> Insets:
+    def _take_images(
+        self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None
+    ) -> ImageSpans:
         """Removes a processor's output from `options`, and runs the tower. `prompt` follows what `cache` holds."""
         raise NotImplementedError
 
@@ -95,9 +97,9 @@ class Generator(PreTrainedModel, GenerationMixin):
         if cache is not None and option("use_cache") is False:
             raise InputError("generate got both a cache and use_cache=False; drop one")
         mask = kwargs.get("attention_mask")
-        if prompt is not None and (insets := self._take_images(prompt, mask, kwargs, None)):
+        if prompt is not None and (image_spans := self._take_images(prompt, mask, kwargs, None)):
             _check_whole(prompt, mask, setting("pad_token_id"))
-            kwargs["_insets"] = insets
+            kwargs["_image_spans"] = image_spans
         keeps_recording = option("is_assistant") or (cache is not None and cache._state.mark is not None)
         result = super().generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
         used = cache or getattr(result, CACHE_KEY, None)
@@ -148,7 +150,9 @@ class Generator(PreTrainedModel, GenerationMixin):
         if config.stop_strings is not None:
             stops = StopStringCriteria(rest["target_tokenizer"], config.stop_strings)
             config.stop_strings = None  # transformers gives an assistant no tokenizer to look for them with.
-        own = {name: value for name, value in model_kwargs.items() if name != "_insets"}  # A draft needs no images.
+        own = {
+            name: value for name, value in model_kwargs.items() if name != "_image_spans"
+        }  # A draft needs no images.
         drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=own, **rest)
         cut_drafts(drafter, longest, stops, config.do_sample)
         return drafter
@@ -172,7 +176,7 @@ class Generator(PreTrainedModel, GenerationMixin):
         """
         _check_prompt(input_ids, attention_mask, None)
         cache = given_cache(cache, None) or self.new_cache(len(input_ids))
-        insets = self._take_images(input_ids, attention_mask, options, cache)
+        image_spans = self._take_images(input_ids, attention_mask, options, cache)
         sizes = options | {"max_new_tokens": max_new_tokens or None}  # Unlike generate, a stream may be empty.
         check_sizes(sizes.get, len(input_ids), input_ids.shape[1])
         with reading_settings():
@@ -192,7 +196,7 @@ class Generator(PreTrainedModel, GenerationMixin):
             mask=attention_mask,
             processors=logits_processor,
             memory=_STREAM_HISTORY,
-            insets=insets,
+            image_spans=image_spans,
         )
         return _stream(decoding, max_new_tokens, ends)
 

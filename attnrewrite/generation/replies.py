@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.errors import InputError
 from attnrewrite.generation.decoding import Decoding, check_one_sequence
 from attnrewrite.generation.generator import Generator
@@ -14,8 +16,6 @@ from attnrewrite.hf.settings import check_sizes, reading_settings
 from attnrewrite.hf.text import Decoder, Message, message
 from attnrewrite.markup.reading import Reading
 from attnrewrite.markup.replies import Content, Thought, events_of, read_whole
-from attnrewrite.runtime.cache import Cache
-from attnrewrite.runtime.insets import Inset
 
 ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
 
@@ -65,9 +65,9 @@ class Reply:
             if config.min_new_tokens is not None:
                 config.min_length = len(prompt) + config.min_new_tokens
 
-    def pieces(self, cache: Cache, cached: int = 0, insets: Sequence[Inset] = ()) -> Iterator[str | Thought]:
-        """The text as it comes. `cache` holds the first `cached` tokens of the prompt, and `insets` are its images."""
-        texts, has_reasoned = self._texts(self._decoded(cache, cached, insets)), False
+    def pieces(self, cache: Cache, cached: int = 0, image_spans: Sequence[ImageSpan] = ()) -> Iterator[str | Thought]:
+        """The text as it comes. `cache` holds the first `cached` tokens of the prompt."""
+        texts, has_reasoned = self._texts(self._decoded(cache, cached, image_spans)), False
         if self.reading is None:
             yield from texts
             return
@@ -106,10 +106,10 @@ class Reply:
             held = held[len(held) - waits :]
         yield held + decoder.flush()
 
-    def _decoded(self, cache: Cache, cached: int, insets: Sequence[Inset]) -> Iterator[int]:
+    def _decoded(self, cache: Cache, cached: int, image_spans: Sequence[ImageSpan]) -> Iterator[int]:
         prompt = torch.tensor([self.prompt])
         decoding = Decoding(
-            self.model, self.config, prompt, cache, cached=cached, processors=self.processors, insets=[insets]
+            self.model, self.config, prompt, cache, cached=cached, processors=self.processors, image_spans=[image_spans]
         )
         with reading_settings():
             criteria = self.model._get_stopping_criteria(self.config, StoppingCriteriaList(), self.tokenizer)

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from attnrewrite.errors import InputError
-from attnrewrite.files import read_json
+from attnrewrite.support.files import read_json
 
 _CONFIG = "adapter_config.json"
 

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from attnrewrite.libraries import runs_library_code
+from attnrewrite.support.libraries import runs_library_code
 
 SHARED_CODE = ("torch.nn.functional", "transformers.masking_utils", "transformers.modeling_rope_utils")
 """The Python modules whose functions all models call."""
@@ -21,7 +21,7 @@ CACHE_KEY = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ el
 """transformers renamed it between 5.17 and 5.27."""
 
 
-def choose_traceable_code(twin: nn.Module) -> None:
+def choose_traceable_code(clone: nn.Module) -> None:
     """Select, among transformers' equivalent implementations, those that trace to plain aten ops.
 
     A function that the user registered may compute anything, so it stays and is traced as it is.
@@ -31,7 +31,7 @@ def choose_traceable_code(twin: nn.Module) -> None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     users = defaultdict(list)
-    for module in twin.modules():
+    for module in clone.modules():
         if isinstance(getattr(module, "config", None), PretrainedConfig):
             users[id(module.config)].append(module)
     for modules in users.values():
@@ -52,7 +52,7 @@ def choose_traceable_code(twin: nn.Module) -> None:
 
 
 def choose_plain_masks(decoder: nn.Module) -> None:
-    """Have a twin's decoder build its masks as booleans, or not at all where they are just causal."""
+    """Have a copy's decoder build its masks as booleans, or not at all where they are just causal."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     config = getattr(decoder, "config", None)

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.libraries import is_library_class
+from attnrewrite.support.libraries import is_library_class
 
 _DECODERS_ONLY = "and only decoder-only language models are supported"
 

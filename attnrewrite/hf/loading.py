@@ -15,13 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import cached_file
 
 from attnrewrite.errors import InputError
-from attnrewrite.files import read_json
 from attnrewrite.hf.adapters import Adapter
 from attnrewrite.hf.images import takes_images
 from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation
 from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
 from attnrewrite.hf.unused import unused_that_matter
 from attnrewrite.hf.weightless import without_weights
+from attnrewrite.support.files import read_json
 
 _SETTINGS = "generation_config.json"
 

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from attnrewrite.errors import InputError
-from attnrewrite.torch_private import TENSOR_TABLES, tree_leaves, tree_map_only
+from attnrewrite.support.torch_private import TENSOR_TABLES, tree_leaves, tree_map_only
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from attnrewrite.errors import Error, InputError
-from attnrewrite.limits import MOST_NEW_TOKENS, MOST_ROWS, MOST_TOKENS, check_count
+from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_ROWS, MOST_TOKENS, check_count
 
 Setting = Callable[[str], Any]
 """Gives the value of a setting by its name, or None."""

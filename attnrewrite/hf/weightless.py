@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attnrewrite.torch_private import tree_leaves
+from attnrewrite.support.torch_private import tree_leaves
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _LEAST_SPARED = 2**16

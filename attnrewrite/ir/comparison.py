@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node, map_arg
 
+from attnrewrite.expr.expressions import TRUE
+from attnrewrite.expr.intervals import Intervals
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions
-from attnrewrite.ir.expressions import TRUE
-from attnrewrite.ir.intervals import Intervals
 from attnrewrite.ir.nodes import Varies, ancestors, varies
 from attnrewrite.ir.program import Program
 

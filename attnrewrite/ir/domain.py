@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from attnrewrite.expr.expressions import FULL, Expr, K, Q, substitute
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.intervals import Intervals
+from attnrewrite.expr.key_ranges import reach_of
 from attnrewrite.ir.evaluate import last_holding
-from attnrewrite.ir.expressions import FULL, Expr, K, Q, substitute
-from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals
-from attnrewrite.ir.key_ranges import reach_of
 
 _HOST = torch.device("cpu")
 _AT_ONCE = 2**18

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir import bounds
-from attnrewrite.ir.bounds import ANYTHING, FALSE, FUNCTIONS, Bounds, either, exactly, less, maximum, minimum
+from attnrewrite.expr import bounds
+from attnrewrite.expr.bounds import ANYTHING, FALSE, FUNCTIONS, Bounds, either, exactly, less, maximum, minimum
 from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
 from attnrewrite.ir.nodes import (
     Varies,
@@ -30,7 +30,7 @@ from attnrewrite.ir.nodes import (
     varies,
 )
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
-from attnrewrite.torch_private import schema_of, tree_leaves
+from attnrewrite.support.torch_private import schema_of, tree_leaves
 
 Index = tuple[Bounds, ...]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 aten: Any = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from attnrewrite.ir import codes, packed, recurrences, reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 NAMESPACE = "attnrewrite"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from attnrewrite.expr.expressions import from_json
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import from_json
 from attnrewrite.ir.nodes import TOKENS, dtype_of, grows, is_tensor, module_of, op_name, shape_of
 from attnrewrite.ir.program import Program
 

@@ -13,7 +13,7 @@ from torch.fx import Node
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, varies
 from attnrewrite.ir.specs import FULL, StoreSpec
-from attnrewrite.torch_private import ASSERT
+from attnrewrite.support.torch_private import ASSERT
 
 
 @dataclass(frozen=True, order=True)

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from attnrewrite import ranks
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import codes, latent
-from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.support import ranks
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

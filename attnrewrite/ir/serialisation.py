@@ -20,14 +20,14 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from attnrewrite.errors import InputError
-from attnrewrite.files import PathLike, replacing
 from attnrewrite.ir import ops
 from attnrewrite.ir.encoding import NotSerialisable, check_types, decode, encode, find_function, function_name, record
 from attnrewrite.ir.nodes import arguments
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.saved_tensors import TensorWriter, read_tensor
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.files import PathLike, replacing
+from attnrewrite.support.torch_private import schema_of
 
 FORMAT = "attnrewrite-program"
 FORMAT_VERSION = 1

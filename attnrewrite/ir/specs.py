@@ -10,10 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnrewrite.ir.expressions import FULL as FULL
-from attnrewrite.ir.expressions import SCORE, TRUE, Expr, H, K, Q, apply, from_json, lookup, substitute, to_json, where
-from attnrewrite.ir.key_ranges import KeyRange, key_range, reach_of
-from attnrewrite.ir.variants import Familiar
+from attnrewrite.expr.expressions import FULL as FULL
+from attnrewrite.expr.expressions import (
+    SCORE,
+    TRUE,
+    Expr,
+    H,
+    K,
+    Q,
+    apply,
+    from_json,
+    lookup,
+    substitute,
+    to_json,
+    where,
+)
+from attnrewrite.expr.key_ranges import KeyRange, key_range, reach_of
+from attnrewrite.expr.variants import Familiar
 
 Pairing = Literal["half", "interleaved"]
 FIRST_EXACT = 4

@@ -6,7 +6,7 @@ from typing import Any
 
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import Message, message
-from attnrewrite.limits import MOST_MESSAGES
+from attnrewrite.support.limits import MOST_MESSAGES
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _ROLES["function"] = "tool"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Node
 
+from attnrewrite.expr.expressions import SCORE, Expr, where
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import SCORE, Expr, where
 from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, dtype_of, shape_of, token_axes, varies
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.patterns.heads import mark_repeated_heads

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from attnrewrite.ir.expressions import FALSE, FULL, SCORE, TRUE, Expr, steps, substitute, where
-from attnrewrite.ir.intervals import Interval
+from attnrewrite.expr.expressions import FALSE, FULL, SCORE, TRUE, Expr, steps, substitute, where
+from attnrewrite.expr.intervals import Interval
 from attnrewrite.patterns.lifting import intervals_for
 from attnrewrite.patterns.mask_terms import HIDDEN
 

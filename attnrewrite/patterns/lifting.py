@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir import bounds
-from attnrewrite.ir.elements import Elements
-from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
-from attnrewrite.ir.expressions import (
+from attnrewrite.expr import bounds
+from attnrewrite.expr.expressions import (
     FALSE,
     FULL,
     SCORE,
@@ -29,7 +27,11 @@ from attnrewrite.ir.expressions import (
     substitute,
     where,
 )
-from attnrewrite.ir.intervals import Intervals
+from attnrewrite.expr.intervals import Intervals
+from attnrewrite.expr.pointwise import Condition, Inexpressible, Translator, Value
+from attnrewrite.expr.variants import follows_distance
+from attnrewrite.ir.elements import Elements
+from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
 from attnrewrite.ir.nodes import (
     Varies,
     arguments,
@@ -45,9 +47,7 @@ from attnrewrite.ir.nodes import (
     value_of,
     varies,
 )
-from attnrewrite.ir.pointwise import Condition, Inexpressible, Translator, Value
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.variants import follows_distance
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
 from attnrewrite.patterns.matcher import is_elementwise
 from attnrewrite.patterns.stored import read_stored

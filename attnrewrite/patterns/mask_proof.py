@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from attnrewrite.ir.bounds import FALSE, TRUE, Bounds, choose, exactly, less, unequal
+from attnrewrite.expr.bounds import FALSE, TRUE, Bounds, choose, exactly, less, unequal
+from attnrewrite.expr.variants import Familiar
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator, last_holding
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.variants import Familiar
 from attnrewrite.ir.walk import UnknownOp
 from attnrewrite.patterns.mask_terms import HIDDEN, Term
 

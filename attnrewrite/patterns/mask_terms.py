@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from attnrewrite.ir.expressions import Expr
+from attnrewrite.expr.expressions import Expr
 
 HIDDEN = -5e3
 """A bias below this hides a key. Old models use -1e4 in place of minus infinity."""

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from attnrewrite.expr.expressions import K, Q
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.variants import Familiar
 from attnrewrite.ir.evaluate import Evaluator, last_holding, thresholds
-from attnrewrite.ir.expressions import K, Q
-from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.program import Limit, Program
-from attnrewrite.ir.variants import Familiar
 from attnrewrite.patterns.mask_proof import MaskProof
 from attnrewrite.patterns.mask_terms import HIDDEN, Term
 from attnrewrite.patterns.queries import NeedsWholeMask, QueryEvaluator

@@ -21,7 +21,7 @@ from attnrewrite.ir.nodes import (
     shape_of,
     varies,
 )
-from attnrewrite.torch_private import schema_of
+from attnrewrite.support.torch_private import schema_of
 
 _COMMUTATIVE = ("add", "mul")
 _NEUTRAL_OPTIONS = {"alpha": 1, "beta": 1, "rounding_mode": None}

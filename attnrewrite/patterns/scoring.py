@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnrewrite.expr.expressions import FULL, SCORE, TRUE, ZERO, Expr, H, K, Q, number, steps, substitute
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.intervals import Intervals, for_heads
+from attnrewrite.expr.key_ranges import reach_of
+from attnrewrite.expr.pointwise import Condition
+from attnrewrite.expr.variants import Familiar
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.evaluate import last_holding
-from attnrewrite.ir.expressions import FULL, SCORE, TRUE, ZERO, Expr, H, K, Q, number, steps, substitute
-from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals, for_heads
-from attnrewrite.ir.key_ranges import reach_of
-from attnrewrite.ir.pointwise import Condition
 from attnrewrite.ir.program import Limit, Program
-from attnrewrite.ir.variants import Familiar
 from attnrewrite.ir.walk import UnknownOp
 from attnrewrite.patterns.hiding import Parts, score_range, take_apart
 from attnrewrite.patterns.lifting import FOLLOWING, Lifter

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnrewrite.ir.expressions import Expr, number, where
-from attnrewrite.ir.pointwise import Translator
+from attnrewrite.expr.expressions import Expr, number, where
+from attnrewrite.expr.pointwise import Translator
 from attnrewrite.patterns.mask_terms import HIDDEN
 
 

@@ -6,11 +6,11 @@ A bucket such as `int(log(distance / 8) / log(2))` has borders at which the resu
 
 import torch
 
-from attnrewrite.ir.expressions import FULL, Expr, K, Q, apply, lookup, steps, substitute
-from attnrewrite.ir.formula import Formula
-from attnrewrite.ir.intervals import Intervals
+from attnrewrite.expr.expressions import FULL, Expr, K, Q, apply, lookup, steps, substitute
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.intervals import Intervals
+from attnrewrite.expr.variants import follows_distance
 from attnrewrite.ir.program import LONGEST_TRIAL, Program
-from attnrewrite.ir.variants import follows_distance
 from attnrewrite.patterns.stored import read_stored
 
 _INEXACT = {"div", "exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "sin", "cos"}

@@ -1,1 +1,1 @@
-"""Checks a plan's keys, and reads the files that a plan names."""
+"""The plan, the planner that applies it, and readers of the files that a plan names."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.files import FileKind, PathLike, read_json, write_json
-from attnrewrite.identity import model_name, sketches_agree, weights_sketch
+from attnrewrite.support.files import FileKind, PathLike, read_json, write_json
+from attnrewrite.support.identity import model_name, sketches_agree, weights_sketch
 
 FORMAT, FORMAT_VERSION = "attnrewrite-calibration", 1
 CALIBRATION_FILE = FileKind("a calibration file", lambda path: read_json(path, "the file").get("format") == FORMAT)

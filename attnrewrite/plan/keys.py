@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from attnrewrite.errors import PlanError
-from attnrewrite.limits import MOST_TOKENS, check_count, expanded_length
+from attnrewrite.support.limits import MOST_TOKENS, check_count, expanded_length
 
 
 def choice(key: str, value: Any, allowed: Collection[str]) -> str:

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from attnrewrite.errors import PlanError
-from attnrewrite.files import check_writable, read_json
 from attnrewrite.plan.calibration import CALIBRATION_FILE
 from attnrewrite.plan.quant_keys import Keys
+from attnrewrite.support.files import check_writable, read_json
 
 OPS = {"k_cache": "KVCache", "v_cache": "KVCache", "matmul_qk": "Matmul", "matmul_av": "Matmul"}
 """Our ops by the module names, and with the types, that they have in optimum-habana."""

@@ -9,9 +9,9 @@ import torch
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
-from attnrewrite.files import read_json, read_text
 from attnrewrite.ir.specs import FULL
-from attnrewrite.limits import MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
+from attnrewrite.support.files import read_json, read_text
+from attnrewrite.support.limits import MOST_SETTINGS_BYTES, MOST_TOKENS, check_count
 
 Spans = tuple[tuple[int, ...], ...]
 

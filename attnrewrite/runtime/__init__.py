@@ -1,1 +1,1 @@
-"""Runs a lowered graph: the cache, buckets, chunked prefill and padding."""
+"""Runs a lowered graph: steps, warm-up, loading, and noticing that the model has changed."""

@@ -17,14 +17,14 @@ from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.pages import Numbers
 from attnrewrite.backends.torch import TorchBackend
-from attnrewrite.devices import to_device
+from attnrewrite.cache.image_spans import Content, ImageSpan, ImageSpans
 from attnrewrite.errors import BackendUnavailable, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, ancestors, aten, descendants, describe, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
-from attnrewrite.runtime.insets import Content, Inset, Insets
+from attnrewrite.support.devices import to_device
 
 
 class _Form(NamedTuple):
@@ -42,23 +42,23 @@ class _Graph(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The part of an inset that is in a step."""
+    """The part of an image span that is in a step."""
 
     row: int
-    inset: Inset
+    span: ImageSpan
     own: slice
-    """Among the inset's tokens."""
+    """Among the image span's tokens."""
     packed: slice
 
 
-def pieces_in(step: Step, insets: Insets) -> Iterator[Piece]:
-    for row, own in enumerate(insets):
+def pieces_in(step: Step, image_spans: ImageSpans) -> Iterator[Piece]:
+    for row, own in enumerate(image_spans):
         start, begin = step.starts[row], step.offsets[row]
-        for inset in own:
-            first, stop = max(inset.first, start), min(inset.stop, start + step.counts[row])
+        for span in own:
+            first, stop = max(span.first, start), min(span.stop, start + step.counts[row])
             if first < stop:
                 packed = slice(begin + first - start, begin + stop - start)
-                yield Piece(row, inset, slice(first - inset.first, stop - inset.first), packed)
+                yield Piece(row, span, slice(first - span.first, stop - span.first), packed)
 
 
 class ImageGraphs:
@@ -67,28 +67,28 @@ class ImageGraphs:
         self._backend = backend
         self._graphs: dict[_Form, _Graph] = {}
 
-    def check(self, insets: Sequence[Inset]) -> None:
+    def check(self, image_spans: Sequence[ImageSpan]) -> None:
         """Raises unless this graph and this backend can carry them."""
-        self._graph(_form_of(insets))
+        self._graph(_form_of(image_spans))
 
     def run(
         self, pieces: Sequence[Piece], ids: Tensor, positions: Numbers, keep: Tensor, step: Step, *stores: Tensor
     ) -> Tensor:
-        form = _form_of([piece.inset for piece in pieces])
+        form = _form_of([piece.span for piece in pieces])
         embed, execute = self._graph(form)
         embedded = embed(ids)
         states = embedded.new_zeros(1, len(positions), len(form.layers), embedded.shape[-1])
         states[:, :, 0] = embedded
         if form.axes:
             positions = np.repeat(positions[:, None], max(form.axes) + 1, 1)
-        for row, inset, own, packed in pieces:
-            content = _content(inset)
+        for row, span, own, packed in pieces:
+            content = _content(span)
             for layer, given in zip(content.layers, content.states[own].to(step.device).unbind(1), strict=True):
                 states[0, packed, form.layers.index(layer)] = given
             if content.axes:
                 positions[packed] += content.shifts[own]
-            if inset.is_two_way:
-                step.blocks.setdefault(row, []).append(range(inset.first, inset.stop))
+            if span.is_two_way:
+                step.blocks.setdefault(row, []).append(range(span.first, span.stop))
         return execute(states, to_device(positions, step.device), keep, step, *stores)
 
     def _graph(self, form: _Form) -> _Graph:
@@ -119,16 +119,16 @@ class ImageGraphs:
         return TorchBackend()
 
 
-def _content(inset: Inset) -> Content:
-    assert inset.content is not None, "a cache let its tokens be cropped back into an image"
-    return inset.content
+def _content(span: ImageSpan) -> Content:
+    assert span.content is not None, "a cache let its tokens be cropped back into an image"
+    return span.content
 
 
-def _form_of(insets: Sequence[Inset]) -> _Form:
-    contents = list(map(_content, insets))
+def _form_of(image_spans: Sequence[ImageSpan]) -> _Form:
+    contents = list(map(_content, image_spans))
     later = sorted({layer for content in contents for layer in content.layers[1:]})
     axes = max(content.axes for content in contents)
-    return _Form((contents[0].layers[0], *later), axes, any(inset.is_two_way for inset in insets))
+    return _Form((contents[0].layers[0], *later), axes, any(span.is_two_way for span in image_spans))
 
 
 def _open_layers(program: Program, layers: Sequence[str]) -> fx.GraphModule:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnrewrite.capture.untouched import trial_twin
-from attnrewrite.devices import without_autocast
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import InputError
+from attnrewrite.support.devices import without_autocast
 
 IGNORED_LABEL = -100
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -31,9 +31,9 @@ def own_loss(model: nn.Module, ids: Tensor, classes: int) -> Loss:
         return _of_the_next_token
     labels = torch.randint(classes, ids.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(ids.device)
     labels[0, :4], labels[-1, -2] = IGNORED_LABEL, 0
-    with trial_twin(model) as twin, without_autocast(ids.device):
+    with trial_copy(model) as clone, without_autocast(ids.device):
         try:
-            result: Any = twin(ids, labels=labels.clone())
+            result: Any = clone(ids, labels=labels.clone())
             loss, logits = (result["loss"], result["logits"]) if isinstance(result, dict) else result[:2]
             tolerance = 4 * torch.finfo(loss.dtype).eps * loss.float().abs()
             errors = {x: (x(logits, labels) - loss.float()).abs() for x in (_of_the_next_token, _of_each_token)}

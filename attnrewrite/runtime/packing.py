@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from attnrewrite.capture.packed import Unpacking
 from attnrewrite.passes.weights import PackWeights
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.arrivals import on_arrival
 
 

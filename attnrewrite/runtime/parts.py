@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from attnrewrite.cache.image_spans import ImageSpan
+from attnrewrite.cache.layout import Layout
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.ir.program import Program
-from attnrewrite.planner import Planned
-from attnrewrite.runtime.insets import Inset
-from attnrewrite.runtime.layout import Layout
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner
 
 
@@ -23,7 +23,7 @@ class Parts:
     """Raises if the model has changed in a way that the graph cannot follow."""
     after_call: Callable[[], None]
     """What the passes do once a call has ended, such as warning of clipped values. It may wait for the device."""
-    rehearse: Callable[[ImagePrompt], list[Inset]]
+    embed_images: Callable[[ImagePrompt], list[ImageSpan]]
     """Runs the vision tower, in the caller's thread."""
 
     @property

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from attnrewrite.analysis.recognize import recognize
 from attnrewrite.capture.opaque import OpaqueCall
+from attnrewrite.capture.shallow_copy import plain_logits
 from attnrewrite.capture.snapshot import Held, Snapshot
 from attnrewrite.capture.trace import Request
-from attnrewrite.capture.twin import plain_logits
-from attnrewrite.capture.untouched import trial_twin
-from attnrewrite.devices import without_autocast
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.passes.pipeline import FIRST_STAGE
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
+from attnrewrite.support.devices import without_autocast
 
 _EVERY_POSITION_UP_TO = 2**15
 _FURTHER_POSITIONS = 256
@@ -28,9 +28,9 @@ def trace_again(planned: Planned) -> list[Tensor] | None:
         if (fixed := _compare(planned, planned.model)) is not None:
             return fixed
     # A short run undoes what long inputs leave behind, as in dynamic NTK.
-    with trial_twin(planned.model) as twin, without_autocast(planned.program.device):
-        plain_logits(twin, torch.ones(1, 2, dtype=torch.long, device=planned.program.device))
-    return _compare(planned, twin)
+    with trial_copy(planned.model) as clone, without_autocast(planned.program.device):
+        plain_logits(clone, torch.ones(1, 2, dtype=torch.long, device=planned.program.device))
+    return _compare(planned, clone)
 
 
 def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
@@ -42,8 +42,10 @@ def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
         )
 
     request = Request(model, trial_length=planned.found.trial_length)
-    new = recognize(replace(request, length=planned.horizon, fixed=True) if planned.horizon else request, planned.rules)
-    needed = planned.horizon or planned.found.limit.tokens
+    new = recognize(
+        replace(request, length=planned.fixed_length, fixed=True) if planned.fixed_length else request, planned.rules
+    )
+    needed = planned.fixed_length or planned.found.limit.tokens
     if new.limit.tokens < needed:
         return None
     comparison = Comparison(planned.stages[FIRST_STAGE], new, _positions(needed), same_module)

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Backend, Step
 from attnrewrite.backends.pages import Numbers, Pages, spread
-from attnrewrite.devices import to_device, without_autocast
+from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.image_spans import ImageSpans, block_around, chunk_end, joined, remembered, text_positions
+from attnrewrite.cache.layout import Layout
+from attnrewrite.cache.state import State
+from attnrewrite.cache.tape import Tape
 from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
-from attnrewrite.limits import MOST_ROWS, check_count
 from attnrewrite.passes.buckets import Buckets
-from attnrewrite.runtime.cache import Cache
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
-from attnrewrite.runtime.insets import Insets, block_around, chunk_end, joined, remembered, text_positions
-from attnrewrite.runtime.layout import Layout
-from attnrewrite.runtime.state import State
-from attnrewrite.runtime.tape import Tape
 from attnrewrite.runtime.uncounted import check_absent
+from attnrewrite.support.devices import to_device, without_autocast
+from attnrewrite.support.limits import MOST_ROWS, check_count
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048
 
@@ -78,12 +78,12 @@ class Runner(Sizing):
         cache: Cache,
         keep: int | Tensor = 0,
         generated: bool = False,
-        insets: Insets = (),
+        image_spans: ImageSpans = (),
     ) -> Tensor:
         """Append tokens [batch, columns] to the cache, and return the logits of the last `keep` columns (0: all).
 
         `generated` tokens may hold `padding_id`, which `generate` feeds to rows that have ended and checks afterwards.
-        `insets` count each row's tokens from the start of the cache.
+        `image_spans` count each row's tokens from the start of the cache.
         """
         batch, columns = tokens.shape[:2]
         self.check_cache(cache, batch)
@@ -104,23 +104,23 @@ class Runner(Sizing):
         self._check_ids(tokens, columns)
 
         state = cache._prepare(counts)
-        if insets := joined(state.insets, insets, state.lengths):
+        if image_spans := joined(state.image_spans, image_spans, state.lengths):
             ends = np.add(state.lengths, counts).tolist()
-            if any(map(block_around, insets, ends)):
+            if any(map(block_around, image_spans, ends)):
                 raise InputError("the tokens end inside a two-way image block. Feed each image in one call.")
-            state = replace(state, insets=remembered(insets, ends))
-        logits = self._run(tokens, counts, wanted, state, insets)
+            state = replace(state, image_spans=remembered(image_spans, ends))
+        logits = self._run(tokens, counts, wanted, state, image_spans)
         cache._commit(state, counts, columns, real)
         return logits.view(*wanted.shape, self.vocabulary)
 
-    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State, insets: Insets) -> Tensor:
+    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State, image_spans: ImageSpans) -> Tensor:
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
         stores, pages, offsets = state.tensors, state.pages(self.layout), np.array([0, *accumulate(counts[:-1])])
-        step = partial(self.step, tape=state.tape, insets=insets)
+        step = partial(self.step, tape=state.tape, image_spans=image_spans)
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
             return step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
         logits = None
-        for done, now in self._chunks(np.array(state.lengths), np.array(counts), insets):
+        for done, now in self._chunks(np.array(state.lengths), np.array(counts), image_spans):
             first, starts = done[:, None], (done + state.lengths).tolist()
             own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
             inside = (wanted >= first) & (wanted < first + now[:, None])
@@ -134,13 +134,13 @@ class Runner(Sizing):
                 logits.index_copy_(0, places[0], kept.index_select(0, places[1]))
         return self._zeros(wanted.size) if logits is None else logits
 
-    def _chunks(self, lengths: Numbers, sizes: Numbers, insets: Insets) -> Iterator[tuple[Numbers, Numbers]]:
+    def _chunks(self, lengths: Numbers, sizes: Numbers, image_spans: ImageSpans) -> Iterator[tuple[Numbers, Numbers]]:
         """For each step, how many of its new tokens each row has been fed, and how many it gets now."""
         starts, ends = lengths, lengths + sizes
         while (starts < ends).any():
             stops = np.minimum(starts + self.chunk, ends)
-            if insets:
-                stops = np.array(list(map(chunk_end, insets, starts, stops)))
+            if image_spans:
+                stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
             yield starts - lengths, stops - starts
             starts = stops
 
@@ -157,9 +157,9 @@ class Runner(Sizing):
         stores: Sequence[Tensor],
         pages: Mapping[StoreSpec, Pages],
         *,
-        seats: Sequence[int] | None = None,
+        state_indices: Sequence[int] | None = None,
         tape: Tape | None = None,
-        insets: Insets = (),
+        image_spans: ImageSpans = (),
     ) -> Tensor:
         """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`.
 
@@ -167,13 +167,13 @@ class Runner(Sizing):
         """
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
-        step = Step(starts, counts, width, self.bucket(longest), self.device, pages, seats=seats)
+        step = Step(starts, counts, width, self.bucket(longest), self.device, pages, state_indices=state_indices)
         step.revision = self.layout.revision
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
-        ids, positions = tokens.to(self.device)[None], text_positions(insets, step)
+        ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
         with without_autocast(self.device), tape.recording(step, stores) if tape else nullcontext():
-            if pieces := list(pieces_in(step, insets)):
+            if pieces := list(pieces_in(step, image_spans)):
                 logits = self.images.run(pieces, ids, positions, kept, step, *stores)
             else:
                 logits = self.execute(ids, to_device(positions, self.device), kept, step, *stores)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attnrewrite import ranks
 from attnrewrite.analysis.sharding import Part
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.parallel import take
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.arrivals import on_arrival
-from attnrewrite.torch_private import tree_map_only
+from attnrewrite.support import ranks
+from attnrewrite.support.torch_private import tree_map_only
 
 
 def load_shard(planned: Planned, load: Callable[[], nn.Module]) -> nn.Module:

@@ -12,8 +12,8 @@ from attnrewrite.backends.base import Shape
 from attnrewrite.errors import InputError
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
-from attnrewrite.limits import MOST_ROWS, MOST_TOKENS, check_count
 from attnrewrite.runtime.runner import Runner, Sizing
+from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_count
 
 _USUAL_LENGTH = 4096
 _MOST_BUCKETS = 4096

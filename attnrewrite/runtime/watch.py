@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from attnrewrite import disk_cache
 from attnrewrite.capture.reachable import Path, path_name
 from attnrewrite.capture.snapshot import MISSING, Held, Snapshot
 from attnrewrite.errors import InputError
-from attnrewrite.identity import Samples, quick_digest
 from attnrewrite.passes.pipeline import FIRST_STAGE
-from attnrewrite.planner import Planned
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.retrace import trace_again
-from attnrewrite.torch_private import HOOK_TABLES
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support import disk_cache
+from attnrewrite.support.identity import Samples, quick_digest
+from attnrewrite.support.torch_private import HOOK_TABLES
+from attnrewrite.support.tracing_lock import TRACING
 
 _MOST_NAMED = 3
 _UNDO = "Undo that, or compile the model again."

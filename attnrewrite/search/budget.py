@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.base import Backend
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.layout import Layout
 from attnrewrite.compiler import compile
-from attnrewrite.corpus import Progress
 from attnrewrite.errors import ContextOverflow, PlanError
+from attnrewrite.hf.corpus import Progress
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.passes import Pass
 from attnrewrite.patterns import Rule
-from attnrewrite.planner import Planned, plan_model
-from attnrewrite.planning import Plan
-from attnrewrite.runtime.layout import Layout
+from attnrewrite.plan.plan import Plan
+from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.runtime.runner import usual_chunk
 from attnrewrite.verification.quality import divergences
 

@@ -13,21 +13,21 @@ from attnrewrite.analysis.distance import why_positions_are_absolute
 from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
 from attnrewrite.compiler import check_is_runnable
-from attnrewrite.corpus import Progress, no_progress, token_ids
 from attnrewrite.errors import InputError
+from attnrewrite.hf.corpus import Progress, no_progress, token_ids
 from attnrewrite.ir.specs import FULL, ring_slots
-from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.passes import Pass, Phase
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.latent import EXPANDED
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.passes.window import SlideWindow, Window
 from attnrewrite.patterns import Rule
-from attnrewrite.planner import plan_model
-from attnrewrite.planning import Plan
+from attnrewrite.plan.plan import Plan
+from attnrewrite.plan.planner import plan_model
 from attnrewrite.runtime.runner import Runner
+from attnrewrite.runtime.selfcheck import SelfCheck
 from attnrewrite.search.profile import Probe, Profiler
-from attnrewrite.selfcheck import SelfCheck
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.verification.quality import divergences
 
 SINKS = 4

@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from attnrewrite.image_files import has_only_text
-from attnrewrite.limits import (
+from attnrewrite.serve.refusals import Refusal
+from attnrewrite.support.image_files import has_only_text
+from attnrewrite.support.limits import (
     MOST_BIASES,
     MOST_CHOICES,
     MOST_LOGPROBS,
@@ -16,7 +17,6 @@ from attnrewrite.limits import (
     MOST_STOPS,
     MOST_TOOLS,
 )
-from attnrewrite.serve.refusals import Refusal
 
 # Fields of OpenAI's API and of other servers that would change the answer, each with the values that change nothing.
 NOT_HONOURED: dict[str, tuple[Any, ...]] = {

@@ -12,10 +12,15 @@ from typing import Any, ClassVar
 from attnrewrite.engine.answering import Prepared
 from attnrewrite.engine.requests import Piece, Request
 from attnrewrite.hf.images import ImagePrompt
-from attnrewrite.limits import MOST_CHOICES, MOST_SERVED_LOGPROBS, MOST_SERVED_NEW_TOKENS, MOST_SERVED_PROMPT_TOKENS
 from attnrewrite.serve.bodies import Body
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
+from attnrewrite.support.limits import (
+    MOST_CHOICES,
+    MOST_SERVED_LOGPROBS,
+    MOST_SERVED_NEW_TOKENS,
+    MOST_SERVED_PROMPT_TOKENS,
+)
 
 Json = dict[str, Any]
 Prompt = str | list[int] | ImagePrompt

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Self
 
 from attnrewrite.engine.requests import Piece
-from attnrewrite.limits import MOST_UNREAD_TOKENS
 from attnrewrite.serve.completion import Completion
 from attnrewrite.serve.metrics import Metrics
 from attnrewrite.serve.refusals import Refusal
+from attnrewrite.support.limits import MOST_UNREAD_TOKENS
 
 
 class Delivery:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from attnrewrite.limits import MOST_BODY_BYTES, MOST_HELD_BYTES, MOST_IMAGE_BODY_BYTES
 from attnrewrite.serve.metrics import Metrics
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
+from attnrewrite.support.limits import MOST_BODY_BYTES, MOST_HELD_BYTES, MOST_IMAGE_BODY_BYTES
 
 T = TypeVar("T")
 

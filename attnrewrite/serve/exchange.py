@@ -9,13 +9,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from attnrewrite.limits import MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
 from attnrewrite.serve.bodies import Parsed
 from attnrewrite.serve.completion import Completion, as_json
 from attnrewrite.serve.delivery import Delivery
 from attnrewrite.serve.desk import Desk
 from attnrewrite.serve.refusals import Refusal, refusal_for
 from attnrewrite.serve.served import Served
+from attnrewrite.support.limits import MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
 
 _CLIENT_LEFT = 499
 

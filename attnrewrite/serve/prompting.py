@@ -5,7 +5,6 @@ from typing import Any
 
 from attnrewrite.engine.requests import checked_schema
 from attnrewrite.hf.images import ImagePrompt
-from attnrewrite.limits import MOST_TOKENS
 from attnrewrite.markup.arranging import arranged
 from attnrewrite.markup.formats import Stage
 from attnrewrite.markup.inference import REASONING_SWITCHES
@@ -16,6 +15,7 @@ from attnrewrite.serve.bodies import ChatBody
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
 from attnrewrite.serve.tools import Offer
+from attnrewrite.support.limits import MOST_TOKENS
 
 
 def chat_prompt(

@@ -7,10 +7,10 @@ from functools import cache, cached_property
 from typing import Any
 
 from attnrewrite.engine.engine import Engine
-from attnrewrite.limits import MOST_SERVED_PROMPT_TOKENS
 from attnrewrite.markup.formats import Markup
 from attnrewrite.markup.response_templates import with_marks_of
 from attnrewrite.serve.refusals import Refusal
+from attnrewrite.support.limits import MOST_SERVED_PROMPT_TOKENS
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from attnrewrite.errors import InputError
-from attnrewrite.limits import MOST_HEADER_SECONDS, MOST_STALLED_SECONDS
 from attnrewrite.serve.app import build_app
 from attnrewrite.serve.desk import Desk
 from attnrewrite.serve.guard import host_name
 from attnrewrite.serve.served import Served
+from attnrewrite.support.limits import MOST_HEADER_SECONDS, MOST_STALLED_SECONDS
 
 
 class Server:

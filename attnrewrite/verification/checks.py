@@ -10,20 +10,20 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.compiler import prepare
-from attnrewrite.corpus import Progress, built_in_text, no_progress, token_ids
-from attnrewrite.devices import product_dtype
+from attnrewrite.hf.corpus import Progress, built_in_text, no_progress, token_ids
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
-from attnrewrite.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes import Pass
 from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
 from attnrewrite.patterns import Rule
-from attnrewrite.planner import Planned
-from attnrewrite.planning import Plan, PlanLike
+from attnrewrite.plan.plan import Plan, PlanLike
+from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.selfcheck import original_logits, random_ids
+from attnrewrite.runtime.selfcheck import original_logits, random_ids
+from attnrewrite.support.devices import product_dtype
+from attnrewrite.support.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.verification.quality import Quality, compare, divergences
 from attnrewrite.verification.taps import with_taps
 
@@ -157,7 +157,9 @@ def verify_compiled(
         spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL
     }
     wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.kept_tokens < FULL else 0), _LONGEST_RUN)
-    wanted = min(wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.horizon is None else FULL)
+    wanted = min(
+        wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.fixed_length is None else FULL
+    )
     tokenizer = tokenizer or tokenizer_on_disk(planned.model)
     if text is None and tokenizer is None:
         ids, source = random_ids(runner, 1, wanted)[0], "random ids"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.errors import InputError, UnsupportedModel
-from attnrewrite.torch_private import tree_leaves
+from attnrewrite.support.torch_private import tree_leaves
 from attnrewrite.vision.stage import Call, Record, Tables
 
 Blocks = list[list[tuple[int, int]]]

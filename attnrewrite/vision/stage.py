@@ -1,4 +1,4 @@
-"""A twin of the model whose decoder layers only record what they are given. The tower and the merge really run."""
+"""A copy of the model whose decoder layers only record what they are given. The tower and the merge really run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.capture.reachable import path_name
+from attnrewrite.capture.shallow_copy import device_of, quantised_modules, shallow_copy
 from attnrewrite.capture.snapshot import Snapshot
-from attnrewrite.capture.twin import device_of, make_twin, quantised_modules
 from attnrewrite.capture.untouched import restored
-from attnrewrite.devices import without_autocast
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_plain_masks
-from attnrewrite.torch_private import tree_leaves
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.torch_private import tree_leaves
+from attnrewrite.support.tracing_lock import TRACING
 
 
 class Call(NamedTuple):
@@ -55,10 +55,10 @@ class Stage:
         head = getattr(model, "get_output_embeddings", lambda: None)()
         quantised = [module for path in quantised_modules(model) if (module := model.get_submodule(path)) is not head]
         with TRACING:
-            self._twin = twin = make_twin(model, quantised)
-        path = _stack_around(twin, attentions)
+            self._clone = clone = shallow_copy(model, quantised)
+        path = _stack_around(clone, attentions)
         owner = path.rpartition(".")[0]
-        self._layers, self._decoder = twin.get_submodule(path), twin.get_submodule(owner)
+        self._layers, self._decoder = clone.get_submodule(path), clone.get_submodule(owner)
         choose_plain_masks(self._decoder)
         for name, layer in self._layers.named_children():
             vars(layer)["replaced_forward"] = vars(layer).get("forward")  # So that what it reads is still watched.
@@ -68,7 +68,7 @@ class Stage:
                 module.register_forward_hook(partial(self._note_tables, name), with_kwargs=True)
         self._decoder.register_forward_pre_hook(self._note_decoder, with_kwargs=True)
         if head is not None:
-            twin.get_output_embeddings().register_forward_pre_hook(self._note_head)  # type: ignore[operator]
+            clone.get_output_embeddings().register_forward_pre_hook(self._note_head)  # type: ignore[operator]
         if unseen := self._take_snapshot().unseen:
             raise UnsupportedModel(f"images are not carried: they may change {path_name(unseen[0])} inside the layers")
         with restored(model):  # A wrapped forward may lead back to the original.
@@ -77,7 +77,7 @@ class Stage:
     def run(self, inputs: Mapping[str, Any]) -> Record:
         self._record = record = Record()
         with torch.no_grad(), without_autocast(self._device), self._watching():
-            record.ending.append(self._twin(**inputs, use_cache=False).logits)
+            record.ending.append(self._clone(**inputs, use_cache=False).logits)
         self._record = Record()
         return record
 
@@ -93,7 +93,7 @@ class Stage:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        with restored(self._twin, follows_code=False):
+        with restored(self._clone, follows_code=False):
             self._before = self._take_snapshot()
             yield
 
@@ -140,7 +140,7 @@ class Stage:
         self._record.decoder_inputs = args, dict(kwargs)
 
     def _note_head(self, _: nn.Module, args: tuple[Tensor]) -> Tensor:
-        """All logits would cost more than the rest of the rehearsal."""
+        """All logits would cost more than the rest of the vision pass."""
         self._record.ending.append(args[0])
         return args[0][:, -1:]
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.hpu.slots import Frame, held_tokens, may_wrap
-from attnrewrite.ir.expressions import Expr
-from attnrewrite.ir.formula import Formula
+from attnrewrite.expr.expressions import Expr
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-from attnrewrite.ir.variants import split_bias
 
 _HIDDEN = -1e9
 """As in Intel's tests: -inf over a whole slice of a query's keys can break Habana's softmax."""

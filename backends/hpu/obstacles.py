@@ -5,10 +5,10 @@ import math
 import torch
 from torch.fx import Node
 
+from attnrewrite.expr.expressions import SCORE, Expr
+from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import ops
-from attnrewrite.ir.expressions import SCORE, Expr
 from attnrewrite.ir.nodes import Operands, dtype_of
-from attnrewrite.ir.variants import split_bias
 
 
 def why_not_sdpa(attention: Node) -> list[str]:

@@ -15,8 +15,8 @@ from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.fp8 import Scale
 from attnrewrite.backends.hpu.slots import Blocks, Frame
 from attnrewrite.backends.pages import PAGE, Table, spread
-from attnrewrite.devices import to_device
 from attnrewrite.ir import ops
+from attnrewrite.support.devices import to_device
 
 
 def can_page(attention: Node) -> bool:

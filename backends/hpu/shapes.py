@@ -10,7 +10,7 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.hpu.paged import blocks_of
 from attnrewrite.backends.hpu.slots import Placement, flat
 from attnrewrite.ir.specs import StoreSpec
-from attnrewrite.tracing_lock import TRACING
+from attnrewrite.support.tracing_lock import TRACING
 
 _NARROWEST_CHUNK = 64
 

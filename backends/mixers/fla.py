@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.mixers.scans import Scan
-from attnrewrite.backends.seating import Seating
-from attnrewrite.devices import to_device
+from attnrewrite.backends.state_rows import StateRows
+from attnrewrite.support.devices import to_device
 
 _RULES = {(True, False): "gated_delta_rule", (True, True): "kda", (False, False): "simple_gla", (False, True): "gla"}
 """fla's name for a scan, by whether it has `beta` and whether it decays by channel."""
@@ -38,13 +38,13 @@ class FlaScan(Scan):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def run(self, seating: Seating, state: Tensor, *operands: Any) -> Tensor:
+    def run(self, state_rows: StateRows, state: Tensor, *operands: Any) -> Tensor:
         if state.shape[2] > _LARGEST_KEY:
-            return super().run(seating, state, *operands)
+            return super().run(state_rows, state, *operands)
         out = self.blank(*operands)
-        if single := seating.by_count.get(1):
+        if single := state_rows.by_count.get(1):
             self._launch("fused_recurrent", torch.float32, single, state, out, *operands)
-        longer = seating.only([row for row, count in enumerate(seating.counts) if count > 1])
+        longer = state_rows.only([row for row, count in enumerate(state_rows.counts) if count > 1])
         if longer.counts and self.dtype.itemsize == 2:
             self._launch("chunk", self.dtype, longer, state, out, *operands)
         else:
@@ -52,7 +52,9 @@ class FlaScan(Scan):
                 self.run_alike(rows, count, state, out, *operands)
         return out
 
-    def _launch(self, form: str, dtype: torch.dtype, rows: Seating, state: Tensor, out: Tensor, *operands: Any) -> None:
+    def _launch(
+        self, form: str, dtype: torch.dtype, rows: StateRows, state: Tensor, out: Tensor, *operands: Any
+    ) -> None:
         q, k, v, log_decay, beta = (None if x is None else x[:, rows.tokens] for x in operands[:5])
         assert q is not None and k is not None and v is not None and log_decay is not None
         q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))

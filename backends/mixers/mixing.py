@@ -5,23 +5,23 @@ from typing import Any
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.seating import Seating
+from attnrewrite.backends.state_rows import StateRows
 
 
 class Mixing:
     def __call__(self, step: Step, state: Tensor, *operands: Any) -> Tensor:
         if step.replays is not None:
             step.replays[id(state)] = lambda rows, into: self.run(rows, into, *operands)
-        return self.run(step.seating, state, *operands)
+        return self.run(step.state_rows, state, *operands)
 
-    def run(self, seating: Seating, state: Tensor, *operands: Any) -> Tensor:
-        """The packed result. It is defined for the tokens that `seating` names, and their rows' states move on."""
+    def run(self, state_rows: StateRows, state: Tensor, *operands: Any) -> Tensor:
+        """The packed result. It is defined for the tokens that `state_rows` names, and their rows' states move on."""
         out = self.blank(*operands)
-        for count, rows in seating.by_count.items():
+        for count, rows in state_rows.by_count.items():
             self.run_alike(rows, count, state, out, *operands)
         return out
 
-    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+    def run_alike(self, rows: StateRows, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
         """For rows of `count` tokens each."""
         dense = (x[0, rows.tokens].unflatten(0, (-1, count)) if _is_packed(x) else x for x in operands)
         own = rows.read(state)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.portable.frame import Frame, Ring, Stored
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import reference
-from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec
 
 

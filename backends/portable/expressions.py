@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnrewrite.ir.expressions import Expr
-from attnrewrite.ir.formula import IN_TORCH, Formula, Functions
+from attnrewrite.expr.expressions import Expr
+from attnrewrite.expr.formula import IN_TORCH, Formula, Functions
 
 
 def portable_formula(root: Expr, dtype: torch.dtype) -> Formula:

@@ -9,13 +9,13 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
+from attnrewrite.expr.expressions import SCORE, Expr, number
+from attnrewrite.expr.formula import Formula
+from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir.codes import unpack
-from attnrewrite.ir.expressions import SCORE, Expr, number
-from attnrewrite.ir.formula import Formula
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
-from attnrewrite.ir.variants import split_bias
-from attnrewrite.torch_private import cpu_flash_attention
+from attnrewrite.support.torch_private import cpu_flash_attention
 
 _HIDDEN = -1e30
 """Finite, so that a query with no key in some tile gives that tile no weight instead of NaN."""

@@ -1,4 +1,4 @@
-// The causal convolution for rows of one token. `rows` is [3, count]: each row's start, packed token and seat.
+// The causal convolution for rows of one token. `rows` is [3, count]: each row's start, packed token and state index.
 
 #include <algorithm>
 

@@ -152,7 +152,7 @@ Group<Keys> for_group(Constants constants, int64_t first_head, int64_t token, st
   return {Keys{constants, first_head + int64_t(G), token}...};
 }
 
-// The next tokens that some head of a group sees. They lie in one stretch of the row's own slots.
+// The next tokens that some head of a group sees. They lie in one run of the row's own slots.
 template <typename Keys>
 struct Tile {
   int64_t first_token, first_slot, count, stop, offsets[TILE];

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from attnrewrite.backends.torch.products import Matrix, can_read, is_native_dtype, native_products
-from attnrewrite.disk_cache import Entry, this_processor
 from attnrewrite.ir.reference import at_least_float
-from attnrewrite.torch_private import onednn_linear
+from attnrewrite.support.disk_cache import Entry, this_processor
+from attnrewrite.support.torch_private import onednn_linear
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 

@@ -11,7 +11,7 @@ from attnrewrite.backends.key_sets import recent_keys, sink_keys
 from attnrewrite.backends.mixers.convolution import Convolution
 from attnrewrite.backends.mixers.scans import Scan
 from attnrewrite.backends.pages import Table
-from attnrewrite.backends.seating import Seating
+from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.backends.torch.attention import Attention, Inputs
 from attnrewrite.backends.torch.prefill import Prefill, has_native_prefill
 from attnrewrite.backends.torch.printer import CppPrinter
@@ -29,22 +29,22 @@ def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
 
 
 class NativeConvolution(Convolution):
-    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+    def run_alike(self, rows: StateRows, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
         x, weight, dilation = operands
         if count > 1 or x.dtype not in _NATIVE_DTYPES or weight.dtype != x.dtype:
             return super().run_alike(rows, count, state, out, *operands)
         kernel = build("convolution.cpp", definitions({"Value": x.dtype}, {}))
-        sizes = len(rows.seats), *weight.shape, dilation
+        sizes = len(rows.indices), *weight.shape, dilation
         kernel(x.contiguous(), weight.contiguous(), state, out, rows.on_device, *sizes, torch.get_num_threads())
 
 
 class NativeScan(Scan):
-    def run_alike(self, rows: Seating, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
+    def run_alike(self, rows: StateRows, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
         if count > 1:
             return super().run_alike(rows, count, state, out, *operands)
         _, k, _, log_decay, beta, rates = operands
         tensors = [out if x is None else x.contiguous() for x in operands]  # One that is absent is not read.
-        sizes = len(rows.seats), k.shape[2], *state.shape[1:], log_decay.shape[3]
+        sizes = len(rows.indices), k.shape[2], *state.shape[1:], log_decay.shape[3]
         flags = int(beta is not None), int(rates is not None)
         kernel = build("scan.cpp")
         kernel(*tensors, state, out, rows.on_device, *sizes, *flags, torch.get_num_threads())

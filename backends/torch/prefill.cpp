@@ -16,7 +16,7 @@ constexpr int64_t MOST_BLOCKS = 8;
 constexpr float HIDDEN = -1e30f;
 static_assert(PAGE % STRIP == 0);
 
-// Keys in one stretch of a row's own slots. A query sees those that lie from `near` to `far - 1` tokens before it.
+// Keys in one run of a row's own slots. A query sees those that lie from `near` to `far - 1` tokens before it.
 struct Tile {
   int64_t source, token, slot, count, near, far, is_sink;
 };

@@ -12,7 +12,7 @@ from attnrewrite.backends.torch.attention import Inputs
 from attnrewrite.backends.torch.rows import Rows
 from attnrewrite.backends.torch.sources import build, store_definitions
 from attnrewrite.backends.torch.tiles import Cover, Tile
-from attnrewrite.ir.expressions import SCORE
+from attnrewrite.expr.expressions import SCORE
 from attnrewrite.ir.specs import FULL, AttentionSpec
 
 _WIDEST = 256

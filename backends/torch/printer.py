@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnrewrite.backends.key_sets import KeySet
 from attnrewrite.backends.source import Printer, constant
-from attnrewrite.ir.expressions import ON_TRUTH, VARIABLES, Expr
+from attnrewrite.expr.expressions import ON_TRUTH, VARIABLES, Expr
 
 _TYPES = {"bool": "bool", "int": "int64_t", "float": "float"}
 

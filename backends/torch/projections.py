@@ -58,7 +58,7 @@ def project(
     return [by_expert(x, experts, stored[0].shape[1], partial(multiply, matrices[0]))]
 
 
-# As an op, it can stand inside a stretch that is compiled for any number of rows.
+# As an op, it can stand inside a region that is compiled for any number of rows.
 _LIBRARY = torch.library.Library("attnrewrite_cpu", "DEF")
 _LIBRARY.define(
     "project(Tensor x, Tensor[] stored, Tensor?[] biases, Tensor?[] scales, Tensor?[] zeros, int bits, "
@@ -133,9 +133,9 @@ def _call_together(lowering: Lowering, alike: list[_Projection], native: bool, t
         first.prepend(weight)
     experts = alike[0].experts and Operands(first).experts
     operands = _input(first), stored, biases, scales, zeros, bits, experts, native, threads
-    in_stretch = native and lowering.fuse
-    call = editor.emit_known(tuple(map(value_of, nodes)), PROJECT if in_stretch else project, *operands)
-    if not in_stretch:
+    in_region = native and lowering.fuse
+    call = editor.emit_known(tuple(map(value_of, nodes)), PROJECT if in_region else project, *operands)
+    if not in_region:
         lowering.from_python.add(call)
     for index, node in enumerate(nodes):
         node.target, node.args, node.kwargs = operator.getitem, (call, index), {}

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from attnrewrite.backends.kernels import Kernel, listener, words_of
 from attnrewrite.backends.torch.projections import PROJECT, project
 from attnrewrite.backends.torch.sources import build
-from attnrewrite.torch_private import TorchDispatchMode, schema_of, tree_leaves
+from attnrewrite.support.torch_private import TorchDispatchMode, schema_of, tree_leaves
 
 _ALLOCATIONS = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "_unsafe_view")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -45,7 +45,7 @@ class Replay:
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
         if step.width != 1 or 0 in step.counts or step.replays is not None:
             return self.execute(tokens, positions, keep, step, *stores)
-        inputs = [tokens, positions, keep, *numbers_of(step), *([step.seating.on_device] if self.has_mixers else [])]
+        inputs = [tokens, positions, keep, *numbers_of(step), *([step.state_rows.on_device] if self.has_mixers else [])]
         capacities = (pages.capacity for pages in step.pages.values())
         key = (torch.get_num_threads(), *capacities, *[x.shape for x in (*inputs, *stores)])
         if self.lock.acquire(blocking=False):  # A recording has one set of tensors.
@@ -76,8 +76,8 @@ class Replay:
         recording = Recording(stores)
         with torch.inference_mode(False), torch.no_grad():
             tokens, positions, keep, *numbers = fixed = [tensor.clone() for tensor in inputs]
-            seated = numbers.pop() if self.has_mixers else None
-            watched = _watched(with_numbers(step, numbers), seated, recording.spoil)
+            state_rows = numbers.pop() if self.has_mixers else None
+            watched = _watched(with_numbers(step, numbers), state_rows, recording.spoil)
             with recording.running():
                 logits = self.execute(tokens, positions, keep, watched, *stores)
         nbytes = recording.bytes_beside(self.weights)
@@ -88,17 +88,20 @@ class Replay:
         return logits.clone()
 
 
-def _watched(step: Step, seated: Tensor | None, notice: Callable[[], None]) -> Step:
+def _watched(step: Step, state_rows: Tensor | None, notice: Callable[[], None]) -> Step:
     """The step, changed so that a lowering cannot read the rows' lengths or places from the host unnoticed."""
     for table in step.tables.values():
-        _ = table.is_crowded, table.firsts  # The first is false in every such step, and of the second the shape counts.
+        _ = (
+            table.has_deferred,
+            table.firsts,
+        )  # The first is false in every such step, and of the second the shape counts.
         table.starts = _Watched(table.starts, notice)
         table.pages = table.pages._replace(rows=_Watched(table.pages.rows, notice))
-    if seated is not None:
-        rows = step.seating.by_count[1]
-        rows.on_device = seated
+    if state_rows is not None:
+        rows = step.state_rows.by_count[1]
+        rows.on_device = state_rows
         rows.starts = _Watched(rows.starts, notice)
-        rows.seats = _Watched(rows.seats, notice)
+        rows.indices = _Watched(rows.indices, notice)
     step.starts = _Watched(step.starts, notice)
     return step
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import PAGE, Table, gather, scatter
 from attnrewrite.backends.torch.tiles import Holding, Tile
-from attnrewrite.devices import to_device
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import to_device
 
 
 class Append:
@@ -21,11 +21,11 @@ class Append:
         table = step.tables[self.spec]
         for store, chunk in zip(stores, chunks, strict=True):
             self.write(store, chunk, table)
-            if table.is_crowded:
+            if table.has_deferred:
                 step.defer(table, store, chunk)
 
     def write(self, store: Tensor, chunk: Tensor, table: Table) -> None:
-        if not table.is_crowded:
+        if not table.has_deferred:
             return scatter(store, table.slots, chunk)
         sources, targets = table.early
         scatter(store, targets, gather(chunk, sources))

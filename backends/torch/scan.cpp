@@ -1,4 +1,4 @@
-// The scan for rows of one token. `rows` is [3, count]: each row's start, packed token and seat.
+// The scan for rows of one token. `rows` is [3, count]: each row's start, packed token and state index.
 // `decays` is the size of the last axis of `log_decay`, which is 1 or `keys`.
 
 #include <algorithm>

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnrewrite.ir.formula import Formula
+from attnrewrite.expr.formula import Formula
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 _HOST = torch.device("cpu")

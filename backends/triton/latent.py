@@ -10,9 +10,9 @@ from attnrewrite.backends.pages import PAGE, Table, gather, spread
 from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
-from attnrewrite.devices import to_device
 from attnrewrite.ir import latent
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.support.devices import to_device
 
 _MOST_EXPANDED_BYTES = 2**30
 """A long context is expanded a few heads at a time, to stay within this."""
@@ -65,7 +65,7 @@ class LatentAttention(RaggedLatent):
             step.memo[key] = _side_by_side(step.tables[self.store], rows)
         slots, pages = step.memo[key]
         held = gather(latents, slots)
-        waiting = step.deferred(latents) if step.tables[self.store].is_crowded else None
+        waiting = step.deferred(latents) if step.tables[self.store].has_deferred else None
         arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents, "V": latents})
         arguments |= {"Pages": pages, "slots": len(slots)}
 

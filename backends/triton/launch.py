@@ -62,7 +62,7 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
 
 
 def _stores(names: list[str], *sides: Side) -> list[str]:
-    """The pointers to stores. In a ring, each has a twin for the chunk in which the tokens of a crowded row wait."""
+    """The pointers to stores. In a ring, each has a second for the chunk that holds deferred tokens."""
     scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales in ("dynamic", "ranges")]
     return names + scales
 
@@ -101,7 +101,7 @@ class Attention:
         variant = VariantSource(spec, not target.runs_assembly)
         self.needs = Needs(
             heavy=bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales),
-            crowded=spec.fp8_values or spec.bits == 4,
+            many_registers=spec.fp8_values or spec.bits == 4,
             sink_query="SinkQ" in pointers,
         )
         self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
@@ -254,7 +254,7 @@ class Append:
             chunks |= _strided(name, name.lower(), tensors.pop(name))
         for name in self.may_wait:
             store = tensors[name]
-            if table.is_crowded:
+            if table.has_deferred:
                 step.defer(table, store, store.new_empty(1, heads, tokens, store.shape[3]))
             tensors[f"{name}Chunk"] = step.deferred(store)
         load(self.source).append[(-(-tokens // self.block), heads)](

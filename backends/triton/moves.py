@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import Numbers
-from attnrewrite.devices import to_device
+from attnrewrite.support.devices import to_device
 
 NO_TOKEN = -2
 """The slot of a token that only fills a step up to its captured size."""

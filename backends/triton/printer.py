@@ -7,8 +7,8 @@ from torch import Tensor
 
 from attnrewrite.backends.key_sets import LONGEST
 from attnrewrite.backends.source import Printer, constant
-from attnrewrite.ir.expressions import COMPARISONS, Expr, Table, steps
-from attnrewrite.ir.intervals import Intervals
+from attnrewrite.expr.expressions import COMPARISONS, Expr, Table, steps
+from attnrewrite.expr.intervals import Intervals
 
 _VARIABLES = {"score": "s", "h": "head", "q": "t", "k": "key"}
 _SIGNS = {

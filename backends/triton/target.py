@@ -38,7 +38,7 @@ class Needs:
 
     heavy: bool
     """Extra arithmetic on each tile."""
-    crowded: bool
+    many_registers: bool
     """The accumulator of an FP8 product with the values, or int4's halves."""
     sink_query: bool
 
@@ -122,7 +122,7 @@ def _tiles_with_wgmma(size: int, needs: Needs, is_hopper: bool) -> Tiles:
     if size > 128:
         return Tiles(64, 32, 8, 2 if needs.heavy else 3) if is_hopper else Tiles(64, 16, 8, 2)
     keys = 32 if needs.heavy or (needs.sink_query and not is_hopper) else 64
-    return Tiles(64 if needs.crowded else 128, keys, 8, 2 if needs.heavy and not is_hopper else 3)
+    return Tiles(64 if needs.many_registers else 128, keys, 8, 2 if needs.heavy and not is_hopper else 3)
 
 
 def _tiles_before_wgmma(size: int, needs: Needs, stages: int) -> Tiles:
@@ -132,7 +132,7 @@ def _tiles_before_wgmma(size: int, needs: Needs, stages: int) -> Tiles:
     if size == 128 and not (needs.heavy or needs.sink_query):
         return Tiles(64, 64, 8, 2)
     pairs = 32 if size > 128 else 64
-    return Tiles(pairs // 2 if needs.crowded else pairs, 32, 8, stages)
+    return Tiles(pairs // 2 if needs.many_registers else pairs, 32, 8, stages)
 
 
 def find_target(device: torch.device) -> Target:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from torch import Tensor
 
 from attnrewrite.backends.triton.target import Target, Tiles
-from attnrewrite.disk_cache import Entry
+from attnrewrite.support.disk_cache import Entry
 
 _CLEARLY_FASTER, _MOST_ERROR = 0.97, 0.02
 _Kernel = tuple[Target, str, bool]

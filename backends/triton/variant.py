@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from attnrewrite.backends.key_sets import KeySet, recent_keys, sink_keys
 from attnrewrite.backends.source import constant, varies_with_key
 from attnrewrite.backends.triton.printer import TritonPrinter
-from attnrewrite.ir.expressions import SCORE, Expr, apply, number, steps, substitute
+from attnrewrite.expr.expressions import SCORE, Expr, apply, number, steps, substitute
 from attnrewrite.ir.specs import AttentionSpec
 
 LOG2_E = math.log2(math.e)

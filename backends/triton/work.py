@@ -7,7 +7,7 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.latent import Chosen
 from attnrewrite.backends.pages import spread
-from attnrewrite.devices import to_device
+from attnrewrite.support.devices import to_device
 
 LONGEST_SHORT_ROW = 16
 """Up to this many tokens a row is bound by memory, so the heads of a group share its tiles and its keys are split."""

@@ -13,7 +13,7 @@ import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
-from attnrewrite.devices import choose_device
+from attnrewrite.support.devices import choose_device
 from tests.hard_variants import HARD_VARIANTS, check_variant
 from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin

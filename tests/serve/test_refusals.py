@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnrewrite import limits
 from attnrewrite.serve import exchange
 from attnrewrite.serve.bodies import ChatBody, CompletionBody
 from attnrewrite.serve.response_body import ResponseBody
+from attnrewrite.support import limits
 from tests.helpers import byte_tokenizer
 from tests.serve.harness import NAME, held, serving, until, user
 

@@ -1,0 +1,127 @@
+"""How many slots each store of a cache has, and the limits on that."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from attnrewrite.cache.seats import Held, Seats, Tensors
+from attnrewrite.errors import ContextOverflow, InputError
+from attnrewrite.ir.program import Limit, Mixer, Store
+from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
+from attnrewrite.passes.buckets import Buckets
+
+
+@dataclass
+class Layout:
+    """What the caches of one compiled model have in common."""
+
+    stores: tuple[Store, ...]
+    buckets: Buckets
+    limit: Limit
+    device: torch.device
+    is_regular: bool = False
+    """The backend pads, so every row has as many slots as the longest."""
+    spares: list[tuple[Held, ...]] = field(default_factory=list)
+    """Under `max_length`, the tensors of a dropped cache wait here for the next one."""
+    provenance: Any = None
+    """The Provenance whose digests a saved cache carries."""
+    mixers: tuple[Mixer, ...] = ()
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one row, in all mixers."""
+        return sum(mixer.nbytes for mixer in self.mixers)
+
+    @property
+    def revision(self) -> int:
+        """Changes whenever the model's weights are seen to."""
+        return 0 if self.provenance is None else int(self.provenance.watch.revision)
+
+    @cached_property
+    def kinds(self) -> dict[StoreSpec, list[int]]:
+        """The numbers of the stores that have each spec. Their rows lie alike, and share a page table."""
+        specs = [store.spec for store in self.stores]
+        return {spec: [index for index, own in enumerate(specs) if own == spec] for spec in dict.fromkeys(specs)}
+
+    @cached_property
+    def largest_ring(self) -> int:
+        return max(ring_slots(store.spec.sinks, store.spec.reach) for store in self.stores)
+
+    @cached_property
+    def _most_in_cache(self) -> int:
+        """A cache whose every window fits never fills."""
+        most = self.buckets.most_slots or FULL
+        return most if any(store.spec.sinks + store.spec.reach > most for store in self.stores) else FULL
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self._most_in_cache, self.limit.tokens)
+
+    def check_fits(self, length: int) -> None:
+        if length > (most := self._most_in_cache) and most < FULL:
+            key = "max_length" if self.buckets.max_length else "lengths"
+            raise ContextOverflow(
+                f"{length} tokens are needed and the cache holds {most}. "
+                f"Raise buckets.{key}, or add a window that fits."
+            )
+        if length > self.limit.tokens:
+            advice = "Set buckets.max_length to the length you need" if self.limit.movable else "Use fewer tokens"
+            raise ContextOverflow(
+                f"{length} tokens are needed and the model allows {self.limit.tokens}: {self.limit.reason}. "
+                f"{advice}, or a window with cache positions if the model can have them."
+            )
+
+    def check_memory(self, needed: int, length: int, batch: int) -> None:
+        """Refuse more bytes than the device has in all, before the system kills the process for them."""
+        if self._memory is not None and needed > self._memory:
+            raise InputError(
+                f"{batch:,} rows of {self.buckets.max_length or length:,} tokens need {needed / 2**30:,.1f} GiB with "
+                f"these buckets, and {self.device} has {self._memory / 2**30:,.1f} GiB in all. "
+                "Use fewer rows or tokens, smaller buckets, or a window."
+            )
+
+    @cached_property
+    def _memory(self) -> int | None:
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        if self.device.type == "cpu" and hasattr(os, "sysconf"):
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return None
+
+    def capacity(self, spec: StoreSpec) -> int:
+        """The most slots that a row has in these stores."""
+        return min(ring_slots(spec.sinks, spec.reach), self.buckets.most_slots or FULL)
+
+    def slots(self, spec: StoreSpec, length: int) -> int:
+        """Those of a row that holds `length` tokens."""
+        return min(self.buckets.max_length or (self.buckets.round_up(length) if length else 0), self.capacity(spec))
+
+    def nbytes(self, length: int, batch: int) -> int:
+        in_stores = sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
+        return batch * (in_stores + self.state_bytes)
+
+    def seats(self, spec: StoreSpec, lengths: Sequence[int], capacity: int | None = None) -> Seats:
+        """For rows of these lengths. With `capacity`, a ring that goes round is that wide."""
+        usual = self.capacity(spec)
+        capacity = capacity or usual
+        lengths = [max(lengths)] * len(lengths) if self.is_regular else lengths
+        slots = {length: capacity if length > usual else self.slots(spec, length) for length in set(lengths)}
+        return Seats(capacity, tuple(slots[length] for length in lengths), self.is_regular)
+
+    def allocate(self, store: Store, slots: int) -> Tensors:
+        """Packed tensors with this many slots for all rows together."""
+        return self.empty(store, Seats(FULL, (slots,))).tensors
+
+    def empty_states(self, rows: int) -> Tensors:
+        with torch.inference_mode(False):
+            return tuple(torch.zeros(rows, *x.shape, dtype=x.dtype, device=self.device) for x in self.mixers)
+
+    def empty(self, store: Store, seats: Seats) -> Held:
+        # Ordinary tensors even under inference_mode, so that a cache can be used on both sides of it.
+        with torch.inference_mode(False):
+            shapes = ((seats.shape(store.heads, size), dtype) for _, size, dtype in store.parts)
+            return Held(tuple(torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes), seats)
