@@ -3,6 +3,10 @@ import torch
 from transformers import CONFIG_MAPPING
 
 import attnrewrite
+from attnrewrite.analysis.distance import why_positions_are_absolute
+from attnrewrite.analysis.layers import find_layers
+from attnrewrite.analysis.recognize import BUILT_IN, recognize
+from attnrewrite.capture.trace import Request
 from attnrewrite.ir import ops
 from tests.helpers import assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
 from tests.sweep import check_family, check_window
@@ -37,10 +41,29 @@ def test_the_tiny_lfm2_has_its_convolutions():
     assert len(convolutions) == 2
 
 
+def test_mixers_alone_are_recognized():
+    program = recognize(Request(tiny_hybrid("lfm2", layer_types=["conv", "conv"], num_hidden_layers=2)), BUILT_IN)
+    assert [node.target for node in program.mixer_calls()] == [ops.causal_conv] * 2
+    assert find_layers(program) == []
+    assert why_positions_are_absolute(program, 64) is None
+
+
+def test_a_model_that_mixes_no_tokens_is_refused():
+    with pytest.raises(attnrewrite.UnsupportedModel, match="no attention to rewrite, and no convolution or scan"):
+        recognize(Request(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)).eval()), BUILT_IN)
+
+
+def test_a_mixer_does_not_excuse_attention_that_no_rule_knows():
+    model = tiny_hybrid("lfm2")
+    with pytest.raises(
+        attnrewrite.UnsupportedModel, match=r"self_attn.*not part of any attention|self_attn.*mixes tokens"
+    ):
+        recognize(Request(model), [rule for rule in BUILT_IN if not rule.name.endswith("attention")])
+
+
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("mamba", "no attention to rewrite"),
         ("doge", r"model\.layers\.0\.self_attn"),
         ("jetmoe", r"self_attention\.experts"),
     ],

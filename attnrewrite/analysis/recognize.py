@@ -103,8 +103,8 @@ def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
     program = _capture(request, rules)
     apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.MixerRule)])
     check_tokenwise(program)
-    if not program.attentions():
-        raise UnsupportedModel("the model has no attention to rewrite")
+    if not program.attentions() and not program.mixer_calls():
+        raise UnsupportedModel("the model has no attention to rewrite, and no convolution or scan along the tokens")
     lift_positions(program)
     for layer, node in enumerate(program.attentions()):
         ops.update_spec(node, layer=layer)
