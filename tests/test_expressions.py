@@ -9,7 +9,7 @@ from attnrewrite.capture.functions import trace_mask, trace_score
 from attnrewrite.expr.expressions import FULL, SCORE, TRUE, from_json, steps, to_json
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
-from attnrewrite.expr.key_ranges import key_range, reach_of
+from attnrewrite.expr.key_ranges import key_range, reach_of, sinks_and_reach
 from attnrewrite.expr.variants import Familiar, split_bias
 from attnrewrite.ir.domain import domain_of
 from tests.random_mods import HEADS, random_mods
@@ -27,7 +27,7 @@ def computed(expression):
 
 
 def test_random_masks_and_their_ranges():
-    solved = 0
+    solved = with_sinks = 0
     for seed in range(150):
         function = random_mods(seed)[0]
         mask = for_heads(trace_mask(function).result, HEADS)
@@ -38,7 +38,12 @@ def test_random_masks_and_their_ranges():
         assert not (CAUSAL & seen & ((first_seen > K) | (reach <= Q - K))).any(), seed
         assert seen[CAUSAL & (first_open <= K)].all(), seed
         solved += reach < FULL
+        sinks, recent = sinks_and_reach(mask, HEADS)
+        assert not (CAUSAL & seen & (sinks <= K) & (recent <= Q - K)).any(), seed
+        assert sinks + recent <= reach or reach > FULL // 4, seed
+        with_sinks += sinks > 0
     assert solved > 30
+    assert with_sinks > 10
 
 
 def test_random_scores_and_their_intervals():
@@ -87,6 +92,31 @@ def test_torchs_own_rules(function):
 )
 def test_a_window_is_found_however_it_is_spelled(function, reach):
     assert reach_of(trace_mask(function).result, HEADS) == reach
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda b, h, q, k: (q - k < 256) | (k < 4), (4, 256)),
+        (lambda b, h, q, k: ~((k + 256 <= q) & (k > 3)), (4, 256)),
+        (lambda b, h, q, k: torch.where(k // 4 == 0, True, (q - k).abs() <= 255), (4, 256)),
+        (lambda b, h, q, k: torch.minimum(q - k - 256, k - 4) < 0, (4, 256)),
+        (lambda b, h, q, k: (q - k) * (k >= 4) < 256, (4, 256)),
+        (lambda b, h, q, k: (q - k < 9) | (k == 0), (1, 9)),
+        (lambda b, h, q, k: (q - k < torch.tensor([3, 70, 9, 1])[h]) | (k < torch.tensor([5, 0, 2, 1])[h]), (5, 70)),
+        (lambda b, h, q, k: (q // 64 == k // 64) | (k < 4), (4, 64)),
+        (lambda b, h, q, k: ((q - k < 256) | (k < 4)) & (q - k < 4096), (4, 256)),
+        (lambda b, h, q, k: ((q - k < 256) | (k < 4)) & (q - k < 100), (0, 100)),
+        (lambda b, h, q, k: ((q - k < 256) | (k < 4)) & (q // 128 == k // 128), (0, 128)),
+        (lambda b, h, q, k: ((q - k < 256) | (k < 4)) & (q // 8192 == k // 8192), (4, 256)),
+        (lambda b, h, q, k: (q - k < 9) | ((k < 5000) & (q - k < 30)), (0, 30)),
+        (lambda b, h, q, k: (q - k < 9) | (k % 64 == 0), (0, FULL)),
+        (lambda b, h, q, k: (q - k < 9) | (k < 4) | (h == 3), (0, FULL)),
+        (lambda b, h, q, k: k >= 5, (0, FULL)),
+    ],
+)
+def test_sinks_are_found_however_they_are_spelled(function, expected):
+    assert sinks_and_reach(for_heads(trace_mask(function).result, HEADS), HEADS) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,29 @@
 """Solves a mask for the key: which keys a query cannot see, and which need no mask."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
-from attnrewrite.expr.expressions import FULL, ZERO, Expr, K, Q, Sum, apply, where
+from attnrewrite.expr.expressions import (
+    COMPARISONS,
+    FALSE,
+    FULL,
+    TRUE,
+    ZERO,
+    Expr,
+    K,
+    Q,
+    Sum,
+    apply,
+    steps,
+    substitute,
+    where,
+)
 from attnrewrite.expr.intervals import Intervals
+
+_MOST_KEPT = FULL // 4
+"""More sinks or a longer reach would save nothing."""
 
 
 class KeyRange(NamedTuple):
@@ -29,6 +49,39 @@ def reach_of(mask: Expr, heads: int) -> int:
         return intervals.of_sum(Sum.of(Q) - Sum.of(first))[1]
 
     return int(min(max(furthest(key_range(mask, heads).first_seen) + 1, 1), FULL))
+
+
+@lru_cache(maxsize=256)
+def sinks_and_reach(mask: Expr, heads: int) -> tuple[int, int]:
+    """Every key that a query sees is among the first `sinks` or the `reach` latest. (0, FULL) if nothing is proved."""
+    # Intervals do not relate the blocks of two positions, so each comparison is also solved for the key.
+    settled = [
+        (x, answer, reach_of(~x if answer is TRUE else x, heads))
+        for x in steps(mask)
+        if x.op in COMPARISONS
+        for answer in (TRUE, FALSE)
+    ]
+
+    def hides_the_rest(sinks: int, reach: int) -> bool:
+        answers = {x: answer for x, answer, distance in settled if distance <= reach}
+        return Intervals(heads)(substitute(mask, answers | {Q: Q + (sinks + reach), K: K + sinks}))[1] == 0
+
+    def fewest_sinks(reach: int) -> int:
+        return _least(lambda sinks: hides_the_rest(sinks, reach), 0)
+
+    def shortest_reach(sinks: int) -> int:
+        return _least(lambda reach: hides_the_rest(sinks, reach), 1)
+
+    if not hides_the_rest(_MOST_KEPT, _MOST_KEPT):
+        return 0, FULL
+    # Sinks can stand in for reach, and reach for sinks, so either is made as small as it can be.
+    sinks, reach = fewest_sinks(_MOST_KEPT), shortest_reach(_MOST_KEPT)
+    return min((sinks, shortest_reach(sinks)), (fewest_sinks(reach), reach), key=sum)
+
+
+def _least(holds: Callable[[int], bool], first: int) -> int:
+    """A number that `holds`, given that _MOST_KEPT does. It is the least one if all larger ones hold too."""
+    return bisect_left(range(_MOST_KEPT), True, first, key=holds)
 
 
 class _Solver:
