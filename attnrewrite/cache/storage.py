@@ -15,21 +15,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnrewrite.cache.cache import Cache
-from attnrewrite.cache.expanded import Expanded
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.cache.layout import Layout
+from attnrewrite.cache.migration import migrated, stores_in_file
 from attnrewrite.cache.padding import Padding
 from attnrewrite.cache.provenance import Provenance
 from attnrewrite.cache.seats import Held, Seats
 from attnrewrite.cache.state import State
-from attnrewrite.cache.widened import earlier_stores, widened
 from attnrewrite.errors import Error, InputError
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
 from attnrewrite.support.files import FileKind, PathLike, replacing
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
-FORMAT, FORMAT_VERSION = "attnrewrite-cache", 4
+FORMAT, FORMAT_VERSION = "attnrewrite-cache", 5
 NOTES = "notes"
 """The key in the header for text that the writer wants back with the cache, such as a chat's talk."""
 _PROBE = "imprint"
@@ -187,26 +186,21 @@ def _read_state(
     if attention is not None:
         _check_attention(path, provenance.other_attention(attention["layers"]))
     layout.check_fits(longest)
-    own = layout.stores if version > 3 else earlier_stores(provenance.planned)
+    own = stores_in_file(provenance.planned, version, tensors.keys())
     capacities = counts["capacities"] if version > 2 else [None] * len(own)
-    expanded = {
-        index: Expanded.of(provenance.planned.program, store)
-        for index, store in enumerate(own)
-        if store.parts[0][0] == "latent" and f"{index}.k" in tensors
-    }
-    saved = [expanded[index].store if index in expanded else store for index, store in enumerate(own)]
-    stores = [
-        _read_store(path, store, [tensors.get(name) for name in names], state, capacity)
-        for store, names, capacity in zip(saved, _names(saved), capacities, strict=True)
+    saved = [
+        (store, *_read_store(path, store, [tensors.get(name) for name in names], state, capacity))
+        for store, names, capacity in zip(own, _names(own), capacities, strict=True)
     ]
     if attention is not None:
         _check_attention(path, provenance.other_probe(tensors[_PROBE], longest, min(_COARSEST, attention["precision"])))
     if version > 3 and header["buffers"] != provenance.buffers_digest():
         raise InputError(f"the cache {path} belongs to a model with other buffers, such as a router's bias")
-    for index, heads in expanded.items():
-        stores[index] = _as_latents(path, stores[index], heads, provenance.precision())
-    if own != layout.stores:
-        stores = widened(provenance.planned, list(zip(own, stores, strict=True)), state.lengths)
+    try:
+        contents = migrated(provenance.planned, saved, state.lengths, provenance.precision())
+    except InputError as error:
+        raise InputError(f"the cache {path} {error}") from None
+    stores = [Held(own, _tight(capacity, state.lengths)) for own, capacity in contents]
     return replace(state, stores=tuple(stores), mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
 
 
@@ -215,16 +209,6 @@ def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, row
     if {name: (x.shape, x.dtype) for name, x in tensors.items() if name.startswith("state.")} != expected:
         raise InputError(f"the cache {path} does not have the shapes of this model's states")
     return tuple(tensors[name] for name in expected)
-
-
-def _as_latents(path: PathLike, saved: Held, heads: Expanded, precision: float) -> Held:
-    k, v = saved.tensors
-    if (latents := heads.latents(k, v, precision)) is None:
-        raise InputError(
-            f"the cache {path} holds expanded heads that this model's weights do not make from any latent. "
-            'Open it with latent.mode = "expand", or feed the tokens again.'
-        )
-    return Held((latents,), saved.seats)
 
 
 def _check_attention(path: PathLike, difference: str | None) -> None:
@@ -267,7 +251,9 @@ def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version
     return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding, image_spans=image_spans)
 
 
-def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state: State, capacity: int | None) -> Held:
+def _read_store(
+    path: PathLike, store: Store, found: list[Tensor | None], state: State, capacity: int | None
+) -> tuple[tuple[Tensor, ...], int]:
     """Before version 3 there is no `capacity`, and each row has as many slots as the longest."""
     saved = tuple(tensor for tensor in found if tensor is not None and tensor.shape[1:2] == (store.heads,))
     if len(saved) < len(found):
@@ -284,4 +270,5 @@ def _read_store(path: PathLike, store: Store, found: list[Tensor | None], state:
         raise InputError(f"the cache {path} does not have the shapes of this model's keys and values")
     if seats.capacity < min(max(state.lengths), store.spec.sinks + store.spec.reach):
         raise InputError(f"the cache {path} holds fewer tokens than this model's attention reads")
-    return Held(saved, seats)
+    tight = Held(saved, seats).moved(_tight(seats.capacity, state.lengths), store.spec, state.lengths)
+    return tight.tensors, seats.capacity

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.pages import spread
-from attnrewrite.cache.seats import Held
 from attnrewrite.ir.codes import code_range, pack, unpack
 from attnrewrite.ir.program import Store
 from attnrewrite.passes.kv import Pack
 from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
 from attnrewrite.passes.weights import PackWeights
 from attnrewrite.plan.planner import Planned
+
+Contents = tuple[tuple[Tensor, ...], int]
+"""The tensors of a store in a file, and its capacity."""
 
 
 def earlier_stores(planned: Planned) -> tuple[Store, ...]:
@@ -28,35 +30,35 @@ def earlier_stores(planned: Planned) -> tuple[Store, ...]:
     return apply_passes(planned.stages[FIRST_STAGE], list(passes)).stores
 
 
-def widened(planned: Planned, saved: Sequence[tuple[Store, Held]], lengths: Sequence[int]) -> list[Held]:
+def widened(planned: Planned, saved: Sequence[tuple[Store, Contents]], lengths: Sequence[int]) -> list[Contents]:
     """From the `earlier_stores` and what they hold, the contents of the present ones."""
     packing = next(current for current in planned.passes if isinstance(current, Pack))
     stores, earlier = [], iter(saved)
     for store in planned.program.stores:
         old, held = next(earlier)
         if old != store:
-            k, v = (unpack(held.tensors[side], held.tensors[2 + side], packing.bits) for side in range(2))
+            k, v = (unpack(held[0][side], held[0][2 + side], packing.bits) for side in range(2))
             if (dtype := store.parts[0][2]) == torch.uint8:
                 ranges = code_range(k, 8), code_range(v, 8)
-                held = held._replace(tensors=(pack(k, ranges[0], 8), pack(v, ranges[1], 8), *ranges))
+                held = (pack(k, ranges[0], 8), pack(v, ranges[1], 8), *ranges), held[1]
             else:
-                held = held._replace(tensors=(k.to(dtype), v.to(dtype)))
+                held = (k.to(dtype), v.to(dtype)), held[1]
                 if packing.recent:
                     _put_back(store, held, *next(earlier), lengths)
         stores.append(held)
     return stores
 
 
-def _put_back(store: Store, held: Held, exact: Store, unrounded: Held, lengths: Sequence[int]) -> None:
+def _put_back(store: Store, held: Contents, exact: Store, unrounded: Contents, lengths: Sequence[int]) -> None:
     """The tokens that were also kept unrounded."""
     firsts = np.minimum(lengths, exact.spec.sinks)
     recent = np.maximum(np.subtract(lengths, exact.spec.reach - 1), firsts)
     rows, tokens = np.concatenate([spread(0 * firsts, firsts), spread(recent, np.subtract(lengths, recent))], 1)
     is_kept = (tokens < store.spec.sinks) | (tokens > np.array(lengths)[rows] - store.spec.reach)
 
-    def slots(of: Store, contents: Held) -> Tensor:
-        own = of.spec.slots_on_host(tokens, contents.seats.capacity)
-        return torch.from_numpy(np.array(contents.seats.firsts)[rows] + own)[is_kept]
+    def slots(of: Store, contents: Contents) -> Tensor:
+        own = of.spec.slots_on_host(tokens, contents[1])
+        return torch.from_numpy(np.cumsum([0, *np.minimum(lengths, contents[1])])[rows] + own)[is_kept]
 
-    for into, out_of in zip(held.tensors, unrounded.tensors, strict=True):
+    for into, out_of in zip(held[0], unrounded[0], strict=True):
         into[:, :, slots(store, held)] = out_of[:, :, slots(exact, unrounded)]
