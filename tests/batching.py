@@ -7,8 +7,9 @@ from collections import Counter
 import torch
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.cache.geometry import STATES
+from attnrewrite.cache.allocator import STATES
 from attnrewrite.engine.batcher import Batcher, Job
+from attnrewrite.hf.text import shared_start
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, mean_kl
 from tests.tiny_models import VOCAB
@@ -18,9 +19,14 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(3, VOCAB), k=count)
 
 
+def guesses(rng, coming):
+    drafts = [*coming, 7, 7][: rng.choice([0, 1, 3, 8, 8, 70])]
+    return [token + 1 if rng.random() < 0.1 else token for token in drafts]
+
+
 def bytes_for(fast, length):
     """The least budget that holds one job of this length."""
-    return Batcher(parts_of(fast), 2**24)._geometry.least_budget(length)
+    return Batcher(parts_of(fast), 2**24)._page_budget.least_budget(length)
 
 
 def check_books(scheduler):
@@ -29,19 +35,23 @@ def check_books(scheduler):
         used = Counter(page for progress in scheduler.running.values() for page in progress.tables[place])
         held = {page for pages in group.prefixes.values() for page in pages}
         assert dict(group.users) == dict(used) and set(group.idle) == held - set(used)
-        assert sorted([*group.free, *group.idle, *used]) == list(range(0, group.count * PAGE, PAGE))
+        assert sorted([*group.free, *group.idle, *used]) == list(
+            range(0, group.count * group.ring.page_size, group.ring.page_size)
+        )
 
 
 class Caller:
     """Appends tokens that were chosen in advance, so that rounding cannot send two runs different ways."""
 
-    def __init__(self, fast, cache_bytes=2**21, most_running=64, batcher=None):
-        self.fast = fast
+    def __init__(self, fast, cache_bytes=2**21, most_running=64, batcher=None, drafts=None):
+        """`drafts` seeds the choice of drafts, which go wrong at random places."""
+        self.fast, self.rng = fast, None if drafts is None else random.Random(drafts)
         self.batcher = batcher or Batcher(parts_of(fast), cache_bytes, most_running)
-        self.scheduler, self.pool = self.batcher._scheduler, self.batcher._pool
+        self.scheduler, self.executor = self.batcher._scheduler, self.batcher._executor
+        self.pool = self.executor.pool
         self.scripts, self.logits, self.live, self.works = {}, {}, [], []
-        run = self.pool.run
-        self.pool.run = lambda work: self.works.append(work) or run(work)
+        run = self.executor.run
+        self.executor.run = lambda work: self.works.append(work) or run(work)
 
     @property
     def computed(self):
@@ -63,9 +73,15 @@ class Caller:
         for job, first, logits in self.batcher.step():
             script, wanted = self.scripts[job]
             assert first == wanted + len(self.logits[job]), "each position must come once, and in order"
-            self.logits[job] += logits.float().cpu()
-            if first + len(logits) == len(job.tokens):
-                job.tokens += script[len(job.tokens) : len(job.tokens) + 1]
+            known, ran = len(job.tokens), first + len(logits) - len(job.tokens)
+            accepted = shared_start(job.drafts[: max(ran, 0)], script[known:])
+            if self.rng and self.rng.random() < 0.1:
+                accepted //= 2  # The caller's own token then equals a draft.
+            self.logits[job] += logits[: known + accepted - first].float().cpu()
+            if ran >= 0:
+                job.tokens += script[known : known + accepted + 1]
+                if self.rng:
+                    job.drafts = guesses(self.rng, script[len(job.tokens) :])
                 if len(job.tokens) == len(script):
                     self.remove(job)
         check_books(self.scheduler)
@@ -84,11 +100,11 @@ class Caller:
 
     def poison(self):
         """All bits set is NaN in every dtype."""
-        for group, tensors in zip(self.scheduler.groups, self.pool.tensors, strict=True):
-            for tensor in tensors:
+        for group in self.scheduler.groups:
+            for tensor in self.pool.tensors_of(group.ring):
                 pages = tensor.view(torch.uint8)
                 pages = pages if group.ring == STATES else pages.unflatten(2, (-1, PAGE)).movedim(2, 0)
-                pages[[page // PAGE for page in group.free]] = 255
+                pages[[page // group.ring.page_size for page in group.free]] = 255
 
     def check_logits(self, alone=None):
         """Against each job alone, through the library."""

@@ -10,14 +10,16 @@ import torch
 
 import attnrewrite
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.cache.geometry import Geometry, Ring
+from attnrewrite.cache.allocator import Ring
 from attnrewrite.engine import batcher as batcher_module
 from attnrewrite.engine.batcher import Batcher, Job, StepFailed
+from attnrewrite.engine.page_budget import PageBudget
 from attnrewrite.ir.specs import FULL
 from attnrewrite.model import parts_of
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import DEVICE, shared_model
 from tests.hpu.standin import running
+from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import VOCAB, tiny_model
 
 CHUNK = 100
@@ -55,6 +57,54 @@ def test_any_load_equals_each_job_alone_and_leaves_the_pool_whole(name, seed):
     assert caller.batcher.stats().preemptions and sum(job.cached > 0 for job in caller.scripts) >= 2
     assert any(len(set(work.counts)) > 1 for work in caller.works)
     assert name == "dense" or any(any(work.copies) for work in caller.works)
+
+
+DRAFTING = {
+    "dense": {},
+    "a ring with no slot to spare": {"window": {"size": 60, "sinks": 4}, "fp8": {}},
+    "a ring that ends inside a page": {"window": {"size": 96, "sinks": 4}, "buckets": {"max_length": 100}},
+    "spans": {"window": SPANS},
+    "exact tokens": {"kv": {"format": "int8", "exact": 60}},
+    "hybrid": {"window": {"size": 124, "sinks": 4}},
+}
+
+
+@pytest.mark.parametrize("name", DRAFTING)
+def test_drafts_that_are_accepted_or_not_leave_each_job_as_it_is_alone(name):
+    model = tiny_hybrid("bamba", num_hidden_layers=2) if name == "hybrid" else shared_model("llama")
+    fast = attnrewrite.compile(model, DRAFTING[name])
+    caller = Caller(fast, 2 * bytes_for(fast, 300), most_running=4, drafts=0)
+    random_load(caller, seed=1, jobs=10, longest=300)
+    caller.check_logits()
+    assert any(len(work.drafting) > 1 for work in caller.works) and any(job.cached for job in caller.scripts)
+
+
+@pytest.mark.parametrize("name", ["dense", "sinks"])
+def test_accepted_drafts_become_a_prefix_and_rejected_ones_do_not(name):
+    caller, prompt, answer = Caller(compiled(name)), tokens(150), tokens(100, 1)
+    job = caller.add(prompt, answer)
+    while job in caller.live:
+        caller.step()
+        job.drafts = [*answer, *[9] * 20][len(job.tokens) - len(prompt) :][:12]
+    assert len(caller.works) < 15 and caller.run(prompt + answer + [9] * 20).cached == 192
+    job = caller.add(tokens(250, 2), [3] * 20)
+    job.drafts = [9] * 12
+    while len(job.tokens) < 254:
+        caller.step()
+    caller.remove(job)
+    assert caller.run(job.tokens[:253] + [9] * 20).cached == caller.run(job.tokens + [9] * 20).cached == 192
+    caller.check_logits()
+
+
+def test_a_draft_that_overflows_or_is_no_token_harms_nothing():
+    model = tiny_model("llama")
+    model.model.embed_tokens.weight[2] = torch.nan
+    caller = Caller(attnrewrite.compile(model, {"window": {"size": 60, "sinks": 4}}))
+    for drafts in ([5, 2], [5, VOCAB], [-1]):
+        caller.add(tokens(70), tokens(6, 1)).drafts = drafts
+        caller.finish()
+    assert any(2 in work.tokens for work in caller.works)
+    caller.check_logits()
 
 
 @every_plan
@@ -253,7 +303,7 @@ def test_a_scored_prompt_holds_few_logits_at_once(monkeypatch):
 def test_an_endless_stream_holds_a_fixed_amount():
     caller, held = Caller(compiled("sinks")), []
     assert caller.batcher.most_tokens >= FULL
-    caller.pool.run = lambda work: torch.zeros(len(work.keep), 1)
+    caller.executor.run = lambda work: torch.zeros(len(work.keep), 1)
     caller.poison = lambda: None
     job = caller.add(tokens(10), tokens(5000))
     for _ in range(4):
@@ -287,11 +337,11 @@ def test_jobs_that_grow_together_keep_their_pages_in_runs():
 @pytest.mark.parametrize("budget", [2**22, 2**26, 2**31, 2**36])
 def test_a_budget_is_kept_and_any_job_within_half_of_it_fits(budget):
     costs = [{Ring(): 2**14, Ring(4, 1088): 2**17}, {Ring(4, 64): 2**15, Ring(): 2**16}]
-    geometry = Geometry(costs, FULL, 1024)
-    counts = geometry.divide(budget)
-    assert budget - 2**18 < geometry.nbytes(counts) <= budget
-    too_long = geometry.most_tokens(counts) + 1
-    assert geometry.nbytes([ring.pages(too_long) for ring in geometry.rings]) > budget / 2
+    pages = PageBudget(costs, FULL, 1024)
+    counts = pages.divide(budget)
+    assert budget - 2**18 < pages.nbytes(counts) <= budget
+    too_long = pages.most_tokens(counts) + 1
+    assert pages.nbytes([ring.pages(too_long) for ring in pages.rings]) > budget / 2
 
 
 def test_warming_up_leaves_no_trace():
@@ -320,6 +370,9 @@ def mixed_steps_with_reuse(caller):
     again = caller.add(tokens(70) + tokens(5, 3), tokens(2))
     caller.finish()
     assert again.cached == 64
+    caller.add(tokens(70), tokens(5, 1)).drafts = tokens(5, 1)[1:3] * 2
+    caller.finish()
+    assert caller.works[-2].drafting
     caller.check_logits(alone=compiled("spans"))
 
 

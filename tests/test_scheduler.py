@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.cache.allocator import KvGroup
-from attnrewrite.cache.geometry import Ring
+from attnrewrite.cache.allocator import KvGroup, Ring
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.scheduler import Scheduler
 from attnrewrite.ir.specs import StoreSpec
@@ -73,7 +72,7 @@ class Simulation:
                 ]
                 assert np.array_equal(memory[slots(group.ring, table, tokens)], self.jobs[job].keys[tokens])
         self.scheduler.commit(batch)
-        for job, (_, _, first, stop) in zip(jobs, batch.chunks, strict=True):
+        for job, (_, _, first, stop, _) in zip(jobs, batch.chunks, strict=True):
             own = self.jobs[job]
             assert first == min(own.owed, stop)
             own.owed = max(own.owed, stop)

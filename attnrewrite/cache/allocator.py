@@ -1,24 +1,46 @@
-"""Who has which page of the stores that share one ring."""
+"""Hands out pages, and counts who shares each. It touches no tensor."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.cache.geometry import STATES, Ring
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import FULL, StoreSpec
 
 Copy = tuple[int, int]
 """A page, and the page that it is copied to."""
 
 
+class Ring(NamedTuple):
+    """How a row's tokens go round its slots."""
+
+    sinks: int = 0
+    capacity: int = FULL
+
+    @property
+    def page_size(self) -> int:
+        return PAGE if self.capacity else 1
+
+    def pages(self, length: int) -> int:
+        """The pages of a row with `length` tokens."""
+        return -(-min(length, self.capacity or 1) // PAGE)
+
+
+STATES = Ring(capacity=0)
+"""Mixers' states are like a ring that has always gone round. A row has one page of one slot: its state index."""
+
+
 class KvGroup:
-    """A page is named by its first slot. It is free, in use by jobs, or idle: held only by prefixes."""
+    """The pages of all stores with one ring, in which a row has one page table.
+
+    A page is named by its first slot. It is free, in use by rows, or idle: held only by prefixes.
+    """
 
     def __init__(self, ring: Ring, count: int) -> None:
         self.ring, self.count = ring, count
-        self.free = list(range(0, count * PAGE, PAGE))
-        """A heap, so that a job's pages tend to be neighbours."""
+        self.free = list(range(0, count * ring.page_size, ring.page_size))
+        """A heap, so that a row's pages tend to be neighbours."""
         self.users = Counter[int]()
         self.idle = OrderedDict[int, None]()
         """The least recently used comes first."""
@@ -47,7 +69,7 @@ class KvGroup:
                 heappush(self.free, page)
 
     def remember(self, digest: bytes, pages: Sequence[int]) -> None:
-        """Let a prefix hold pages that a job is using."""
+        """Let a prefix hold pages that a row is using."""
         self.forget(digest)
         self.prefixes[digest] = pages
         for page in pages:
@@ -68,7 +90,7 @@ class KvGroup:
         return shared + max(self.ring.pages(stop) - len(table), 0)
 
     def prepare(self, table: list[int], start: int, stop: int, ahead: int) -> list[Copy]:
-        """Give a job pages of its own for tokens `start` to `stop`. If its table grows, it does so up to `ahead`."""
+        """Give a row pages of its own for tokens `start` to `stop`. If its table grows, it does so up to `ahead`."""
         copies = []
         for index in self._overwritten(table, start, stop):
             page = table[index]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.cache.seats import Held, Seats, Tensors
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Mixer, Store
@@ -35,6 +36,16 @@ class Layout:
     def state_bytes(self) -> int:
         """Of one row, in all mixers."""
         return sum(mixer.nbytes for mixer in self.mixers)
+
+    @cached_property
+    def rings(self) -> list[Ring]:
+        """That of each store, and in a hybrid that of the states."""
+        return [Ring(x.spec.sinks, self.capacity(x.spec)) for x in self.stores] + [STATES] * bool(self.mixers)
+
+    @cached_property
+    def slot_bytes(self) -> list[int]:
+        """In the order of `rings`."""
+        return [store.slot_bytes for store in self.stores] + [self.state_bytes] * bool(self.mixers)
 
     @property
     def revision(self) -> int:

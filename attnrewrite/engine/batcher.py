@@ -1,14 +1,17 @@
 """Continuous batching: tokens in, logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+from torch import Tensor
 
 from attnrewrite.cache.allocator import KvGroup
-from attnrewrite.cache.geometry import Geometry, page_bytes
-from attnrewrite.engine.followers import Order, Ranks
+from attnrewrite.engine.executor import Executor, Work
+from attnrewrite.engine.followers import Order, Ranks, Truncate
 from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
-from attnrewrite.engine.pool import Pool, Work
-from attnrewrite.engine.scheduler import Scheduler
-from attnrewrite.engine.warming import warm_up
+from attnrewrite.engine.page_budget import PageBudget, page_bytes
+from attnrewrite.engine.scheduler import Batch, Scheduler
 from attnrewrite.errors import ContextOverflow, Error, InputError
 from attnrewrite.runtime.parts import Parts
 from attnrewrite.support.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
@@ -20,6 +23,8 @@ _MOST_LOGITS = 2**24
 _LEAST_SEQUENCES = 1024
 _CPU_SHARE, _ACCELERATOR_SHARE = 16, 256
 """A step of so many tokens takes only a few times as long as a step of one."""
+
+Result = TypeVar("Result")
 
 
 class Batcher:
@@ -33,14 +38,15 @@ class Batcher:
         costs, limits = self._ranks.agree(page_bytes(layout), layout.most_tokens, cache_bytes, most_running)
         longest, self._budget, self._most_running = limits
         # A job may leave three prefixes behind: its start, its prompt and its answer.
-        self._geometry = Geometry(costs, longest, max(_LEAST_SEQUENCES, 4 * self._most_running))
-        counts = self._geometry.divide(self._budget)
-        self.most_tokens = self._geometry.most_tokens(counts)
+        self._page_budget = PageBudget(costs, longest, max(_LEAST_SEQUENCES, 4 * self._most_running))
+        counts = self._page_budget.divide(self._budget)
+        self.most_tokens = self._page_budget.most_tokens(counts)
         """The longest job, prompt and answer together, that the pool and the model allow."""
         if not self.most_tokens:
             raise InputError(f"{self._too_small(1)}.")
-        pages = dict(zip(self._geometry.rings, counts, strict=True))
-        self._pool = Pool(runner, pages)
+        pages = dict(zip(self._page_budget.rings, counts, strict=True))
+        self._executor = Executor(runner, pages)
+        self._pool = self._executor.pool
         groups = [KvGroup(ring, count) for ring, count in pages.items()]
         most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
         share = _CPU_SHARE if runner.device.type == "cpu" else _ACCELERATOR_SHARE
@@ -54,7 +60,7 @@ class Batcher:
         return not self._scheduler.running and not self._scheduler.waiting
 
     def stats(self) -> Stats:
-        scheduler, nbytes = self._scheduler, self._geometry.nbytes
+        scheduler, nbytes = self._scheduler, self._page_budget.nbytes
         used = nbytes([len(group.users) for group in scheduler.groups])
         held = nbytes([group.count - len(group.free) for group in scheduler.groups])
         total = nbytes([group.count for group in scheduler.groups])
@@ -68,9 +74,9 @@ class Batcher:
             raise InputError("the prompt is empty. Give at least one token, such as the tokenizer's BOS.")
         length = max(job.most_tokens, len(job.tokens))
         self._parts.layout.check_fits(length)
-        if length > self._geometry.longest:
+        if length > self._page_budget.longest:
             raise ContextOverflow(
-                f"{length} tokens are needed and another rank's cache holds {self._geometry.longest}. "
+                f"{length} tokens are needed and another rank's cache holds {self._page_budget.longest}. "
                 "Raise the limit in [buckets], or add a window that fits."
             )
         if length > self.most_tokens:
@@ -89,6 +95,10 @@ class Batcher:
     def step(self) -> list[Scored]:
         """Run the model once. A job whose last token is scored must get one more, or be removed, before the next."""
         self._check_open()
+        if drafted := self._scheduler.verify():
+            lengths = [progress.computed for progress in drafted]
+            jobs = [progress.job for progress in drafted if progress.job in self._scheduler.running]
+            self._together(Truncate(lengths), jobs, lambda: self._executor.truncate(lengths))
         self._check_answers()
         if self._revision != self._parts.layout.revision:
             self._revision = self._parts.layout.revision
@@ -96,20 +106,14 @@ class Batcher:
         batch = self._scheduler.plan()
         if not batch.chunks:
             return []
-        try:
-            with self._ranks.together(work := batch.work()):
-                logits = self._pool.run(work)
-            # A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0.
-            prompts = (chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1)
-            unsound = {x.progress.job for x in prompts if not self._pool.are_finite(self._scheduler.new_pages(x))}
-        except BaseException as error:
-            failure = self._failure([chunk.progress.job for chunk in batch.chunks], error)
-            if self._ranks.in_unison and isinstance(error, Exception):
-                raise failure from error
-            raise
+        # A backend that pads runs wide rows apart from single tokens, and its mixers cannot run again by themselves.
+        if not self._parts.runner.backend.pads or (len(batch.chunks) == 1 and not self._parts.layout.mixers):
+            self._scheduler.add_drafts(batch, self._drafts_of)
+        work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
+        pieces, unsound = self._together(work, jobs, lambda: self._run(batch, work))
         self._scheduler.commit(batch, unsound)
-        pieces = zip(batch.chunks, logits.split([chunk.stop - chunk.first for chunk in batch.chunks]), strict=True)
-        return [Scored(chunk.progress.job, chunk.first, piece) for chunk, piece in pieces if len(piece)]
+        scored = zip(batch.chunks, pieces, strict=True)
+        return [Scored(x.progress.job, x.first, own) for x, own in scored if len(own) and not x.progress.is_spoilt]
 
     def warm_up(self) -> None:
         """Claim the pool's memory and run each kind of step, so that nothing grows or compiles later."""
@@ -130,7 +134,7 @@ class Batcher:
     def close(self) -> None:
         """Free the pool, and let the other ranks go."""
         was_open, self._is_open = self._is_open, False
-        self._pool.free()
+        self._executor.free()
         if was_open and self._ranks.in_unison and self._parts.planned.rank == 0:
             self._ranks.send(Order.CLOSE)
 
@@ -141,7 +145,9 @@ class Batcher:
             raise InputError("the first rank leads. Call follow() on the others only.")
         while (order := self._ranks.receive()) is not Order.CLOSE:
             if isinstance(order, Work):
-                self._pool.run(order)
+                self._executor.run(order)
+            elif isinstance(order, Truncate):
+                self._executor.truncate(order.lengths)
             elif order is Order.WARM_UP:
                 self._warm_up()
             else:
@@ -149,7 +155,35 @@ class Batcher:
         self.close()
 
     def _warm_up(self) -> None:
-        warm_up(self._pool, self._parts, self._most_running, self.most_tokens)
+        with self._parts.program.counters_restored():
+            self._executor.warm_up(self._most_running, self.most_tokens)
+
+    def _together(self, order: Work | Truncate, jobs: Sequence[Job], call: Callable[[], Result]) -> Result:
+        """Has the other ranks do what `call` does. If it fails, the jobs are lost."""
+        try:
+            with self._ranks.together(order):
+                return call()
+        except BaseException as error:
+            failure = self._failure(jobs, error)
+            if self._ranks.in_unison and isinstance(error, Exception):
+                raise failure from error
+            raise
+
+    def _run(self, batch: Batch, work: Work) -> tuple[Sequence[Tensor], set[Job]]:
+        """The logits of each chunk, and the jobs that are unsound.
+
+        A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0.
+        """
+        pieces = self._executor.run(work).split([chunk.end - chunk.first for chunk in batch.chunks])
+        prompts = (chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1)
+        unsound = [x for x in prompts if not self._executor.are_finite(self._scheduler.new_pages(x))]
+        unsound += [batch.chunks[row] for row in work.drafting if pieces[row][:, 0].isnan().any()]
+        return pieces, {chunk.progress.job for chunk in unsound}
+
+    def _drafts_of(self, job: Job) -> list[int]:
+        """A draft is only a guess, so one that the model cannot take is dropped."""
+        runner = self._parts.runner
+        return list(takewhile(lambda token: 0 <= token < runner.id_count and token != runner.padding_id, job.drafts))
 
     def _check_open(self) -> None:
         if not self._is_open:
@@ -190,7 +224,7 @@ class Batcher:
         return StepFailed(jobs, cause)
 
     def _too_small(self, length: int) -> str:
-        least = self._geometry.least_budget(length)
+        least = self._page_budget.least_budget(length)
         return (
             f"a cache of {self._budget:,} bytes holds a request of {self.most_tokens:,} tokens, and not of {length:,}. "
             f"Raise its size to at least {least:,} bytes ({-(-least // 2**20):,}MiB)"

@@ -1,12 +1,13 @@
 """Under `[parallel]`, the first rank schedules, and the others run what it sends them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum, auto
+from typing import NamedTuple
 
-from attnrewrite.cache.geometry import Ring
-from attnrewrite.engine.pool import Work
+from attnrewrite.cache.allocator import Ring
+from attnrewrite.engine.executor import Work
 from attnrewrite.support import ranks
 
 
@@ -16,6 +17,11 @@ class Order(StrEnum):
     WARM_UP = auto()
     AFTER_CALL = auto()
     CLOSE = auto()
+
+
+class Truncate(NamedTuple):
+    lengths: Sequence[int]
+    """What stays of each drafting row of the last step."""
 
 
 class Ranks:
@@ -38,20 +44,22 @@ class Ranks:
         least = [min(values) for values in zip(*all_limits, strict=True)]
         return [{Ring(*ring): size for ring, size in items} for items in all_costs], least
 
-    def send(self, order: Work | Order) -> None:
+    def send(self, order: Work | Truncate | Order) -> None:
         if self._channel is not None:
             self._channel.share(json.dumps(order))
 
     @contextmanager
-    def together(self, order: Work | Order) -> Iterator[None]:
+    def together(self, order: Work | Truncate | Order) -> Iterator[None]:
         """On the first rank: have the others do what the body does."""
         self.in_unison = self._channel is None
         self.send(order)
         yield
         self.in_unison = True
 
-    def receive(self) -> Work | Order:
+    def receive(self) -> Work | Truncate | Order:
         """The first rank's next order. If that rank dies, this raises."""
         assert self._channel is not None
         order = json.loads(self._channel.share())
-        return Order(order) if isinstance(order, str) else Work(*order)
+        if isinstance(order, str):
+            return Order(order)
+        return Truncate(*order) if len(order) == 1 else Work(*order)

@@ -26,6 +26,11 @@ class Job:
     """The images of the prompt."""
     request: Hashable = None
     """Jobs with the same one divide one request's part of each step. None is a request of its own."""
+    drafts: list[int] = field(default_factory=list)
+    """Tokens that may follow `tokens`. A step that decodes the job runs some first ones, or none, and scores them too.
+
+    The caller then appends those that it accepts and one token of its own, and sets new drafts.
+    """
     cached: int = field(default=0, init=False)
     """The prompt tokens that were reused when the job was first admitted."""
 
@@ -34,7 +39,7 @@ class Scored(NamedTuple):
     job: Job
     first: int
     logits: Tensor
-    """[n, vocabulary]: those that follow the job's tokens `first` to `first + n - 1`."""
+    """[n, vocabulary]: those that follow the job's tokens `first` to `first + n - 1`, with the drafts that ran."""
 
 
 class Stats(NamedTuple):

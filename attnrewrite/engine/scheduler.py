@@ -1,18 +1,19 @@
 """Decides what each step computes, and in which pages. It touches no tensor."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.cache.allocator import Copy, KvGroup
+from attnrewrite.cache.allocator import STATES, Copy, KvGroup
 from attnrewrite.cache.image_spans import block_around, chunk_end
+from attnrewrite.engine.executor import Work
 from attnrewrite.engine.fairness import Claim, Fairness
 from attnrewrite.engine.jobs import Job
-from attnrewrite.engine.pool import Work
 from attnrewrite.engine.prefixes import Prefixes, extended
+from attnrewrite.hf.text import shared_start
 
 _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
@@ -25,7 +26,7 @@ _MOST_MISFITS = 8
 
 
 @dataclass(eq=False)
-class Progress:
+class JobState:
     """How far a job has got."""
 
     job: Job
@@ -46,8 +47,12 @@ class Progress:
     """The latest snapshot of its answer."""
     misfit: int = -1
     """How many jobs had left when it last did not fit."""
-    awaited: "tuple[Progress, int] | None" = None
+    awaited: "tuple[JobState, int] | None" = None
     """A job that is computing its prefix, and the length of that."""
+    unverified: Sequence[int] = ()
+    """The drafts that its last step ran. They lie in its pages after `computed`."""
+    is_spoilt: bool = False
+    """Its last step counts for nothing because of its drafts, and the next has none."""
 
     @property
     def request(self) -> Hashable:
@@ -63,12 +68,17 @@ class Progress:
 
 
 class Chunk(NamedTuple):
-    """One job's part of a step: tokens `start` to `stop`, with the logits from `first` on."""
+    """One job's part of a step: tokens `start` to `stop`, and then drafts, with the logits from `first` on."""
 
-    progress: Progress
+    progress: JobState
     start: int
     first: int
     stop: int
+    drafts: Sequence[int] = ()
+
+    @property
+    def end(self) -> int:
+        return self.stop + len(self.drafts)
 
 
 @dataclass
@@ -87,14 +97,15 @@ class Batch:
     def work(self) -> Work:
         tokens: list[int] = []
         keep: list[int] = []
-        for progress, start, first, stop in self.chunks:
-            keep += range(len(tokens) + first - start, len(tokens) + stop - start)
-            tokens += progress.job.tokens[start:stop]
-        starts, counts = [chunk.start for chunk in self.chunks], [chunk.stop - chunk.start for chunk in self.chunks]
+        for chunk in self.chunks:
+            tokens += [*chunk.progress.job.tokens[chunk.start : chunk.stop], *chunk.drafts]
+            keep += range(len(tokens) - (chunk.end - chunk.first), len(tokens))
+        starts, counts = [chunk.start for chunk in self.chunks], [chunk.end - chunk.start for chunk in self.chunks]
         tables = list(zip(*(chunk.progress.tables for chunk in self.chunks), strict=True))
+        drafting = [row for row, chunk in enumerate(self.chunks) if chunk.drafts]
         image_spans = [chunk.progress.job.image_spans for chunk in self.chunks]
         return Work(
-            self.copies, tokens, starts, counts, keep, tables, image_spans=image_spans if any(image_spans) else ()
+            self.copies, tokens, starts, counts, keep, tables, drafting, image_spans if any(image_spans) else ()
         )
 
 
@@ -106,22 +117,26 @@ class Scheduler:
     ) -> None:
         self.groups, self.most_running, self.chunk, self.most_logits = groups, most_running, chunk, most_logits
         self.prefixes = Prefixes(groups)
-        self.running: dict[Job, Progress] = {}
-        self.waiting = OrderedDict[Job, Progress]()
+        self.running: dict[Job, JobState] = {}
+        self.waiting = OrderedDict[Job, JobState]()
         self.preemptions = 0
         self._fairness = Fairness(share)
         self._smallest_ring = min(group.ring.capacity for group in groups)
+        self._most_drafts = min(x.ring.capacity - x.ring.sinks if x.ring != STATES else PAGE for x in groups) - 1
+        """More would overwrite each other."""
+        self._drafting: list[Chunk] = []
         self._arrivals = count()
         self._departures = 0
 
     def add(self, job: Job) -> None:
         if job not in self.running and job not in self.waiting:
-            self.waiting[job] = Progress(job, 0 if job.scores_prompt else len(job.tokens) - 1, next(self._arrivals))
+            self.waiting[job] = JobState(job, 0 if job.scores_prompt else len(job.tokens) - 1, next(self._arrivals))
 
     def remove(self, job: Job) -> None:
         self._departures += 1
         self.waiting.pop(job, None)
         if progress := self.running.pop(job, None):
+            self._accept(progress)
             self._release(progress)
 
     def forget_prefixes(self) -> None:
@@ -129,8 +144,16 @@ class Scheduler:
         for progress in self.waiting.values():
             progress.digests, progress.awaited = [], None
 
+    def verify(self) -> list[JobState]:
+        """Keeps the drafts that their jobs have accepted. If any must be taken back, returns all jobs that drafted."""
+        chunks, self._drafting = self._drafting, []
+        for chunk in chunks:
+            self._accept(chunk.progress)
+        is_due = any(x.progress.computed < x.end and x.progress.job in self.running for x in chunks)
+        return [chunk.progress for chunk in chunks] if is_due else []
+
     def plan(self) -> Batch:
-        """The next step. Call `commit` once it has run, or else remove its jobs."""
+        """The next step, after `verify`. Call `commit` once it has run, or else remove its jobs."""
         self._make_way()
         decodes = sum(progress.pending == 1 for progress in self.running.values())
         batch = Batch(max(self.chunk - decodes, -(-self.chunk // 2)), self.most_logits, [[] for _ in self.groups])
@@ -154,6 +177,22 @@ class Scheduler:
         batch.chunks.sort(key=lambda chunk: chunk.stop - chunk.start > 1)
         return batch
 
+    def add_drafts(self, batch: Batch, drafts_of: Callable[[Job], Sequence[int]]) -> None:
+        """Drafts get what a planned step leaves. Beside other jobs, which they slow, they divide one share."""
+        room = min(batch.tokens_left, batch.logits_left, self._fairness.share if len(batch.chunks) > 1 else self.chunk)
+        rows = [row for row, x in enumerate(batch.chunks) if x.progress.job.drafts and x.progress.pending == 1]
+        for done, row in enumerate(rows):
+            progress, start, _, stop, _ = chunk = batch.chunks[row]
+            most = min(-(-room // (len(rows) - done)), progress.job.most_tokens - stop - 1, self._most_drafts)
+            if stop + most > self._smallest_ring:
+                most = min(most, -stop % PAGE)  # A snapshot needs a step that ends where its page does.
+            drafts = drafts_of(progress.job)[: max(most, 0)]
+            if drafts and not progress.is_spoilt and self._fits(progress.tables, start, stop + len(drafts)):
+                self._prepare(progress, stop + len(drafts), batch)
+                batch.chunks[row] = chunk._replace(drafts=drafts)
+                room -= len(drafts)
+        batch.chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
+
     def new_pages(self, chunk: Chunk) -> list[list[int]]:
         """On each KV group, the pages that this chunk fills, and that would be kept one by one."""
         tables = zip(self.groups, chunk.progress.tables, strict=True)
@@ -161,24 +200,38 @@ class Scheduler:
         return [table[filled] if chunk.stop <= group.ring.capacity else [] for group, table in tables]
 
     def commit(self, batch: Batch, unsound: Collection[Job] = ()) -> None:
-        """No later job gets the new pages of the `unsound`."""
-        for progress, start, _, stop in batch.chunks:
-            progress.computed, progress.owed = stop, max(progress.owed, stop)
-            for length in range(start // PAGE * PAGE + PAGE, stop + 1, PAGE):
-                progress.digest = extended(progress.digest, progress.job, length)
-                if progress.job not in unsound:
-                    self.prefixes.keep_page(progress.digest, length, progress.tables, stop)
-            if stop in progress.stops:
-                self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=False)
-            elif stop % PAGE == 0 and not progress.pending:
-                # The answer may end before its next page does, and the next turn would go on from here.
-                self.prefixes.settle(progress.passing, replaced=True)
-                self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=True)
-                progress.passing = progress.digest
-            if not progress.pending:
-                progress.digests, progress.stops = [], set()
+        """No later job gets the new pages of the `unsound`. If such a job had drafts, it has not advanced at all."""
+        self._drafting = [chunk for chunk in batch.chunks if chunk.drafts]
+        for progress, _, _, stop, drafts in batch.chunks:
+            progress.is_spoilt = bool(drafts) and progress.job in unsound
+            if not progress.is_spoilt:
+                self._extend(progress, stop, stop == len(progress.job.tokens), progress.job not in unsound)
+                progress.unverified = drafts
 
-    def _next_in_line(self) -> Iterator[Progress]:
+    def _accept(self, progress: JobState) -> None:
+        """A job's last token is left to compute even if it equals a draft, since its logits are wanted."""
+        drafts, progress.unverified = progress.unverified, ()
+        if drafts and (agreed := shared_start(drafts, progress.job.tokens[progress.computed : -1])):
+            self._extend(progress, progress.computed + agreed, is_answering=True)
+
+    def _extend(self, progress: JobState, stop: int, is_answering: bool, is_sound: bool = True) -> None:
+        """Counts a job's tokens up to `stop` as computed, and keeps them for later jobs."""
+        for length in range(progress.computed // PAGE * PAGE + PAGE, stop + 1, PAGE):
+            progress.digest = extended(progress.digest, progress.job, length)
+            if is_sound:
+                self.prefixes.keep_page(progress.digest, length, progress.tables, stop)
+        progress.computed, progress.owed = stop, max(progress.owed, stop)
+        if stop in progress.stops:
+            self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=False)
+        elif stop % PAGE == 0 and is_answering:
+            # The answer may end before its next page does, and the next turn would go on from here.
+            self.prefixes.settle(progress.passing, replaced=True)
+            self.prefixes.keep_snapshot(progress.digest, stop, progress.tables, passing=True)
+            progress.passing = progress.digest
+        if is_answering:
+            progress.digests, progress.stops = [], set()
+
+    def _next_in_line(self) -> Iterator[JobState]:
         """The waiting jobs that may try to start. The caller admits each, or notes why it cannot."""
         tries = _MOST_MISFITS
         while self.waiting and tries and (free := self.most_running - len(self.running)):
@@ -204,7 +257,7 @@ class Scheduler:
     def _held(self) -> Counter[Hashable]:
         return Counter(progress.request for progress in self.running.values())
 
-    def _still_awaits(self, progress: Progress) -> bool:
+    def _still_awaits(self, progress: JobState) -> bool:
         if progress.awaited is None:
             return False
         other, length = progress.awaited
@@ -223,12 +276,12 @@ class Scheduler:
                 self._preempt(victim)
                 first.misfit = -1
 
-    def _most_dispensable(self, jobs: Sequence[Progress]) -> Progress:
+    def _most_dispensable(self, jobs: Sequence[JobState]) -> JobState:
         """The newest job of the request that has the most."""
         held = Counter(progress.request for progress in jobs)
         return max(reversed(jobs), key=lambda progress: held[progress.request])
 
-    def _advance(self, progress: Progress, size: int, batch: Batch) -> None:
+    def _advance(self, progress: JobState, size: int, batch: Batch) -> None:
         start, stop = progress.computed, len(progress.job.tokens)
         is_prompt = progress.pending > 1
         if is_prompt:
@@ -249,7 +302,7 @@ class Scheduler:
             batch.tokens_left -= stop - start
             batch.logits_left -= stop - first
 
-    def _admit(self, progress: Progress, batch: Batch) -> bool:
+    def _admit(self, progress: JobState, batch: Batch) -> bool:
         """Give a job its longest prefix and the pages for the rest of its tokens, unless it has to wait."""
         job, digests = progress.job, self._digests(progress)
         reused = self.prefixes.longest(digests)
@@ -273,14 +326,14 @@ class Scheduler:
             self._stop_at(progress, (stop - 1) // PAGE * PAGE)
         return True
 
-    def _digests(self, progress: Progress) -> list[bytes]:
+    def _digests(self, progress: JobState) -> list[bytes]:
         if not progress.digests:
             progress.digests = [self.prefixes.root(progress.job.salt)]
             for length in range(PAGE, progress.owed + 1, PAGE):
                 progress.digests.append(extended(progress.digests[-1], progress.job, length))
         return progress.digests
 
-    def _awaits_another(self, progress: Progress, reused: int) -> bool:
+    def _awaits_another(self, progress: JobState, reused: int) -> bool:
         """Whether an older job is about to compute more of its pages. If so, it will keep them."""
         digests = progress.digests
         for other in self.running.values():
@@ -297,7 +350,7 @@ class Scheduler:
         progress.awaited = None
         return False
 
-    def _stop_at(self, progress: Progress, length: int) -> None:
+    def _stop_at(self, progress: JobState, length: int) -> None:
         while block := block_around(progress.job.image_spans, length):
             length = block.first // PAGE * PAGE
         if len(progress.job.tokens) > self._smallest_ring:
@@ -309,18 +362,18 @@ class Scheduler:
             for group, table in zip(self.groups, tables, strict=True)
         )
 
-    def _prepare(self, progress: Progress, stop: int, batch: Batch) -> None:
+    def _prepare(self, progress: JobState, stop: int, batch: Batch) -> None:
         for group, table, copies in zip(self.groups, progress.tables, batch.copies, strict=True):
             spare = min(group.available // (2 * self.most_running), _MOST_PAGES_AHEAD)
             copies += group.prepare(table, progress.computed, stop, min(stop + spare * PAGE, progress.job.most_tokens))
 
-    def _preempt(self, progress: Progress) -> None:
+    def _preempt(self, progress: JobState) -> None:
         self._release(self.running.pop(job := progress.job))
-        self.waiting[job] = Progress(job, progress.owed, progress.arrival, is_new=False, misfit=self._departures)
+        self.waiting[job] = JobState(job, progress.owed, progress.arrival, is_new=False, misfit=self._departures)
         self.waiting.move_to_end(job, last=False)
         self.preemptions += 1
 
-    def _release(self, progress: Progress) -> None:
+    def _release(self, progress: JobState) -> None:
         self.prefixes.settle(progress.passing, replaced=False)
         for group, table in zip(self.groups, progress.tables, strict=True):
             group.release(table)

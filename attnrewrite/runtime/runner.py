@@ -5,16 +5,18 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Backend, Step
+from attnrewrite.backends.base import Backend, Replay, Step
 from attnrewrite.backends.pages import Numbers, Pages, spread
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpans, block_around, chunk_end, joined, remembered, text_positions
 from attnrewrite.cache.layout import Layout
+from attnrewrite.cache.pool import Pool
 from attnrewrite.cache.state import State
 from attnrewrite.cache.tape import Tape
 from attnrewrite.errors import InputError
@@ -147,6 +149,19 @@ class Runner(Sizing):
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
 
+    def run(
+        self,
+        pool: Pool,
+        tokens: Tensor,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        keep: Sequence[int] | Numbers,
+        **options: Any,
+    ) -> Tensor:
+        """A `step` on the rows of a pool."""
+        indices = pool.state_indices
+        return self.step(tokens, starts, counts, keep, pool.tensors, pool.pages, state_indices=indices, **options)
+
     @torch.no_grad()
     def step(
         self,
@@ -159,6 +174,7 @@ class Runner(Sizing):
         *,
         state_indices: Sequence[int] | None = None,
         tape: Tape | None = None,
+        replays: dict[int, Replay] | None = None,
         image_spans: ImageSpans = (),
     ) -> Tensor:
         """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`.
@@ -168,7 +184,7 @@ class Runner(Sizing):
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
         step = Step(starts, counts, width, self.bucket(longest), self.device, pages, state_indices=state_indices)
-        step.revision = self.layout.revision
+        step.revision, step.replays = self.layout.revision, replays if state_indices else None
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.

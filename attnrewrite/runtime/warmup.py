@@ -1,14 +1,16 @@
 """Runs every shape once ahead of time."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from operator import itemgetter
 
 import torch
 
 from attnrewrite.backends.base import Shape
+from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.pool import Pool
 from attnrewrite.errors import InputError
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
@@ -46,6 +48,27 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
             every = range(len(tokens))
             for keep in (every[::width], every, every[:1]) if width > 1 else [every] * DECODE_STEPS:
                 runner.step(tokens, [end - width] * batch, counts, keep, stores, state.pages(runner.layout))
+
+
+def warm_up_step(runner: Runner, pool: Pool, starts: Sequence[int], counts: Sequence[int]) -> None:
+    """Runs a step as often as it takes: a wide one with the logits of its rows' ends, of one token and of two."""
+    tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
+    lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
+    for keep in dict.fromkeys([lasts, (0,), (0, 1)]) if max(counts) > 1 else [lasts] * DECODE_STEPS:
+        runner.run(pool, tokens, starts, counts, keep)
+
+
+def engine_steps(runner: Runner, most_running: int, most_tokens: int) -> Iterator[tuple[int, list[int]]]:
+    """The length of every row after a step, and the tokens of each in it. A row with drafts is a narrow chunk."""
+    chunk = min(runner.chunk, most_tokens)
+    width = min(chunk, PAGE)
+    yield chunk, [chunk]
+    yield from ((width, counts) for counts in ([1], [width], [1, 1], [1, width]) if len(counts) <= most_running)
+    # That is enough for a CPU, where one compilation serves any number of tokens and any length.
+    if runner.backend.pads or runner.device.type != "cpu":
+        for end in bucket_ends(runner, min(default_length(runner), most_tokens)):
+            yield from ((end, [width]) for width in narrowest_widths(runner, end) if width > 1)
+            yield from ((end, counts) for counts in runner.backend.decode_sizes(most_running))
 
 
 def count_compilations(sizing: Sizing, program: Program, length: int) -> int | None:

@@ -1,50 +1,33 @@
 """Divides a budget of bytes into pages."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
+from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.cache.layout import Layout
-from attnrewrite.ir.specs import FULL, StoreSpec
 
 _MOST_BYTES = 2**62
 
 
-class Ring(NamedTuple):
-    """How a job's tokens go round its slots. Stores that agree on this share one page table for each job."""
-
-    sinks: int = 0
-    capacity: int = FULL
-
-    @classmethod
-    def of(cls, spec: StoreSpec, layout: Layout) -> "Ring":
-        """All the stores that no job can fill have the same, endless one."""
-        capacity = layout.capacity(spec)
-        return cls(spec.sinks, capacity) if capacity < layout.most_tokens else cls()
-
-    def pages(self, length: int) -> int:
-        """The pages of a job with `length` tokens."""
-        return -(-min(length, self.capacity or 1) // PAGE)
-
-
-STATES = Ring(capacity=0)
-"""A hybrid's states are like a ring that has always gone round. A job has one page of it, which is its seat."""
+def rings_of(layout: Layout) -> list[Ring]:
+    """That of each entry of a pool. All the stores that no job can fill have the same, endless one."""
+    return [ring if ring.capacity < layout.most_tokens else Ring() for ring in layout.rings]
 
 
 def page_bytes(layout: Layout) -> dict[Ring, int]:
     """What one page takes in all the stores of each ring."""
-    sizes = {STATES: layout.state_bytes} if layout.mixers else {}
-    for store in layout.stores:
-        ring = Ring.of(store.spec, layout)
-        sizes[ring] = sizes.get(ring, 0) + PAGE * store.slot_bytes
+    sizes = Counter[Ring]()
+    for ring, size in zip(rings_of(layout), layout.slot_bytes, strict=True):
+        sizes[ring] += ring.page_size * size
     return sizes
 
 
 @dataclass(frozen=True)
-class Geometry:
+class PageBudget:
     costs: Sequence[Mapping[Ring, int]]
     """The `page_bytes` of each rank. They differ where the ranks' heads have different spans."""
     longest: int
@@ -81,12 +64,14 @@ class Geometry:
         return bisect_left(range(_MOST_BYTES), length, key=lambda budget: self.most_tokens(self.divide(budget)))
 
     def _divide_with_states(self, budget: int) -> list[int]:
-        seat = max(cost[STATES] for cost in self.costs)
+        state = max(cost[STATES] for cost in self.costs)
         costs = [{ring: size for ring, size in cost.items() if ring != STATES} for cost in self.costs]
         stores = replace(self, costs=costs)
-        for_states = min(max(budget // 2, seat), self.sequences * seat, budget)
+        if not stores.rings:
+            return [min(budget // state, self.sequences)]
+        for_states = min(max(budget // 2, state), self.sequences * state, budget)
         counts = stores.divide(budget - for_states)
-        return [min((budget - stores.nbytes(counts)) // seat, self.sequences), *counts]
+        return [min((budget - stores.nbytes(counts)) // state, self.sequences), *counts]
 
     def _level(self, budget: int, least: Sequence[int], most: Sequence[int]) -> list[int]:
         """The largest counts within the budget that are as equal as their bounds allow."""

@@ -1,0 +1,113 @@
+"""The one way back, for a call that fails, a crop, and drafts that are rejected.
+
+Most stores only need a shorter length. But a ring overwrites its oldest tokens, so those are copied before the write.
+And a mixer's state cannot give a token back, so it is copied too, and the mixers alone run again on what stays.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnrewrite.backends.base import Replay
+from attnrewrite.backends.pages import PAGE, Numbers, spread
+from attnrewrite.backends.state_rows import StateRows
+from attnrewrite.cache.allocator import STATES
+from attnrewrite.cache.pool import PageTables, Pool, Slots, Tensors
+from attnrewrite.ir.specs import StoreSpec
+
+
+class _Overwritten(NamedTuple):
+    """Some tokens of some rows, as each store with this spec held them."""
+
+    spec: StoreSpec
+    rows: Numbers
+    tokens: Numbers
+    stores: list[Tensors]
+
+
+class _MixerStep(NamedTuple):
+    rows: StateRows
+    replays: Mapping[int, Replay]
+    """The step fills this in as it runs."""
+    keys: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Undo:
+    """What takes the rows of a pool back to `lengths`. It names tokens, so the rows may move meanwhile."""
+
+    lengths: Sequence[int]
+    is_wrapped: bool = True
+    """Some ring had gone round by then. Otherwise all tokens come back, since a crop could still go to any."""
+    unsaved: Mapping[StoreSpec, Sequence[int]] = field(default_factory=dict)
+    """Each row's oldest token that is not yet in `overwritten`."""
+    overwritten: tuple[_Overwritten, ...] = ()
+    states: Tensors = ()
+    steps: tuple[_MixerStep, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.overwritten and not self.states
+
+    def protecting(self, pool: Pool, ends: Sequence[int], written: Sequence[int] = ()) -> "Undo":
+        """Call it before the rows grow to `ends`. It keeps the tokens up to `written`, or else up to `lengths`."""
+        undo = self
+        for spec, indices in pool.layout.kinds.items():
+            if max(ends) > pool.stores[indices[0]].tables.ring.capacity:
+                undo = undo._saving(pool, spec, ends, written or self.lengths)
+        if pool.states and not self.states:
+            undo = replace(undo, states=tuple(map(_state_slots(pool).read, pool.states)))
+        return undo
+
+    def recording(self, pool: Pool, rows: StateRows, replays: Mapping[int, Replay]) -> "Undo":
+        """Call it before a step, to go back to any of its tokens as well. No row may have more than a ring holds."""
+        undo = self.protecting(pool, np.add(rows.starts, rows.counts).tolist(), rows.starts)
+        step = _MixerStep(rows, replays, list(map(id, pool.states)))
+        return replace(undo, steps=(*self.steps, step)) if pool.states else undo
+
+    @torch.no_grad()
+    def truncate(self, pool: Pool, lengths: Sequence[int]) -> None:
+        """Makes the rings and the states what they were at these lengths. Doing it twice does no harm."""
+        for spec, rows, tokens, stores in self.overwritten:
+            indices = pool.layout.kinds[spec]
+            tables = pool.stores[indices[0]].tables
+            ages = np.array(lengths)[rows] - tokens
+            if len(back := np.flatnonzero((ages > 0) & (ages <= tables.ring.capacity - spec.sinks))):
+                sources, targets = Slots(tables.ring, back), _token_slots(tables, spec, rows[back], tokens[back])
+                for index, saved in zip(indices, stores, strict=True):
+                    for tensor, values in zip(pool.stores[index].tensors, saved, strict=True):
+                        targets.write(tensor, sources.read(values))
+        if self.states:
+            slots = _state_slots(pool)
+            for state, before in zip(pool.states, self.states, strict=True):
+                slots.write(state, before)
+        for step in self.steps:
+            kept = replace(step.rows.up_to(lengths), indices=pool.state_indices)
+            for state, key in zip(pool.states, step.keys, strict=True):
+                step.replays[key](kept, state)
+
+    def _saving(self, pool: Pool, spec: StoreSpec, ends: Sequence[int], written: Sequence[int]) -> "Undo":
+        stores = [pool.stores[index] for index in pool.layout.kinds[spec]]
+        tables = stores[0].tables
+        oldest = (max(length - spec.reach + 1 if self.is_wrapped else 0, spec.sinks) for length in self.lengths)
+        firsts = self.unsaved.get(spec) or list(oldest)
+        lost = [min(end - tables.ring.capacity + spec.sinks, most) for end, most in zip(ends, written, strict=True)]
+        if all(first >= stop for first, stop in zip(firsts, lost, strict=True)):
+            return self
+        ahead = PAGE if spec in self.unsaved else 0  # So that a long answer copies seldom.
+        stops: Numbers = np.maximum(firsts, np.minimum(np.add(lost, ahead), written))
+        rows, tokens = spread(firsts, stops - firsts)
+        slots = _token_slots(tables, spec, rows, tokens)
+        saved = _Overwritten(spec, rows, tokens, [tuple(map(slots.read, store.tensors)) for store in stores])
+        return replace(self, unsaved={**self.unsaved, spec: stops.tolist()}, overwritten=(*self.overwritten, saved))
+
+
+def _token_slots(tables: PageTables, spec: StoreSpec, rows: Numbers, tokens: Numbers) -> Slots:
+    return Slots(tables.ring, tables.place(rows, spec.slots_on_host(tokens, tables.ring.capacity)))
+
+
+def _state_slots(pool: Pool) -> Slots:
+    return Slots(STATES, np.array(pool.state_indices))
