@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.own_cache import OwnCache
@@ -15,6 +16,7 @@ from attnrewrite.backends.base import Backend
 from attnrewrite.capture.shallow_copy import quantised_modules
 from attnrewrite.expr.expressions import Expr
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import ScaledFp8
 from attnrewrite.ir.nodes import dtype_of, operand
 from attnrewrite.ir.program import Mixer
 from attnrewrite.ir.specs import FULL
@@ -74,7 +76,7 @@ class Report:
     def _layer(self, planned: Planned, layer: Layer, backend: Backend) -> LayerReport:
         spec = layer.spec
         nodes = [node for node in planned.program.attentions() if ops.spec_of(node).layer == spec.layer]
-        dtypes = dict.fromkeys(str(dtype_of(operand(nodes[0], index))).removeprefix("torch.") for index in (1, 2))
+        formats = dict.fromkeys(_format(operand(nodes[0], index)) for index in (1, 2))
         lowered = ops.spec_of(nodes[0])
         features = [*dict.fromkeys(map(backend.describe, nodes))]
         features += ["FP8 matmuls"] if lowered.fp8_scores or lowered.fp8_values else []
@@ -92,7 +94,7 @@ class Report:
             spans=["full"] * spec.heads,
             encoding=", ".join(filter(None, encodings)) or "none",
             positions=self.positions,
-            cache_dtype=f"int{lowered.bits}" if lowered.bits else "/".join(dtypes),
+            cache_dtype="/".join(formats),
             backend=f"{backend.name} ({', '.join(features)})" if any(features) else backend.name,
         )
         decided = (current.report_fields(layer) for current in planned.passes)
@@ -111,7 +113,7 @@ class Report:
         """By layer. A model with no cache of its own is given a plain one, of the keys and values that it can see."""
         sizes = [0] * len(self.layers)
         storing = sorted({store.layer for store in self._layout.stores})
-        if self._own_cache:
+        if self._own_cache and storing:
             held = self._own_cache.bytes_by_layer(length, batch)
             for place, count in enumerate(held):  # Several of our layers may share one of the model's.
                 sizes[storing[place * len(storing) // len(held)]] += count
@@ -196,6 +198,11 @@ def _weight_bytes(planned: Planned) -> dict[str, int]:
     original = distinct(model.parameters()) + in_buffers
     change = distinct(planned.program.attributes.values()) - distinct(planned.stages[FIRST_STAGE].attributes.values())
     return {"weight_bytes": original + change, "original_weight_bytes": original}
+
+
+def _format(vectors: Node) -> str:
+    codec, parts = ops.stored(vectors)
+    return codec.name if codec and codec != ScaledFp8() else str(dtype_of(parts[0])).removeprefix("torch.")
 
 
 def _mixer(mixer: Mixer, batch: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Swaps a backend's functions in for our ops, and makes the graph cheap to run from Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from itertools import product
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
 from attnrewrite.backends.toolchain import BuildFailed, obstacle
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.nodes import Operands, Varies, aten
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
@@ -45,6 +47,8 @@ class Lowering:
         appends = map(Operands, self.program.calls(ops.append))
         self.store_specs = {store: StoreSpec.loads(append.spec) for append in appends for store in append.stores}
         """For each store, the key of its table in a step."""
+        self.codecs: dict[Node, Codec] = {}
+        """That of each attention which reads it natively."""
         graph = self.program.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             self.step = graph.placeholder("step")
@@ -62,10 +66,24 @@ class Lowering:
     def apply(self, table: "Table", backend: str) -> Self:
         """Lower each op that the table lists. It must list all of ours, and may list others."""
         refuse_the_unlisted(self.program, table, backend)
+        if ops.attention in table:
+            self.read_natively(table[ops.attention].native_codecs)
         for node in list(self.program.graph.nodes):
             if node.target in table:
                 table[node.target].lower(self, node)
         return self
+
+    def read_natively(self, codecs: Collection[type[Codec]]) -> None:
+        """Under these codecs, an attention takes the two parts of its keys as `k` and `k_scale`, and so for values."""
+        for node, side in product(self.program.attentions(), "kv"):
+            vectors = getattr(Operands(node), side)
+            codec, parts = ops.stored(vectors)
+            if codec is not None and type(codec) in codecs:
+                self.codecs[node] = codec
+                setattr(Operands(node), side, parts[0])
+                node.update_kwarg(f"{side}_scale", parts[1])
+                if not vectors.users:
+                    self.program.graph.erase_node(vectors)
 
     def finish(self, compile_parts: Compile | None = None) -> Executable:
         """`compile_parts` is for a backend that compiles all of the graph, one part at a time."""
@@ -117,6 +135,11 @@ def later(lowering: Lowering, node: Node) -> None:
     """For an op that the backend lowers after its table, together with others."""
 
 
+def _coding(lowering: Lowering, node: Node) -> None:
+    """A user's codec is never fused, since compiled code is kept under a key that does not cover its source."""
+    (as_defined if ops.codec_of(node).is_built_in else from_python)(lowering, node)
+
+
 def _observe(lowering: Lowering, node: Node) -> None:
     given = Operands(node)
     observe = Observe(given.spec, lowering.store_specs[given.keys])
@@ -131,14 +154,14 @@ COMMON: Table = {
     ops.expand_heads: Lowers(as_defined),
     ops.absmax_scale: Lowers(as_defined),
     ops.quantize: Lowers(as_defined, "clipped"),
+    ops.encode: Lowers(_coding),
+    ops.decode: Lowers(_coding),
     ops.unpack_weight: Lowers(as_defined, "zeros"),
     ops.round_to_fp8: Lowers(as_defined),
     ops.all_reduce: Lowers(from_python),
     ops.observe: Lowers(_observe, "sink_query sink_logits mask score sinks spans cache_positions head_ids"),
 }
 """What a backend's table can start from."""
-PACKING: Table = {ops.code_range: Lowers(as_defined), ops.pack: Lowers(as_defined)}
-"""For a backend whose attention reads codes."""
 
 
 class ReferenceBackend(Backend):

@@ -6,13 +6,21 @@ from typing import Any, Generic, TypeVar
 
 from torch.fx import Node
 
-from attnrewrite.errors import BackendUnavailable, PlanError
+from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.nodes import describe, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.support.torch_private import schema_of
 
 Context = TypeVar("Context")
+
+EVERY_ATTENTION = """
+    start count sink_query sink_logits mask score sinks spans cache_positions head_ids
+    q_scale v_scale clipped fp8_scores fp8_values shared_scales probability_scale
+    key_weight value_weight latent_size shared_keys values_in_keys exact k_exact v_exact
+"""
+"""Spelled out, so that a new operand or field is refused until someone has looked at each backend."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +30,13 @@ class Lowers(Generic[Context]):
     lower: Callable[[Context, Node], Any]
     honours: str = ""
     """The names of the op's optional operands, and of its spec's optional fields, that `lower` takes into account."""
+    native_codecs: tuple[type[Codec], ...] = ()
+    """For attention: those whose parts it reads itself. Any other is decoded first."""
 
 
 def refuse_the_unlisted(program: Program, table: Mapping[Any, Lowers[Any]], backend: str) -> None:
     for node in filter(ops.is_ours, program.graph.nodes):
         if node.target not in table:
-            if key := ops.TRAITS[node.target].asked_for_by:
-                raise PlanError(f"the {backend} backend has no {key}. Remove that key, or run on torch or triton.")
             raise BackendUnavailable(f"the {backend} backend cannot lower {describe(node)}. Use another backend.")
         if unknown := sorted(_options(node) - set(table[node.target].honours.split())):
             raise BackendUnavailable(

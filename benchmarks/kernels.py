@@ -25,7 +25,7 @@ from attnrewrite.backends.triton.launch import Attention, Side
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
 from attnrewrite.expr.expressions import TRUE, K, Q
-from attnrewrite.ir import codes, reference
+from attnrewrite.ir import codecs, reference
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -64,11 +64,8 @@ def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, stored: str = "")
         tensors[name] = packed(x).unflatten(2, (-1, PAGE))[:, :, order].flatten(2, 3).contiguous()
     side, bits = Side(spec.key_size), {"int8": 8, "int4": 4}.get(stored, 0)
     for name in "KV" if stored else "":
-        wide = tensors[name]
-        scale = tensors[f"{name}Scale"] = codes.code_range(wide, bits) if bits else reference.absmax_scale(wide)
-        tensors[name] = codes.pack(wide, scale, bits) if bits else reference.quantize(wide, scale)
+        tensors[name], tensors[f"{name}Scale"] = codecs.encode(tensors[name], stored)
         side = Side(spec.key_size, not bits, "ranges" if bits else "dynamic", bits=bits)
-    spec = replace(spec, bits=bits)
     kernel = Attention(spec, store, side, side, None, [*tensors], DTYPE, load_backend("triton", DEVICE).target, DEVICE)
     step = Step([length - width] * batch, [width] * batch, width, length, DEVICE, {store: pages})
     return lambda: kernel(step, **tensors)[0].unflatten(1, (batch, width)).transpose(0, 1)

@@ -3,11 +3,25 @@
 The names here are the public pass API; docs/passes.md is its tutorial.
 """
 
+from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.ops import spec_of
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass, Phase
+from attnrewrite.passes.base import Pass, Phase, Section
+from attnrewrite.passes.codecs import Encode
 from attnrewrite.passes.mods import MaskMod, ScoreMod
 
-__all__ = ["Editor", "MaskMod", "Operands", "Pass", "Phase", "Program", "ScoreMod", "spec_of"]
+__all__ = [
+    "Codec",
+    "Editor",
+    "Encode",
+    "MaskMod",
+    "Operands",
+    "Pass",
+    "Phase",
+    "Program",
+    "ScoreMod",
+    "Section",
+    "spec_of",
+]

@@ -1,5 +1,6 @@
 """What a pass is, and what a section of a plan is."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -154,10 +155,15 @@ class Silent(Pass):
 
 
 SECTIONS: dict[str, type["Section"]] = {}
+_KEYS_OF_A_PLAN = ("backend", "fuse", "version", "sections", "load", "save", "to_dict")
 
 
 class Section:
-    """One table of a plan, as a frozen dataclass whose fields are its keys. It checks them, and chooses passes."""
+    """One table of a plan, as a frozen dataclass whose fields are its keys. It checks them, and chooses passes.
+
+    Once `class Own(Section, section="own")` is defined, a plan may have the table [own]. Sections choose their passes
+    in the order of their phases.
+    """
 
     section: ClassVar[str]
     phase: ClassVar[Phase]
@@ -166,15 +172,22 @@ class Section:
     excludes: ClassVar[tuple[str, ...]] = ()
     """The sections that a plan cannot have beside it."""
 
-    def __init_subclass__(cls, section: str, phase: Phase) -> None:
-        if section in SECTIONS:
-            raise ValueError(f"the section {section} already belongs to {SECTIONS[section].__name__}")
+    def __init_subclass__(cls, section: str = "", phase: Phase = Phase.GRAPH) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", section):
+            raise PlanError(f'{cls.__name__} needs a name in lower case, as in class Own(Section, section="own")')
+        # A notebook's cell may define the same class again.
+        if section in _KEYS_OF_A_PLAN or repr(SECTIONS.get(section, cls)) != repr(cls):
+            raise PlanError(f"{cls.__name__} cannot be the section [{section}], since that name is taken")
         cls.section = section
         cls.phase = phase
         SECTIONS[section] = cls
 
     def choose_passes(self, planning: Planning) -> Sequence[Pass]:
-        raise NotImplementedError
+        raise PlanError("it needs a choose_passes method")
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
 
     def _check(self, key: str, check: Callable[..., Any], *options: Any) -> None:
         """Check a key, and keep its value in normal form. A key that is None by default may stay so."""

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.errors import PlanError
+from attnrewrite.expr.key_ranges import sinks_and_reach
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, Varies, dtype_of, module_of, op_name, shape_of, varies
@@ -64,24 +65,21 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
         inputs = Editor(program, program.logits)
         start, count = (inputs.add_input(name, [1], torch.int64, Varies.WITH_TOKENS) for name in ("start", "count"))
         # Layers that share their keys and values share a store.
-        stored: dict[Any, dict[str, Node]] = {}
+        made: dict[Any, dict[str, Node]] = {}
         for node in program.attentions():
-            attention = Operands(node)
-            for layout, new in _to_store(node):
-                key = (layout, *new.values())
-                if key not in stored:
-                    stores = stored[key] = {
-                        name: inputs.add_input(f"{name}_{len(stored)}", shape_of(x), dtype_of(x), Varies.WITH_TOKENS)
+            keep_only_visible(node)
+            editor, attention, stores = Editor(program, node), Operands(node), dict[str, Node]()
+            for retention, new in _to_store(node):
+                if (key := (retention, *new.values())) not in made:
+                    made[key] = {
+                        name: inputs.add_input(f"{name}_{len(made) + 1}", shape_of(x), dtype_of(x), Varies.WITH_TOKENS)
                         for name, x in new.items()
                     }
-                    Editor(program, node).emit(
-                        ops.append, [*stores.values()], [*new.values()], start, count, layout.dumps()
-                    )
+                    editor.emit(ops.append, [*made[key].values()], [*new.values()], start, count, retention.dumps())
                     parts = tuple((name, shape_of(x)[-1], dtype_of(x)) for name, x in new.items())
-                    program.stores += (Store(ops.spec_of(node).layer, layout, shape_of(attention.k)[1], parts),)
-                operands = dict.fromkeys("kv", stored[key]["latent"]) if "latent" in new else stored[key]
-                for name, given in operands.items():
-                    setattr(attention, name, given)
+                    program.stores += (Store(ops.spec_of(node).layer, retention, shape_of(attention.k)[1], parts),)
+                stores |= made[key]
+            _read_from(stores, editor)
             attention.start = start
             attention.count = count
         for node in program.mixer_calls():
@@ -93,15 +91,42 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
             program.mixers += (mixer,)
 
 
-def _to_store(node: Node) -> list[tuple[StoreSpec, dict[str, Node]]]:
+def keep_only_visible(attention: Node) -> None:
+    """A mask that shows only some first keys and some recent ones gets the window and sinks that hide no more."""
+    spec = ops.spec_of(attention)
+    if not spec.spans and spec.reach == FULL:
+        sinks, reach = sinks_and_reach(spec.mask, max(spec.model_heads) + 1)
+        if reach < FULL:
+            ops.update_spec(attention, sinks=sinks, spans=(reach,) * spec.heads)
+
+
+def _to_store(attention: Node) -> list[tuple[StoreSpec, dict[str, Node]]]:
     """Each store that an attention needs, and what a step adds to its parts."""
-    spec, given = ops.spec_of(node), Operands(node)
-    new = {"latent": given.k} if spec.latent_size else {"k": given.k, "v": given.v}
-    for name in ("k_scale", "v_scale"):
-        if (scale := getattr(given, name)) is not None and varies(scale) is Varies.WITH_TOKENS:
-            new[name] = scale
+    spec, given = ops.spec_of(attention), Operands(attention)
+    parts = {"k": given.k, "v": given.v} | _parts(given.k, "k") | _parts(given.v, "v")
+    new = {name: x for name, x in parts.items() if name in ("k", "v") or varies(x) is Varies.WITH_TOKENS}
+    retention = StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec()
     exact = [(spec.exact_store, {"k_exact": given.k_exact, "v_exact": given.v_exact})] if spec.exact else []
-    return [(StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec(), new), *exact]
+    return [(retention, {"latent": given.k} if spec.latent_size else new), *exact]
+
+
+def _parts(vectors: Node, side: str) -> dict[str, Node]:
+    """By the names that saved caches and exports give them."""
+    codec, (first, *others) = ops.stored(vectors)
+    names = ["scale"] if codec and codec.is_built_in else range(1, len(others) + 1)
+    return {side: first} | {f"{side}_{name}": part for name, part in zip(names, others, strict=True)}
+
+
+def _read_from(stores: dict[str, Node], editor: Editor) -> None:
+    """The editor's attention gets the stores in place of its chunks. A codec then decodes the stores."""
+    attention = Operands(editor.anchor)
+    for side in "kv":
+        vectors = getattr(attention, side)
+        parts = [stores.get(name, stores.get("latent", x)) for name, x in _parts(vectors, side).items()]
+        is_encoded = vectors.target is ops.decode
+        setattr(attention, side, editor.emit(ops.decode, parts, Operands(vectors).codec) if is_encoded else parts[0])
+    for name in stores.keys() & editor.anchor.kwargs.keys():
+        setattr(attention, name, stores[name])
 
 
 def _state_shape(mixer: Node) -> tuple[int, ...]:

@@ -9,11 +9,12 @@ from torch.fx import Node
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import FP8_MAX, ScaledFp8
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.passes.codecs import Rotation, refuse_second_codec, store_through
 from attnrewrite.passes.observe import Observe
 from attnrewrite.plan import keys, precision
 from attnrewrite.plan.precision import LayerFp8
@@ -38,7 +39,6 @@ class Fp8(Section, section="fp8", phase=Phase.PRECISION):
         self._check("quant_config", keys.path)
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
-        planning.needs_heads.append("[fp8]")
         model, layers = planning.model, planning.layers
         wishes = precision.Wishes(self.kv, self.attention, self.scales)
         if self.quant_config is None:
@@ -50,8 +50,11 @@ class Fp8(Section, section="fp8", phase=Phase.PRECISION):
             if config.mode != "quantize":
                 return self._unquantized(config, planning)
             chosen = precision.from_quant_config(config, wishes, model, layers, planning.fp8_max)
-        any_fp8 = any(layer.k_cache or layer.v_cache or layer.matmul_qk or layer.matmul_av for layer in chosen)
-        return [Quantize(tuple(chosen), planning.fp8_max)] if any_fp8 else []
+        if not (rounded := {x for x in chosen if x.k_cache or x.v_cache or x.matmul_qk or x.matmul_av}):
+            return []
+        if rounded != {LayerFp8()}:
+            planning.needs_heads.append("FP8 matmuls" if self.attention else "the FP8 scales of each head")
+        return [Quantize(tuple(chosen), planning.fp8_max)]
 
     def _unquantized(self, config: QuantConfig, planning: Planning) -> list[Pass]:
         if self.kv or self.attention or self.scales:
@@ -60,6 +63,7 @@ class Fp8(Section, section="fp8", phase=Phase.PRECISION):
             )
         if config.mode != "measure":
             return []
+        planning.needs_heads.append("the measuring of each head")
         planning.notes.append(f"Measuring in full precision, into {config.stats}.")
         return [Observe(config.prepare_stats())]
 
@@ -69,13 +73,15 @@ def _scales(key: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Quantize(Pass, name="fp8", phase=Phase.PRECISION):
+class Quantize(Pass, name="fp8", phase=Phase.PACKING):
+    """Its section comes before [latent], which must know whether the heads are needed. The pass comes after."""
+
     layers: tuple[LayerFp8, ...]
     largest: float = FP8_MAX
     """The largest FP8 value on the hardware."""
 
     rounds = True
-    makes = (ops.absmax_scale, ops.quantize)
+    makes = (ops.absmax_scale, ops.quantize, ops.decode)
 
     def report(self, layer: Layer) -> str:
         """The report shows the cache's dtype anyway."""
@@ -100,25 +106,38 @@ class Quantize(Pass, name="fp8", phase=Phase.PRECISION):
         for node in program.attentions():
             spec, editor = ops.spec_of(node), Editor(program, node)
             layer, heads = self.layers[spec.layer], spec.model_heads
+            refuse_second_codec(node)
+            if spec.latent_size:
+                if layer.k_cache:
+                    store_through(editor, _with_dynamic_scale, 0, Rotation(False))
+                continue
             attention = Operands(node)
             sides = (
                 ("k", layer.k_cache, layer.matmul_qk, layer.k_scales),
                 ("v", layer.v_cache, layer.matmul_av, layer.v_scales),
             )
+            static_ones = {"q_scale": layer.q_scales} if layer.matmul_qk and layer.q_scales else {}
             for side, in_cache, in_matmul, scales in sides:
                 if not in_cache and not in_matmul:
                     continue
                 wide = getattr(attention, side)
                 scale = static(editor, scales, heads[:: spec.group]) if scales else editor.emit(ops.absmax_scale, wide)
                 narrow = editor.emit(ops.quantize, wide, scale, *([clipped] if scales else []))
-                setattr(attention, side, narrow if in_cache else editor.cast(narrow, dtype_of(wide)))
-                setattr(attention, f"{side}_scale", scale)
+                held = narrow if in_cache else editor.cast(narrow, dtype_of(wide))
+                setattr(attention, side, editor.emit(ops.decode, [held, scale], ScaledFp8.name))
+                if scales:
+                    static_ones[f"{side}_scale"] = scales
+                if side == "v" and in_matmul:
+                    attention.v_scale = scale
             if layer.matmul_qk and layer.q_scales:
                 attention.q_scale = static(editor, layer.q_scales, heads)
                 attention.clipped = clipped
-            by_operand = {"q_scale": layer.q_scales, "k_scale": layer.k_scales, "v_scale": layer.v_scales}
-            static_ones = {name: scales for name, scales in by_operand.items() if scales and name in node.kwargs}
             shared = tuple(name for name, scales in static_ones.items() if len({scales[head] for head in heads}) == 1)
             ops.update_spec(node, fp8_scores=layer.matmul_qk, fp8_values=layer.matmul_av, shared_scales=shared)
             if layer.matmul_av and layer.probability_scales:
                 ops.update_spec(node, probability_scale=max(layer.probability_scales[head] for head in heads))
+
+
+def _with_dynamic_scale(editor: Editor, x: Node) -> Node:
+    scale = editor.emit(ops.absmax_scale, x)
+    return editor.emit(ops.decode, [editor.emit(ops.quantize, x, scale), scale], ScaledFp8.name)

@@ -14,6 +14,7 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Operands, aten, dtype_of, operand, shape_of, token_axes, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
+from attnrewrite.passes.window import split_by_memory
 from attnrewrite.plan import keys
 
 
@@ -31,7 +32,7 @@ class Latent(Section, section="latent", phase=Phase.LATENT):
             return [CacheLatent()]
         cause = " and ".join(planning.needs_heads) or 'latent.mode = "expand", which calibrate and export set'
         planning.notes.append(f"The cache holds expanded heads and not the latent, because of {cause}. {_cost(narrow)}")
-        return []
+        return [CacheLatent(expand=True)]
 
 
 EXPANDED = Latent("expand")
@@ -41,9 +42,19 @@ EXPANDED = Latent("expand")
 class CacheLatent(Silent, name="latent", phase=Phase.LATENT):
     """It has no fingerprint, since a saved cache of expanded heads can be opened under it."""
 
+    expand: bool = False
+    """Only does for the heads what the window has left undone: it gives those with shorter spans a smaller store."""
+
     exact = True
 
     def apply(self, program: Program) -> None:
+        if not self.expand:
+            self._keep_latents(program)
+        for node in program.attentions():
+            if not ops.spec_of(node).latent_size:
+                split_by_memory(program, node)
+
+    def _keep_latents(self, program: Program) -> None:
         narrow = narrow_layers(program)
         proved: dict[Node, Factors] = {}
         reasons: dict[Node, NotProved] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands
@@ -27,6 +28,8 @@ class Observe(Silent, name="observe", phase=Phase.OBSERVE):
         written = program.new_tokens()
         for node in program.attentions():
             editor, attention = Editor(program, node), Operands(node)
+            if attention.k not in written or attention.v not in written:
+                raise PlanError("calibration measures unrounded keys and values. Leave the cache's format out of it.")
             largest = editor.constant("largest", torch.zeros(4, ops.spec_of(node).heads, dtype=torch.float32))
             new = [attention.q, written[attention.k], written[attention.v]]
             editor.emit(ops.observe, largest, new, attention.k, attention.spec, **node.kwargs)

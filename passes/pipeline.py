@@ -35,7 +35,7 @@ def checked_passes(given: Any) -> list[Pass]:
             raise PlanError(f"{current!r} is not a pass. {advice}.")
         if current.name == FIRST_STAGE or taken.setdefault(current.name, type(current)) is not type(current):
             raise PlanError(f'the name {current.name} is taken. Choose another, as in class Own(Pass, name="own").')
-        if current.phase not in _OPEN_PHASES:
+        if current.phase not in _OPEN_PHASES and not current.is_built_in:
             allowed = ", ".join(phase.name for phase in _OPEN_PHASES)
             raise PlanError(f"the pass {current.name} is in the phase {current.phase.name}. Use one of {allowed}.")
     return list(given)

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from attnrewrite.analysis.distance import Rotation, fit_rotations, why_positions_are_absolute
+from attnrewrite.analysis.latent import narrow_layers
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
@@ -60,8 +61,6 @@ class Window(Section, section="window", phase=Phase.WINDOW):
         sizes = {span for layer in spans for span in layer}
         if sizes == {FULL}:
             return []
-        if any(len(set(layer)) > 1 for layer in spans):
-            planning.needs_heads.append("the spans for each head")
         reason = self._why_absolute(planning, sizes, sinks)
         if reason and self.positions == "cache":
             raise PlanError(
@@ -82,7 +81,8 @@ class Window(Section, section="window", phase=Phase.WINDOW):
             planning.warn(
                 f"Sinks and window keep {kept:,} tokens, more than the model's trained length of {trained:,}."
             )
-        return [SlideWindow(spans, sinks, cache_positions=not reason)]
+        narrow = narrow_layers(planning.found) if any(len(set(layer)) > 1 for layer in spans) else ()
+        return [SlideWindow(spans, sinks, not reason, tuple(ops.spec_of(node).layer for node in narrow))]
 
     def _why_absolute(self, planning: Planning, sizes: set[int], sinks: int) -> str | None:
         if self.positions == "absolute":
@@ -113,6 +113,8 @@ class SlideWindow(Pass, name="window", phase=Phase.WINDOW):
     """For each layer and query head, the recent keys that it sees, its own included."""
     sinks: int = 0
     cache_positions: bool = False
+    with_latent: tuple[int, ...] = ()
+    """The layers that stay whole, since one latent may serve all their heads."""
 
     makes = (ops.angles,)
 
@@ -148,7 +150,8 @@ class SlideWindow(Pass, name="window", phase=Phase.WINDOW):
             spans = tuple(self.spans[spec.layer][head] for head in spec.model_heads)
             if min(spans) < FULL:
                 ops.update_spec(node, spans=spans, sinks=self.sinks, cache_positions=self.cache_positions)
-                _split_by_memory(program, node)
+                if spec.layer not in self.with_latent:
+                    split_by_memory(program, node)
         if self.cache_positions:
             self._renumber(program)
 
@@ -196,12 +199,12 @@ def _exact_tables(editor: Editor, rope: Node, rotation: Rotation, positions: Nod
     return [editor.like(wave, operand(rope, index)) for index, wave in enumerate(waves, start=1)]
 
 
-def _split_by_memory(program: Program, node: Node) -> None:
+def split_by_memory(program: Program, node: Node) -> None:
     """One attention for each set of KV heads that need the same number of slots, so that each gets its own store."""
     spec, editor = ops.spec_of(node), Editor(program, node)
     by_slots = defaultdict(list)
     for kv_head in range(spec.kv_heads):
-        longest = max(spec.spans[kv_head * spec.group : (kv_head + 1) * spec.group])
+        longest = max(spec.head_spans[kv_head * spec.group : (kv_head + 1) * spec.group])
         by_slots[ring_slots(spec.sinks, min(longest, spec.mask_reach))].append(kv_head)
     if len(by_slots) == 1:
         return

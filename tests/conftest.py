@@ -78,3 +78,9 @@ def capture_each_model_once(monkeypatch, _captured):
         return _captured[key]
 
     monkeypatch.setattr(planner, "recall_or_recognize", remembered)
+
+
+@pytest.fixture
+def only_our_kernels(monkeypatch):
+    """Inductor would take many seconds for the code around them."""
+    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)

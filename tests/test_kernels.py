@@ -15,7 +15,6 @@ from attnrewrite.backends import load_backend
 from attnrewrite.backends.key_sets import recent_keys
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.pages import PAGE, Pages
-from attnrewrite.backends.portable import PortableBackend
 from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.launch import Attention, Side
@@ -27,6 +26,7 @@ from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model, through_fp8
 from tests.hpu.standin import running
+from tests.portable import PortableBackend
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
 
 pytestmark = pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -16,7 +16,6 @@ from attnrewrite.expr.expressions import K, Q
 from attnrewrite.passes.kv import Pack
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import DEVICE, assert_close, in_chunks, mean_kl, own_logits, random_ids, shared_model
-from tests.hpu.gaudi import gaudi
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
 from tests.tiny_models import tiny_model
 
@@ -35,16 +34,18 @@ CASES = {
 INT4 = {"kv": {"format": "int4", "exact": 8}}
 
 
-def through_codes(x, bits):
-    """The vectors of `x`, rotated, rounded to a grid from their least to their largest entry, and rotated back."""
+def on_a_grid(x, bits):
+    """Rounded to a grid from each vector's least entry to its largest."""
+    least = x.amin(-1, keepdim=True).bfloat16().float()
+    step = ((x.amax(-1, keepdim=True) - least) / (2**bits - 1)).bfloat16().float()
+    return ((x - least) / step).round().clamp(0, 2**bits - 1) * step + least
+
+
+def rotated_and_back(x, rounding):
     size = math.gcd(x.shape[-1], 128)
     signs = [[(-1) ** ((i & j).bit_count() + (i & i >> 1).bit_count()) for j in range(size)] for i in range(size)]
     matrix = torch.block_diag(*[torch.tensor(signs).double()] * (x.shape[-1] // size))
-    rotated = (x.double() @ matrix).float()
-    least = rotated.amin(-1, keepdim=True).bfloat16().float()
-    step = ((rotated.amax(-1, keepdim=True) - least) / (2**bits - 1)).bfloat16().float()
-    rounded = ((rotated - least) / step).round().clamp(0, 2**bits - 1) * step + least
-    return (rounded.double() @ matrix.inverse()).float()
+    return (rounding((x.double() @ matrix).float()).double() @ matrix.inverse()).float()
 
 
 def inputs(spec, batch=1):
@@ -52,12 +53,13 @@ def inputs(spec, batch=1):
     return (random_qkv(spec, batch, sum(CHUNKS)) * 16).round() / 16
 
 
-def expected(spec, kv, qkv, **options):
+def expected(spec, kv, qkv, rounding=None, **options):
+    rounding = rounding or partial(on_a_grid, bits=kv.bits)
     sizes = [(spec.latent_size, 1), (spec.shared_size, 1)] if spec.latent_size else []
     sizes = sizes or [(spec.key_size, spec.kv_heads), (spec.value_size, spec.kv_heads)]
     q, *stored = qkv.split([widths(spec)[0], *(size * heads for size, heads in sizes)], -1)
     parts = [
-        through_codes(x.unflatten(-1, (n, -1)), kv.bits).flatten(2) for x, (_, n) in zip(stored, sizes, strict=True)
+        rotated_and_back(x.unflatten(-1, (n, -1)), rounding).flatten(2) for x, (_, n) in zip(stored, sizes, strict=True)
     ]
 
     def reads_rounded(t, j):
@@ -73,12 +75,6 @@ def run(backend, spec, qkv, **options):
 
 
 TRITON = pytest.param("triton", marks=pytest.mark.gpu)
-
-
-@pytest.fixture
-def only_our_kernels(monkeypatch):
-    """Inductor would take many seconds for the code around them."""
-    monkeypatch.setattr("attnrewrite.backends.lowering.fused", lambda graph, *_: graph)
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch", TRITON])
@@ -200,13 +196,9 @@ def test_bad_sections(plan, message):
         Plan.load(plan)
 
 
-def test_what_cannot_hold_codes_names_the_way_out(tmp_path):
+def test_an_odd_head_names_the_way_out():
     with pytest.raises(PlanError, match=r'heads of 5\. Use kv\.format = "int8"'):
         single_layer(make_spec(size=5), TorchBackend(), kv=Pack(4, 0))
-    with gaudi(), pytest.raises(PlanError, match=r"hpu backend has no kv\.format\. Remove"):
-        attnrewrite.compile(shared_model("llama"), INT4 | {"backend": "hpu"})
-    with pytest.raises(PlanError, match=r"has no kv\.format\. Remove"):
-        attnrewrite.export(shared_model("llama"), "int8", tmp_path / "out")
 
 
 @pytest.mark.parametrize("outlier", ["key bias", "quick key bias", "value bias", "norm"])

@@ -138,7 +138,7 @@ def test_the_pool_holds_latents_and_reuses_them(backend):
     again = caller.add(tokens(70) + tokens(90, 3), tokens(2))
     caller.finish()
     assert again.cached == 64
-    assert {tuple(x.shape[1::2]) for group in caller.pool.tensors for x in group} == {(1, RANK + 8)}
+    assert {tuple(x.shape[1::2]) for x in caller.pool.tensors} == {(1, RANK + 8)}
     caller.check_logits(alone=attnrewrite.compile(deepseek(), plan | EXPAND))
 
 
@@ -168,9 +168,7 @@ def test_the_graph_reads_the_models_own_weights():
     [
         (EXPAND, 'latent.mode = "expand"'),
         ({"gqa": {"mode": "expand"}}, 'gqa.mode = "expand"'),
-        ({"fp8": {}}, "[fp8]"),
-        ({"window": {"size": [[64, 64, 9, 9]]}}, "spans for each head"),
-        ({"parallel": {"tensor": 2}}, "[parallel]"),
+        ({"fp8": {"attention": True}}, "FP8 matmuls"),
     ],
 )
 def test_a_plan_that_needs_the_heads_says_what_they_cost(plan, cause):
@@ -178,6 +176,20 @@ def test_a_plan_that_needs_the_heads_says_what_they_cost(plan, cause):
     assert all([name for name, *_ in store.parts][:2] == ["k", "v"] for store in planned.program.stores)
     assert cause in planned.notes[-1]
     assert f"{EXPANDED} bytes a token, which is 3.3 times the latent's {LATENT}" in planned.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("plan", "slot_bytes"),
+    [
+        ({"fp8": {}}, [RANK + 8 + 2 * 4]),
+        ({"window": {"size": [["full", 64, 9, 9]]}}, [LATENT]),
+        ({"parallel": {"tensor": 2}}, [LATENT]),
+        (EXPAND | {"window": {"size": [["full", 64, 9, 9]]}}, [EXPANDED // 4, 3 * EXPANDED // 4]),
+    ],
+)
+def test_a_latent_stays_a_latent_unless_the_plan_says_otherwise(plan, slot_bytes):
+    planned = plan_model(deepseek(), attnrewrite.Plan(**plan), all_rules(()))
+    assert [store.slot_bytes for store in planned.program.stores] == slot_bytes
 
 
 def test_the_mode_is_checked():

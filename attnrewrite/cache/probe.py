@@ -13,7 +13,8 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.ir import latent, ops, reference
-from attnrewrite.ir.nodes import Operands, ancestors
+from attnrewrite.ir.codecs import ScaledFp8
+from attnrewrite.ir.nodes import Operands, ancestors, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.support.devices import without_autocast
 
@@ -63,9 +64,15 @@ def _compute(program: Program, node: Node, args: Any, kwargs: Any) -> Any:
     if node.op != "call_function":
         attribute = program.attributes[str(node.target)]
         return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
-    if node.target is ops.quantize:  # Rounding would blow the smallest difference up, and the plan is compared anyway.
+    # Rounding would blow the smallest difference up, and the plan is compared anyway.
+    if node.target is ops.quantize:
         return args[0] / args[1]
-    if node.target in (ops.pack, ops.round_to_fp8):
+    if node.target is ops.encode:
+        return [args[0], *[torch.ones_like(args[0])] * (len(value_of(node)) - 1)]
+    if node.target is ops.decode:
+        is_scaled = isinstance(ops.codec_of(node), ScaledFp8)
+        return args[0][0] * args[0][1] if is_scaled else args[0][0]
+    if node.target is ops.round_to_fp8:
         return args[0]
     if node.target is ops.all_reduce:  # A rank saves without the others.
         return args[0]
@@ -79,8 +86,6 @@ def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[
     q, k, v = operands
     if spec.latent_size:  # So the probe is the same whichever form the cache has.
         k, v = latent.expand(k, given["key_weight"], given["value_weight"], spec)
-    if not spec.bits:
-        k, v = k * given.get("k_scale", 1), v * given.get("v_scale", 1)
     extras = {name: given.get(name) for name in ("sink_query", "sink_logits")}
     return reference.attention(q, k, v, spec.dumps(), **extras), [q.float() * spec.scale, k, v]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.pages import spread
-from attnrewrite.ir.codes import code_range, pack, unpack
+from attnrewrite.ir.codecs import Integers
 from attnrewrite.ir.program import Store
 from attnrewrite.passes.kv import Pack
 from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
@@ -37,10 +37,10 @@ def widened(planned: Planned, saved: Sequence[tuple[Store, Contents]], lengths: 
     for store in planned.program.stores:
         old, held = next(earlier)
         if old != store:
-            k, v = (unpack(held[0][side], held[0][2 + side], packing.bits) for side in range(2))
+            k, v = (Integers(packing.bits).decode(*held[0][side::2]) for side in range(2))
             if (dtype := store.parts[0][2]) == torch.uint8:
-                ranges = code_range(k, 8), code_range(v, 8)
-                held = (pack(k, ranges[0], 8), pack(v, ranges[1], 8), *ranges), held[1]
+                (k, k_range), (v, v_range) = map(Integers(8).encode, (k, v))
+                held = (k, v, k_range, v_range), held[1]
             else:
                 held = (k.to(dtype), v.to(dtype)), held[1]
                 if packing.recent:

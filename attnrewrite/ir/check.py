@@ -18,11 +18,9 @@ def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
     for node in program.attentions():
         spec, given = ops.spec_of(node), Operands(node)
         found = [shape_of(x)[1::2] for x in (given.q, given.k, given.v)]
-        expected = [(spec.heads, spec.key_size), (spec.kv_heads, spec.key_size), (spec.kv_heads, spec.value_size)]
+        expected = [(spec.heads, spec.key_size), (spec.kv_heads, spec.held_key_size), (spec.kv_heads, spec.value_size)]
         if spec.latent_size:
             expected[1:] = [(1, spec.absorbed.key_size)] * 2
-        if spec.bits:
-            expected[1:] = [(spec.kv_heads, size * spec.bits // 8) for size in (spec.held_key_size, spec.value_size)]
         per_head = {len(values) for values in (spec.spans, spec.head_ids) if values}
         if found != expected or spec.heads % spec.kv_heads or per_head - {spec.heads}:
             raise AssertionError(

@@ -1,14 +1,14 @@
 """Our ops and their traits. They are registered with torch.library, so a graph runs as it is after any pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.ir import codes, packed, recurrences, reference
+from attnrewrite.ir import codecs, packed, recurrences, reference
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.support.torch_private import schema_of
@@ -31,8 +31,6 @@ class Traits:
     shards: Literal["heads", "elements", "outputs"] | None = None
     """What ranks can divide among them: the heads of [1, heads, tokens, size], the elements along any axis but the
     last, or the outputs of a weight [..., outputs, inputs] that is the second operand. With None, nothing."""
-    asked_for_by: str = ""
-    """The plan's key that brings it into a graph, if a backend may lack it."""
 
 
 TRAITS: dict[Any, Traits] = {}
@@ -57,7 +55,7 @@ def _define(
 
 def _attention_shape(q: Tensor, k: Tensor, v: Tensor, spec: str, *_: Any, **__: Any) -> Tensor:
     layer = AttentionSpec.loads(spec)
-    return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size or layer.bits else v.shape[3])
+    return q.new_empty(*q.shape[:3], layer.value_size if layer.latent_size else v.shape[3])
 
 
 def _product_shape(x: Tensor, codes: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -66,6 +64,21 @@ def _product_shape(x: Tensor, codes: Tensor, *_: Any, **__: Any) -> Tensor:
 
 def _weight_shape(codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype, zeros: Tensor | None = None) -> Tensor:
     return codes.new_empty(*codes.shape[:-1], codes.shape[-1] * 8 // bits, dtype=dtype)
+
+
+def _encoded_shape(x: Tensor, codec: str) -> list[Tensor]:
+    """From one real vector, since a user's codec may hold tables that do not mix with meta tensors."""
+    parts = codecs.encode(_one_vector(x), codec)
+    return [x.new_empty(*x.shape[:-1], part.shape[-1], dtype=part.dtype) for part in parts]
+
+
+def _decoded_shape(parts: Sequence[Tensor], codec: str) -> Tensor:
+    size = codecs.decode(list(map(_one_vector, parts)), codec).shape[-1]
+    return parts[0].new_empty(*parts[0].shape[:-1], size, dtype=torch.float32)
+
+
+def _one_vector(x: Tensor) -> Tensor:
+    return torch.zeros(1, 1, 1, x.shape[-1], dtype=x.dtype, device="cpu")
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -80,12 +93,10 @@ append = _define(reference.append, _nothing, writes=("stores",), waits_for_host=
 rope = _define(reference.rope, None, shards="elements", **_PLAIN)
 angles = _define(reference.angles, None, **_PLAIN)
 expand_heads = _define(reference.expand_heads, None, shards="heads", **_PLAIN)
-absmax_scale = _define(reference.absmax_scale, None, **_PLAIN)
-quantize = _define(
-    reference.quantize, lambda x, *_: x.new_empty(x.shape, dtype=reference.FP8), writes=("clipped",), **_PLAIN
-)
-code_range = _define(codes.code_range, None, asked_for_by="kv.format", **_PLAIN)
-pack = _define(codes.pack, None, asked_for_by="kv.format", **_PLAIN)
+absmax_scale = _define(codecs.absmax_scale, None, **_PLAIN)
+quantize = _define(codecs.quantize, lambda x, *_: x.new_empty(x.shape, dtype=codecs.FP8), writes=("clipped",), **_PLAIN)
+encode = _define(codecs.encode, _encoded_shape, **_PLAIN)
+decode = _define(codecs.decode, _decoded_shape, **_PLAIN)
 all_reduce = _define(reference.all_reduce, torch.empty_like, mixes_tokens=False)
 routed_linear = _define(reference.routed_linear, _product_shape, shards="outputs", **_PLAIN)
 unpack_weight = _define(packed.unpack_weight, _weight_shape, packed.unpack_in_slabs, **_PLAIN)
@@ -110,10 +121,28 @@ def only_writes(node: Node) -> bool:
 
 
 def waits_for_host(node: Node) -> bool:
-    """Modules and other libraries' ops declare nothing, so they may."""
+    """Modules, users' codecs and other libraries' ops declare nothing, so they may."""
+    if node.target in (encode, decode):
+        return not codec_of(node).is_built_in
     if node.target in TRAITS:
         return TRAITS[node.target].waits_for_host
     return node.op == "call_module" or getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+
+
+def codec_of(node: Node) -> codecs.Codec:
+    """That of an `encode` or a `decode`."""
+    return codecs.CODECS[Operands(node).codec]
+
+
+class Stored(NamedTuple):
+    """What is behind an attention's keys or values."""
+
+    codec: codecs.Codec | None
+    parts: list[Node]
+
+
+def stored(node: Node) -> Stored:
+    return Stored(codec_of(node), list(Operands(node).parts)) if node.target is decode else Stored(None, [node])
 
 
 def spec_of(node: Node) -> AttentionSpec:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from attnrewrite.expr.formula import Formula
-from attnrewrite.ir import codes, latent
+from attnrewrite.ir import latent
+from attnrewrite.ir.codecs import FP8 as FP8
+from attnrewrite.ir.codecs import FP8_MAX as FP8_MAX
+from attnrewrite.ir.codecs import SMALLEST_SCALE as SMALLEST_SCALE
+from attnrewrite.ir.codecs import absmax_scale as absmax_scale
+from attnrewrite.ir.codecs import quantize as quantize
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.support import ranks
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-SMALLEST_SCALE = 1e-20
-"""Keeps an all-zero head from dividing by zero."""
 
 
 def at_least_float(x: Tensor) -> Tensor:
@@ -37,7 +37,6 @@ def attention(
     sink_query: Tensor | None = None,
     sink_logits: Tensor | None = None,
     q_scale: Tensor | None = None,
-    k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     clipped: Tensor | None = None,
     key_weight: Tensor | None = None,
@@ -48,10 +47,9 @@ def attention(
     """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
 
     Without `start` and `count` there is one row, and `k` and `v` are simply its keys and values. `sink_query` scores
-    the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. The scales turn FP8
-    stores back into real values, and broadcast against [B, heads, slots, 1]. With the two weights, `k` and `v` are one
-    store of latents, which `ir/latent.py` describes. Where `k` and `v` are codes, the scales are their ranges, and
-    `k_exact` and `v_exact` are stores of the spec's `exact_store`.
+    the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. With the two weights,
+    `k` and `v` are one store of latents, which `ir/latent.py` describes. `k_exact` and `v_exact` are stores of the
+    spec's `exact_store`. The scales serve FP8 matmuls alone: `q_scale` is static, and `v_scale` is the values' own.
     """
     layer = AttentionSpec.loads(spec)
     out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
@@ -61,7 +59,7 @@ def attention(
     q = at_least_float(q)
     if key_weight is not None and value_weight is not None:
         k, v = latent.expand(k.to(q.dtype), key_weight.to(q.dtype), value_weight.to(q.dtype), layer)
-    keys, values = _held(k, k_scale, k_exact, layer, q.dtype), _held(v, v_scale, v_exact, layer, q.dtype)
+    keys, values = _joined(k, k_exact, q.dtype), _joined(v, v_exact, q.dtype)
     keys = torch.cat([values, keys], -1) if layer.values_in_keys else keys
     found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, keys.shape[2] - k.shape[2])
     for row, columns, slots, weights, total in found:
@@ -73,12 +71,9 @@ def attention(
     return out
 
 
-def _held(x: Tensor, scale: Tensor | None, exact: Tensor | None, layer: AttentionSpec, dtype: torch.dtype) -> Tensor:
-    """The vectors that a store stands for, followed by the slots of the exact store."""
-    if scale is None:
-        return x.to(dtype)
-    x = codes.unpack(x, scale, layer.bits).to(dtype) if layer.bits else x.to(dtype) * scale
-    return x if exact is None else torch.cat([x, exact.to(dtype)], 2)
+def _joined(x: Tensor, exact: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The slots of a store, followed by those of the exact store."""
+    return x.to(dtype) if exact is None else torch.cat([x.to(dtype), exact.to(dtype)], 2)
 
 
 def probabilities(
@@ -173,19 +168,6 @@ def angles(positions: Tensor, frequencies: Tensor) -> Tensor:
 def expand_heads(x: Tensor, group: int) -> Tensor:
     """Repeat each head of [1, heads, N, size] `group` times."""
     return x.repeat_interleave(group, 1)
-
-
-def absmax_scale(x: Tensor) -> Tensor:
-    """The float32 scale, for each token and head, that maps its largest value to FP8's."""
-    return (x.abs().amax(-1, keepdim=True).float() / FP8_MAX).clamp(min=SMALLEST_SCALE)
-
-
-def quantize(x: Tensor, scale: Tensor, clipped: Tensor | None = None) -> Tensor:
-    """`x / scale` in FP8, saturating. `clipped` counts the values that did, on the device."""
-    scaled = x.float() / scale
-    if clipped is not None:
-        clipped += (scaled.abs() > FP8_MAX).sum()
-    return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def through_fp8(x: Tensor, scale: Tensor | None = None, clipped: Tensor | None = None) -> Tensor:

@@ -97,17 +97,15 @@ class AttentionSpec(Spec):
     fp8_scores: bool = False
     fp8_values: bool = False
     shared_scales: tuple[str, ...] = ()
-    """Of `q_scale`, `k_scale` and `v_scale`, those that are static and equal for all heads."""
+    """Of `q_scale`, `k_scale` and `v_scale`, the FP8 scales that are static and equal for all heads."""
     probability_scale: float | None = None
     """A static scale for the probabilities, for kernels that cannot choose one for each query."""
     latent_size: int = 0
     """Where the op takes a latent in place of keys and values: the channels of it that the weights project."""
     shared_keys: tuple[int, ...] = ()
     """With a latent: where a key's channels that all heads share begin and end. They are its first or its last."""
-    bits: int = 0
-    """Where `k` and `v` are codes (`ir/codes.py`): the bits of each. The two scales are then their ranges."""
     exact: int = 0
-    """With codes: a query reads this many recent tokens, and the first ones, from `k_exact` and `v_exact`."""
+    """Beside a codec: a query reads this many recent tokens, and the first ones, from `k_exact` and `v_exact`."""
     values_in_keys: bool = False
     """A key is its token's value followed by what `k` holds, as in absorbed attention over a latent."""
 

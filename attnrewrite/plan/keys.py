@@ -2,8 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import fields
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from attnrewrite.errors import PlanError
@@ -32,14 +31,10 @@ def path(key: str, value: Any) -> str:
     return str(value)
 
 
-def known(given: Mapping[str, Any], kind: Any, prefix: str) -> Mapping[str, Any]:
-    """`given`, if the dataclass `kind` has a field for each of its keys."""
-    names = [f.name for f in fields(kind)]
-    for key in given:
-        if key in ("alphas", "betas"):
-            raise PlanError("this is a MoA plan. Name it in a plan of ours, as window.file with window.length.")
-        if key not in names:
-            close = difflib.get_close_matches(str(key).lower(), names, n=1)
-            advice = f"Did you mean {prefix}{close[0]}?" if close else f"The keys are {', '.join(names)}."
-            raise PlanError(f"the plan has no key {prefix}{key}. {advice}")
-    return given
+def known(key: Any, names: Sequence[str], prefix: str) -> None:
+    if key in ("alphas", "betas") and key not in names:
+        raise PlanError("this is a MoA plan. Name it in a plan of ours, as window.file with window.length.")
+    if key not in names:
+        close = difflib.get_close_matches(str(key).lower(), names, n=1)
+        advice = f"Did you mean {prefix}{close[0]}?" if close else f"The keys are {', '.join(names)}."
+        raise PlanError(f"the plan has no key {prefix}{key}. {advice}")

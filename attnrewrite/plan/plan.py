@@ -2,10 +2,12 @@
 
 import os
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from importlib.metadata import entry_points
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.passes.base import SECTIONS, Section
@@ -19,39 +21,56 @@ from attnrewrite.passes.weights import Weights
 from attnrewrite.passes.window import Window
 from attnrewrite.plan import keys
 from attnrewrite.plan.presets import PRESETS
+from attnrewrite.support import disk_cache
 from attnrewrite.support.files import FileKind, PathLike, read_json, read_text, replacing, write_json
 from attnrewrite.support.limits import MOST_SETTINGS_BYTES
 
 FORMAT_VERSION = 1
 BACKENDS = ("auto", "torch", "triton", "hpu")
+ENTRY_POINTS = "attnrewrite.sections"
+_ALWAYS: dict[str, Section] = {kind.section: kind() for kind in (Gqa, Buckets, Parallel, Latent, Weights)}
+"""A plan that leaves one of these out has its defaults."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Plan:
-    """Sections may be given as dicts: `Plan(window={"size": 1020, "sinks": 4})`."""
+    """Sections are given by name, and may be dicts: `Plan(window={"size": 1020, "sinks": 4})`.
+
+    They are read by name too. One that the plan does not have is None.
+    """
 
     backend: str = "auto"
     fuse: bool | str = "auto"
-    gqa: Gqa = Gqa()
-    window: Window | None = None
-    buckets: Buckets = Buckets()
-    fp8: Fp8 | None = None
-    parallel: Parallel = Parallel()
-    latent: Latent = Latent()
-    kv: Kv | None = None
-    weights: Weights = Weights()
+    sections: tuple[Section, ...] = ()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "backend", keys.choice("backend", self.backend, BACKENDS))
-        if str(self.fuse).lower() == "auto":
-            object.__setattr__(self, "fuse", "auto")
-        elif not isinstance(self.fuse, bool):
-            raise PlanError(f'fuse is {self.fuse!r}; use true or false, or "auto"')
-        for name, kind in SECTIONS.items():
-            object.__setattr__(self, name, _section(name, kind, getattr(self, name)))
-        for section in sections_of(self):
-            if other := next((name for name in section.excludes if getattr(self, name)), None):
-                raise PlanError(f"a plan cannot have both [{section.section}] and [{other}]. Remove one.")
+    if TYPE_CHECKING:
+        gqa: Gqa = Gqa()
+        window: Window | None = None
+        buckets: Buckets = Buckets()
+        fp8: Fp8 | None = None
+        parallel: Parallel = Parallel()
+        latent: Latent = Latent()
+        kv: Kv | None = None
+        weights: Weights = Weights()
+
+    def __init__(
+        self, backend: str = "auto", fuse: bool | str = "auto", *, sections: Iterable[Section] = (), **named: Any
+    ) -> None:
+        if str(fuse).lower() != "auto" and not isinstance(fuse, bool):
+            raise PlanError(f'fuse is {fuse!r}; use true or false, or "auto"')
+        given = {section.section: section for section in sections} | named
+        chosen = _ALWAYS | {name: x for name, value in given.items() if (x := _section(name, value)) is not None}
+        for name, section in chosen.items():
+            if other := next(filter(chosen.__contains__, section.excludes), None):
+                raise PlanError(f"a plan cannot have both [{name}] and [{other}]. Remove one.")
+        object.__setattr__(self, "backend", keys.choice("backend", backend, BACKENDS))
+        object.__setattr__(self, "fuse", fuse if isinstance(fuse, bool) else "auto")
+        object.__setattr__(self, "sections", tuple(sorted(chosen.values(), key=lambda x: (x.phase, x.section))))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SECTIONS:
+            raise AttributeError(f"a plan has no section {name}")
+        return next((section for section in self.sections if section.section == name), None)
 
     @classmethod
     def load(cls, source: "PlanLike") -> "Plan":
@@ -62,7 +81,8 @@ class Plan:
             given = dict(source)
             if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise PlanError(f"the plan has format version {version!r}, and this release reads {FORMAT_VERSION}")
-            return cls(**keys.known(given, cls, ""))
+            settings = {key: given.pop(key) for key in ("backend", "fuse") if key in given}
+            return cls(**settings, sections=filter(None, starmap(_section, given.items())))
         if not isinstance(source, str | os.PathLike):
             raise PlanError(f"a plan is a dict, a file's path or a preset's name, not {type(source).__name__}")
         if isinstance(source, str) and source.lower() in PRESETS:
@@ -71,7 +91,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that differ from their defaults."""
-        return dict(_plain(self))
+        settings = {key: value for key in ("backend", "fuse") if (value := getattr(self, key)) != "auto"}
+        return settings | {x.section: _plain(x) for x in self.sections if x != _ALWAYS.get(x.section)}
 
     def save(self, path: PathLike) -> None:
         """Write the plan as TOML if the name ends in .toml, and otherwise as JSON. It goes on naming the same files."""
@@ -120,24 +141,43 @@ def check_plan_name(path: Path) -> None:
         raise InputError(f"cannot write a plan to {path}; end the name in .toml or .json")
 
 
-def sections_of(plan: Plan) -> list[Section]:
-    return [section for name in SECTIONS if (section := getattr(plan, name)) is not None]
-
-
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if getattr(value, f.name) != f.default}
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _section(name: str, kind: Any, given: Any) -> Any:
+def _section(name: str, given: Any) -> Section | None:
+    kind: Any = _kind_of(name)
     if given is None or (kind is Window and given == {}):
-        return getattr(Plan, name)
+        return None
     if isinstance(given, Mapping):
-        return kind(**keys.known(given, kind, f"{name}."))
-    if not isinstance(given, kind):
-        raise PlanError(f"{name} is {given!r}; it must be a section with keys such as {fields(kind)[0].name}")
+        for key in given:
+            keys.known(key, [f.name for f in fields(kind)], f"{name}.")
+        if needed := [
+            f.name for f in fields(kind) if f.default is f.default_factory is MISSING and f.name not in given
+        ]:
+            raise PlanError(f"{name}.{needed[0]} is missing")
+        given = kind(**given)
+    if not isinstance(given, Section) or given.section != name:
+        example = "".join(f" with keys such as {f.name}" for f in fields(kind)[:1])
+        raise PlanError(f"{name} is {given!r}; it must be a section{example}")
     return given
+
+
+def _kind_of(name: str) -> type[Section]:
+    """Another package's code runs only once a plan names its section."""
+    installed = {} if name in SECTIONS else {point.name: point for point in entry_points(group=ENTRY_POINTS)}
+    if name in installed:
+        disk_cache.knows_all_code = False
+        try:
+            installed.pop(name).load()
+        except Exception as error:  # Its code can raise anything.
+            raise PlanError(f"the package with the section [{name}] does not load: {error!r}") from error
+    keys.known(name, ["backend", "fuse", *SECTIONS, *installed], "")
+    if name not in SECTIONS or not is_dataclass(SECTIONS[name]):
+        raise PlanError(f"[{name}] is no section. A section is a subclass of Section under @dataclass(frozen=True).")
+    return SECTIONS[name]
 
 
 def _content(path: Path) -> dict[str, Any]:
@@ -174,5 +214,5 @@ def _with_paths(plan: Plan, change: Callable[[Path], Path]) -> Plan:
             return name
         return change(Path(name)).as_posix()
 
-    sections: list[Any] = sections_of(plan)
-    return replace(plan, **{x.section: replace(x, **{k: changed(getattr(x, k)) for k in x.paths}) for x in sections})
+    sections: tuple[Any, ...] = plan.sections
+    return replace(plan, sections=tuple(replace(x, **{k: changed(getattr(x, k)) for k in x.paths}) for x in sections))

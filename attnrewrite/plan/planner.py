@@ -13,7 +13,7 @@ from attnrewrite.analysis.remembered import recall_or_recognize
 from attnrewrite.backends.base import Backend
 from attnrewrite.capture.shallow_copy import device_of
 from attnrewrite.capture.trace import Request
-from attnrewrite.errors import UnsupportedModel
+from attnrewrite.errors import Error, PlanError, UnsupportedModel
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.hf.kinds import refuse_other_kinds
 from attnrewrite.ir import ops
@@ -23,7 +23,7 @@ from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.base import Pass, Planning, Section
 from attnrewrite.passes.pipeline import FIRST_STAGE, checked_passes, run_passes
 from attnrewrite.patterns.rules import Rule
-from attnrewrite.plan.plan import Plan, sections_of
+from attnrewrite.plan.plan import Plan
 from attnrewrite.support.progress import Stage, reach
 
 _LEAST_FUSED_BYTES = 2**25
@@ -139,13 +139,14 @@ def plan_model(
         rules=rules,
         is_recalled=is_recalled,
     )
-    wishes: list[Section | Pass] = [*sections_of(plan), *given]
+    wishes: list[Section | Pass] = [*plan.sections, *given]
     for wish in sorted(wishes, key=lambda wish: wish.phase):
         if isinstance(wish, Section):
-            planned.passes += wish.choose_passes(planned)
+            planned.passes += _passes_of(wish, planned)
         else:
             planned.given.append(wish.for_model(planned))
             planned.passes.append(planned.given[-1])
+    planned.passes.sort(key=lambda current: current.phase)
 
     fixed_length = planned.wanted_length
     if program.limit.tokens < fixed_length < FULL and program.limit.movable:
@@ -155,6 +156,16 @@ def plan_model(
     if planned.most_positions <= planned.program.limit.tokens < FULL:
         planned.program.limit = Limit()
     return planned
+
+
+def _passes_of(section: Section, planned: Planned) -> list[Pass]:
+    if section.is_built_in:
+        return list(section.choose_passes(planned))
+    try:
+        return [current.for_model(planned) for current in checked_passes(section.choose_passes(planned))]
+    except Exception as error:  # Its code can raise anything.
+        cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        raise PlanError(f"the section [{section.section}] failed: {cause}") from error
 
 
 def _at_fixed_length(planned: Planned, request: Request, afresh: bool) -> Program:

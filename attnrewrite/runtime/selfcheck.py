@@ -29,7 +29,7 @@ _CUTS = (17, 18, 19, 20)
 _KINDS = _CUTS[0], _CUTS[-1]
 _SHORTEST = 8
 _LARGEST_CACHE = 2**14
-_LONGEST_HORIZON = 512
+_LONGEST_FIXED = 512
 _LEAST_LONGER, _MOST_LONGER, _PART = 288, 1120, 32
 _LONGER_PRODUCTS = 2**36
 """The multiplications with weights that the longer input may cost."""
@@ -62,7 +62,7 @@ class SelfCheck:
     def run(self) -> None:
         planned, program = self.planned, self.planned.program
         length = planned.fixed_length or min(_LENGTH, program.limit.tokens)
-        is_comparable = length <= min(_LONGEST_HORIZON, program.limit.tokens, *(x.exact_tokens for x in planned.passes))
+        is_comparable = length <= min(_LONGEST_FIXED, program.limit.tokens, *(x.exact_tokens for x in planned.passes))
         length = length if is_comparable else min(_LENGTH, program.limit.tokens)
         tokens, got = self._chunked(program, length, runner=self.runner)
         # Where the plan departs from the model on a short input, the graph is checked without that part.
@@ -167,7 +167,10 @@ class SelfCheck:
         A router can tip either way, which changes single tokens a lot. In half precision that is common, and in a long
         input it happens anyway. There each part between the cuts goes by its median, or by its least if it is short.
         """
-        dtypes = (product_dtype(dtype_of(node), errors.device) for node in self.planned.found.attentions())
+        dtypes = (
+            product_dtype(dtype_of(node), errors.device)
+            for node in self.planned.found.attentions() or [self.planned.found.logits]
+        )
         is_rough = rounds or self.planned.has_packed_weights or bool(quantised_modules(self.planned.model))
         is_rough |= any(dtype.itemsize < 4 for dtype in dtypes)
         parts = errors.tensor_split([*cuts]) if is_rough or len(errors) >= _LEAST_LONGER else errors.split(1)

@@ -82,7 +82,7 @@ class Options:
     def all(self) -> list[Option]:
         """From the least cost to the most: every format whole, and then the widest windows that fit."""
         whole, windows, refusals = [], [], []
-        for name in ("dense", "int8", "int4") if self.backend.reads_codes else ("dense", "fp8"):
+        for name in ("dense", "fp8") if self.backend.pads else ("dense", "int8", "int4"):
             try:
                 planned = self._planned(name, None)
             except PlanError:  # The model's heads do not suit this format.

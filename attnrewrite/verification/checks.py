@@ -258,6 +258,6 @@ def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) 
     errors = [(tap.spec.layer, tap.errors()) for tap in taps]
     wrong = ((layer, int((error > allowed).nonzero()[0])) for layer, error in errors if error.max() > allowed)
     layer, token = next(wrong, (None, None))
-    worst = max(float(error.max()) for _, error in errors)
+    worst = max((float(error.max()) for _, error in errors), default=0.0)
     ok = layer is None and kl <= allowed_kl
     return LoweringCheck(ok, fast.report.backend, cuts[-1], covered, kl, allowed_kl, worst, allowed, layer, token)

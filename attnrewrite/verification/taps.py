@@ -6,7 +6,8 @@ from torch.fx import Node
 from torch.linalg import vector_norm
 
 from attnrewrite.ir import ops, reference
-from attnrewrite.ir.nodes import Varies, arguments, varies
+from attnrewrite.ir.codecs import decode
+from attnrewrite.ir.nodes import Operands, Varies, arguments, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 
@@ -16,9 +17,11 @@ _QUERIES_AT_ONCE = 256
 class Tap(nn.Module):
     """Keeps what one attention took and gave for the first row of the batch."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
+    def __init__(self, spec: AttentionSpec, codecs: dict[str, str]) -> None:
         super().__init__()
         self.spec = spec
+        self.codecs = codecs
+        """Of the operands that it is given as parts, which are named as in `k 0` and `k 1`."""
         self.pieces: list[dict[str, Tensor]] = []
         self.fixed: dict[str, Tensor] = {}
 
@@ -28,7 +31,10 @@ class Tap(nn.Module):
 
     def errors(self) -> Tensor:
         """For each token, the error of the output as a share of its size."""
-        seen = {name: torch.cat([_widened(piece[name]) for piece in self.pieces], 2) for name in self.pieces[0]}
+        seen = {name: torch.cat([piece[name] for piece in self.pieces], 2) for name in self.pieces[0]} | self.fixed
+        for side, codec in self.codecs.items():
+            seen[side] = decode([seen.pop(name) for name in list(seen) if name.startswith(f"{side} ")], codec)
+        seen = {name: x.float() for name, x in seen.items()}
         got = seen.pop("out")
         expected = []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
@@ -36,15 +42,11 @@ class Tap(nn.Module):
                 name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen
             }
             extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
-            expected.append(reference.attention(**self.fixed | seen | block | extents, spec=self.spec.dumps()))
+            expected.append(reference.attention(**seen | block | extents, spec=self.spec.dumps()))
         wanted = torch.cat(expected, 2)
         sizes = vector_norm(wanted, dim=(0, 1, 3))
         errors: Tensor = vector_norm(got - wanted, dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
         return errors.nan_to_num(torch.inf, torch.inf)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.is_floating_point() else x
 
 
 def with_taps(program: Program) -> tuple[Program, list[Tap]]:
@@ -55,13 +57,16 @@ def with_taps(program: Program) -> tuple[Program, list[Tap]]:
     left_out = ("start", "count", *ops.TRAITS[ops.attention].writes)
     for node in program.attentions():
         operands = arguments(node) | {"out": node}
+        codecs = {side: Operands(operands[side]).codec for side in "kv" if operands[side].target is ops.decode}
+        for side in codecs:
+            operands |= {f"{side} {at}": part for at, part in enumerate(Operands(operands.pop(side)).parts)}
         given = {
             name: written.get(x, x) for name, x in operands.items() if isinstance(x, Node) and name not in left_out
         }
         by_token = {name: value for name, value in given.items() if varies(value) is Varies.WITH_TOKENS}
         fixed = {name: value for name, value in given.items() if name not in by_token}
         name = f"tap_{len(taps)}"
-        taps.append(Tap(ops.spec_of(node)))
+        taps.append(Tap(ops.spec_of(node), codecs))
         program.attributes[name] = taps[-1]
         with program.graph.inserting_after(node):
             call = program.graph.create_node("call_module", name, (operands["count"], by_token, fixed))

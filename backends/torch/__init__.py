@@ -4,9 +4,10 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, as_defined, from_python, later
+from attnrewrite.backends.decoding import decode_first
+from attnrewrite.backends.lowering import COMMON, Lowering, Table, as_defined, from_python, later
 from attnrewrite.backends.mixers import mixer_table
-from attnrewrite.backends.table import Lowers
+from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
 from attnrewrite.backends.toolchain import obstacle
 from attnrewrite.backends.torch.attention import Attention
 from attnrewrite.backends.torch.latent import LatentAttention
@@ -23,6 +24,7 @@ from attnrewrite.backends.torch.replay import Replay
 from attnrewrite.backends.torch.rows import Append
 from attnrewrite.backends.torch.sources import build
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import Integers, ScaledFp8
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
@@ -32,11 +34,13 @@ def _attention(lowering: Lowering, node: Node) -> None:
     spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
     kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
-    store = lowering.store_specs[given.k]
+    step, store = decode_first(lowering, node), lowering.store_specs[given.k]
     if spec.latent_size:
-        lowering.call(node, LatentAttention(kind, spec, store, device), lowering.step, given.q, given.k, **extras)
+        lowering.call(node, LatentAttention(kind, spec, store, device), step, given.q, given.k, **extras)
     else:
-        lowering.call(node, kind(spec, store, device), given.q, given.k, given.v, lowering.step, **extras)
+        lowering.call(
+            node, kind(spec, store, device, lowering.codecs.get(node)), given.q, given.k, given.v, step, **extras
+        )
 
 
 def _append(lowering: Lowering, node: Node) -> None:
@@ -55,13 +59,7 @@ def _is_native(lowering: Lowering) -> bool:
 
 _TABLE: Table = {
     **COMMON,
-    **PACKING,
-    ops.attention: Lowers(
-        _attention,
-        "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans cache_positions "
-        "head_ids fp8_scores fp8_values shared_scales probability_scale "
-        "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
-    ),
+    ops.attention: Lowers(_attention, EVERY_ATTENTION, native_codecs=(ScaledFp8, Integers)),
     ops.append: Lowers(_append),
     ops.unpack_weight: Lowers(_unpack_weight, "zeros"),
     **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(later, "zeros bias")),
@@ -70,7 +68,6 @@ _TABLE: Table = {
 
 class TorchBackend(Backend):
     name = "torch"
-    reads_codes = True
 
     def __init__(self, builds: bool = True) -> None:
         self.builds = builds

@@ -12,7 +12,7 @@ from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
 from attnrewrite.expr.expressions import SCORE, Expr, number
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.variants import split_bias
-from attnrewrite.ir.codes import unpack
+from attnrewrite.ir.codecs import Codec, Integers
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 from attnrewrite.support.torch_private import cpu_flash_attention
@@ -41,9 +41,11 @@ class Inputs(NamedTuple):
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
+    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
         self.spec = spec
         self.store = store
+        self.codec = codec
+        self.bits = codec.bits if isinstance(codec, Integers) else 0
         self.exact_store = spec.exact_store if spec.exact else None
         self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all, spec.exact)
         """Equal for layers whose tiles and masks are equal."""
@@ -134,13 +136,16 @@ class Attention:
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
     def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
-        if not self.spec.bits:
-            return [x if x is None else rows.read(x, tile, step) for x in given.stores]
+        """A tile's keys and values, and the FP8 scales that have yet to be applied."""
         if tile.is_exact and rows.exact:
             k, v = (rows.exact.read(x, tile, step) for x in given.exact)
+        elif self.codec and (self.bits or self.spec.values_in_keys):
+            parts = [rows.read(x, tile, step) for x in given.stores if x is not None]
+            k, v = self.codec.decode(*parts[::2]), self.codec.decode(*parts[1::2])
+        elif self.spec.values_in_keys:
+            k, v = (rows.read(x, tile, step) for x in given.stores if x is not None)
         else:
-            k, v, k_range, v_range = (rows.read(x, tile, step) for x in given.stores if x is not None)
-            k, v = unpack(k, k_range, self.spec.bits), unpack(v, v_range, self.spec.bits)
+            return [x if x is None else rows.read(x, tile, step) for x in given.stores]
         return [torch.cat([v, k], -1) if self.spec.values_in_keys else k, v, None, None]
 
     def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:

@@ -18,6 +18,7 @@ from attnrewrite.backends.torch.printer import CppPrinter
 from attnrewrite.backends.torch.rows import Append, Rows, rows_of
 from attnrewrite.backends.torch.sources import build, definitions, read, store_definitions
 from attnrewrite.backends.torch.tiles import Tile
+from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
@@ -59,8 +60,8 @@ class NativeAppend(Append):
 
 
 class NativeAttention(Attention):
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
-        super().__init__(spec, store, device)
+    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
+        super().__init__(spec, store, device, codec)
         printer = CppPrinter()
         self.structs = [printer.struct("Sinks", sink_keys(spec)), printer.struct("Recent", recent_keys(spec))]
         self.constants = printer.constants()
@@ -107,20 +108,23 @@ class NativeAttention(Attention):
     def _over_tiles(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
         dtype, stores = given.queries[0].dtype, [x.dtype for x in given.stores[:2] if x is not None]
         if self.prefill is None:
-            self.prefill = has_native_prefill(self.spec, dtype, stores) and Prefill(self.spec, dtype, stores)
+            kind = self.spec, self.bits, dtype, stores
+            self.prefill = has_native_prefill(*kind) and Prefill(*kind)
         if self.prefill and not step.blocks:
             return self.prefill(given, rows, first, tiles, step)
         return super()._over_tiles(given, rows, first, tiles, step)
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
-        spec = self.spec
+        spec, scales_later = self.spec, not (self.bits or self.spec.values_in_keys)
         constants = {
             "int64_t EXACT": spec.exact,
             "bool IS_LATENT": int(k is v or spec.values_in_keys),
             "bool SINK_LOGITS": int("sink_logits" in extras),
-            "bool KEYS_SCALED": int("k_scale" in extras and not spec.bits),
-            "bool VALUES_SCALED": int("v_scale" in extras and not spec.bits),
+            "bool KEYS_SCALED": int("k_scale" in extras and scales_later),
+            "bool VALUES_SCALED": int("v_scale" in extras and scales_later),
         }
         # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
         variant = read("functions.cpp"), "namespace {", *self.structs, "}"
-        return "\n".join([definitions({}, constants), *variant, store_definitions(spec, q.dtype, k.dtype, v.dtype)])
+        return "\n".join(
+            [definitions({}, constants), *variant, store_definitions(spec, self.bits, q.dtype, k.dtype, v.dtype)]
+        )

@@ -19,7 +19,7 @@ _WIDEST = 256
 _ANY_DISTANCE = 2**40
 
 
-def has_native_prefill(spec: AttentionSpec, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> bool:
+def has_native_prefill(spec: AttentionSpec, bits: int, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> bool:
     """Whether every head sees the same plain window, and the kernel is the quickest way to it."""
     own = spec.familiar
     is_a_window = spec.mask is own.mask and own.block == FULL and len(set(spec.head_spans)) == 1
@@ -29,13 +29,13 @@ def has_native_prefill(spec: AttentionSpec, dtype: torch.dtype, stores: Sequence
         return False
     # Later processors multiply in bfloat16, which torch's kernel makes use of.
     is_quicker = dtype == torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return bool(spec.bits) or (is_quicker and set(stores) == {dtype})
+    return bool(bits) or (is_quicker and set(stores) == {dtype})
 
 
 class Prefill:
-    def __init__(self, spec: AttentionSpec, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> None:
+    def __init__(self, spec: AttentionSpec, bits: int, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> None:
         self.spec = spec
-        self.kernel = build("prefill.cpp", store_definitions(spec, dtype, *stores))
+        self.kernel = build("prefill.cpp", store_definitions(spec, bits, dtype, *stores))
 
     def __call__(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
         q, sink_q = given.queries[0], given.queries[-1]

@@ -91,10 +91,8 @@ class Replay:
 def _watched(step: Step, state_rows: Tensor | None, notice: Callable[[], None]) -> Step:
     """The step, changed so that a lowering cannot read the rows' lengths or places from the host unnoticed."""
     for table in step.tables.values():
-        _ = (
-            table.has_deferred,
-            table.firsts,
-        )  # The first is false in every such step, and of the second the shape counts.
+        # The first is false in every such step, and of the second the shape counts.
+        _ = table.has_deferred, table.firsts
         table.starts = _Watched(table.starts, notice)
         table.pages = table.pages._replace(rows=_Watched(table.pages.rows, notice))
     if state_rows is not None:

@@ -8,8 +8,7 @@ import torch
 
 from attnrewrite.backends.kernels import Kernel, load_kernels
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.ir.codes import RANGE_DTYPE
-from attnrewrite.ir.reference import FP8
+from attnrewrite.ir.codecs import FP8, RANGE_DTYPE
 from attnrewrite.ir.specs import AttentionSpec
 
 C_TYPES = {
@@ -37,13 +36,15 @@ def definitions(types: dict[str, torch.dtype], constants: Mapping[str, float]) -
     return "\n".join(lines + [f"constexpr {name} = {value};" for name, value in constants.items()])
 
 
-def store_definitions(spec: AttentionSpec, dtype: torch.dtype, keys: torch.dtype, values: torch.dtype) -> str:
+def store_definitions(
+    spec: AttentionSpec, bits: int, dtype: torch.dtype, keys: torch.dtype, values: torch.dtype
+) -> str:
     """All that a kernel needs to read an attention's stores."""
     types = {
         "Value": dtype,
         "KeyStore": keys,
         "ValueStore": values,
-        "Scale": RANGE_DTYPE if spec.bits else torch.float32,
+        "Scale": RANGE_DTYPE if bits else torch.float32,
     }
     constants = {
         "int64_t PAGE": PAGE,
@@ -51,7 +52,7 @@ def store_definitions(spec: AttentionSpec, dtype: torch.dtype, keys: torch.dtype
         "int64_t KEY_SIZE": spec.key_size,
         "int64_t VALUE_SIZE": spec.value_size,
         "float SCALE": spec.scale,
-        "int64_t BITS": spec.bits,
+        "int64_t BITS": bits,
         "bool VALUES_IN_KEYS": int(spec.values_in_keys),
     }
     return f"{definitions(types, constants)}\n{read('widening.cpp', 'stores.cpp')}"

@@ -1,4 +1,4 @@
-// How decode.cpp and prefill.cpp read the slots of a store as floats, whatever the store holds. `ir/codes.py` describes codes.
+// How decode.cpp and prefill.cpp read the slots of a store as floats, whatever the store holds. `ir/codecs.py` has the formats.
 
 namespace {
 
@@ -30,7 +30,7 @@ struct Side {
   static constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
   static constexpr bool HAS_WHOLE_VECTORS = (CODE_BITS ? STRIDE : SIZE) % LANES == 0, HAS_CODES = CODE_BITS > 0;
   const T* data;
-  const Scale* ranges;
+  const Scale* ranges;  // Under FP8, a scale alone.
 
   // One vector of a slot, with codes as they are. It needs HAS_WHOLE_VECTORS.
   Vec unscaled(int64_t at, int64_t channel) const {
@@ -78,6 +78,11 @@ struct Store {
     if constexpr (!VALUES_IN_KEYS) return keys.floats(at, buffer);
     values.copy(at, buffer);
     keys.copy(at, buffer + VALUE_SIZE);
+    if constexpr (std::is_same_v<KeyType, c10::Float8_e4m3fn>) {
+      const float of_value = values.ranges[at], of_rest = keys.ranges[at];
+      for (int64_t i = 0; i < VALUE_SIZE; i++) buffer[i] *= of_value;
+      for (int64_t i = VALUE_SIZE; i < KEY_SIZE; i++) buffer[i] *= of_rest;
+    }
     std::fill(buffer + KEY_SIZE, buffer + padded(KEY_SIZE), 0.0f);
     return buffer;
   }

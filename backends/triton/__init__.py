@@ -1,8 +1,6 @@
 """The Triton backend: one generated kernel for each attention spec, so a feature that is off costs nothing."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,22 +8,27 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.lowering import COMMON, PACKING, Lowering, Table, later
+from attnrewrite.backends.decoding import decode_first
+from attnrewrite.backends.lowering import COMMON, Lowering, Table, later
 from attnrewrite.backends.mixers import mixer_table
-from attnrewrite.backends.table import Lowers
+from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
+from attnrewrite.backends.torch.rows import Append
 from attnrewrite.backends.triton.operands import append_call, attention_call
 from attnrewrite.backends.triton.products import Product
 from attnrewrite.backends.triton.replay import Replay, replayed_rows
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import Integers, ScaledFp8
 from attnrewrite.ir.nodes import Operands, arguments
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import StoreSpec
+
+_NATIVE_CODECS = ScaledFp8, Integers
 
 
 class TritonBackend(Backend):
     name = "triton"
-    reads_codes = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -53,22 +56,24 @@ class TritonBackend(Backend):
         return {
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
             **{op: Lowers(later, entry.honours) for op, entry in COMMON.items()},
-            **PACKING,
             **mixer_table(),
-            ops.attention: Lowers(
-                partial(self._launch, attention_call),
-                "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
-                "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale "
-                "key_weight value_weight latent_size shared_keys bits exact values_in_keys k_exact v_exact",
-            ),
-            ops.append: Lowers(partial(self._launch, append_call)),
+            ops.attention: Lowers(self._attention, EVERY_ATTENTION, _NATIVE_CODECS),
+            ops.append: Lowers(self._append),
             ops.routed_linear: Lowers(self._routed_linear),
             **dict.fromkeys(ops.PACKED_PRODUCTS, Lowers(self._packed_product, "zeros bias")),
         }
 
-    def _launch(self, prepare: Callable[..., Any], lowering: Lowering, node: Node) -> None:
-        launcher, pointers = prepare(lowering, node, self.target)
-        lowering.call(node, launcher, lowering.step, **pointers)
+    def _attention(self, lowering: Lowering, node: Node) -> None:
+        step = decode_first(lowering, node)
+        launcher, pointers = attention_call(lowering, node, self.target)
+        lowering.call(node, launcher, step, **pointers)
+
+    def _append(self, lowering: Lowering, node: Node) -> None:
+        if call := append_call(lowering, node, self.target):
+            lowering.call(node, call[0], lowering.step, **call[1])
+        else:
+            given = Operands(node)
+            lowering.call(node, Append(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
     def _routed_linear(self, lowering: Lowering, node: Node) -> None:
         lowering.call(node, Product(self.target), lowering.step, *node.args)
@@ -82,7 +87,7 @@ class TritonBackend(Backend):
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:
             return "interpreted"
-        has_fp8 = "k_scale" in attention.kwargs and not ops.spec_of(attention).bits
+        has_fp8 = isinstance(ops.stored(Operands(attention).k).codec, ScaledFp8)
         emulated = has_fp8 and not self.target.native_fp8
         return f"sm_{self.target.capability}" + (", FP8 decoded by bit shifts" if emulated else "")
 
@@ -90,10 +95,13 @@ class TritonBackend(Backend):
         lowering = Lowering(program)
         program = lowering.program
         attentions = [node for node in program.attentions() if ops.spec_of(node).layer == layer]
-        stores = {store for node in attentions for store in node.all_input_nodes}
+        stores = {part for node in attentions for x in node.all_input_nodes for part in ops.stored(x).parts}
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
-        sources = [append_call(lowering, node, self.target)[0].source for node in appends]
-        return "\n\n".join(sources + [attention_call(lowering, node, self.target)[0].source for node in attentions])
+        lowering.read_natively(_NATIVE_CODECS)
+        for node in attentions:
+            decode_first(lowering, node)
+        calls: list[Any] = [*filter(None, (append_call(lowering, node, self.target) for node in appends))]
+        return "\n\n".join(x.source for x, _ in calls + [attention_call(lowering, x, self.target) for x in attentions])
 
 
 @dataclass

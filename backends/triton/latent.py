@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.decoding import side_by_side
 from attnrewrite.backends.latent import Chosen, RaggedLatent
 from attnrewrite.backends.pages import PAGE, Table, gather, spread
 from attnrewrite.backends.triton.launch import Attention, Side
@@ -61,8 +62,8 @@ class LatentAttention(RaggedLatent):
         rows: Chosen,
     ) -> Tensor:
         spec, kernel, out = self.spec, self.expanding, self.expanding.new_output(queries[0], step)
-        if (key := (_side_by_side, self.store, rows.tobytes())) not in step.memo:
-            step.memo[key] = _side_by_side(step.tables[self.store], rows)
+        if (key := (_compacted, self.store, rows.tobytes())) not in step.memo:
+            step.memo[key] = _compacted(step.tables[self.store], rows)
         slots, pages = step.memo[key]
         held = gather(latents, slots)
         waiting = step.deferred(latents) if step.tables[self.store].has_deferred else None
@@ -93,11 +94,11 @@ def _named(queries: list[Tensor], sink_logits: Tensor | None) -> dict[str, Tenso
     return named if sink_logits is None else named | {"SinkLogits": sink_logits}
 
 
-def _side_by_side(table: Table, rows: Chosen) -> tuple[Tensor, Tensor]:
+def _compacted(table: Table, rows: Chosen) -> tuple[Tensor, Tensor]:
     """The slots of these rows, in whole pages, and the page table of a copy that holds just those."""
     used = np.where(rows, np.add(table.starts, table.counts).clip(max=table.capacity), 0)
-    sizes = -(-used // PAGE) * PAGE
+    firsts, sizes = side_by_side(used)
     row, own = spread(np.zeros_like(sizes), sizes)
     slots = table.place(row, np.minimum(own, used[row] - 1))  # A row's last page may be a short one.
-    pages = (sizes.cumsum() - sizes)[:, None] + PAGE * np.arange(table.firsts.shape[1])
+    pages = firsts[:, None] + PAGE * np.arange(table.firsts.shape[1])
     return to_device(slots, table.device), to_device(pages, table.device)

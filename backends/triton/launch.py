@@ -19,8 +19,7 @@ from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
 from attnrewrite.backends.triton.tuning import best_tiles
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.backends.triton.work import work_of
-from attnrewrite.ir.codes import RANGE_DTYPE
-from attnrewrite.ir.reference import FP8
+from attnrewrite.ir.codecs import FP8, RANGE_DTYPE
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
 
@@ -31,7 +30,10 @@ class Side:
     size: int
     fp8: bool = False
     scales: str | None = None
-    """dynamic: one for each slot; static: one for each head; ranges: a scale and an offset for each slot of codes."""
+    """dynamic: one for each slot; static: one for each head; ranges: a scale and an offset for each slot of codes.
+
+    on load: one for each slot, which is applied at once, since the two parts of a latent share one score.
+    """
     pairing: str | None = None
     """Set if the kernel rotates them on their way in."""
     bits: int = 0
@@ -63,7 +65,7 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
 
 def _stores(names: list[str], *sides: Side) -> list[str]:
     """The pointers to stores. In a ring, each has a second for the chunk that holds deferred tokens."""
-    scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales in ("dynamic", "ranges")]
+    scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales not in (None, "static")]
     return names + scales
 
 
@@ -101,12 +103,13 @@ class Attention:
         variant = VariantSource(spec, not target.runs_assembly)
         self.needs = Needs(
             heavy=bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales),
-            many_registers=spec.fp8_values or spec.bits == 4,
+            many_registers=spec.fp8_values or keys.bits == 4,
             sink_query="SinkQ" in pointers,
         )
         self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
         # FP8 becomes float16 in a quarter of the instructions that bfloat16 takes. Scales make up for the range.
-        rescales = dtype == torch.bfloat16 and keys.fp8 and values.fp8 and not (spec.fp8_scores or spec.fp8_values)
+        rescales = dtype == torch.bfloat16 and keys.fp8 and values.fp8 and form != "absorbed"
+        rescales &= not (spec.fp8_scores or spec.fp8_values)
         self.source = render(
             "attention",
             spec=spec,

@@ -1,5 +1,6 @@
 """Reads from the graph what each kernel takes, pulling RoPE and quantization into the kernel where it can."""
 
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,9 @@ from attnrewrite.backends.triton.launch import Append, AppendCodes, Attention, S
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import FP8, Integers
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
-from attnrewrite.ir.reference import FP8
 from attnrewrite.ir.specs import StoreSpec
 
 LARGEST_HEAD = 512
@@ -60,8 +61,10 @@ def attention_call(
     }
     pointers |= {pointer: extras[name] for name, pointer in names.items() if name in extras}
     keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
-    if spec.bits:
-        keys, values = (Side(size, scales="ranges", bits=spec.bits) for size in (spec.held_key_size, spec.value_size))
+    if isinstance(codec := lowering.codecs.get(node), Integers):
+        keys, values = (Side(size, scales="ranges", bits=codec.bits) for size in (spec.held_key_size, spec.value_size))
+    elif codec and spec.values_in_keys:
+        keys, values = (replace(side, scales="on load") for side in (keys, values))
     store = lowering.store_specs[given.k]
     form: Any = "absorbed" if spec.values_in_keys else "plain"
     return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device, form), pointers
@@ -87,10 +90,13 @@ def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[Latent
     }
 
 
-def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append | AppendCodes, dict[str, Any]]:
+def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append | AppendCodes, dict[str, Any]] | None:
+    """None for the parts of a user's codec, whose bits a kernel that computes in float32 might not keep."""
     given = Operands(node)
     stores, chunks, spec = given.stores, given.chunks, StoreSpec.loads(given.spec)
-    if dtype_of(stores[0]) == torch.uint8:
+    if chunks[0].target is operator.getitem and operand(chunks[0]).target is ops.encode:
+        if type(ops.codec_of(operand(chunks[0]))) is not Integers:
+            return None
         sizes = [shape_of(store)[-1] for store in stores[:2]]
         return AppendCodes(spec, sizes, target), {"stores": stores, "chunks": chunks}
     pointers: dict[str, Any] = {}
