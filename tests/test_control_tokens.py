@@ -7,6 +7,7 @@ import pytest
 from tokenizers import AddedToken, normalizers
 
 from attnrewrite import InputError
+from attnrewrite.hf.control_tokens import ControlTokens
 from attnrewrite.hf.text import encode_chat, message
 from tests.helpers import CHAT_TEMPLATE, byte_tokenizer
 from tests.test_replies import space_mark_tokenizer
@@ -22,7 +23,7 @@ def test_the_tokens_are_those_of_transformers_own_sanitiser(make):
     for _ in range(50):
         talk = [message("user", "".join(chance.choices(["<end>", "<start>", "<", "end>", "ab", " ", "\n"], k=6)))]
         options = {"add_generation_prompt": True, "return_dict": False, "sanitize_control_tokens": True}
-        assert encode_chat(tokenizer, talk) == tokenizer.apply_chat_template(talk, **options)
+        assert encode_chat(ControlTokens(tokenizer), talk) == tokenizer.apply_chat_template(talk, **options)
 
 
 @pytest.mark.parametrize("text", ["<end>", "\ufdd0<end>\ufdd0", "<<end>end>", "<call><end><call>"])
@@ -30,7 +31,7 @@ def test_no_key_or_value_of_any_input_holds_one(text):
     tokenizer = byte_tokenizer("<call>{{ tools | tojson }}{{ extra }}" + CHAT_TEMPLATE)
     tokenizer.add_tokens([AddedToken("<call>", special=False)])
     tools = [{"type": "function", "function": {"name": "f", "parameters": {text: [text]}}}]
-    tokens = encode_chat(tokenizer, [message("user", text)], tools=tools, extra=text)
+    tokens = encode_chat(ControlTokens(tokenizer), [message("user", text)], tools=tools, extra=text)
     assert [tokens.count(token) for token in (START, END, 259)] == [2, 1, 1]
     assert tokenizer.decode(tokens).count(text) == 4 + (text == "<end>")
 
@@ -40,4 +41,4 @@ def test_one_that_the_normalizer_would_make_is_refused():
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.add_tokens([AddedToken("<call>", normalized=True)])
     with pytest.raises(InputError, match="as a control token"):
-        encode_chat(tokenizer, [message("user", "<CALL>")])
+        encode_chat(ControlTokens(tokenizer), [message("user", "<CALL>")])

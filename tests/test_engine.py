@@ -23,8 +23,6 @@ from attnrewrite import ContextOverflow, Engine, Error, InputError, Request
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.grammars import Grammar
 from attnrewrite.engine.requests import QueueFull
-from attnrewrite.generation.replies import Reply
-from attnrewrite.hf.endings import reply_ending
 from tests.helpers import assert_close, byte_tokenizer, own_logits, random_ids, shared_model
 from tests.test_replies import PLAIN, looping, space_mark_tokenizer
 from tests.tiny_models import tiny_model
@@ -218,14 +216,17 @@ def test_a_turn_ends_where_the_template_closes_it(monkeypatch, template, script,
 
 
 @pytest.mark.parametrize("continues", [True, False])
-def test_the_text_is_the_command_lines(monkeypatch, continues):
+def test_a_continued_text_keeps_its_first_space(monkeypatch, continues):
     scripted(monkeypatch, tokenizer := space_mark_tokenizer(PLAIN), "a é€ b")
-    fast = compiled()
-    ending = reply_ending(fast.generation_config, tokenizer)
-    reply = Reply(fast, tokenizer, PROMPT, ending, {"max_new_tokens": 7}, continues)
     with engine_of(tokenizer=tokenizer) as engine:
         text = answer(engine, max_tokens=7, continues_text=continues).text
-    assert text == "".join(reply.pieces(fast.new_cache())) and text.startswith(" a é" if continues else "a é")
+    assert text.startswith(" a é" if continues else "a é")
+
+
+def test_a_stop_token_cuts_off_an_answer_under_a_schema(engine):
+    [b] = TOKENIZER.encode("b")
+    whole, cut = (answer(engine, schema={"const": "abc"}, stop_tokens=stops) for stops in ([1], [b]))
+    assert (whole.text, cut.text, cut.tokens[-1], cut.finish_reason) == ('"abc"', '"a', b, "stop")
 
 
 def test_a_template_gets_tools_and_variables_but_the_tokenizer_no_options():

@@ -120,7 +120,7 @@ def test_a_chat_runs_the_tower_only_for_new_images(fast, model, processor, monke
     tower, calls = type(model.model.vision_tower), []
     forward = tower.forward
     monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
-    chat = Chat(fast, Template(tokenizer_of(processor), None, None), 2, do_sample=False)
+    chat = Chat(fast, Template(tokenizer_of(processor), None, None), 2)
     assert "".join(chat.reply("Look", [picture(0)], processor))
     assert "".join(chat.reply("More"))
     assert len(calls) == 1

@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 import attnrewrite
 from attnrewrite import InputError
 from attnrewrite.chat.conversation import Chat, Template
+from attnrewrite.engine.chooser import Chooser
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.markup.replies import Thought
 from tests.helpers import CHAT_TEMPLATE, assert_close, byte_tokenizer, run_cli, shared_model
@@ -84,9 +85,9 @@ def own_talk(model, tokenizer, turns, system=None, **settings):
 class Watched:
     """A chat, with the tokens that `forward` has put in its cache, and the number that it was given in each turn."""
 
-    def __init__(self, fast, tokenizer, system=None, **settings):
-        self.chat = Chat(fast, Template(tokenizer, None, system), 8, **settings)
-        self.held, self.counts = [], []
+    def __init__(self, fast, tokenizer, system=None, processor=lambda _, scores: scores):
+        self.chat = Chat(fast, Template(tokenizer, None, system), 8)
+        self.held, self.counts, self.processor = [], [], processor
 
     def reply(self, user):
         forward = self.chat.fast.forward
@@ -98,10 +99,18 @@ class Watched:
             return forward(input_ids, *args, **kwargs)
 
         self.counts.append(0)
-        with mock.patch.object(self.chat.fast, "forward", watched):
+        with mock.patch.object(self.chat.fast, "forward", watched), processed_by(self.processor):
             pieces = list(self.chat.reply(user))
         self.thoughts = "".join(piece.text for piece in pieces if isinstance(piece, Thought))
         return "".join(piece for piece in pieces if isinstance(piece, str))
+
+
+def processed_by(processor):
+    """Every answer's logits go through this processor first."""
+    choose = Chooser.choose
+    return mock.patch.object(
+        Chooser, "choose", lambda own, logits: choose(own, processor(own._history.tensor(), logits))
+    )
 
 
 def saying(tokenizer, text):
@@ -171,7 +180,7 @@ def test_reasoning_is_given_to_the_template_apart_from_the_answer():
     tokenizer = byte_tokenizer(looping("{{ m.role }}:{{ m.content }}({{ m.thinking }})<end>"))
     fields = {"thinking": {"open": "[", "close": "]"}, "content": {"close": "<end>"}}
     tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
-    talk = Watched(compiled("dense"), tokenizer, logits_processor=[saying(tokenizer, "[hm]ok<end><end>")])
+    talk = Watched(compiled("dense"), tokenizer, processor=saying(tokenizer, "[hm]ok<end><end>"))
     assert (talk.reply("a"), talk.thoughts, talk.reply("b")) == ("ok", "hm\n", "")
     assert tokenizer.decode(talk.held) == "user:a()<end>assistant:ok(hm)<end>user:b()<end>assistant:"
 
@@ -179,7 +188,7 @@ def test_reasoning_is_given_to_the_template_apart_from_the_answer():
 def test_reasoning_is_found_with_no_response_template():
     turn = "{{ m.role }}:{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}<end>"
     tokenizer = byte_tokenizer(looping(turn))
-    talk = Watched(compiled("dense"), tokenizer, logits_processor=[saying(tokenizer, "(hm)ok<end><end>")])
+    talk = Watched(compiled("dense"), tokenizer, processor=saying(tokenizer, "(hm)ok<end><end>"))
     assert (talk.reply("a"), talk.thoughts, talk.reply("b")) == ("ok", "hm\n", "")
     assert tokenizer.decode(talk.held) == "user:a<end>assistant:(hm)ok<end>user:b<end>assistant:"
 
@@ -222,7 +231,7 @@ def without_settings():
 
 def test_a_penalty_reaches_back_further_than_a_stream_remembers():
     tokenizer, seen = byte_tokenizer(PLAIN), []
-    talk = Watched(compiled("window"), tokenizer, logits_processor=[lambda ids, scores: seen.append(ids) or scores])
+    talk = Watched(compiled("window"), tokenizer, processor=lambda ids, scores: seen.append(ids) or scores)
     talk.reply("a" * 1100)
     talk.reply("b")
     assert seen[-1][0].tolist() == talk.held
@@ -251,9 +260,12 @@ def test_both_commands_sample_with_the_checkpoints_settings(tmp_path):
     model.generation_config.update(do_sample=True, num_beams=2, return_dict_in_generate=True, **settings)
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    torch.manual_seed(3)
-    options = {"temperature": 2.0, "num_beams": 1, "max_new_tokens": 11, "return_dict_in_generate": False}
-    [(_, expected)] = own_talk(model, tokenizer, ["Hi"], **options)
+    ids = prompt_of(tokenizer, [{"role": "user", "content": "Hi"}])
+    with attnrewrite.Engine(attnrewrite.compile(model), tokenizer, "1MiB") as engine:
+        given = {"temperature": 2.0, "top_k": 50, "seed": 3, "continues_text": False}
+        changes = [{}, {"top_p": 1.0}, {"top_k": 0}]
+        expected, *others = (x.text for x in engine.generate(attnrewrite.Request(ids, **given | x) for x in changes))
+    assert expected not in others
     for command in (["chat"], ["generate", "--prompt", "Hi"]):
         outcome = run_cli(*command, tmp_path, "--temperature", 2, "--seed", 3, stdin="Hi\n")
         assert outcome.out == expected + "\n" and "beam search" in outcome.err
@@ -290,7 +302,7 @@ def test_what_ends_a_reply(template, token, text):
 
 def test_a_reply_goes_past_what_closes_earlier_turns_and_stops_at_what_closes_the_last():
     tokenizer = byte_tokenizer(looping("{{ m.content }}{{ '<pad>' if loop.last and m.role != 'user' else '<start>' }}"))
-    talk = Watched(compiled("dense"), tokenizer, logits_processor=[saying(tokenizer, "hm<start>OK<pad>junk")])
+    talk = Watched(compiled("dense"), tokenizer, processor=saying(tokenizer, "hm<start>OK<pad>junk"))
     assert talk.reply("a") == "hmOK"
 
 

@@ -101,7 +101,7 @@ def test_piped_lines_are_turns_even_if_they_look_like_commands(model_folder):
 
 def new_chat(plan):
     fast = attnrewrite.compile(shared_model("llama", vocab_size=259), plan)
-    return Chat(fast, Template(byte_tokenizer(), None, None), 12, do_sample=False)
+    return Chat(fast, Template(byte_tokenizer(), None, None), 12)
 
 
 @pytest.mark.usefixtures("capture_each_model_once")

@@ -5,9 +5,10 @@ from typing import Any
 
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.chat.cache import ChatCache
+from attnrewrite.chat.replies import Reply, request_options
+from attnrewrite.engine.settings import Settings
 from attnrewrite.errors import InputError
-from attnrewrite.generation.replies import Reply
-from attnrewrite.hf.endings import reply_ending
+from attnrewrite.hf.control_tokens import ControlTokens
 from attnrewrite.hf.images import encode_talk, with_images
 from attnrewrite.hf.text import Message, encode_chat, message, shared_start
 from attnrewrite.markup.arranging import arranged
@@ -26,7 +27,7 @@ class Template:
         if source is None and not getattr(tokenizer, "chat_template", None):
             raise InputError("this model has no chat template. Give one with --chat-template FILE, or use `generate`.")
         self.tokenizer = tokenizer
-        self.source = source
+        self.control = ControlTokens(tokenizer, source)
         self.system = system
         self.markup = infer_markup(tokenizer, source)
         if own := getattr(tokenizer, "response_template", None):
@@ -41,7 +42,7 @@ class Template:
         return arranged(self.markup, read_messages(list(talk), len(talk)))[0]
 
     def tokens(self, talk: Sequence[Message]) -> list[int]:
-        return encode_chat(self.tokenizer, self.arranged(talk), self.source)
+        return encode_chat(self.control, self.arranged(talk))
 
     def system_tokens(self) -> int:
         """How many tokens open every conversation, whatever the user says first."""
@@ -50,9 +51,10 @@ class Template:
 
 class Chat:
     def __init__(self, fast: CompiledModel, template: Template, max_new_tokens: int, **sampling: Any) -> None:
+        """`sampling` holds fields of a Request."""
         self.fast = fast
         self.template = template
-        self.settings = sampling | {"max_new_tokens": max_new_tokens}
+        self.sampling = sampling | {"max_tokens": max_new_tokens, "continues_text": False}
         self.restart()
 
     def restart(self, talk: Sequence[Message] = (), memory: ChatCache | None = None, processor: Any = None) -> None:
@@ -78,19 +80,24 @@ class Chat:
         """
         template, earlier = self.template, self.talk
         talk = [*earlier, message("user", user)] if earlier else template.opening(user)
-        ending = reply_ending(self.fast.generation_config, template.tokenizer, template.arranged(talk), template.source)
         talk[-1] = with_images(talk[-1], images)
-        processor = processor if images else self.processor
-        tokens, image_spans = self._read(talk, processor, bool(images)) if processor else (template.tokens(talk), [])
+        shown, processor = template.arranged(talk), processor if images else self.processor
+        if processor:
+            tokens, image_spans = self._read(shown, processor, bool(images))
+        else:
+            tokens, image_spans = encode_chat(template.control, shown), []
+        settings = Settings(self.fast, template.tokenizer, shown, template.control.template)
+        # A turn's seed follows from its number, so a talk goes on alike after it has been saved and loaded.
+        options = request_options(self.fast, self.sampling, len(earlier) // 2)
         reading = reading_after(template.markup, template.tokenizer, tokens)
-        reply = Reply(self.fast, template.tokenizer, tokens, ending, self.settings, reading=reading)
+        reply = Reply(self.fast, settings, tokens, reading=reading, **options)
         self.latest, self.processor, self.image_spans = (talk, reply), processor, image_spans
         cached = self.memory.turn_to(reply.prompt, reply.tokens, image_spans)
         yield from reply.pieces(self.cache, cached, self.memory.placed(image_spans))
 
     def _read(self, talk: list[Message], processor: Any, has_new_images: bool) -> tuple[list[int], list[ImageSpan]]:
         """The tower runs again only for a new image, or if the template has rewritten what precedes an old one."""
-        prompt = encode_talk(processor, self.template.tokenizer, self.template.arranged(talk), self.template.source)
+        prompt = encode_talk(processor, self.template.control, talk)
         same = 0 if has_new_images or self.latest is None else shared_start(self.latest[1].prompt, prompt.tokens)
         is_known = bool(self.image_spans) and self.image_spans[-1].stop < same
         return list(prompt.tokens), self.image_spans if is_known else parts_of(self.fast).embed_images(prompt)

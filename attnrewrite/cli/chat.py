@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note
-from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, prepare_to_reply, report_clipping, sampling
+from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, compile_to_reply, report_clipping, sampling
 from attnrewrite.cli.options import Source, length_option
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import read_text
@@ -38,7 +38,7 @@ def chat(
     seed: Seed = None,
 ) -> None:
     """Talk without end, on one cache. In a terminal, /help lists the commands. Piped input has one turn a line."""
-    settings = sampling(temperature, top_p)
+    settings = sampling(temperature, top_p, seed)
     plan = source.load_plan("streaming")
     template_source = _read_template(chat_template)
     shown = list(map(read_image, images or ()))
@@ -55,11 +55,10 @@ def chat(
         note(f"No plan given: keeping {plan.window.sinks} sinks and a window of {plan.window.size} tokens.")
     elif plan.window and system:
         note(f"The system prompt is pinned: {plan.window.sinks} sinks.")
-    fast = source.compile(plan)
-    prepare_to_reply(fast, seed)
+    fast = compile_to_reply(source, plan)
     longest = max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
     is_typed = sys.stdin.isatty()
-    talking = Talking(Chat(fast, template, longest, **settings), source, shown, seed, is_typed)
+    talking = Talking(Chat(fast, template, longest, **settings), source, shown, is_typed)
 
     lines = talking.typed_lines() if is_typed else _piped_lines()
     for line in ranks.lines_from_first(lines) if plan.parallel.tensor > 1 else lines:

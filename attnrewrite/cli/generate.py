@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,11 +18,10 @@ from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_
 if TYPE_CHECKING:
     from attnrewrite.markup.replies import Thought
     from attnrewrite.model import CompiledModel
+    from attnrewrite.plan.plan import Plan
 
 _USUAL_LENGTH = 256
 _USUAL_CACHE = "2GiB"
-_TRANSFORMERS_TOP_K = 50
-"""What --prompt samples with if the checkpoint names none, so --prompts does too."""
 _LEAST_TEMPERATURE = 1e-30
 """Logits divided by less can pass the range of float32."""
 
@@ -39,28 +39,24 @@ Images = Annotated[
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="For sampling that can be repeated.")]
 
 
-def sampling(temperature: float, top_p: float | None) -> dict[str, Any]:
-    """The generation settings that the options stand for."""
+def sampling(temperature: float, top_p: float | None, seed: int | None) -> dict[str, Any]:
+    """The fields of a Request that the options stand for."""
     if temperature and not temperature >= _LEAST_TEMPERATURE:
         raise InputError(
             f"--temperature is {temperature}; use 0, or a number from {_LEAST_TEMPERATURE} to {MOST_TEMPERATURE:g}"
         )
     if top_p is not None and math.isnan(top_p):
         raise InputError("--top-p is nan; use a number from 0 to 1")
-    if not temperature:
-        if top_p is not None and top_p < 1:
-            raise InputError("--top-p applies to sampling; give a --temperature above 0 as well")
-        return {"do_sample": False}
-    return {"do_sample": True, "temperature": temperature} | ({} if top_p is None else {"top_p": top_p})
+    if not temperature and top_p is not None and top_p < 1:
+        raise InputError("--top-p applies to sampling; give a --temperature above 0 as well")
+    return {"temperature": temperature, "top_p": top_p, "seed": seed}
 
 
-def prepare_to_reply(fast: "CompiledModel", seed: int | None) -> None:
-    import torch
-
-    if seed is not None:
-        torch.manual_seed(seed)
+def compile_to_reply(source: Source, plan: "Plan") -> "CompiledModel":
+    fast = source.compile(plan)
     if fast.generation_config.num_beams not in (None, 1):
         note("The checkpoint asks for beam search, which cannot stream. Decoding one sequence.")
+    return fast
 
 
 def report_clipping(fast: "CompiledModel") -> None:
@@ -93,17 +89,17 @@ def generate(
     """Answer a prompt, streaming the text, or answer a file of prompts."""
     if [prompt, prompt_file, prompts].count(None) != 2:
         raise InputError("give either --prompt or --prompt-file, or else --prompts")
-    settings = sampling(temperature, top_p)
+    settings = sampling(temperature, top_p, seed)
     if prompts is not None:
         if images:
             raise InputError("--image goes with --prompt or --prompt-file, and not with --prompts")
         budget = check_bytes("--cache-bytes", _USUAL_CACHE if cache_bytes is None else cache_bytes)
-        _answer_many(source, prompts, raw, max_new_tokens, settings, seed, budget)
+        _answer_many(source, prompts, raw, max_new_tokens, settings, budget)
     elif cache_bytes is not None:
         raise InputError("--cache-bytes applies only to --prompts. A single prompt gets the cache that it needs.")
     else:
         text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
-        _answer_one(source, text, list(map(read_image, images or ())), raw, max_new_tokens, settings, seed)
+        _answer_one(source, text, list(map(read_image, images or ())), raw, max_new_tokens, settings)
 
 
 def write_piece(piece: "str | Thought") -> None:
@@ -114,25 +110,20 @@ def write_piece(piece: "str | Thought") -> None:
         note(piece.text, end="")
 
 
-def _longest_answer(fast: "CompiledModel", max_new_tokens: int | None) -> int:
-    return max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH
+def _with_length(fast: "CompiledModel", settings: dict[str, Any], max_new_tokens: int | None) -> dict[str, Any]:
+    return settings | {"max_tokens": max_new_tokens or fast.generation_config.max_new_tokens or _USUAL_LENGTH}
 
 
 def _answer_one(
-    source: Source,
-    text: str,
-    images: list[Any],
-    raw: bool,
-    max_new_tokens: int | None,
-    settings: dict[str, Any],
-    seed: int | None,
+    source: Source, text: str, images: list[Any], raw: bool, max_new_tokens: int | None, settings: dict[str, Any]
 ) -> None:
     if not text.strip():
         raise InputError("the prompt is empty. Give some text to answer or continue.")
     plan = source.load_plan()
 
-    from attnrewrite.generation.replies import Reply
-    from attnrewrite.hf.endings import reply_ending
+    from attnrewrite.chat.replies import Reply, request_options
+    from attnrewrite.engine.settings import Settings
+    from attnrewrite.hf.control_tokens import ControlTokens
     from attnrewrite.hf.images import encode_talk, encode_text, tokenizer_of, with_images
     from attnrewrite.hf.text import encode, encode_chat, message
     from attnrewrite.markup.inference import infer_markup
@@ -144,17 +135,17 @@ def _answer_one(
     talk = [] if raw or not getattr(tokenizer, "chat_template", None) else [message("user", text)]
     if images:
         shown = [with_images(turn, images) for turn in talk]
-        prompt = encode_talk(processor, tokenizer, shown) if talk else encode_text(processor, text, images)
+        prompt = (
+            encode_talk(processor, ControlTokens(tokenizer), shown) if talk else encode_text(processor, text, images)
+        )
         tokens = list(prompt.tokens)
     else:
-        tokens = encode_chat(tokenizer, talk) if talk else encode(tokenizer, text)
-    fast = source.compile(plan)
+        tokens = encode_chat(ControlTokens(tokenizer), talk) if talk else encode(tokenizer, text)
+    fast = compile_to_reply(source, plan)
     image_spans = parts_of(fast).embed_images(prompt) if images else []
-    prepare_to_reply(fast, seed)
-    settings["max_new_tokens"] = _longest_answer(fast, max_new_tokens)
-    ending = reply_ending(fast.generation_config, tokenizer, talk)
+    options = request_options(fast, _with_length(fast, settings, max_new_tokens))
     reading = reading_after(infer_markup(tokenizer), tokenizer, tokens) if talk else None
-    reply = Reply(fast, tokenizer, tokens, ending, settings, continues_text=not talk, reading=reading)
+    reply = Reply(fast, Settings(fast, tokenizer, talk), tokens, continues_text=not talk, reading=reading, **options)
     try:
         for piece in reply.pieces(fast.new_cache(), image_spans=image_spans):
             write_piece(piece)
@@ -164,38 +155,25 @@ def _answer_one(
 
 
 def _answer_many(
-    source: Source,
-    path: Path,
-    raw: bool,
-    max_new_tokens: int | None,
-    settings: dict[str, Any],
-    seed: int | None,
-    cache_bytes: int,
+    source: Source, path: Path, raw: bool, max_new_tokens: int | None, settings: dict[str, Any], cache_bytes: int
 ) -> None:
-    from attnrewrite.cli.answers import answer_lines
-    from attnrewrite.cli.prompts import read_prompts
+    from attnrewrite.cli.prompts import answer_lines, encoded, read_prompts
 
     leads = not int(os.environ.get("RANK", 0))  # The file may be a pipe, which only one rank can read.
     lines = read_prompts(path, raw) if leads else []
     plan = source.load_plan()
 
+    from attnrewrite.chat.replies import request_options
     from attnrewrite.engine.engine import Engine
-    from attnrewrite.markup.inference import infer_markup
 
     tokenizer = source.load_tokenizer()
-    markup = infer_markup(tokenizer)
-    encoded = [line.encoded(tokenizer, markup, raw) for line in lines]
-    fast = source.compile(plan)
-    prepare_to_reply(fast, None)
-    options = {
-        "max_tokens": _longest_answer(fast, max_new_tokens),
-        "temperature": settings.get("temperature", 0.0),
-        "top_p": settings.get("top_p"),
-        "top_k": _TRANSFORMERS_TOP_K if fast.generation_config.top_k is None else None,
-    }
+    requests = encoded(lines, tokenizer, raw)
+    fast = compile_to_reply(source, plan)
+    settings = _with_length(fast, settings, max_new_tokens)
+    requests = [replace(request, **request_options(fast, settings, number)) for number, request in enumerate(requests)]
     with Engine(fast, tokenizer, cache_bytes) as engine:
         if leads:
-            answer_lines(engine, lines, encoded, options, seed)
+            answer_lines(engine, lines, requests)
         else:
             engine.follow()
     report_clipping(fast)

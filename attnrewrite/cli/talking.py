@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from attnrewrite.chat.conversation import Chat
 from attnrewrite.chat.saving import load_chat, save_chat
 from attnrewrite.cli.console import note, stderr, table, write
@@ -38,11 +36,10 @@ _HELP = {
 class Talking:
     """Piped lines are all turns, but for /image, and an error in one ends the chat. Someone who types goes on."""
 
-    def __init__(self, chat: Chat, source: Source, images: list[Any], seed: int | None, is_typed: bool) -> None:
+    def __init__(self, chat: Chat, source: Source, images: list[Any], is_typed: bool) -> None:
         self.chat = chat
         self.images = images
         """Those that wait for the next turn."""
-        self.seed = seed
         self.is_typed = is_typed
         self.processor = cache(source.load_processor)
         self.commands: dict[str, Callable[[str], None]] = {"/image": self._image} if source.takes_images() else {}
@@ -92,7 +89,8 @@ class Talking:
         began, times = time.perf_counter(), []
         try:
             for piece in self.chat.reply(turn, images, self.processor() if images else None):
-                times.append(time.perf_counter())
+                if isinstance(piece, str):  # There is one for each token.
+                    times.append(time.perf_counter())
                 write_piece(piece)
         except KeyboardInterrupt:
             stderr.print(" [stopped]", style="dim", end="")
@@ -125,23 +123,16 @@ class Talking:
 
     def _save(self, name: str) -> None:
         save_chat(self.chat, self._file_of_one_process("/save", name))
-        self._sample_afresh()
         note(f"Saved {len(self.chat.talk)} turns to {name}.")
 
     def _load(self, name: str) -> None:
         load_chat(self.chat, self._file_of_one_process("/load", name), self.processor)
-        self._sample_afresh()
         note(f"Loaded {len(self.chat.talk)} turns from {name}.")
 
     def _file_of_one_process(self, command: str, name: str) -> Path:
         if self.chat.fast.plan.parallel.tensor > 1:
             raise InputError(f"{command} needs the whole cache in one process, so it does not work with [parallel]")
         return _path(command, name)
-
-    def _sample_afresh(self) -> None:
-        """Under --seed, a talk then goes on alike after saving and after loading."""
-        if self.seed is not None:
-            torch.manual_seed(self.seed)
 
 
 def _path(command: str, name: str) -> Path:

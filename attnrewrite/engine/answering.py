@@ -9,11 +9,11 @@ from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.engine.chooser import Chooser
 from attnrewrite.engine.grammars import Grammar
 from attnrewrite.engine.jobs import Job
-from attnrewrite.engine.logprobs import logprobs_of
 from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
+from attnrewrite.engine.sampling import logprobs_of
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.transcript import Released, Transcript
-from attnrewrite.engine.vocabulary import Vocabulary
+from attnrewrite.hf.text import Decoder
 from attnrewrite.markup.replies import Reader
 
 
@@ -35,7 +35,7 @@ class Prepared:
 
 
 class Answering:
-    def __init__(self, prepared: Prepared, settings: Settings, vocabulary: Vocabulary, unusable: Sequence[int]) -> None:
+    def __init__(self, prepared: Prepared, settings: Settings) -> None:
         self.job = prepared.job()
         self._request = request = prepared.request
         self._prompt = prompt = prepared.prompt
@@ -44,9 +44,10 @@ class Answering:
         reading, self._grammar = request.reading, prepared.grammar
         self._is_strict = bool(reading and reading.strict)
         grammar = None if self._is_strict else self._grammar and self._grammar.copy()
-        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar, unusable)
+        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar)
         self._reader = reading.reader(**{"admits": self._admits} if self._is_strict else {}) if reading else Reader()
-        decoder = vocabulary.decoder(prompt if request.continues_text else (), request.special_tokens or bool(reading))
+        before = prompt if request.continues_text else ()
+        decoder = Decoder(settings.tokenizer, before, request.special_tokens or bool(reading))
         stops = [stop for stop in (*request.stop, ending.closing_text) if stop]
         self._transcript = Transcript(decoder, stops, self._reader, reading.dropped if reading else ())
         # What has not gone into a piece yet.
@@ -69,15 +70,15 @@ class Answering:
         if request.logprobs is not None:
             self._logprobs += logprobs_of(logits[-1:], [token], request.logprobs)
         if token in self._ending.tokens:
-            return self._last_piece("stop")
+            return self.last_piece("stop")
         job.tokens.append(token)
         self._transcript.add(token)
         if self._is_strict and not self._reader.is_in_call:
             self._chooser.grammar = None
         if self._has_stopped():
-            return self._last_piece("stop")
+            return self.last_piece("stop")
         if len(job.tokens) == job.most_tokens:
-            return self._last_piece("length")
+            return self.last_piece("length")
         released = self._transcript.release()
         return self._piece(released) if released.spelt or released.events else None
 
@@ -95,7 +96,7 @@ class Answering:
             return True
         return bool(self._ending.stop_strings) and self._settings.ends_in_stop_string(self.job.tokens)
 
-    def _last_piece(self, reason: FinishReason) -> Piece:
+    def last_piece(self, reason: FinishReason) -> Piece:
         released = self._transcript.close(reason == "length")
         released.spelt.extend([""] * (len(self._tokens) - len(released.spelt)))
         return self._piece(released, "stop" if self._transcript.stopped else reason)

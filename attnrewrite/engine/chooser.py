@@ -1,7 +1,5 @@
 """Chooses one answer's tokens: the penalties, the biases and the schema first, and then the sampler."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,27 +12,20 @@ from attnrewrite.engine.settings import Processor, Settings
 
 
 class Chooser:
-    """`unusable` tokens are never chosen, since the model could not read them."""
-
     def __init__(
-        self,
-        request: Request,
-        prompt: list[int],
-        max_tokens: int,
-        settings: Settings,
-        grammar: Grammar | None,
-        unusable: Sequence[int],
+        self, request: Request, prompt: list[int], max_tokens: int, settings: Settings, grammar: Grammar | None
     ) -> None:
         self._request = request
         self.grammar = grammar
         """That which holds now."""
         self._ends = settings.ending(request).tokens
+        self._stops = [token for token in request.stop_tokens if token in self._ends]
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         self._history = _Tokens(prompt)
         self._said: set[int] = set()
         self._bias: Scores | None = None
         """What is added to the logits. It is made at the first token, since waiting requests are many."""
-        self._fixed_bias = {**request.logit_bias, **dict.fromkeys(set(unusable) - set(self._ends), -np.inf)}
+        self._fixed_bias = {**request.logit_bias, **dict.fromkeys(set(settings.unusable) - set(self._ends), -np.inf)}
         own: list[Processor] = []
         if self._fixed_bias or request.presence_penalty or request.frequency_penalty:
             own.append(self._biased)
@@ -77,7 +68,7 @@ class Chooser:
     def _masked(self, _: Tensor, scores: Tensor) -> Tensor:
         if self.grammar is None:
             return scores
-        return scores.where(torch.from_numpy(self.grammar.allowed(self._ends)), -torch.inf)
+        return scores.where(torch.from_numpy(self.grammar.allowed(self._ends, self._stops)), -torch.inf)
 
 
 class _Tokens:

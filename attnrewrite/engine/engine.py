@@ -18,11 +18,11 @@ from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.engine.worker import Listener, Ticket, Worker
 from attnrewrite.errors import ContextOverflow, InputError
-from attnrewrite.hf.images import ImagePrompt, tokenizer_of
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.hf.text import Message
 from attnrewrite.markup.formats import Markup
 from attnrewrite.markup.grammar import schema_grammar
-from attnrewrite.markup.inference import infer_markup
+from attnrewrite.markup.inference import infer_markup, with_tools
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_bytes, check_count
 
@@ -54,11 +54,9 @@ class Engine:
         self._limit = MOST_TOKENS if max_length is None else check_count("max_length", max_length, MOST_TOKENS, least=2)
         self._parts = parts = parts_of(fast)
         self._runner = runner = parts.runner
-        self._unusable = [*range(runner.id_count, runner.vocabulary)]
-        if runner.padding_id is not None:
-            self._unusable.append(runner.padding_id)
-        self._settings = Settings(fast, tokenizer_of(tokenizer))
         self.vocabulary = Vocabulary(tokenizer)
+        self._settings = Settings(fast, self.vocabulary.reader)
+        self._settings.check_for_a_batch()
         self._grammars = Grammars(self.vocabulary.reader, runner.vocabulary)
         self._batcher = Batcher(parts, cache_bytes, self._most_running)
         self._worker = Worker(parts, self._batcher, self._most_running + most_waiting)
@@ -135,6 +133,7 @@ class Engine:
         self, /, messages: Sequence[Message], tools: Any = None, **template_arguments: Any
     ) -> list[int] | ImagePrompt:
         """The tokens that prompt a reply to the messages. With images, a prompt that holds those too."""
+        self.vocabulary.check_chat(template_arguments)
         return self.vocabulary.encode_chat(messages, tools, template_arguments)
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
@@ -155,7 +154,8 @@ class Engine:
 
     @cached_property
     def markup(self) -> Markup:
-        return infer_markup(self.vocabulary.reader, ends=self._settings.reply_ends)
+        reader = self.vocabulary.reader
+        return with_tools(infer_markup(reader), reader, self._settings.reply_ends)
 
     @property
     def pulse(self) -> Pulse:
@@ -185,7 +185,7 @@ class Engine:
         return self._parts.embed_images(prompt)
 
     def _answering(self, prepared: Prepared) -> Answering:
-        return Answering(prepared, self._settings, self.vocabulary, self._unusable)
+        return Answering(prepared, self._settings)
 
     def _submit_one(self, prepared: Prepared, listener: Listener) -> Ticket:
         """A caller that waits for its answers needs no limit on the queue."""

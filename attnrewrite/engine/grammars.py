@@ -35,12 +35,17 @@ class Grammar:
         """Whether nothing can follow."""
         return bool(self._matcher.is_stopped())
 
-    def allowed(self, ends: Sequence[int]) -> NDArray[np.bool_]:
-        """For each token, whether it may come next. The `ends` may once the text is whole."""
+    def allowed(self, ends: list[int], stops: list[int]) -> NDArray[np.bool_]:
+        """For each token, whether it may come next.
+
+        The `ends` may once the text is whole. Those that are also `stops` cut it off wherever they would fit as text.
+        """
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)
-        allowed[list(ends)] = self._matcher.is_accepting()
+        fitting = allowed[stops]
+        allowed[ends] = self._matcher.is_accepting()
+        allowed[stops] |= fitting
         return allowed
 
     def add(self, token: int) -> None:

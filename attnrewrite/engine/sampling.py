@@ -1,10 +1,14 @@
-"""Chooses a token from one row of scores, in float32 on the host."""
+"""Chooses a token from one row of scores, in float32 on the host, and reports the model's own log-probabilities."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from attnrewrite.engine.requests import Logprob
 from attnrewrite.errors import Error
 
 Scores = NDArray[np.float32]
@@ -14,9 +18,11 @@ LEAST_TEMPERATURE = 1e-5
 _BLOCK = 256
 _FLOORS = (1e-2, 1e-4, 1e-6, 0.0)
 """How far below the likeliest token top_p looks, in turn. Only what lies above a floor is sorted."""
+_ROWS = 32
+"""Of log-probabilities at a time, so that a chunk of a prompt needs no second copy of its logits."""
 
 
-def not_numbers() -> Error:
+def _not_numbers() -> Error:
     return Error("the model's logits are NaN or infinite for this request. In float16, try bfloat16 or float32.")
 
 
@@ -38,7 +44,7 @@ class Sampler:
         if scores[best] == -np.inf:
             raise Error("no token may come next: the schema and the generation settings rule out every one")
         if not np.isfinite(scores[best]):
-            raise not_numbers()
+            raise _not_numbers()
         return best if self.is_greedy else _draw(self.weights(scores), random)
 
     def weights(self, scores: Scores) -> Scores:
@@ -78,3 +84,16 @@ def _draw(weights: Scores, random: np.random.Generator) -> int:
 
 def _race(weights: Scores, random: np.random.Generator) -> int:
     return int((weights / random.standard_exponential(len(weights))).argmax())
+
+
+def logprobs_of(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Iterator[Logprob]:
+    """`logits` is [tokens, vocabulary], and each row is what the model said before that token."""
+    for first in range(0, len(tokens), _ROWS):
+        some = tokens[first : first + _ROWS]
+        table = logits[first : first + len(some)].float().log_softmax(-1)
+        own = table.gather(1, torch.tensor(some, device=table.device)[:, None])[:, 0]
+        if own.isnan().any():
+            raise _not_numbers()
+        values, likeliest = table.topk(min(alternatives, table.shape[1]))
+        for token, logprob, ids, scores in zip(some, own.tolist(), likeliest.tolist(), values.tolist(), strict=True):
+            yield Logprob(token, logprob, list(zip(ids, scores, strict=True)))

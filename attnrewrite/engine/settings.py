@@ -1,49 +1,61 @@
 """The checkpoint's generation settings, as they apply to one request."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StopStringCriteria
+from transformers import LogitsProcessorList, StopStringCriteria, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from attnrewrite.engine.requests import Request
 from attnrewrite.engine.sampling import Sampler
 from attnrewrite.errors import InputError
 from attnrewrite.generation.decoding import check_one_sequence
-from attnrewrite.generation.generator import Generator
-from attnrewrite.generation.replies import ONE_SEQUENCE
 from attnrewrite.hf.endings import Ending, reply_ending
 from attnrewrite.hf.settings import check_sizes, reading_settings
-from attnrewrite.hf.text import message
+from attnrewrite.hf.text import Message, message
+from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.limits import MOST_TEMPERATURE, check_number
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """As in transformers: from the tokens [1, length] and their scores [1, vocabulary] to new scores."""
 
 _USUAL_LENGTH = 4096
-_NOT_HONOURED = {"guidance_scale": (None, 1), "max_time": (None,), "token_healing": (None, False)}
+_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "prompt_lookup_num_tokens": None}
+_NOT_IN_A_BATCH = {"guidance_scale": 1, "max_time": None}
+_ANY_TALK = (message("user", "Hello"),)
 _RARE_SAMPLERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "watermarking_config": None}
 """With the value that turns each off. If one is on, transformers does all the filtering, in its own order."""
 
 
 class Settings:
-    """Read once, so that a checkpoint that the engine cannot follow is refused before any request."""
+    """Read once, so that a checkpoint that cannot be followed is refused before any request.
 
-    def __init__(self, model: Generator, tokenizer: Any) -> None:
-        self._model = model
+    A turn of a chat ends with what the tokenizer's chat template, or else `template`, writes after a reply to `talk`.
+    """
+
+    def __init__(
+        self, model: CompiledModel, tokenizer: Any, talk: Sequence[Message] = _ANY_TALK, template: str | None = None
+    ) -> None:
+        self._model, self.tokenizer = model, tokenizer
+        runner = parts_of(model).runner
+        self.unusable = [*range(runner.id_count, runner.vocabulary)]
+        """The tokens that are never chosen, since the model could not read them."""
+        if runner.padding_id is not None:
+            self.unusable.append(runner.padding_id)
         own = model.generation_config
         with reading_settings():
-            self._config = config = model._prepare_generation_config(None, **ONE_SEQUENCE)[0]
+            self._config = config = model._prepare_generation_config(None, **_ONE_SEQUENCE)[0]
             check_sizes(lambda name: getattr(config, name, None), 1, 1)
             check_one_sequence(config)
-        for name, off in _NOT_HONOURED.items():
-            if getattr(config, name, None) not in off:
-                raise InputError(
-                    f"the engine cannot honour {name}, which the model's generation_config.json sets. Remove it there."
-                )
+        if config.token_healing:
+            raise InputError(
+                "the model's generation_config.json sets token_healing, which would strip the prompt of its "
+                "special tokens. Remove it there."
+            )
+        self.max_time: float | None = config.max_time
         self.usual_length: int = own.max_new_tokens or _USUAL_LENGTH
         self._has_rare_sampler = any(
             getattr(config, name, None) not in (None, off) for name, off in _RARE_SAMPLERS.items()
@@ -57,20 +69,28 @@ class Settings:
                 check_number("min_p", config.min_p or 0, 0, 1),
             )
         self._endings = {
-            continues: self._within_logits(reply_ending(config, tokenizer, talk))
-            for continues, talk in ((True, []), (False, [message("user", "Hello")]))
+            continues: self._within_logits(reply_ending(config, tokenizer, () if continues else talk, template))
+            for continues in (True, False)
         }
         with reading_settings():
             stops = self._endings[True].stop_strings
             self._stop_strings = StopStringCriteria(tokenizer, stops) if stops else None
         self._try_processors()
 
+    def check_for_a_batch(self) -> None:
+        for name, off in _NOT_IN_A_BATCH.items():
+            if getattr(self._config, name, None) not in (None, off):
+                raise InputError(
+                    f"the engine cannot honour {name}, which the model's generation_config.json sets. Remove it there."
+                )
+
     def ending(self, request: Request) -> Ending:
         ending, reading = self._endings[request.continues_text], request.reading
         ending = replace(ending, tokens=[*ending.tokens, *(reading.ends if reading else ())])
         if request.schema is not None or (reading and reading.grammar and not reading.strict):
-            return self._within_logits(Ending(ending.tokens, [], "", ""))  # JSON may hold any text, and ends by itself.
-        ending = Ending([], [], "", "") if request.ignore_eos else ending
+            ending = Ending(ending.tokens, [], "", "")  # JSON may hold any text, and ends by itself.
+        elif request.ignore_eos:
+            ending = Ending([], [], "", "")
         return self._within_logits(replace(ending, tokens=[*ending.tokens, *request.stop_tokens]))
 
     @property
@@ -103,7 +123,15 @@ class Settings:
         with reading_settings():
             self._model._prepare_special_tokens(config, True, device="cpu")
             given_own = LogitsProcessorList(own)
-            return self._model._get_logits_processor(config, length, prompt, None, given_own, "cpu", {}), sampler
+            processors = self._model._get_logits_processor(config, length, prompt, None, given_own, "cpu", {})
+        return [*map(self._for_the_host, processors)], sampler
+
+    def _for_the_host(self, processor: Processor) -> Processor:
+        """Guidance runs the model, and so needs its tensors on the model's device."""
+        if not isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor):
+            return processor
+        device = self._model.device
+        return lambda tokens, scores: processor(tokens.to(device), scores.to(device)).cpu()
 
     def _within_logits(self, ending: Ending) -> Ending:
         """A tokenizer may know more tokens than its model."""

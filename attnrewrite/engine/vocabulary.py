@@ -6,15 +6,16 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from attnrewrite.errors import ContextOverflow, InputError
-from attnrewrite.hf.control_tokens import ESCAPED
+from attnrewrite.hf.control_tokens import ESCAPED, ControlTokens
 from attnrewrite.hf.images import ImagePrompt, encode_talk, takes_images, tokenizer_of
-from attnrewrite.hf.text import Decoder, Message, encode, escaped_chat
+from attnrewrite.hf.text import Message, encode, escaped_chat
 from attnrewrite.support.image_files import has_only_text, with_decoded_images
 from attnrewrite.support.limits import MOST_TOKENS
 
@@ -55,17 +56,17 @@ class Vocabulary:
         most: int = MOST_TOKENS,
         goes_on: bool = True,
     ) -> list[int] | ImagePrompt:
-        self.check_chat(variables)
+        """For `variables` that have passed `check_chat`."""
         if has_only_text(talk):
-            text, control = escaped_chat(self.reader, talk, goes_on=goes_on, tools=tools, **variables)
+            text = escaped_chat(self._control, talk, goes_on=goes_on, tools=tools, **variables)
             with self._encoder_for(ESCAPED.sub("", text), most, len(text)) as encoder:
-                return control.on(encoder).encode(text)
+                return self._control.on(encoder).encode(text)
         if self.processor is None:
             raise InputError("a part of a message is not text. For images, give the engine the model's processor.")
         talk = with_decoded_images(talk)
         with self._processing:
-            tokenizer = tokenizer_of(self.processor)
-            return encode_talk(self.processor, tokenizer, talk, goes_on=goes_on, tools=tools, **variables)
+            control = self._control.on(tokenizer_of(self.processor))
+            return encode_talk(self.processor, control, talk, goes_on=goes_on, tools=tools, **variables)
 
     def check_chat(self, variables: Mapping[str, Any]) -> None:
         if not getattr(self.reader, "chat_template", None):
@@ -74,6 +75,10 @@ class Vocabulary:
             raise InputError(
                 f"{name} is an option of the tokenizer, not a variable of the chat template. Leave it out."
             )
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self.reader)
 
     @contextmanager
     def _encoder_for(self, text: str, most: int, length: int = 0) -> Iterator[Any]:
@@ -90,9 +95,6 @@ class Vocabulary:
         return str(
             self.reader.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         )
-
-    def decoder(self, before: Sequence[int], special: bool) -> Decoder:
-        return Decoder(self.reader, before, special)
 
     def token_bytes(self, token: int) -> bytes:
         # After a letter, because a tokenizer may drop the space that starts a text.

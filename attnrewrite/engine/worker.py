@@ -1,7 +1,9 @@
 """The thread that runs the batcher. Other threads reach it only through a queue of orders."""
 
 import atexit
+import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -16,7 +18,6 @@ from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.jobs import Job, Stats, StepFailed
 from attnrewrite.engine.pulse import Pulse
 from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
-from attnrewrite.engine.teams import dismiss_own_team
 from attnrewrite.errors import Error
 from attnrewrite.runtime.parts import Parts
 
@@ -24,6 +25,7 @@ Listener = Callable[[int, Piece | Exception], object]
 """Hears a request's index and each piece of its answer. An exception takes the place of all further pieces."""
 
 _KEPT_ROOM = 16
+_SOFT_PAUSE = 1
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ class Worker:
         self._is_busy = False
         self._is_checked = False
         """Whether the model has been looked at since the orders in hand arrived."""
-        dismiss_own_team()  # This thread has loaded the model, and the new one runs it from now on.
+        _dismiss_own_team()  # This thread has loaded the model, and the new one runs it from now on.
         # Python would wait for any other kind of thread before it calls `close`.
         self._thread = threading.Thread(target=self._run, name="attnrewrite-engine", daemon=True)
         self._thread.start()
@@ -222,3 +224,13 @@ class Worker:
         except Exception:  # Another rank may be gone.
             _log.exception("the engine did not close cleanly")
         atexit.unregister(self.close)
+
+
+def _dismiss_own_team() -> None:
+    """Ends the calling thread's team of OpenMP threads. It gets a new one when it next needs it.
+
+    While the teams have more threads than there are processors, even idle ones, GNU OpenMP puts its threads to sleep
+    after every op. A step has hundreds of ops, and waking the threads for each takes longer than many of them do.
+    """
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "omp_pause_resource_all"):
+        library.omp_pause_resource_all(_SOFT_PAUSE)

@@ -33,8 +33,8 @@ def special_ids(tokenizer: Any) -> frozenset[int]:
 class ControlTokens:
     """The special tokens, and the other added tokens that the template writes."""
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+        self.tokenizer, self.template = tokenizer, template
         source, special = str(template or tokenizer.chat_template), special_ids(tokenizer)
         tokens = {
             text: number for text, number in added_tokens(tokenizer).items() if number in special or text in source
@@ -45,7 +45,7 @@ class ControlTokens:
     def on(self, tokenizer: Any) -> Self:
         """The same, for a copy of the tokenizer."""
         other = copy.copy(self)
-        other._tokenizer = tokenizer
+        other.tokenizer = tokenizer
         return other
 
     def escaped(self, value: Any) -> Any:
@@ -63,7 +63,7 @@ class ControlTokens:
             tokens += as_text(run) + following(piece)
         # A tokenizer's normalizer can make a control token of other text, such as of its full-width letters.
         written = sum(len(self._pattern.findall(piece)) for piece in pieces[::2])
-        unknown = getattr(self._tokenizer, "unk_token_id", None)
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
         if sum(map((self._ids - {unknown}).__contains__, tokens)) > written:
             raise InputError("the tokenizer reads some text of the messages as a control token. Leave that text out.")
         return tokens
@@ -85,7 +85,7 @@ class ControlTokens:
         return both[len(before) :] if both[: len(before)] == before else self._encode(text, **options)
 
     def _encode(self, text: str, **options: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"])
 
 
 @lru_cache(8)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import ProcessorMixin
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.control_tokens import ESCAPED
+from attnrewrite.hf.control_tokens import ESCAPED, ControlTokens
 from attnrewrite.hf.text import Message, escaped_chat, message, render_chat
 
 _FOR_TEXT = {
@@ -91,15 +91,13 @@ def images_in(talk: Sequence[Message]) -> list[Any]:
     return [part["image"] for content in contents for part in content if part["type"] == "image"]
 
 
-def encode_talk(
-    processor: Any, tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, **options: Any
-) -> ImagePrompt:
+def encode_talk(processor: Any, control: ControlTokens, talk: Sequence[Message], /, **options: Any) -> ImagePrompt:
     """The prompt for a reply to a talk with decoded images.
 
     The processor's own `apply_chat_template` would load whatever a part or an option names, so it is not used.
     """
-    text, control = escaped_chat(tokenizer, talk, template, **options)
-    other, _ = escaped_chat(tokenizer, list(map(_without_images, talk)), template, **options)
+    tokenizer, text = control.tokenizer, escaped_chat(control, talk, **options)
+    other = escaped_chat(control, list(map(_without_images, talk)), **options)
     if text == other or "'type': 'image'" in text:
         raise InputError("the chat template does not write out images. Use the one that came with the processor.")
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)

@@ -22,23 +22,19 @@ def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = 
     return str(apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
 
 
-def escaped_chat(
-    tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, goes_on: bool = True, **options: Any
-) -> tuple[str, ControlTokens]:
+def escaped_chat(control: ControlTokens, talk: Sequence[Message], /, goes_on: bool = True, **options: Any) -> str:
     """The talk as text in which only the template's own control tokens count. `options` are for the template."""
-    control = ControlTokens(tokenizer, template)
     try:
         talk, options = control.escaped([talk, options])
     except RecursionError:
         raise InputError("the messages or the tools are nested too deeply") from None
-    text = apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False, **options)
-    return _checked(text), control
+    options |= {"add_generation_prompt": goes_on, "tokenize": False}
+    return _checked(apply_template(control.tokenizer, talk, control.template, **options))
 
 
-def encode_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, **options: Any) -> list[int]:
+def encode_chat(control: ControlTokens, talk: Sequence[Message], /, **options: Any) -> list[int]:
     """The tokens that prompt a reply to the talk."""
-    text, control = escaped_chat(tokenizer, talk, template, **options)
-    if not (tokens := control.encode(text)):
+    if not (tokens := control.encode(escaped_chat(control, talk, **options))):
         raise InputError("the chat template gives no tokens. It must write out `messages`.")
     return tokens
 

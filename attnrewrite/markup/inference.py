@@ -23,8 +23,8 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "content")
 _CLOSING_TAG = regex.compile(r"[<\[◁]/[\w:]{0,20}(?:think|thought|reason)\w{0,8}[>\]▷]", regex.IGNORECASE)
 
 
-def infer_markup(tokenizer: Any, template: str | None = None, ends: Collection[int] = ()) -> Markup:
-    """`ends` are tokens that are known to end a reply."""
+def infer_markup(tokenizer: Any, template: str | None = None) -> Markup:
+    """All but how tools are offered and called, which `with_tools` adds."""
 
     def render(talk: Sequence[Message], tools: Any, /, goes_on: bool = True, **variables: Any) -> str:
         options = variables | {"tools": tools or None, "add_generation_prompt": goes_on, "tokenize": False}
@@ -33,13 +33,19 @@ def infer_markup(tokenizer: Any, template: str | None = None, ends: Collection[i
     markup, samples = Markup(render, added_tokens(tokenizer), special_ids(tokenizer)), Samples(render)
     if not (source := template or getattr(tokenizer, "chat_template", None)):
         return markup
-    with suppress(InputError):
-        markup = replace(markup, shows_tools=NAMES[0] in render([message("user", QUESTION)], TOOLS))
     markup = _with_way_of_calling(markup, samples)
     rendered, named = _rendered_reasoning(markup), _named_reasoning(" ".join([str(source), *markup.tokens]))
     opening = _answer_opening(samples, rendered or named)
     reasoning = rendered or _other_channels(markup, samples, opening) or named
-    markup = replace(markup, reasoning=reasoning, answer_opening=opening)
+    return replace(markup, reasoning=reasoning, answer_opening=opening)
+
+
+def with_tools(markup: Markup, tokenizer: Any, ends: Collection[int] = ()) -> Markup:
+    """`ends` are tokens that are known to end a reply."""
+    if not getattr(tokenizer, "chat_template", None):
+        return markup
+    with suppress(InputError):
+        markup = replace(markup, shows_tools=NAMES[0] in markup.render([message("user", QUESTION)], TOOLS))
     end_texts = [text for text, token in markup.tokens.items() if token in (*ends, tokenizer.eos_token_id)]
     return replace(markup, calls=infer_calls(markup, end_texts) or markup.calls)
 

@@ -37,6 +37,12 @@ def read_messages(given: Any, most: int = MOST_MESSAGES) -> list[Message]:
     return talk
 
 
+def has_images(given: list[Any]) -> bool:
+    """Of messages that have not been checked. Any part that is not text counts."""
+    contents = (turn.get("content") for turn in given if isinstance(turn, dict))
+    return any(_text_of(part) is None for parts in contents if isinstance(parts, list) for part in parts)
+
+
 def with_reasoning(turn: Message, reasoning: str, key: str) -> Message:
     if key != "content":
         return turn | {key: reasoning}

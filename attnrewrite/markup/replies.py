@@ -1,8 +1,9 @@
 """What a reader makes of a reply's text, as it comes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 
@@ -57,15 +58,9 @@ class Whole:
     calls: list[tuple[str, Any]] = field(default_factory=list)
 
 
-def events_of(reader: Reader, pieces: Iterable[str]) -> Iterator[Event]:
-    for piece in pieces:
-        yield from reader.read(piece)
-    yield from reader.close()
-
-
 def read_whole(reader: Reader, pieces: Iterable[str]) -> Whole:
     whole, name, arguments = Whole(), "", ""
-    for event in events_of(reader, pieces):
+    for event in [*chain.from_iterable(map(reader.read, pieces)), *reader.close()]:
         match event:
             case Content():
                 whole.content += event.text

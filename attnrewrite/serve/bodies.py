@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from attnrewrite.markup.messages import has_images
 from attnrewrite.serve.refusals import Refusal
-from attnrewrite.support.image_files import has_only_text
 from attnrewrite.support.limits import (
     MOST_BIASES,
     MOST_CHOICES,
@@ -219,7 +219,7 @@ class ChatBody(Body):
 
     @property
     def slow_work(self) -> str:
-        if not has_only_text(self.messages[:MOST_MESSAGES]):
+        if has_images(self.messages[:MOST_MESSAGES]):
             return "images"
         is_held = self.tool_choice not in ("none", "auto") or any(tool.function.strict for tool in self.tools)
         return "schema" if is_held else super().slow_work

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnrewrite.markup.inference import infer_markup
+from attnrewrite.markup.inference import infer_markup, with_tools
 from attnrewrite.markup.reading import reading_of
 from attnrewrite.markup.replies import read_whole
 from tests.serve.harness import NAME, saying, serving, user
@@ -147,7 +147,7 @@ def test_the_same_loop_through_responses(styled):
 @pytest.mark.parametrize("name", STYLES)
 def test_any_text_reads_the_same_however_it_is_cut(name):
     style = STYLES[name]
-    markup = infer_markup(tokenizer_for(style.template))
+    markup = with_tools(infer_markup(tokenizer := tokenizer_for(style.template)), tokenizer)
     reading = reading_of(markup, "", {own["function"]["name"]: own["function"]["parameters"] for own in TOOLS})
 
     @given(st.integers(0, 2**32))
