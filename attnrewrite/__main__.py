@@ -1,3 +1,3 @@
-from attnrewrite.cli.app import main
+from attnrewrite.cli.app import run_and_exit
 
-main()
+run_and_exit()

@@ -1,6 +1,7 @@
 """`attnrewrite.compile`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -19,10 +20,9 @@ from attnrewrite.passes import Pass
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan.plan import Plan, PlanLike
 from attnrewrite.plan.planner import Planned, plan_model
-from attnrewrite.runtime.packing import load_packed
+from attnrewrite.runtime.loading import adopt_buffers, bind_shard, load_as_planned
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import SelfCheck
-from attnrewrite.runtime.shards import WholeWeights, adopt_buffers, bind, load_shard
 from attnrewrite.runtime.starting import build_early, start
 from attnrewrite.support import ranks
 from attnrewrite.support.progress import showing_stages
@@ -63,48 +63,36 @@ def prepare(
     return planned, start(SelfCheck(planned), backend, to_verify)
 
 
-@showing_stages()
-def prepare_shard(
+def load_and_prepare(
     skeleton: nn.Module,
-    load: Callable[[], nn.Module],
+    load: Callable[[torch.device], nn.Module],
     device: torch.device,
     plan: Plan,
     rules: Sequence[Rule],
     passes: Sequence[Pass],
 ) -> tuple[Planned, Runner]:
-    """Plan on a model without weights, then load only this rank's."""
+    """Plans on `skeleton`, which has no weights, and then loads only this rank's, packed as the plan says."""
     backend, rank = load_backend(plan.backend, device), ranks.join(plan.parallel.tensor, device)
-    planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
-    if planned.needs_weights:
-        return prepare(load().to(device), plan, rules, passes)
-    loaded = load_shard(planned, load)
-    if adopt_buffers(skeleton, loaded):
-        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
-    planned.model = loaded.to(device)
-    bind(planned.program, loaded, device)
-    if plan.fp8:  # Only now can a calibration file be matched with the weights.
-        plan.fp8.choose_passes(replace(planned, notes=[]))
-    planned.whole_weights = partial(WholeWeights, planned.program, skeleton)
-    return planned, start(SelfCheck(planned, bind=partial(bind, loaded=loaded, device=device)), backend)
-
-
-def packed_as_it_loads(
-    skeleton: nn.Module,
-    load: Callable[[], nn.Module],
-    device: torch.device,
-    plan: Plan,
-    rules: Sequence[Rule],
-    passes: Sequence[Pass],
-) -> nn.Module | None:
-    """The model with the plan's weights packed already, or None if it takes the weights to tell which those are."""
-    if not all(current.is_built_in for current in passes):
-        return None
-    build_early(plan, skeleton, backend := load_backend(plan.backend, device))
-    try:
-        planned = plan_model(skeleton, plan, all_rules(rules), backend.fp8_max)
-    except UnsupportedModel:
-        return None
-    return load_packed(planned, load, device)
+    if device.type == "cpu":
+        build_early(plan, skeleton, backend)
+    planning = partial(plan_model, skeleton, plan, all_rules(rules), backend.fp8_max, rank=rank, passes=passes)
+    planned, is_split = None, plan.parallel.tensor > 1
+    if is_split or all(current.is_built_in for current in passes):  # A user's pass may need the wide weights.
+        with suppress(UnsupportedModel), showing_stages():  # So do opaque calls.
+            planned = planning()
+    if planned is None or (is_split and planned.needs_weights):
+        return prepare(load(device), plan, rules, passes)
+    # For a card, transformers would first reserve room there for the whole model.
+    model, weights = load_as_planned(planned, partial(load, torch.device("cpu")), device)
+    if not is_split:
+        return prepare(model, plan, rules, passes)
+    # A shard cannot be traced, so it takes the skeleton's graph.
+    with showing_stages():
+        planned = planning() if adopt_buffers(skeleton, weights) else planned
+        bind_shard(planned, model, weights, device)
+        if plan.fp8:  # Only now can a calibration file be matched with the weights.
+            plan.fp8.choose_passes(replace(planned, notes=[]))
+        return planned, start(SelfCheck(planned), backend)
 
 
 def check_is_runnable(model: nn.Module) -> None:

@@ -1,4 +1,7 @@
-"""From launch to exit: `attnrewrite generate` of 4 tokens, beside a script that does the same in transformers."""
+"""From launch to exit: `attnrewrite generate` of 4 tokens, beside a script that does the same in transformers.
+
+Both run on the CPU in float32.
+"""
 
 import os
 import statistics
@@ -11,13 +14,26 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained("{MODEL}")
+model = AutoModelForCausalLM.from_pretrained("{MODEL}", dtype="float32")
 tokenizer = AutoTokenizer.from_pretrained("{MODEL}")
 talk = [{{"role": "user", "content": "Hi"}}]
 inputs = tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=4)[0]))
 """
-OURS = ["-m", "attnrewrite", "generate", MODEL, "--prompt", "Hi", "--max-new-tokens", "4"]
+OURS = [
+    "-m",
+    "attnrewrite",
+    "generate",
+    MODEL,
+    "--prompt",
+    "Hi",
+    "--max-new-tokens",
+    "4",
+    "--dtype",
+    "float32",
+    "--device",
+    "cpu",
+]
 
 
 def seconds(arguments: list[str], **environment: str) -> float:

@@ -4,6 +4,7 @@ A block ends in a projection. Each rank takes some of that projection's input ch
 them, which is some heads of an attention or some columns of an MLP, and one all-reduce adds up the results.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.sharding import PROJECTIONS, Part, Region, find_region
+from attnrewrite.capture.packed import Unpacking
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
@@ -29,8 +31,10 @@ from attnrewrite.ir.nodes import (
     value_of,
     varies,
 )
+from attnrewrite.ir.packed import Packed
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
+from attnrewrite.passes.weights import add_packed
 from attnrewrite.support.limits import MOST_RANKS, check_count
 
 
@@ -110,6 +114,41 @@ class Shard(Pass, name="parallel", phase=Phase.RANKS):
                 at_bias, Editor(program, closing).constant("no_bias", torch.zeros(shape_of(bias), dtype=dtype_of(bias)))
             )
         return True
+
+
+@dataclass(frozen=True, eq=False)
+class BindShard(Silent, name="shard", phase=Phase.RANKS):
+    """Gives a graph that was planned without weights those that this rank has loaded, and their device."""
+
+    weights: Mapping[str, Tensor | Unpacking]
+    device: torch.device
+
+    exact = True
+    makes = (ops.unpack_weight,)
+
+    @property
+    def watched_tensors(self) -> list[Tensor]:
+        """They are the model's, and are watched as such."""
+        return []
+
+    def apply(self, program: Program) -> None:
+        program.device = self.device
+        for node in list(program.graph.nodes):
+            if "device" in node.kwargs:
+                node.update_kwarg("device", self.device)
+            if node.op == "get_attr":
+                self._bind(program, node, str(node.target))
+
+    def _bind(self, program: Program, node: Node, name: str) -> None:
+        blank = program.attributes[name]
+        held = self.weights[name] if blank.is_meta else blank.to(self.device)
+        if isinstance(held, Tensor):
+            # A weight that the loader set by another road arrives whole.
+            program.attributes[name] = held if held.shape == blank.shape else take(held, Part(*program.parts[name]))
+            return
+        packed, editor = Packed(held.codes, held.scales, held.bits, held.zeros), Editor(program, node)
+        unpacked = add_packed(program, node, packed, held.is_transposed)
+        editor.replace(editor.transpose(unpacked) if held.is_transposed else unpacked)
 
 
 def _is_projection(node: Node) -> bool:

@@ -106,7 +106,8 @@ class PackWeights(Pass, name="weights", phase=Phase.WEIGHTS):
             name, is_transposed = str(product.weight.target), product.is_transposed
             if (key := (id(program.attributes[name]), is_transposed)) not in unpacked:
                 program.packed[name] = (8 if product in heads else _BITS[self.format], is_transposed)
-                unpacked[key] = self._add_packed(program, product.weight)
+                packed = self.pack(program.attributes[name], *program.packed[name])
+                unpacked[key] = add_packed(program, product.weight, packed, is_transposed)
             _multiply_packed(product, unpacked[key])
         for node in program.calls(aten.embedding.default):
             table = Operands(node).weight
@@ -133,21 +134,22 @@ class PackWeights(Pass, name="weights", phase=Phase.WEIGHTS):
                 f"{module_of(product.node) or 'the top module'}. {advice} that module to weights.skip."
             )
 
-    def _add_packed(self, program: Program, weight: Node) -> Node:
-        name, first = str(weight.target), program.length.next  # A tied weight may be read earlier, by another name.
-        packed = self.pack(program.attributes[name], *program.packed[name])
 
-        def add(part: str, tensor: Tensor) -> Node:
-            path = f"{name}_{part}" + "_t" * program.packed[name][1]
-            program.attributes[path] = nn.Parameter(tensor, requires_grad=False)
-            with program.graph.inserting_before(first):
-                node = program.graph.create_node("get_attr", path)
-            node.meta.update(val=tensor.new_empty(tensor.shape, device="meta"), varies=Varies.WITH_WEIGHTS)
-            return node
+def add_packed(program: Program, weight: Node, packed: Packed, is_transposed: bool) -> Node:
+    """Adds the codes to the graph. The result unpacks them into `weight`, or into its transpose."""
+    first = program.length.next  # A tied weight may be read earlier, by another name.
 
-        codes, scales = add("codes", packed.codes), add("scales", packed.scales)
-        zeros = None if packed.zeros is None else add("zeros", packed.zeros)
-        return Editor(program, first).emit(ops.unpack_weight, codes, scales, packed.bits, dtype_of(weight), zeros)
+    def add(part: str, tensor: Tensor) -> Node:
+        path = f"{weight.target}_{part}" + "_t" * is_transposed
+        program.attributes[path] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+        with program.graph.inserting_before(first):
+            node = program.graph.create_node("get_attr", path)
+        node.meta.update(val=tensor.new_empty(tensor.shape, device="meta"), varies=Varies.WITH_WEIGHTS)
+        return node
+
+    codes, scales = add("codes", packed.codes), add("scales", packed.scales)
+    zeros = None if packed.zeros is None else add("zeros", packed.zeros)
+    return Editor(program, first).emit(ops.unpack_weight, codes, scales, packed.bits, dtype_of(weight), zeros)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import attnrewrite
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
@@ -90,22 +90,38 @@ def batching(alone, shared):
     return caller.check_logits(alone)
 
 
+def layer_bytes(model):
+    weights = model.named_parameters()
+    return sum(x.untyped_storage().nbytes() for name, x in weights if ".layers." in name or ".h." in name)
+
+
+def loaded(folder, plan, share):
+    """As the command line loads it. A rank holds at most this share of the layers' wide weights, and no copies."""
+    fast = Source(str(folder), device="cpu").compile(attnrewrite.Plan.load(plan | TWO))
+    own = parts_of(fast).planned.model
+    assert layer_bytes(own) <= share * layer_bytes(tiny_model(folder.name))
+    return fast, {*map(id, fast.parameters())} <= {*map(id, own.parameters())}
+
+
 def loading_then_death(folder):
-    for family in ("mixtral", "gpt2"):
-        model, ids = tiny_model(family), random_ids(1, 30)
-        fast = Source(str(folder / family), device="cpu").compile(attnrewrite.Plan.load(TWO))
-        assert_close(fast(ids).logits, own_logits(model, ids), 2e-4)
-        held, whole = (
-            sum(
-                weight.untyped_storage().nbytes()
-                for name, weight in x.named_parameters()
-                if ".layers." in name or ".h." in name
-            )
-            for x in (parts_of(fast).planned.model, model)
-        )
-        assert held <= 0.55 * whole and {*map(id, fast.parameters())} <= {
-            *map(id, parts_of(fast).planned.model.parameters())
-        }
+    ids = random_ids(1, 30)
+    # Every rank has all of the projections that lead to a latent.
+    for family, share in {"mixtral": 0.55, "gpt2": 0.55, "minicpm3": 0.7}.items():
+        fast, is_shared = loaded(folder / family, {}, share)
+        assert_close(in_chunks(fast, ids, [20, 1, 1]), own_logits(tiny_model(family), ids), 2e-4)
+        assert is_shared
+    config, cache = fast.config, fast(ids).past_key_values
+    latent = 4 * config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+    assert cache.nbytes == latent * parts_of(fast).layout.buckets.round_up(30)
+
+    # Experts; transposed weights and a tied head; and FP8, under which that head is read both wide and packed.
+    int4 = {"format": "int4", "group": 16}
+    for family, weights, share in (("mixtral", int4, 0.1), ("gpt2", int4, 0.13), ("gpt2", {"format": "fp8"}, 0.17)):
+        fast, is_shared = loaded(folder / family, {"weights": weights}, share)
+        # In Python the whole model is cut and then packed.
+        expected = attnrewrite.compile(tiny_model(family), {"weights": weights} | TWO)
+        assert_close(in_chunks(fast, ids, [20, 1]), expected(ids).logits, 2e-4)
+        assert is_shared or weights is not int4
 
     batcher = Batcher(parts_of(fast), 2**20)
     if os.environ["RANK"] == "0":

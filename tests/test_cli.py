@@ -54,6 +54,16 @@ def test_bad_input_exits_2_with_a_message(model_folder, arguments, message):
     assert outcome.code == 2 and message in outcome.err and not outcome.out
 
 
+def test_the_quick_exit_keeps_the_output_and_the_clean_up(model_folder):
+    code = "import atexit, runpy; atexit.register(print, 'cleaned'); runpy.run_module('attnrewrite')"
+    # An object that lives to the very end shows whether Python went on to destroy its modules.
+    code = "import os; last = type('Last', (), {'__del__': lambda _, w=os.write: w(1, b'destroyed')})(); " + code
+    command = [sys.executable, "-c", code, "inspect", model_folder, "--print-plan"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("version = 1") and not done.stderr
+    assert done.stdout.endswith("destroyed" if torch.accelerator.is_available() else "cleaned\n")
+
+
 def test_a_folder_that_lacks_something(tmp_path):
     assert "does not exist" in run_cli("generate", tmp_path / "nowhere", "--prompt", "Hi").err
     tiny_config("llama").save_pretrained(tmp_path)

@@ -34,7 +34,7 @@ def test_two_ranks_equal_one_process(tmp_path):
 
 
 def test_each_rank_loads_its_shard_and_notices_the_death_of_another(tmp_path):
-    for family in ("mixtral", "gpt2"):
+    for family in ("mixtral", "gpt2", "minicpm3"):
         tiny_model(family).save_pretrained(tmp_path / family)
     assert torchrun("tests.parallel_ranks", "loading_then_death", tmp_path).count("another rank has stopped") == 2
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from attnrewrite import Error
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
 from tests.helpers import run_cli

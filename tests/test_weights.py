@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import attnrewrite
 from attnrewrite import InputError, PlanError
 from attnrewrite.backends.torch.products import Matrix, can_read, native_products
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from attnrewrite.ir import ops
 from attnrewrite.ir.packed import pack_weight
 from attnrewrite.model import parts_of

@@ -1,10 +1,13 @@
 """The `attnrewrite` command."""
 
+import functools
 import gc
 import os
 import sys
 import warnings
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable
+from inspect import Signature, signature
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
@@ -13,17 +16,20 @@ from attnrewrite import __version__
 from attnrewrite.cli.bench import bench
 from attnrewrite.cli.calibrate import calibrate
 from attnrewrite.cli.chat import chat, plan_to_chat
-from attnrewrite.cli.console import note, stderr
+from attnrewrite.cli.console import note, stderr, write
 from attnrewrite.cli.export import export
 from attnrewrite.cli.generate import generate
 from attnrewrite.cli.inspect import inspect
-from attnrewrite.cli.options import with_source
 from attnrewrite.cli.plan import plan
 from attnrewrite.cli.search import search
 from attnrewrite.cli.serve import plan_to_serve, serve
+from attnrewrite.cli.source import Source
 from attnrewrite.cli.verify import verify
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support import disk_cache
+
+if TYPE_CHECKING:
+    from attnrewrite.plan.plan import Plan
 
 BAD_INPUT = 2
 
@@ -38,12 +44,38 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+def _with_source(command: Callable[..., None], plan_of: Callable[..., "Plan"] | None) -> Callable[..., None]:
+    """Spread a command's first parameter, a Source, into the options that make it up.
+
+    A command that adds to the plan has a `plan_of`, which takes the Source and the command's other arguments.
+    """
+    shared = signature(Source).parameters
+    model, *options = shared.values()
+    _, *own = signature(command).parameters.values()
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (model, *own, *options)]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        source = Source(**{name: values.pop(name) for name in shared})
+        disk_cache.knows_all_code &= not (source.trust_remote_code or source.rules or source.passes)
+        if source.print_plan:
+            from attnrewrite.plan.plan import anchored, as_toml
+
+            write(as_toml(anchored(plan_of(source, **values) if plan_of else source.load_plan(), None)))
+        else:
+            command(source, **values)
+
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 _OWN_PLANS: dict[Any, Any] = {chat: plan_to_chat, serve: plan_to_serve}
 for command in (generate, chat, serve, plan, inspect, verify, calibrate, search, bench, export):
-    app.command(cls=_Command)(with_source(command, _OWN_PLANS.get(command)))
+    app.command(cls=_Command)(_with_source(command, _OWN_PLANS.get(command)))
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,6 +91,28 @@ def _main(
     ] = False,
 ) -> None:
     """A compiler for the attention in language models."""
+
+
+def run_and_exit() -> None:
+    """The program itself, as against `main`, after which its caller may go on."""
+    try:
+        main()
+    except SystemExit as stop:
+        # A user's objects, and a card's libraries, may have work to do when they are destroyed.
+        torch = sys.modules.get("torch")
+        if not stop.code and disk_cache.knows_all_code and torch and not torch.accelerator.is_available():
+            sys.stdout.flush()
+            gc.callbacks.append(_leave_if_finalizing)
+        raise
+
+
+def _leave_if_finalizing(*_: object) -> None:
+    """Python ends by joining its threads, calling `atexit`, flushing its output, and then collecting every object.
+
+    With torch and transformers that last part takes over a second, and only frees memory.
+    """
+    if sys.is_finalizing():
+        os._exit(0)
 
 
 def main() -> None:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, Source, whole_number
+from attnrewrite.cli.options import Json, whole_number
 from attnrewrite.cli.pictures import PICTURES
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
 from attnrewrite.support.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS

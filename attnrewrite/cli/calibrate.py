@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, progress
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import check_writable, read_text
 from attnrewrite.support.limits import MOST_SAMPLES, MOST_TOKENS

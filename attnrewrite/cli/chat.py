@@ -10,7 +10,8 @@ from typer import Option
 
 from attnrewrite.cli.console import note
 from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, compile_to_reply, report_clipping, sampling
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import read_text
 from attnrewrite.support.image_files import read_image

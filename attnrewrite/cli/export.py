@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from attnrewrite.cli.console import note, stderr, stdout, table
-from attnrewrite.cli.options import Dtype, Source, length_option
+from attnrewrite.cli.options import Dtype, length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.limits import MOST_TOKENS
 

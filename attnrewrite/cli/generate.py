@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, write
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
 from attnrewrite.support.image_files import read_image

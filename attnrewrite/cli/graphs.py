@@ -9,7 +9,7 @@ from torch import nn
 from attnrewrite.analysis.recognize import as_captured
 from attnrewrite.backends.base import Backend
 from attnrewrite.capture.trace import Request
-from attnrewrite.cli.options import USUAL_CARD
+from attnrewrite.cli.source import USUAL_CARD
 from attnrewrite.errors import InputError
 from attnrewrite.ir.drawing import as_svg
 from attnrewrite.ir.nodes import module_of

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, Source, length_option
+from attnrewrite.cli.options import Json, length_option
 from attnrewrite.cli.pictures import PICTURES
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS

@@ -9,7 +9,8 @@ from typer import Option
 
 from attnrewrite.cli.calibrate import read_corpus
 from attnrewrite.cli.console import note, plain, progress, size, stderr, stdout, table
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import check_writable
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS, MOST_ROWS, MOST_TOKENS, check_bytes

@@ -8,7 +8,8 @@ from typer import Option
 
 from attnrewrite.cli.calibrate import Text, read_corpus
 from attnrewrite.cli.console import note, progress, stdout, table
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import PlanError
 from attnrewrite.support.files import check_writable
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, stderr
-from attnrewrite.cli.options import Source, length_option
+from attnrewrite.cli.options import length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support.files import read_json
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_bytes

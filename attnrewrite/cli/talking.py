@@ -13,7 +13,7 @@ from attnrewrite.chat.conversation import Chat
 from attnrewrite.chat.saving import load_chat, save_chat
 from attnrewrite.cli.console import note, stderr, table, write
 from attnrewrite.cli.generate import write_piece
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support.image_files import read_image
 from attnrewrite.support.limits import MOST_PROMPT_LENGTH

@@ -8,7 +8,8 @@ import typer
 from typer import Option
 
 from attnrewrite.cli.console import print_json, progress, stdout
-from attnrewrite.cli.options import Json, Source, length_option
+from attnrewrite.cli.options import Json, length_option
+from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from attnrewrite import Error
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from tests.helpers import run_cli
 
 

@@ -6,7 +6,15 @@ import openai
 import pydantic
 import pytest
 
+from attnrewrite.serve.bodies import ChatBody
 from tests.serve.harness import NAME, ids_of, saying, user
+
+
+def test_a_refusal_does_not_wait_for_images():
+    def slow_work(part):
+        return ChatBody(messages=[{"role": "assistant", "content": [part]}]).slow_work
+
+    assert (slow_work({"type": "refusal", "refusal": "No."}), slow_work({"type": "image_url"})) == ("", "images")
 
 
 def test_common_spellings_are_taken(server):
