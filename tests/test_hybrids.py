@@ -184,7 +184,7 @@ def test_a_chat_whose_template_rewrites_the_past_reads_it_again():
         "<start>assistant\n"
     )
     fast, tokenizer = compiled(DELTA), byte_tokenizer()
-    chat = Chat(fast, Template(tokenizer, forgets_replies, None), 6, do_sample=False)
+    chat = Chat(fast, Template(tokenizer, forgets_replies, None), 6)
     for turn in ("one", "two", "three"):
         list(chat.reply(turn))
         reply = chat.latest[1]

@@ -25,8 +25,8 @@ ORDER = """
     generation  report
     model
     compiler
-    calibration  verification  exporting  bench  chat  dynamo  engine
-    search  serve
+    calibration  verification  exporting  bench  dynamo  engine
+    search  serve  chat
     __init__
     cli
     __main__

@@ -34,7 +34,7 @@ def new_chat():
     fast = attnrewrite.compile(
         fixed_model(tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1, vocab_size=259))
     )
-    return Chat(fast, Template(byte_tokenizer(), None, None), 6, do_sample=False)
+    return Chat(fast, Template(byte_tokenizer(), None, None), 6)
 
 
 if __name__ == "__main__":
