@@ -33,7 +33,9 @@ class Buckets(Section, section="buckets", phase=Phase.CACHE):
         self._check("lengths", _lengths)
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
-        return [InsertCache(), SelectLogits()]
+        has_own_masks = any(current.phase is Phase.MASK for current in planning.passes)
+        has_own_masks |= not all(layer.spec.is_familiar for layer in planning.layers)
+        return [*[KeepVisible()] * has_own_masks, InsertCache(), SelectLogits()]
 
     @property
     def most_slots(self) -> int | None:
@@ -57,6 +59,21 @@ def _lengths(key: str, value: Any) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class KeepVisible(Silent, name="retention", phase=Phase.SCORE):
+    """A mask that shows only some first keys and some recent ones gets the sinks and the window that hide no more."""
+
+    exact = True
+
+    def apply(self, program: Program) -> None:
+        for node in program.attentions():
+            if (spec := ops.spec_of(node)).spans or spec.reach < FULL:
+                continue
+            sinks, reach = sinks_and_reach(spec.mask, max(spec.model_heads) + 1)
+            if reach < FULL:
+                ops.update_spec(node, sinks=sinks, spans=(reach,) * spec.heads)
+
+
+@dataclass(frozen=True)
 class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
     exact = True
     makes = (ops.append,)
@@ -67,7 +84,6 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
         # Layers that share their keys and values share a store.
         made: dict[Any, dict[str, Node]] = {}
         for node in program.attentions():
-            keep_only_visible(node)
             editor, attention, stores = Editor(program, node), Operands(node), dict[str, Node]()
             for retention, new in _to_store(node):
                 if (key := (retention, *new.values())) not in made:
@@ -89,15 +105,6 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
             call.start = start
             call.count = count
             program.mixers += (mixer,)
-
-
-def keep_only_visible(attention: Node) -> None:
-    """A mask that shows only some first keys and some recent ones gets the window and sinks that hide no more."""
-    spec = ops.spec_of(attention)
-    if not spec.spans and spec.reach == FULL:
-        sinks, reach = sinks_and_reach(spec.mask, max(spec.model_heads) + 1)
-        if reach < FULL:
-            ops.update_spec(attention, sinks=sinks, spans=(reach,) * spec.heads)
 
 
 def _to_store(attention: Node) -> list[tuple[StoreSpec, dict[str, Node]]]:

@@ -26,7 +26,6 @@ from attnrewrite.ir.nodes import Operands, aten, dtype_of, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FIRST_EXACT, AttentionSpec
 from attnrewrite.passes.base import Pass, Phase, Planning
-from attnrewrite.passes.buckets import keep_only_visible
 from attnrewrite.plan import keys
 
 _WIDEST_ROTATION = 128
@@ -72,7 +71,8 @@ class Encode(Pass, name="codec", phase=Phase.PACKING):
     def apply(self, program: Program) -> None:
         rotation = Rotation(self.rotate)
         for node in program.attentions():
-            store_through(Editor(program, node), self._through, self.recent, rotation)
+            if ops.spec_of(node).reach > self.recent:  # Otherwise no query would read a rounded token.
+                store_through(Editor(program, node), self._through, self.recent, rotation)
 
     def _through(self, editor: Editor, x: Node) -> Node:
         if (size := shape_of(x)[-1]) not in self._trials:
@@ -128,11 +128,8 @@ def refuse_second_codec(attention: Node) -> None:
 def store_through(editor: Editor, through: Through, recent: int, rotation: "Rotation") -> None:
     """Rewrites the editor's attention. One over a latent absorbs its weights, so that it reads the latent as it is."""
     node = editor.anchor
-    keep_only_visible(node)
     spec, given = ops.spec_of(node), Operands(node)
     refuse_second_codec(node)
-    if spec.reach <= recent:  # No query would read a rounded token.
-        return
     extras: dict[str, Any] = {name: x for name, x in node.kwargs.items() if not name.endswith("_weight")}
     wide = _parts_of_latent(editor, given.k, spec) if spec.latent_size else (given.k, given.v)
     k, v = (rotation.of_stored(editor, x) for x in wide)

@@ -92,7 +92,7 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
             # Only through a codec can a latent be stored in two parts.
             bits = dict(self.widened).get(spec.layer, self.bits) or (8 if spec.latent_size else 0)
             through = partial(self._through, bits, spec.layer)
-            if spec.reach > self.recent:
+            if spec.reach > self.recent:  # Otherwise no query would read a code.
                 store_through(Editor(program, node), through, self.recent if bits else 0, rotation)
 
     def _through(self, bits: int, layer: int, editor: Editor, x: Node) -> Node:

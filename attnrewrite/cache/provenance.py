@@ -15,6 +15,7 @@ from torch import Tensor
 from attnrewrite.cache.probe import first_difference, take_probe
 from attnrewrite.expr.expressions import digest
 from attnrewrite.ir import ops
+from attnrewrite.ir.program import Program
 from attnrewrite.passes.fingerprints import plain_value
 from attnrewrite.plan.planner import Planned
 from attnrewrite.support.devices import product_dtype
@@ -116,14 +117,15 @@ class Provenance:
                     return f"layer {index} has another {words}"
         return None
 
-    def other_probe(self, saved: Tensor, length: int, precision: float) -> str | None:
-        own = self.probe(length)
+    def other_probe(self, saved: Tensor, writer: Program, length: int, precision: float) -> str | None:
+        """`writer` is our program as it was planned when the file was saved."""
+        own = take_probe(writer, self.known_ids, length)
         if (saved.shape, saved.dtype) != (own.shape, own.dtype):
             return "it has other layers"
         if found := first_difference(saved, own, length, max(precision, self.precision())):
-            attentions = self.planned.program.attentions()
+            attentions = writer.attentions()
             if found[0] >= len(attentions):
-                return f"{self.planned.program.mixers[found[0] - len(attentions)].module} computes something else"
+                return f"{writer.mixers[found[0] - len(attentions)].module} computes something else"
             layer = ops.spec_of(attentions[found[0]]).layer
             return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
         return None

@@ -17,7 +17,7 @@ from torch import Tensor
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.cache.layout import Layout
-from attnrewrite.cache.migration import migrated, stores_in_file
+from attnrewrite.cache.migration import Contents, Migration, writer_of
 from attnrewrite.cache.padding import Padding
 from attnrewrite.cache.provenance import Provenance
 from attnrewrite.cache.seats import Held, Seats
@@ -186,18 +186,23 @@ def _read_state(
     if attention is not None:
         _check_attention(path, provenance.other_attention(attention["layers"]))
     layout.check_fits(longest)
-    own = stores_in_file(provenance.planned, version, tensors.keys())
+    writer = writer_of(provenance.planned, version, tensors)
+    own = writer.stores
     capacities = counts["capacities"] if version > 2 else [None] * len(own)
     saved = [
-        (store, *_read_store(path, store, [tensors.get(name) for name in names], state, capacity))
+        Contents(*_read_store(path, store, [tensors.get(name) for name in names], state, capacity))
         for store, names, capacity in zip(own, _names(own), capacities, strict=True)
     ]
     if attention is not None:
-        _check_attention(path, provenance.other_probe(tensors[_PROBE], longest, min(_COARSEST, attention["precision"])))
+        _check_attention(
+            path, provenance.other_probe(tensors[_PROBE], writer, longest, min(_COARSEST, attention["precision"]))
+        )
     if version > 3 and header["buffers"] != provenance.buffers_digest():
         raise InputError(f"the cache {path} belongs to a model with other buffers, such as a router's bias")
     try:
-        contents = migrated(provenance.planned, saved, state.lengths, provenance.precision())
+        contents = Migration(
+            provenance.planned, writer, saved, state.lengths, state.overwritten, provenance.precision()
+        ).contents()
     except InputError as error:
         raise InputError(f"the cache {path} {error}") from None
     stores = [Held(own, _tight(capacity, state.lengths)) for own, capacity in contents]
