@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants mods families fla-check kernel-check avx512-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
+.PHONY: demo test test-oldest lint test-models mutants mods combinations families fla-check kernel-check avx512-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -49,6 +49,9 @@ mutants: $(VENV)/ready
 
 mods: $(VENV)/ready
 	ATTNREWRITE_SWEEP=10 $(BIN)/python $(PYTEST) tests/test_mods.py
+
+combinations: $(VENV)/ready
+	ATTNREWRITE_SWEEP=1 $(BIN)/python $(PYTEST) tests/test_combinations.py
 
 families: $(VENV)/ready
 	$(BIN)/python -m tests.sweep

@@ -171,6 +171,8 @@ class Section:
     """The keys that name files."""
     excludes: ClassVar[tuple[str, ...]] = ()
     """The sections that a plan cannot have beside it."""
+    needs_attention: ClassVar[bool] = False
+    """A model that has mixers alone then skips it."""
 
     def __init_subclass__(cls, section: str = "", phase: Phase = Phase.GRAPH) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", section):

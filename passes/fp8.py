@@ -31,6 +31,7 @@ class Fp8(Section, section="fp8", phase=Phase.PRECISION):
     quant_config: str | None = None
 
     paths = ("scales", "quant_config")
+    needs_attention = True
 
     def __post_init__(self) -> None:
         self._check("kv", keys.flag)

@@ -31,6 +31,7 @@ class Kv(Section, section="kv", phase=Phase.PACKING):
     exact: int | None = None
 
     excludes = ("fp8",)
+    needs_attention = True
 
     def __post_init__(self) -> None:
         if self.format is None:

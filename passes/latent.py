@@ -3,6 +3,7 @@
 The attention op then takes the two weights as operands. They are views of the model's own, so nothing is copied.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -29,10 +30,10 @@ class Latent(Section, section="latent", phase=Phase.LATENT):
         if not (narrow := narrow_layers(planning.found)):
             return []
         if not planning.needs_heads and self.mode == "auto":
-            return [CacheLatent()]
+            return [CacheLatent(tuple((ops.spec_of(node).layer, widths.latent) for node, widths in narrow.items()))]
         cause = " and ".join(planning.needs_heads) or 'latent.mode = "expand", which calibrate and export set'
         planning.notes.append(f"The cache holds expanded heads and not the latent, because of {cause}. {_cost(narrow)}")
-        return [CacheLatent(expand=True)]
+        return [CacheLatent()]
 
 
 EXPANDED = Latent("expand")
@@ -42,20 +43,24 @@ EXPANDED = Latent("expand")
 class CacheLatent(Silent, name="latent", phase=Phase.LATENT):
     """It has no fingerprint, since a saved cache of expanded heads can be opened under it."""
 
-    expand: bool = False
-    """Only does for the heads what the window has left undone: it gives those with shorter spans a smaller store."""
+    latents: tuple[tuple[int, int], ...] = ()
+    """Each layer that may keep its latent, and the size of that."""
 
     exact = True
 
     def apply(self, program: Program) -> None:
-        if not self.expand:
-            self._keep_latents(program)
-        for node in program.attentions():
+        self._keep_latents(program)
+        for node in program.attentions():  # The window has left these whole, in case they kept a latent.
             if not ops.spec_of(node).latent_size:
                 split_by_memory(program, node)
 
     def _keep_latents(self, program: Program) -> None:
-        narrow = narrow_layers(program)
+        narrow, sizes = dict[Node, Widths](), dict(self.latents)
+        for node in program.attentions():
+            spec = ops.spec_of(node)
+            # One of many ranks may have so few heads that they take less than the latent.
+            if sizes.get(spec.layer, math.inf) < (expanded := spec.kv_heads * (spec.key_size + spec.value_size)):
+                narrow[node] = Widths(sizes[spec.layer], expanded)
         proved: dict[Node, Factors] = {}
         reasons: dict[Node, NotProved] = {}
         for node in narrow:

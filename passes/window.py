@@ -39,6 +39,7 @@ class Window(Section, section="window", phase=Phase.WINDOW):
     sparsity: float | None = None
 
     paths = ("file",)
+    needs_attention = True
 
     def __post_init__(self) -> None:
         if (self.size is None) == (self.file is None):

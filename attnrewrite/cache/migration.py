@@ -43,7 +43,7 @@ def writer_of(planned: Planned, version: int, tensors: Mapping[str, Tensor]) -> 
     """The program that wrote a file of this version with these tensors, if the file belongs to this plan."""
     passes = [x for x in planned.passes if version > 4 or not isinstance(x, KeepVisible)]
     passes = [replace(x, widened=()) if isinstance(x, Pack) and version < 4 else x for x in passes]
-    expanded = [replace(x, expand=True) if isinstance(x, CacheLatent) else x for x in passes]
+    expanded = [CacheLatent() if isinstance(x, CacheLatent) else x for x in passes]
     for candidate in (passes, expanded):
         kept = next((at for at, own in enumerate(planned.passes) if candidate[at : at + 1] != [own]), None)
         program = planned.program if kept is None else apply_passes([*planned.stages.values()][kept], candidate[kept:])

@@ -98,7 +98,7 @@ class Provenance:
 
     def precision(self) -> float:
         """The rounding of the coarsest arithmetic in use."""
-        dtypes = {x.dtype for x in self.planned.layers[:1]} | {
+        dtypes = {self.planned.dtype} | {
             weight.dtype for weight in self.planned.model.parameters()
         }
         dtypes = {product_dtype(dtype, self.planned.program.device) for dtype in dtypes}

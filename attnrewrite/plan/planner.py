@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from attnrewrite.analysis.distance import why_positions_are_absolute
@@ -17,10 +18,11 @@ from attnrewrite.errors import Error, PlanError, UnsupportedModel
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.hf.kinds import refuse_other_kinds
 from attnrewrite.ir import ops
+from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
-from attnrewrite.passes.base import Pass, Planning, Section
+from attnrewrite.passes.base import Pass, Phase, Planning, Section
 from attnrewrite.passes.pipeline import FIRST_STAGE, checked_passes, run_passes
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.plan.plan import Plan
@@ -55,6 +57,11 @@ class Planned(Planning):
     @property
     def program(self) -> Program:
         return next(reversed(self.stages.values()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that attention computes in, or else the logits."""
+        return self.layers[0].dtype if self.layers else dtype_of(self.found.logits)
 
     @property
     def is_exact(self) -> bool:
@@ -143,6 +150,8 @@ def plan_model(
     for wish in sorted(wishes, key=lambda wish: wish.phase):
         if isinstance(wish, Section):
             planned.passes += _passes_of(wish, planned)
+        elif wish.phase in (Phase.MASK, Phase.SCORE) and not planned.layers:
+            raise PlanError(f"the pass {wish.name} changes attention, and this model has no attention. Remove it.")
         else:
             planned.given.append(wish.for_model(planned))
             planned.passes.append(planned.given[-1])
@@ -159,6 +168,9 @@ def plan_model(
 
 
 def _passes_of(section: Section, planned: Planned) -> list[Pass]:
+    if section.needs_attention and not planned.layers:
+        planned.notes.append(f"The model has no attention, so [{section.section}] changes nothing.")
+        return []
     if section.is_built_in:
         return list(section.choose_passes(planned))
     try:

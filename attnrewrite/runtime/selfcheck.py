@@ -53,8 +53,6 @@ class SelfCheck:
     planned: Planned
     embed: Callable[[Tensor], Tensor] = lambda ids: ids
     """For a graph that takes embeddings."""
-    bind: Callable[[Program], Program] = lambda program: program
-    """Gives its weights to a graph that was planned without them."""
     runner: Runner | None = None
     """The one that will run. Without it, the graph is checked in plain torch."""
     _has_clipped: bool = False
@@ -84,7 +82,7 @@ class SelfCheck:
 
     def _exact_part(self, tokens: int = FULL) -> Program:
         passes = [current for current in self.planned.passes if current.exact_tokens >= tokens]
-        return self.bind(apply_passes(self.planned.found, passes))
+        return apply_passes(self.planned.found, passes)
 
     def _run_longer(self) -> None:
         """Own code may tell that it is being traced, by the length's type or by an error, and take another path."""
