@@ -24,8 +24,8 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        if (self.manifest["version"], self.manifest["format"]) != (1, "onnx"):
-            raise ValueError(f"{folder} is not an ONNX export with a manifest of version 1")
+        if self.manifest["version"] not in (1, 2) or self.manifest["format"] != "onnx":
+            raise ValueError(f"{folder} is not an ONNX export with a manifest of version 1 or 2")
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
         self.length, self.cache = 0, {}
         inputs = {port["name"]: port for port in self.manifest["inputs"]}
@@ -33,15 +33,18 @@ class Model:
             port = inputs[entry["input"]]
             _, heads, _, size = port["shape"]
             self.cache[entry["input"]] = np.zeros((1, heads, 0, size), port["dtype"])
+        self.states = self.manifest.get("states", [])
+        for entry in self.states:
+            port = inputs[entry["input"]]
+            self.cache[entry["input"]] = np.zeros((1, *port["shape"][1:]), port["dtype"])
 
     def feed(self, ids: list[int]) -> np.ndarray:
         """Append tokens, and return the logits that follow the last."""
         entries, length = self.manifest["cache"], self.length + len(ids)
         if length > (self.manifest["max_length"] or length):
             raise ValueError(f"the export holds {self.manifest['max_length']} tokens, and {length} are needed")
-        buckets = self.manifest["buckets"]
-        bucket = next((bucket for bucket in buckets if bucket >= length), buckets[-1])
         for entry in entries:
+            bucket = next((bucket for bucket in self.manifest["buckets"] if bucket >= length), entry["capacity"])
             past = self.cache[entry["input"]]
             if missing := min(bucket, entry["capacity"]) - past.shape[2]:
                 self.cache[entry["input"]] = np.pad(past, [(0, 0), (0, 0), (0, missing), (0, 0)])
@@ -52,7 +55,7 @@ class Model:
             "logit_columns": [[len(ids) - 1]],
         }
         logits, *present = self.session.run(
-            ["logits", *(entry["output"] for entry in entries)],
+            ["logits", *(entry["output"] for entry in entries + self.states)],
             {name: np.array(value, np.int64) for name, value in inputs.items()} | self.cache,
         )
         self.length, self.cache = length, dict(zip(self.cache, present, strict=True))

@@ -16,8 +16,8 @@ from torch import nn
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
+import examples.own_codec  # noqa: F401
 from attnrewrite import InputError, PlanError, UnsupportedModel
-from attnrewrite.backends.portable.frame import Frame
 from attnrewrite.exporting import ExportMismatch, check_export, formats
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.manifest import Interface, Manifest
@@ -30,12 +30,14 @@ from tests.helpers import (
     default_dtype,
     dense_logits,
     kept_tokens_logits,
+    mean_kl,
     own_logits,
     random_ids,
     run_cli,
     save_with_tokenizer,
     shared_model,
 )
+from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
 
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
@@ -79,9 +81,10 @@ class Exported:
 
     def logits(self, ids, sizes=(), start=0, slots=None):
         """Of `ids` in pieces of these sizes and then the rest, on a cache that has all its slots from the start."""
-        entries, ports, cache = self.manifest["cache"], self.manifest["inputs"][4:], {}
+        entries = self.manifest["cache"] + self.manifest.get("states", [])
+        ports, cache = self.manifest["inputs"][4:], {}
         for entry, port in zip(entries, ports, strict=True):
-            shape = len(ids), port["shape"][1], slots or entry["capacity"], port["shape"][3]
+            shape = len(ids), *(slots or entry["capacity"] if isinstance(x, str) else x for x in port["shape"][1:])
             cache[entry["input"]] = torch.zeros(shape, dtype=getattr(torch, port["dtype"]))
         logits = []
         for piece in ids.tensor_split(np.cumsum(sizes, dtype=int).tolist(), 1):
@@ -256,6 +259,44 @@ def test_routing_and_features_hold_on_new_prompts(tmp_path, family, format, over
         assert_close(run.logits(ids), own_logits(model, ids))
 
 
+@pytest.mark.parametrize(
+    ("family", "format", "overrides"),
+    [
+        ("qwen3_next", "onnx", {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}),
+        ("falcon_h1", "pt2", ONE_LAYER),
+        ("mamba", "onnx", ONE_LAYER),
+    ],
+)
+def test_states_are_inputs_and_outputs(tmp_path, family, format, overrides):
+    model, ids = tiny_hybrid(family, **overrides), random_ids(2, 200)
+    run = exported(model, None, tmp_path, format)
+    assert run.manifest["version"] == 2 and bool(run.manifest["cache"]) == (family != "mamba")
+    assert run.manifest["states"] == [{"input": f"past.state.{n}", "output": f"present.state.{n}"} for n in (0, 1)]
+    assert_close(run.logits(ids, [1, 2, 150, 1]), own_logits(model, ids), 2e-4)
+    assert str(ROOT).encode() not in (tmp_path / f"model.{format}").read_bytes()
+    if format == "onnx":
+        tokens = islice(runpy.run_path(str(EXAMPLE))["Model"](tmp_path).generate(ids[0, :9].tolist()), 6)
+        wanted = model.generate(ids[:1, :9], max_new_tokens=6, min_new_tokens=6, do_sample=False, use_cache=False)
+        assert list(tokens) == wanted[0, 9:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("format", "plan", "parts"),
+    [
+        ("onnx", {"kv": {"format": "int4", "exact": 8}}, {"0.0.key": "uint8", "0.0.key_scale": "float32"}),
+        ("onnx", {"bell": {"exact": 0}}, {"0.value": "uint8", "0.value_1": "float32"}),
+        ("pt2", {"kv": {"format": "int8"}}, {"0.key": "uint8", "0.key_scale": "bfloat16"}),
+    ],
+)
+def test_a_cache_of_codes(tmp_path, format, plan, parts):
+    model, ids = shared_model("llama", **ONE_LAYER), random_ids(2, 100)
+    run = exported(model, plan, tmp_path, format, max_length=100)
+    dtypes = {port["name"].removeprefix("past_key_values."): port["dtype"] for port in run.manifest["inputs"]}
+    assert run.manifest["version"] == 1 and parts.items() <= dtypes.items()
+    got, wanted = run.logits(ids, [1, 80, 1]), attnrewrite.compile(model, plan)(ids).logits
+    assert mean_kl(wanted, got) < mean_kl(own_logits(model, ids), got) / 10
+
+
 PASSES = """
 import torch
 from attnrewrite.passes import MaskMod, ScoreMod
@@ -414,7 +455,9 @@ def test_check_tells_another_plan_and_a_damaged_file(streaming, tmp_path):
 
 
 def test_cache_that_is_never_written_fails_and_leaves_the_folder(streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(Frame, "present", lambda self, stored: stored.past.clone())
+    monkeypatch.setattr(
+        "attnrewrite.backends.portable.frame.vectors_at", lambda joined, at: joined[:, :, :1] * 0 * at[..., None]
+    )
     (tmp_path / "notes.txt").write_text("mine")
     outcome = run_cli("export", streaming[1], "--format", "pt2", "--out", tmp_path, "--device", "cpu")
     assert outcome.code == 1 and "decode: largest error" in outcome.err
@@ -480,7 +523,7 @@ def test_missing_packages_are_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "format version 2"), ({"inputs": 3}, "damaged"), ({"kind": "app"}, "not written by")],
+    [({"version": 3}, "format version 3"), ({"inputs": 3}, "damaged"), ({"kind": "app"}, "not written by")],
 )
 def test_unreadable_manifests_are_bad_input(streaming, tmp_path, change, message):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest_of(streaming[2]) | change))

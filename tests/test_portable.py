@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from attnrewrite.backends.portable import PortableBackend
-from attnrewrite.backends.portable.expressions import portable_formula
+from attnrewrite.backends.portable.functions import portable_formula
 from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.manifest import Interface, Port
 from attnrewrite.expr import expressions as ex
 from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup, where
 from attnrewrite.expr.formula import Formula
 from tests.hard_variants import HARD_VARIANTS, check_variant
+from tests.portable import PortableBackend
 
 INTEGERS = [0, 1, -1, 7, -7, 3, 2**24 + 1, -(2**24) - 3, 2**31 + 5, -(2**31) - 9, 2**32 - 1, 2**40 + 1, 2**53 + 1]
 ODD = [0.0, 1.0, -1.0, 0.3, -2.7, 1e-9, 1 + 2**-8, 1 + 3 * 2**-11, -30.0, 65520.0, math.inf, -math.inf, math.nan]

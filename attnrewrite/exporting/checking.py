@@ -49,25 +49,30 @@ class _Session:
         self.run, self.interface, self.lengths = run, interface, torch.zeros(batch, dtype=torch.int64)
         self.ports = {port.name: port for port in interface.inputs}
         self.cache: dict[str, Tensor] = {}
+        self.states = {entry.input: self._zeros(entry.input) for entry in interface.states}
 
     def __call__(self, ids: Tensor, counts: Tensor, columns: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "input_lengths": counts, "past_lengths": self.lengths, "logit_columns": columns}
         self.lengths = self.lengths + counts
         for entry in self.interface.cache:
-            port, slots = self.ports[entry.input], self.interface.slots(entry, int(self.lengths.max()))
-            shape = len(ids), int(port.shape[1]), slots, int(port.shape[3])
-            inputs[entry.input] = torch.zeros(shape, dtype=getattr(torch, port.dtype))
+            inputs[entry.input] = self._zeros(entry.input, self.interface.slots(entry, int(self.lengths.max())))
             if (past := self.cache.get(entry.input)) is not None:
                 inputs[entry.input][:, :, : past.shape[2]] = past
         try:
-            outputs = self.run(inputs)
+            outputs = self.run(inputs | self.states)
             self.cache = {entry.input: outputs[entry.output] for entry in self.interface.cache}
+            self.states = {entry.input: outputs[entry.output] for entry in self.interface.states}
             logits = outputs["logits"]
         except Exception as error:  # Each runtime has errors of its own.
             raise ExportMismatch(f"the export does not run on {list(ids.shape)} tokens: {summary(error)}") from error
         if logits.shape != (*columns.shape, self.interface.outputs[0].shape[-1]):
             raise ExportMismatch(f"the export's logits have the shape {list(logits.shape)}, unlike its manifest's")
         return logits
+
+    def _zeros(self, name: str, slots: int = 0) -> Tensor:
+        _, *others = self.ports[name].shape
+        shape = [len(self.lengths), *(slots if isinstance(size, str) else size for size in others)]
+        return torch.zeros(shape, dtype=getattr(torch, self.ports[name].dtype))
 
 
 def summary(error: BaseException) -> str:
@@ -131,7 +136,7 @@ def _calls(interface: Interface) -> Iterator[tuple[str, int, int]]:
         while length < min(goal, longest):
             yield stage, length, (length := min(length + width, goal, longest))
 
-    yield from advance("prefill", min(_PROMPT, max(interface.buckets[0] // 2, 1)), _WIDEST)
+    yield from advance("prefill", min([_PROMPT, *(max(bucket // 2, 1) for bucket in interface.buckets)]), _WIDEST)
     yield from advance("decode", length + _DECODES, 1)
     for edge, stage in sorted(_edges(interface).items()):
         yield from advance("prefill", edge - 2, _WIDEST)

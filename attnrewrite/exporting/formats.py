@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from attnrewrite.backends.lowering import Table
@@ -39,14 +39,20 @@ class Pt2:
     def refuse_what_it_cannot_hold(self, program: Program) -> None:
         """It holds every standard op and dtype of torch."""
 
+    def carries_as(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which a part of the cache enters and leaves the graph."""
+        return dtype
+
     def own_lowerings(self) -> Table:
         return {}
 
     def write(self, exported: ExportedProgram, interface: Interface, folder: Path) -> None:
         exported.example_inputs = None  # They would be pickled.
-        for node in exported.graph.nodes:
-            node.meta.pop("stack_trace", None)  # It names folders on this machine.
-        torch.export.save(exported, folder / self.files[0])
+        for module in exported.graph_module.modules():  # The body of a loop is a graph of its own.
+            for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # It names folders on this machine.
+        with _quietly():
+            torch.export.save(exported, folder / self.files[0])
 
     def load(self, folder: Path) -> Run:
         with _quietly():
@@ -72,11 +78,15 @@ class Onnx:
             raise PlanError(
                 "an ONNX export cannot hold FP8, which numpy has no type for. Use the pt2 format, or remove [fp8]."
             )
-        if any(dtype_of(node) == torch.bfloat16 for node in program.attentions()):
+        if any(dtype_of(node) == torch.bfloat16 for node in program.attentions() + program.mixer_calls()):
             raise UnsupportedModel(
                 "an ONNX export cannot hold bfloat16, which numpy has no type for. "
                 "Use the pt2 format, or load the model in float32 or float16."
             )
+
+    def carries_as(self, dtype: torch.dtype) -> torch.dtype:
+        """numpy has no type for bfloat16, in which a codec may keep its scales."""
+        return torch.float32 if dtype == torch.bfloat16 else dtype
 
     def own_lowerings(self) -> Table:
         return block_table()
@@ -162,11 +172,14 @@ def format_named(name: str, opset: int | None) -> Format:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """torch's exporters talk of packages and deprecations that do not concern the user."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch.export", "torch._export"))
+    }
     try:
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -8,7 +8,8 @@ from typing import Any
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds `states`. An export that has none is written as version 1, so that earlier programs run it."""
 MANIFEST = "manifest.json"
 _KIND = "attnrewrite-export"
 
@@ -33,6 +34,14 @@ class CacheEntry:
 
 
 @dataclass(frozen=True)
+class StateEntry:
+    """The same for a mixer's state, whose shape never changes."""
+
+    input: str
+    output: str
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: list[Port]
     outputs: list[Port]
@@ -40,6 +49,7 @@ class Interface:
     buckets: list[int]
     max_length: int | None
     """The most tokens in a row, or None for a stream without an end."""
+    states: list[StateEntry] = field(default_factory=list)
 
     def slots(self, entry: CacheEntry, length: int) -> int:
         """The slots that a cache tensor needs for a call after which the longest row has `length` tokens."""
@@ -59,11 +69,11 @@ class Manifest:
     stop_strings: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        content = asdict(self)
-        interface = content.pop("interface")
-        if not self.stop_strings:
-            del content["stop_strings"]  # Readers from before this key refuse one that they do not know.
-        content = {"kind": _KIND, "version": FORMAT_VERSION, **content, **interface}
+        content = {"kind": _KIND, "version": FORMAT_VERSION if self.interface.states else 1, **asdict(self)}
+        content |= content.pop("interface")
+        for key in ("stop_strings", "states"):
+            if not content[key]:
+                del content[key]  # Readers from before these keys refuse one that they do not know.
         (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
@@ -72,15 +82,16 @@ class Manifest:
         content = read_json(path, "the export's manifest")
         if content.pop("kind", None) != _KIND:
             raise InputError(f"{path} was not written by attnrewrite export. Name another folder.")
-        if (version := content.pop("version", None)) != FORMAT_VERSION:
+        if (version := content.pop("version", None)) not in (1, FORMAT_VERSION):
             raise InputError(
-                f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+                f"{path} has format version {version!r}, and this release reads 1 and {FORMAT_VERSION}. "
                 "Use the release that wrote it, or export to another folder."
             )
         try:
             inputs, outputs = ([Port(**port) for port in content.pop(key)] for key in ("inputs", "outputs"))
             cache = [CacheEntry(**entry) for entry in content.pop("cache")]
-            interface = Interface(inputs, outputs, cache, content.pop("buckets"), content.pop("max_length"))
+            states = [StateEntry(**entry) for entry in content.pop("states", ())]
+            interface = Interface(inputs, outputs, cache, content.pop("buckets"), content.pop("max_length"), states)
             manifest = cls(interface=interface, **content)
             if not (isinstance(manifest.files, dict) and isinstance(manifest.plan, dict)):
                 raise TypeError("files and plan must be objects")

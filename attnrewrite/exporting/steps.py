@@ -51,7 +51,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
 def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
     planned = parts_of(fast).planned
     program = planned.program
-    interface = interface_of(planned)
+    interface = interface_of(planned, target)
     _refuse_to_export(program)
     refuse_a_long_check(interface)
     target.refuse_what_it_cannot_hold(program)
@@ -96,11 +96,11 @@ def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
     _refuse_to_export(planned.program)
     manifest = Manifest.load(folder.expanduser())
     require_recorded_passes(planned.given, manifest, folder.expanduser())
-    expected = interface_of(planned)
+    target = format_named(manifest.format, manifest.opset)
+    expected = interface_of(planned, target)
     names = (field.name for field in fields(Interface))
     if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
         raise ExportMismatch(f"the export is not of this model, dtype and plan: they differ in {', '.join(unlike)}")
-    target = format_named(manifest.format, manifest.opset)
     try:
         run = target.load(folder.expanduser())
     except Exception as error:  # Each runtime has errors of its own.

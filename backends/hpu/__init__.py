@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable, Shape
+from attnrewrite.backends.hpu.attention import can_page, why_not_sdpa
 from attnrewrite.backends.hpu.bridge import Bridge
+from attnrewrite.backends.hpu.compiling import StaticShapes
 from attnrewrite.backends.hpu.lowering import lower_ops
-from attnrewrite.backends.hpu.obstacles import why_not_sdpa
-from attnrewrite.backends.hpu.paged import can_page
-from attnrewrite.backends.hpu.shapes import StaticShapes, padded_width
 from attnrewrite.backends.padded import Padded
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
+
+_NARROWEST_CHUNK = 64
 
 
 class HpuBackend(Backend):
@@ -26,13 +27,14 @@ class HpuBackend(Backend):
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         # Gaudi's compiler takes all of a step, so `fuse` has nothing to add.
-        graph, _, kinds = lower_ops(program, self.bridge)
+        graph, _ = lower_ops(program, self.bridge)
+        stores = sum(len(store.parts) for store in program.stores)
         pages = all(map(can_page, program.attentions())) and not program.calls(ops.observe)
-        return Padded(StaticShapes(graph), program, StaticShapes(graph, kinds) if pages else None)
+        return Padded(StaticShapes(graph, stores), program, StaticShapes(graph, stores, True) if pages else None)
 
     def count_compilations(self, program: Program, shapes: Iterable[Shape]) -> int:
         met = set(shapes)
-        return sum(region.count(met) for region in lower_ops(program, self.bridge).regions)
+        return sum(region.count(met) for region in lower_ops(program, self.bridge)[1])
 
     def describe(self, attention: Node) -> str:
         if reasons := why_not_sdpa(attention):
@@ -42,7 +44,7 @@ class HpuBackend(Backend):
         return "fp8_fused_sdpa" if ops.spec_of(attention).fp8_scores else "FusedSDPA"
 
     def padded_width(self, width: int, chunk: int) -> int:
-        return padded_width(width, chunk)
+        return 1 if width == 1 else min(max(_NARROWEST_CHUNK, 1 << (width - 1).bit_length()), chunk)
 
     def width_class(self, width: int) -> int:
         return width

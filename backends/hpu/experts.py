@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import linear
 
+from attnrewrite.backends.dense.attention import absmax_scale
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, aten, is_cast, operand, shape_of
@@ -107,7 +108,7 @@ def fused_experts(
     if len(weights) == 2:
         out: Tensor = torch.ops.hpu.mixture_of_experts.fused_weights(hidden_states=x, **arguments)
         return out.to(dtype)
-    scale = fp8.absmax_scale(x, largest)
+    scale = absmax_scale(x, largest)
     scales = {"d_scale_hidden_states": scale, "d_scale_w12": weights[2], "d_scale_w3": weights[3]}
     narrow = fp8.quantize(x, scale)
     mixed: Tensor = torch.ops.hpu.mixture_of_experts.fp8_fused_weights_dynamic(

@@ -3,31 +3,37 @@
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.hpu.slots import Frame
-from attnrewrite.ir.reference import FP8, SMALLEST_SCALE
-
-Scale = Tensor | float | None
-"""Real value = FP8 value * scale. Only a number goes into the operator, where an aligned one costs nothing."""
+from attnrewrite.backends.dense.attention import Arithmetic, Scale, absmax_scale
+from attnrewrite.backends.hpu.bridge import Bridge
+from attnrewrite.ir.codecs import FP8
 
 
-def absmax_scale(x: Tensor, largest: float) -> Tensor:
-    return (x.abs().amax(-1, keepdim=True).float() / largest).clamp(min=SMALLEST_SCALE)
+class HpuArithmetic(Arithmetic):
+    def __init__(self, bridge: Bridge, device: torch.device) -> None:
+        self.bridge = bridge
+        self.device = device
+        self.fp8_max = bridge.fp8_max
+
+    def quantize(self, x: Tensor, scale: Scale) -> Tensor:
+        return quantize(x, scale)
+
+    def widen(self, x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+        return widen(x, scale, dtype)
+
+    def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+        product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, narrow(b), transpose_b, None, torch.float32)
+        return product
 
 
-def quantize(x: Tensor, scale: Scale = None) -> Tensor:
+def quantize(x: Tensor, scale: Scale | None = None) -> Tensor:
+    """Only a number goes into the operator, where an aligned one costs nothing."""
     if isinstance(scale, Tensor):
         x, scale = x.float() / scale, None
     narrow: Tensor = torch.ops.hpu.cast_to_fp8_v2(x, None if scale is None else 1 / scale, False, False, FP8)[0]
     return narrow
 
 
-def quantize_counting(x: Tensor, scale: Tensor | float, clipped: Tensor, largest: float, frame: Frame) -> Tensor:
-    """For packed `x` under a static scale. `clipped` gains the values of real tokens that saturate."""
-    clipped.add_(((x.float().abs() > largest * scale) & frame.real.reshape(-1, 1)).sum())
-    return quantize(x, scale)
-
-
-def widen(x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+def widen(x: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
     """The real values that `x` stands for."""
     if x.dtype == FP8 and not isinstance(scale, Tensor):
         wide: Tensor = torch.ops.hpu.cast_from_fp8(x, scale, dtype)
@@ -40,12 +46,6 @@ def widen(x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
 def narrow(x: Tensor) -> Tensor:
     """A store that the plan keeps wide holds FP8 values all the same, if its matmul takes FP8."""
     return x if x.dtype == FP8 else quantize(x)
-
-
-def matmul(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
-    """Of FP8 operands, unscaled, in float32."""
-    product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, b, transpose_b, None, torch.float32)
-    return product
 
 
 def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, largest: float, terms: int) -> Tensor:

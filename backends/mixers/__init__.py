@@ -1,6 +1,7 @@
 """The mixers of hybrid models in torch's own ops, for any device. The torch and Triton backends share them."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 from torch.fx import Node
 
@@ -17,21 +18,23 @@ _CARRIED = ("state", "start", "count")
 
 
 def mixer_table(convolution: type[Mixing] = Convolution, scan: type[Mixing] = Scan) -> Table:
-    return {
-        ops.causal_conv: Lowers(partial(_convolution, convolution), " ".join(_CARRIED)),
-        ops.scan: Lowers(partial(_scan, scan), " ".join(("beta", "rates", *_CARRIED))),
-    }
+    def lower(lowering: Lowering, node: Node) -> None:
+        program = lowering.program
+        if node.target is ops.causal_conv:
+            mixing = convolution()
+        else:
+            uses_fla = Operands(node).rates is None and has_fla(program.device)
+            mixing = FlaScan(dtype_of(program.logits)) if uses_fla else scan()
+        lowering.call(node, mixing, lowering.step, *mixer_operands(node))
+
+    return mixers_by(lower)
 
 
-def _convolution(kind: type[Mixing], lowering: Lowering, node: Node) -> None:
-    _call(lowering, node, kind())
+def mixers_by(lower: Callable[[Lowering, Node], None]) -> Table:
+    """The entries of a backend that lowers both ops with this function."""
+    return dict.fromkeys(ops.MIXERS, Lowers(lower, " ".join(("beta", "rates", *_CARRIED))))
 
 
-def _scan(kind: type[Mixing], lowering: Lowering, node: Node) -> None:
-    uses_fla = Operands(node).rates is None and has_fla(lowering.program.device)
-    _call(lowering, node, FlaScan(dtype_of(lowering.program.logits)) if uses_fla else kind())
-
-
-def _call(lowering: Lowering, node: Node, mixing: Mixing) -> None:
-    operands = [value for name, value in arguments(node).items() if name not in _CARRIED]
-    lowering.call(node, mixing, lowering.step, Operands(node).state, *operands)
+def mixer_operands(node: Node) -> list[Any]:
+    """The state, and then the others that a step does not stand for."""
+    return [Operands(node).state, *(value for name, value in arguments(node).items() if name not in _CARRIED)]

@@ -1,7 +1,7 @@
 """The scan in chunks: matrix products within a chunk, and the state handed from one chunk to the next.
 
 This is the form of Dao and Gu (arXiv 2405.21060), and with `beta` that of Yang et al. (arXiv 2406.06484).
-The functions here take tensors [rows, groups, heads of a group, tokens, size], and change the state in place.
+A *form* takes one chunk as tensors [rows, groups, heads of a group, tokens, size], and changes the state in place.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _FORGOTTEN = -40.0
 """A log decay that leaves nothing in float32. Lower ones would cost precision in a sum, and time as denormals."""
 _OVERFLOWS = 80.0
 
+Form = Callable[..., Tensor]
+
 
 class Scan(Mixing):
     def blank(self, *operands: Any) -> Tensor:
@@ -26,41 +28,61 @@ class Scan(Mixing):
         return v.new_empty(v.shape)
 
     def dense(self, state: Tensor, *operands: Any) -> Tensor:
-        q, k, v, log_decay, beta, rates = operands
-        groups, out = k.shape[2], self.blank(*operands)
-        by_channel = rates is not None or log_decay.shape[3] > 1
-        size = _CHUNK_BY_CHANNEL if by_channel else _CHUNK
-        form: Callable[..., Tensor] = _by_products
-        if v.shape[1] == 1:
-            form = _one_token
-        elif v.shape[3] == 1 and beta is None:
-            form = _by_halving
-        for first in range(0, v.shape[1], size):
-
-            def part(x: Tensor, first: int = first) -> Tensor:
-                return torch.unflatten(x[:, first : first + size].transpose(1, 2), 1, (groups, -1))
-
-            logs = part(log_decay) if rates is None else part(log_decay) * rates.unflatten(0, (groups, -1, 1))
-            strengths = None if beta is None else part(beta[..., None])
-            own = torch.unflatten(state, 1, (groups, -1))
-            part(out).copy_(form(own, part(q), part(k), part(v), logs.clamp(min=_FORGOTTEN), strengths))
-        return out
+        _, _, v, _, beta, _ = operands
+        form: Form = _by_halving if v.shape[3] == 1 and beta is None else by_products
+        return in_chunks(form, state, *operands)
 
 
-def _one_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+def in_chunks(form: Form, state: Tensor, *operands: Any) -> Tensor:
+    """The scan of operands [rows, tokens, ...]."""
+    *by_token, rates = operands
+    _, k, v, log_decay, _ = by_token
+    size = _CHUNK_BY_CHANNEL if rates is not None or log_decay.shape[3] > 1 else _CHUNK
+    form, own = one_token if v.shape[1] == 1 else form, torch.unflatten(state, 1, (k.shape[2], -1))
+    results = []
+    for first in range(0, v.shape[1], size):
+        chunk = [None if x is None else x[:, first : first + size] for x in by_token]
+        results.append(form(own, *in_groups(*chunk, rates)).flatten(1, 2).transpose(1, 2))
+    return torch.cat(results, 1) if len(results) > 1 else results[0]
+
+
+def in_groups(*operands: Any) -> list[Tensor]:
+    """The op's operands as a form takes them."""
+    q, k, v, log_decay, beta, rates = operands
+    logs = (log_decay if rates is None else log_decay * rates).clamp(min=_FORGOTTEN)
+    tensors = [q, k, v, logs] if beta is None else [q, k, v, logs, beta[..., None]]
+    return [torch.unflatten(x.transpose(1, 2), 1, (k.shape[2], x.shape[2] // k.shape[2])) for x in tensors]
+
+
+def one_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None = None) -> Tensor:
     state *= log_decay.exp().mT
     state.addcmul_(k.mT, v if beta is None else beta * (v - k @ state))
     return q @ state
 
 
-def _by_products(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+def _solve(lower: Tensor, wanted: Tensor) -> Tensor:
+    """With ones in place of the diagonal."""
+    solved: Tensor = torch.linalg.solve_triangular(lower, wanted, upper=False, unitriangular=True)
+    return solved
+
+
+def by_products(
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None = None,
+    *,
+    solve: Callable[[Tensor, Tensor], Tensor] = _solve,
+) -> Tensor:
     total = log_decay.cumsum(-2)
     since_start, until_end = _exp(total), _exp(total[..., -1:, :] - total)
     scores = _scorer(k, total)
     if beta is not None:
         # What a token adds depends on what the earlier ones of its chunk have added, which is a triangular system.
         wanted = beta * (v - (k * since_start) @ state)
-        v = torch.linalg.solve_triangular(beta * scores(k), wanted, upper=False, unitriangular=True)
+        v = solve(beta * scores(k), wanted)
     out = (q * since_start) @ state + scores(q) @ v
     state.mul_(since_start[..., -1:, :].mT).add_((k * until_end).mT @ v)
     return out
@@ -79,7 +101,7 @@ def _exp(logs: Tensor) -> Tensor:
     return logs.clamp(_FORGOTTEN, _OVERFLOWS).exp_()
 
 
-def _by_halving(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: None) -> Tensor:
+def _by_halving(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor) -> Tensor:
     """Values of size 1 leave nothing for a matrix product to do, so this computes the state after every token."""
     decays, states = log_decay.exp(), k * v
     states[..., :1, :].addcmul_(decays[..., :1, :], state.mT)

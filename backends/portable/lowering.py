@@ -1,7 +1,7 @@
 """The portable backend's table, and the module that runs a program lowered with it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,45 +9,60 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from attnrewrite.backends.dense.attention import Arithmetic, Scale
+from attnrewrite.backends.dense.frame import Frame
+from attnrewrite.backends.dense.lowering import DenseLowerer
+from attnrewrite.backends.dense.mixers import MIXERS
 from attnrewrite.backends.lowering import Lowering, Table, as_defined
+from attnrewrite.backends.mixers import mixer_operands, mixers_by
 from attnrewrite.backends.portable import functions
-from attnrewrite.backends.portable.attention import Attention
-from attnrewrite.backends.portable.expressions import portable_formula
-from attnrewrite.backends.portable.frame import Frame, Stored, append
+from attnrewrite.backends.portable.frame import Carried
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands, describe, dtype_of, module_of
+from attnrewrite.expr.expressions import Expr
+from attnrewrite.expr.formula import Formula
+from attnrewrite.ir import codecs, ops
+from attnrewrite.ir.nodes import Operands, describe, module_of
 from attnrewrite.ir.program import Program
 
 _CPU = torch.device("cpu")
 _OWN_INPUTS = ("positions", "start", "count", "keep", "step")
 
 
+class _PortableArithmetic(Arithmetic):
+    device = _CPU
+    fp8_max = codecs.FP8_MAX
+
+    def dtype(self, model: torch.dtype) -> torch.dtype:
+        return torch.promote_types(model, torch.float32)
+
+    def formula(self, root: Expr, dtype: torch.dtype = torch.float32) -> Formula:
+        return functions.portable_formula(root, dtype)
+
+    def quantize(self, x: Tensor, scale: Scale) -> Tensor:
+        assert isinstance(scale, Tensor)
+        return codecs.quantize(x, scale)
+
+    def quantize_counting(self, x: Tensor, scale: Scale, clipped: Tensor | None, frame: Frame) -> Tensor:
+        return self.quantize(x, scale)
+
+    def widen(self, x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+        return (x.float() * scale).to(dtype)
+
+    def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+        return a.float() @ (b.float().transpose(2, 3) if transpose_b else b.float())
+
+
 def _table() -> Table:
-    formula = cache(portable_formula)  # Layers that are alike share their constants and their masks.
-
-    def attention(lowering: Lowering, node: Node) -> None:
-        spec = ops.spec_of(node)
-        given = Operands(node)
-        dtype = torch.promote_types(dtype_of(node), torch.float32)
-        function = Attention(spec, formula(spec.for_all.mask, torch.float32), formula(spec.for_all.score, dtype))
-        extras = {name: x for name, x in node.kwargs.items() if name not in ("start", "count", "clipped")}
-        lowering.call(node, function, given.q, given.k, given.v, lowering.step, **extras)
-
     return {
-        ops.attention: Lowers(
-            attention,
-            "start count sink_query sink_logits q_scale k_scale v_scale clipped mask score sinks spans "
-            "cache_positions head_ids fp8_scores fp8_values shared_scales probability_scale",
-        ),
-        ops.append: _calling(append, "stores", "chunks"),
+        **DenseLowerer(_PortableArithmetic()).table(),
+        **mixers_by(_mixer),
         ops.rope: Lowers(as_defined),
         ops.expand_heads: Lowers(as_defined),
         ops.absmax_scale: Lowers(as_defined),
         ops.angles: _calling(functions.angles, "positions", "frequencies"),
         # An export has no state beside its cache, so it does not count what is clipped.
-        ops.quantize: _calling(ops.TRAITS[ops.quantize].definition, "x", "scale", honours="clipped"),
+        ops.quantize: _calling(codecs.quantize, "x", "scale", honours="clipped"),
         ops.routed_linear: _calling(functions.routed_linear, "x", "weight", "experts"),
         ops.unpack_weight: Lowers(as_defined, "zeros"),
         ops.round_to_fp8: Lowers(as_defined),
@@ -56,6 +71,15 @@ def _table() -> Table:
             functions.packed_routed_linear, "x", "codes", "scales", "bits", "experts", "zeros", honours="zeros"
         ),
     }
+
+
+def _mixer(lowering: Lowering, node: Node) -> None:
+    lowering.call(node, partial(_mix, MIXERS[node.target]), lowering.step, *mixer_operands(node))
+
+
+def _mix(mixer: Callable[..., tuple[Tensor, Tensor]], frame: Frame, state: Carried, *operands: Any) -> Tensor:
+    out, state.present = mixer(frame, state.past, *operands)
+    return out
 
 
 def _calling(function: Callable[..., Any], *operands: str, honours: str = "") -> Lowers[Lowering]:
@@ -78,9 +102,7 @@ class Portable(nn.Module):
                 lowered.graph.erase_node(node)
         self.nodes = tuple(lowered.graph.nodes)
         _, *others = lowered.graph.find_nodes(op="placeholder")
-        self.store_names = [node.name for node in others if node.target not in _OWN_INPUTS]
-        self.sinks = [store.spec.sinks for store in program.stores for _ in store.parts]
-        """One for each tensor of each store."""
+        self.carried_names = [node.name for node in others if node.target not in _OWN_INPUTS]
         self.weight_names: dict[str, str] = {}
         first_names: dict[Any, str] = {}
         for node in lowered.graph.find_nodes(op="get_attr"):
@@ -91,10 +113,10 @@ class Portable(nn.Module):
             if first_names[identity] == node.name:
                 self.register_buffer(node.name, weight.detach().cpu().contiguous())
 
-    def forward(self, tokens: Tensor, positions: Tensor, keep: Tensor, frame: Frame, stores: Sequence[Stored]) -> Any:
-        """The logits. Afterwards `frame.present` gives each store's new content."""
+    def forward(self, tokens: Tensor, positions: Tensor, keep: Tensor, frame: Frame, carried: Sequence[Carried]) -> Any:
+        """The logits. `carried` has the stores' tensors and then the states, and each gets its `present`."""
         inputs = {"positions": positions, "keep": keep, "step": frame}
-        values: dict[str, Any] = {self.nodes[0].name: tokens, **dict(zip(self.store_names, stores, strict=True))}
+        values: dict[str, Any] = {self.nodes[0].name: tokens, **dict(zip(self.carried_names, carried, strict=True))}
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Node):
@@ -121,8 +143,6 @@ def refuse_the_unportable(program: Program) -> None:
                 f"{module_of(node) or node.target} runs as Python code, which an export cannot hold. "
                 "If it is quantised, load it wide and use [weights]; otherwise add a rule that explains it."
             )
-        if node.target in ops.MIXERS:
-            raise UnsupportedModel(f"an export has no place for the state of {describe(node)}, as hybrids need.")
         if getattr(node.target, "namespace", "aten") not in ("aten", ops.NAMESPACE):
             raise UnsupportedModel(f"{describe(node)} is not a standard op. Add a rule that replaces it.")
     refuse_the_unlisted(program, _table(), "portable")

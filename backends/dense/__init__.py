@@ -1,0 +1,1 @@
+"""Attention and mixers on rows of one width, in dense tensors. Gaudi and exports share them."""

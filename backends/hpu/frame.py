@@ -1,0 +1,139 @@
+"""Where a step's tokens lie in the stores of a cache, or in the pages of a pool.
+
+Stores come flat, as [rows * heads * slots, size]. Gaudi's `index_copy_` takes FP8 and its `index_put_` does not, and
+`hpu_backend` writes in place only into an input itself, and not into a view of one.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnrewrite.backends.base import Replay
+from attnrewrite.backends.dense.frame import Frame, ring_tokens, vectors_at
+from attnrewrite.backends.pages import PAGE, Table, spread
+from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import to_device
+
+
+class PageList(NamedTuple):
+    """The pages of one KV group that a decode step of a pool reads, in one list for all rows, as in vllm-gaudi."""
+
+    pages: Tensor
+    """int64 [3, pages]: each one's number in the store, its row or else -1, and its first slot in that row."""
+    writes: Tensor
+    """int64 [2, rows]: the row whose new token is written, and the store's slot for it. Spare rows repeat the first."""
+    capacity: int
+
+
+def page_list(table: Table) -> PageList:
+    """For a step whose first rows have one token each. The list is filled up to a power of two."""
+    counts = np.array(table.counts)
+    used = np.where(counts, np.add(table.starts, counts).clip(max=table.capacity), 0)
+    rows, numbers = spread(np.zeros_like(used), -(-used // PAGE))
+    pages = np.tile([[table.firsts[0, 0] // PAGE], [-1], [0]], max(1 << (len(rows) - 1).bit_length(), len(counts)))
+    pages[:, : len(rows)] = table.firsts[rows, numbers] // PAGE, rows, numbers * PAGE
+    sources = np.arange(len(counts)) * counts
+    slots = table.locate(sources, np.array(table.starts)[sources])
+    return PageList(to_device(pages, table.device), to_device(np.stack([sources, slots]), table.device), table.capacity)
+
+
+class Placement(NamedTuple):
+    """Where a step's tokens belong. Only its numbers and its tensors' shapes are fixed in compiled code."""
+
+    extents: Tensor
+    width: int
+    bucket: int = 0
+    page_lists: Mapping[tuple[int, int], PageList] = {}
+    """By the stores' sinks and reach, if they are a pool's."""
+    replays: dict[int, Replay] | None = None
+    """The step's. Compiled code never sees them."""
+
+    @property
+    def shapes(self) -> Any:
+        lists = ((x.pages.shape, x.capacity) for x in self.page_lists.values())
+        return self.extents.shape, self.width, self.bucket, *lists
+
+    def frame(self) -> Frame:
+        return PoolFrame(self) if self.page_lists else CacheFrame(self)
+
+
+class CacheFrame(Frame):
+    """Each row has equally many slots. A chunk is appended before it attends."""
+
+    has_sinks_first = True
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement.extents[0], placement.extents[1], placement.width)
+        self.bucket = placement.bucket
+
+    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
+        # Padding repeats its row's newest token. Equal values then go to one slot, so their order is of no account.
+        rows = self.arange(self.batch)[:, None, None]
+        columns = (self.positions - self.start).clamp(min=0)[:, None]
+        for store, chunk in zip(stores, chunks, strict=True):
+            heads = self.arange(chunk.shape[1])[:, None]
+            slots = len(store) // (self.batch * len(heads))
+            # A young store can be smaller than its sinks.
+            places = (rows * len(heads) + heads) * slots + spec.slots(self.positions, slots).clamp(max=slots - 1)[
+                :, None
+            ]
+            new = vectors_at(chunk, (heads * self.batch + rows) * self.width + columns)
+            # A row of nothing but padding writes back what is there.
+            new = torch.where(self.real[:, :1, None, None], new, vectors_at(store, places))
+            store.index_copy_(0, places.flatten(), new.flatten(0, 2))
+
+    def read(self, store: Tensor, heads: int, spec: StoreSpec) -> Tensor:
+        """Until a ring may have gone round, token t is in slot t, and the first `bucket` slots hold them all."""
+        slots = store.view(self.batch, heads, -1, store.shape[1])
+        return slots if self.bucket >= spec.sinks + spec.reach else slots[:, :, : self.bucket]
+
+    def tokens(self, slots: int, spec: StoreSpec) -> Tensor:
+        return ring_tokens(self.arange(slots), self.last, spec.sinks, slots)
+
+
+class PoolFrame(Frame):
+    """A decode step on a pool's pages. What it reads has a page where a `CacheFrame` has a row."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement.extents[0], placement.extents[1], 1)
+        self.page_lists = placement.page_lists
+
+    def pages(self, spec: StoreSpec) -> "PageFrame":
+        return PageFrame(self, self.page_lists[spec.sinks, spec.reach])
+
+    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
+        rows, slots = self.page_lists[spec.sinks, spec.reach].writes
+        for store, chunk in zip(stores, chunks, strict=True):
+            heads = self.arange(chunk.shape[1])[:, None]
+            new = vectors_at(chunk, (heads * self.batch + rows).flatten())
+            store.index_copy_(0, (heads * (len(store) // len(heads)) + slots).flatten(), new)
+
+    def read(self, store: Tensor, heads: int, spec: StoreSpec) -> Tensor:
+        """With zeros in the slots that no query sees, where a pool may have anything."""
+        pages, size = self.pages(spec), store.shape[1]
+        places = pages.numbers[:, None] + self.arange(heads) * (len(store) // (heads * PAGE))
+        found = vectors_at(store.view(-1, PAGE * size), places).view(-1, heads, PAGE, size)
+        return torch.where(pages.is_read(PAGE, spec)[:, None, :, None], found, found.new_zeros(()))
+
+    def is_read(self, slots: int, spec: StoreSpec) -> Tensor:
+        return self.pages(spec).is_read(slots, spec)
+
+
+class PageFrame(Frame):
+    """Takes each page of a list for a row, whose query is that of the page's owner."""
+
+    def __init__(self, pool: PoolFrame, listed: PageList) -> None:
+        self.numbers, self.owners, self.first_slots = listed.pages
+        self.rows = self.owners.clamp(min=0)
+        self.capacity = listed.capacity
+        super().__init__(pool.start[:, 0].index_select(0, self.rows), (self.owners >= 0).long(), 1)
+
+    def tokens(self, slots: int, spec: StoreSpec) -> Tensor:
+        own = self.first_slots[:, None] + self.arange(slots)
+        return torch.where(own < self.capacity, ring_tokens(own, self.last, spec.sinks, self.capacity), self.last + 1)
+
+    def unpacked(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 2).index_select(0, self.rows)
