@@ -17,12 +17,12 @@ from attnrewrite.generation.generator import Generator, given_cache, output
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.report import Report
+from attnrewrite.runtime.inputs import check_only_trailing, checked_tokens
 from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, own_loss
 from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import SelfCheck, random_ids
 from attnrewrite.runtime.starting import start
-from attnrewrite.runtime.uncounted import check_only_trailing
 from attnrewrite.runtime.warmup import warm_up
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.support import ranks
@@ -59,7 +59,8 @@ class CompiledModel(Generator):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._planned.layers[0].dtype
+        layers = self._planned.layers
+        return layers[0].dtype if layers else next(x.dtype for x in self.graph.parameters() if x.is_floating_point())
 
     @property
     def compiled_shapes(self) -> int:
@@ -99,7 +100,7 @@ class CompiledModel(Generator):
 
         `others` may hold a processor's output for these tokens, such as `pixel_values`.
         """
-        tokens = _checked_tokens(input_ids, inputs_embeds)
+        tokens = checked_tokens(input_ids, inputs_embeds)
         given = given_cache(cache, past_key_values)
         cache = self.new_cache(len(tokens)) if given is None else given
         images = self._vision_pass.take(others)
@@ -247,17 +248,6 @@ class CompiledModel(Generator):
 def parts_of(fast: CompiledModel) -> Parts:
     """The one way into a compiled model from the rest of the package. A function, so that users find no attribute."""
     return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._vision_pass.of_prompt)
-
-
-def _checked_tokens(input_ids: Any, inputs_embeds: Any) -> Tensor:
-    if (input_ids is None) == (inputs_embeds is None):
-        raise InputError("pass either input_ids or inputs_embeds")
-    tokens, rank = (inputs_embeds, 3) if input_ids is None else (input_ids, 2)
-    if not isinstance(tokens, Tensor) or tokens.dim() != rank or tokens.is_floating_point() != (rank == 3):
-        raise InputError("input_ids must be integers [batch, tokens], and inputs_embeds floats [batch, tokens, size]")
-    if not tokens.numel():
-        raise InputError("the input is empty. Give at least one token, such as the tokenizer's BOS.")
-    return tokens if rank == 3 else tokens.long()
 
 
 def _refuse_the_rest(others: dict[str, Any], tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:

@@ -105,8 +105,6 @@ class Backend:
     """The largest FP8 value on this hardware, from which static scales are worked out."""
     pads = False
     """Whether it runs rows of one width through `Padded`. Its caches then give all rows equally many slots."""
-    reads_codes = False
-    """Whether it takes a plan with [kv]."""
     compiles_store_shapes = False
     """Whether a store of another size means another compilation."""
 

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import operator
+import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoized
 from itertools import islice
@@ -13,7 +15,9 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite import ContextOverflow, InputError
+from attnrewrite.chat.cache import ChatCache
 from attnrewrite.model import parts_of
+from tests.batching import Caller, bytes_for, random_load
 from tests.helpers import (
     ROOT,
     assert_close,
@@ -25,6 +29,7 @@ from tests.helpers import (
     shared_model,
 )
 from tests.plain_gpt import PlainGPT
+from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
 
 RING = {"window": {"size": 60, "sinks": 4}, "buckets": {"chunk": 50}}
@@ -185,6 +190,64 @@ def test_fork_reset_and_crop():
     assert_close(fast(ids[:, 150:], cache=cache).logits, expected[:, 150:])
     cache.reset()
     assert_close(fast(ids, cache=cache).logits, expected)
+
+
+@pytest.mark.parametrize("added", [[5], [70, 1, 1], [600], [1] * 3 + [230] * 3])
+def test_a_recording_takes_a_ring_back_and_does_not_widen_it(added):
+    fast, ids = ring_model(), random_ids(2, 30 + sum(added))
+    cache, removed, more = fast(ids[:, :30]).past_key_values, min(sum(added) - 1, 256), random_ids(2, 3, 1)
+    cache.activate_past_recording()
+    in_chunks(fast, ids[:, 30:], added, cache=cache)
+    assert cache.nbytes == fast.report.to_dict(length=1000, batch=2)["cache_bytes"]
+    if sum(added) > 512:
+        with pytest.raises(InputError, match="remove up to 256"):
+            cache.crop(-590)
+    cache.crop(-removed)
+    expected = fast(torch.cat([ids[:, :-removed], more], 1)).logits[:, -3:]
+    assert_close(in_chunks(fast, more, [1], cache=cache), expected)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_beams_share_their_pages_until_they_write(hybrid, tmp_path):
+    model = tiny_hybrid("bamba", num_hidden_layers=2) if hybrid else shared_model("llama")
+    plan = {"buckets": {"size": 512}} | ({} if hybrid else {"window": {"size": [124, "full"], "sinks": 4}})
+    fast, ids, chance = attnrewrite.compile(model, plan), random_ids(3, 440), random.Random(0)
+    cache = fast(ids).past_key_values
+    for step, count in enumerate([1, 1, 9, 1, 60, 1, 1, 1]):  # The rows outgrow their bucket.
+        tensors, nbytes = cache._state.pool.tensors, cache.nbytes
+        cache.reorder_cache(order := chance.choices(range(3), k=3))
+        assert all(map(operator.is_, tensors, cache._state.pool.tensors)) and cache.nbytes == nbytes
+        if step == 3:
+            cache.save(tmp_path / "cache")
+            cache = fast.load_cache(tmp_path / "cache")
+        ids = torch.cat([ids[order], random_ids(3, count, step)], 1)
+        got = fast(ids[:, -count:], cache=cache, logits_to_keep=1).logits
+        assert_close(got, fast(ids, logits_to_keep=1).logits, 2e-4)
+
+
+def test_a_model_without_attention(tmp_path):
+    model, ids = tiny_hybrid("mamba", vocab_size=259), random_ids(2, 40)
+    fast, expected = attnrewrite.compile(model), own_logits(model, ids)
+    shapes, cache = fast.warmup(2), fast.new_cache(2)
+    assert_close(in_chunks(fast, ids[:, :30], [20, 1], cache=cache), expected[:, :30])
+    assert fast.compiled_shapes == shapes and cache.nbytes == fast.new_cache(2).nbytes > 0
+    cache.save(tmp_path / "cache")
+    assert_close(fast(ids[:, 30:], cache=fast.load_cache(tmp_path / "cache")).logits, expected[:, 30:])
+    prompt, options = ids[:1, :6].repeat(1, 3), {"max_new_tokens": 6, "do_sample": False}
+    for way in ({"num_beams": 2}, {}):
+        own = model.generate(prompt, use_cache=False, **options, **way)
+        assert torch.equal(fast.generate(prompt, **options, **way or {"prompt_lookup_num_tokens": 3}), own)
+
+    talk = ChatCache(fast)
+    for said in (ids[0].tolist(), [*ids[0, :20].tolist(), 5, 6]):
+        rest = torch.tensor([said[talk.turn_to(said, []) :]])
+        assert_close(fast(rest, cache=talk.cache).logits[0, -1], own_logits(model, torch.tensor([said]))[0, -1])
+
+    caller = Caller(fast, 4 * bytes_for(fast, 10**6), most_running=3, drafts=0)
+    caller.batcher.warm_up()
+    random_load(caller, seed=1, jobs=6, longest=250)
+    caller.check_logits(lambda ids: model(ids, use_cache=False))
+    assert any(job.cached for job in caller.scripts)
 
 
 def test_a_mask_must_say_of_cached_tokens_what_it_said_before():

@@ -38,7 +38,7 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self, cache):
         super().__init__()
-        self.live, self.peak = weakref.WeakSet(x.untyped_storage() for x in cache._state.tensors), 0
+        self.live, self.peak = weakref.WeakSet(x.untyped_storage() for x in cache._state.pool.tensors), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})

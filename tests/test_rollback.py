@@ -22,7 +22,7 @@ PLANS = {
 HANDLE_THE_CACHE = (
     "attnrewrite.model",
     "attnrewrite.runtime.runner",
-    *(f"attnrewrite.cache.{name}" for name in ("cache", "checkpoint", "seats")),
+    *(f"attnrewrite.cache.{name}" for name in ("cache", "pool", "undo")),
 )
 
 
@@ -41,7 +41,7 @@ def filled(fast, length):
 def seen_in(fast, cache):
     """All that a caller can see: the counts, what follows, and what follows a deep crop."""
     seen = [cache.lengths, cache.get_seq_length(), cache.nbytes]
-    for removed in (0, min(cache.lengths) * 3 // 4):
+    for removed in (0, 4, min(cache.lengths) * 3 // 4):
         fork = cache.fork()
         try:
             fork.crop(-removed)
@@ -84,6 +84,8 @@ CALLS = {
         ids := random_ids(2, 70, 1), torch.arange(70) >= torch.tensor([[0], [5]]), cache=cache, labels=ids
     ),
     "reorder": lambda fast, cache: cache.reorder_cache([1, 1]),
+    "decode on shared pages": lambda fast, cache: fast(random_ids(2, 1, 1), cache=cache),
+    "crop drafts": lambda fast, cache: cache._all_or_nothing(lambda: (cache.crop(-3), cache.lengths)),
     "crop": lambda fast, cache: cache.crop(-3),
     "reset": lambda fast, cache: cache.reset(),
 }
@@ -96,6 +98,8 @@ CALLS = {
         ("ring", 64, "decode"),  # The ring goes round for the first time, in place.
         ("roomy ring", 100, "prefill"),
         ("dense", 10, "reorder"),
+        ("fixed", 10, "decode on shared pages"),
+        ("ring", 70, "crop drafts"),
         ("dense", 10, "crop"),
         ("dense", 10, "reset"),
     ],
@@ -103,6 +107,11 @@ CALLS = {
 def test_an_interrupt_at_any_line_leaves_the_cache(plan, held, call):
     fast = compiled(plan)
     before = filled(fast, held)
+    if call == "decode on shared pages":
+        before.reorder_cache([1, 1])
+    elif call == "crop drafts":
+        before.activate_past_recording()
+        fast(random_ids(2, 5, 2), cache=before)
     expected = seen_in(fast, before)
     lines = interrupted_at(partial(CALLS[call], fast, before.fork()), None)
     lines = interrupted_at(partial(CALLS[call], fast, before.fork()), None)  # Without what runs only once.
@@ -117,11 +126,15 @@ def test_an_interrupt_at_any_line_leaves_the_cache(plan, held, call):
 @given(
     st.sampled_from(list(PLANS)),
     st.sampled_from([0, 10, 63, 64, 100]),
+    st.booleans(),
     st.lists(st.sampled_from([1, 1, 1, 5, 70, -1, -8, "reorder", "reset", "record"]), min_size=1, max_size=6),
 )
-def test_a_block_that_fails_is_undone(plan, held, actions):
+def test_a_block_that_fails_is_undone(plan, held, is_recording, actions):
     fast = compiled(plan)
     cache = filled(fast, held)
+    if is_recording:
+        cache.activate_past_recording()
+        fast(random_ids(2, 9, 8), cache=cache)
     expected = seen_in(fast, cache)
 
     def block():
@@ -147,7 +160,7 @@ def test_a_block_that_fails_is_undone(plan, held, actions):
 def test_a_block_that_only_appends_copies_nothing(plan, steps):
     fast = compiled(plan)
     cache = filled(fast, 100)
-    stores = cache._state.stores
+    stores = list(cache._state.stores)
 
     def block():
         for _ in range(steps):

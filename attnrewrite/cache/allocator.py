@@ -37,11 +37,12 @@ class KvGroup:
     A page is named by its first slot. It is free, in use by rows, or idle: held only by prefixes.
     """
 
-    def __init__(self, ring: Ring, count: int) -> None:
+    def __init__(self, ring: Ring, count: int, used: Iterable[int] = ()) -> None:
+        """`used` names a page once for each row that has it already."""
         self.ring, self.count = ring, count
-        self.free = list(range(0, count * ring.page_size, ring.page_size))
+        self.users = Counter(used)
+        self.free = [page for page in range(0, count * ring.page_size, ring.page_size) if page not in self.users]
         """A heap, so that a row's pages tend to be neighbours."""
-        self.users = Counter[int]()
         self.idle = OrderedDict[int, None]()
         """The least recently used comes first."""
         self.prefixes: dict[bytes, Sequence[int]] = {}
@@ -86,33 +87,32 @@ class KvGroup:
 
     def needed(self, table: Sequence[int], start: int, stop: int) -> int:
         """How many pages must be available for `prepare`."""
-        shared = sum(self.users[table[index]] > 1 for index in self._overwritten(table, start, stop))
+        shared = sum(self.users[table[index]] > 1 for index in self._written(table, start, stop))
         return shared + max(self.ring.pages(stop) - len(table), 0)
 
     def prepare(self, table: list[int], start: int, stop: int, ahead: int) -> list[Copy]:
         """Give a row pages of its own for tokens `start` to `stop`. If its table grows, it does so up to `ahead`."""
         copies = []
-        for index in self._overwritten(table, start, stop):
+        for index in self._written(table, start, stop):
             page = table[index]
             if self.users[page] > 1 or (page in self._holders and self.available):
                 (table[index],) = self._take(1)
                 copies.append((page, table[index]))
                 self.release([page])
-            else:
+            elif page in self._holders:
                 self._evict(page)
         if len(table) < self.ring.pages(stop):
             table += self._take(min(self.ring.pages(ahead) - len(table), self.available))
         return copies
 
-    def _overwritten(self, table: Sequence[int], start: int, stop: int) -> list[int]:
-        """The places in the table where these tokens replace older ones."""
-        if self.ring == STATES:
-            return list(range(len(table)))
+    def _written(self, table: Sequence[int], start: int, stop: int) -> Sequence[int]:
+        """The places in the table that these tokens go to."""
         sinks, capacity = self.ring
+        if self.ring == STATES:
+            return range(len(table))
         if stop <= capacity:
-            return []
-        start = max(start, capacity)
-        runs = StoreSpec(sinks).runs(start, min(stop, start + capacity - sinks), capacity)
+            return range(start // PAGE, min(-(-stop // PAGE), len(table)))
+        runs = StoreSpec(sinks).runs(start, min(stop, max(start, capacity) + capacity - sinks), capacity)
         places = {place for _, slot, count in runs for place in range(slot // PAGE, self.ring.pages(slot + count))}
         return sorted(place for place in places if place < len(table))
 

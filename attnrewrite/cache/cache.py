@@ -1,26 +1,61 @@
-"""The KV cache. Its state is one immutable value, and a call that fails goes back to the one before."""
+"""The KV cache: a handle on page tables in a pool of its own. A call that fails goes back to a checkpoint."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import gt, le
+from typing import Any, NamedTuple, TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from attnrewrite.cache.checkpoint import Checkpoint
-from attnrewrite.cache.image_spans import remembered
-from attnrewrite.cache.layout import Layout
-from attnrewrite.cache.seats import Held, Seats, Tensors, cloned
-from attnrewrite.cache.state import State
-from attnrewrite.cache.tape import LONGEST_CROP, Tape
+from attnrewrite.backends.base import Replay
+from attnrewrite.backends.pages import Numbers
+from attnrewrite.backends.state_rows import StateRows
+from attnrewrite.cache.image_spans import ImageSpan, ImageSpans, chunk_end, remembered
+from attnrewrite.cache.layout import Layout, Room
+from attnrewrite.cache.padding import Padding
+from attnrewrite.cache.pool import Paged, Pool
+from attnrewrite.cache.undo import LONGEST_CROP, Undo, recorded
 from attnrewrite.errors import InputError
-from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
-from attnrewrite.support.devices import to_device
+from attnrewrite.ir.specs import FULL
 from attnrewrite.support.files import PathLike
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
 Result = TypeVar("Result")
+
+
+class _GoingBack(NamedTuple):
+    undo: Undo
+    room: Room
+
+
+@dataclass(frozen=True)
+class CacheState:
+    """Every change is one assignment of another such value, so an interrupt finds the old one or the new."""
+
+    pool: Pool = field(compare=False)
+    lengths: tuple[int, ...]
+    """Real tokens that each row has been given."""
+    columns: int = 0
+    """Columns given, padding included. transformers counts these."""
+    real_columns: int = 0
+    """How many of the last columns were real in every row."""
+    overwritten: bool = False
+    """Some ring has gone round, so that only an `Undo` can bring older tokens back."""
+    padding: Padding = field(default_factory=Padding)
+    image_spans: tuple[tuple[ImageSpan, ...], ...] = ()
+    """Each row's images that have moved its later positions, or are two-way blocks. Empty if no row has any."""
+    revision: int = 0
+    """That of the model's weights when the first token came."""
+    recording: tuple[Undo, ...] = ()
+    """While drafts are being checked, the ways back that `crop` has, the longest first."""
+    going_back: _GoingBack | None = None
+    """What the pool still needs to be as this state says. If that is interrupted, the next reader takes it up."""
+
+    @property
+    def stores(self) -> list[Paged]:
+        return self.pool.stores
 
 
 class Cache:
@@ -29,26 +64,14 @@ class Cache:
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, layout: Layout, batch_size: int, state: State | None = None) -> None:
-        self._layout = layout
-        self._checkpoints: list[weakref.ref[Checkpoint]] = []
-        self._state = state or self._empty(batch_size)
-
-    def _empty(self, batch: int) -> State:
-        layout, lengths = self._layout, (0,) * batch
-        try:
-            stores = layout.spares.pop()
-        except IndexError:
-            stores = ()
-        if not stores or len(stores[0].seats.slots) != batch:
-            layout.check_memory(layout.nbytes(0, batch), 0, batch)
-            seats = {spec: layout.seats(spec, lengths) for spec in layout.kinds}
-            stores = tuple(layout.empty(store, seats[store.spec]) for store in layout.stores)
-        return State(stores, lengths, mixers=layout.empty_states(batch))
+    def __init__(self, state: CacheState) -> None:
+        self._layout = state.pool.layout
+        self._checkpoints: list[weakref.ref[CacheCheckpoint]] = []
+        self._latest = state
 
     def __del__(self) -> None:
-        if self._layout.buckets.max_length and hasattr(self, "_latest") and self._latest.mark is None:
-            self._layout.spares[:] = [self._latest.stores]
+        if hasattr(self, "_latest") and self._layout.buckets.max_length:
+            self._layout.spares[:] = [self._latest.pool.stores]
 
     @property
     def batch_size(self) -> int:
@@ -62,26 +85,26 @@ class Cache:
     @property
     def nbytes(self) -> int:
         """Bytes really allocated, scales included."""
-        return sum(tensor.nbytes for tensor in self._state.tensors)
+        return sum(tensor.nbytes for tensor in self._state.pool.tensors)
 
     def reset(self) -> None:
         """Forget everything."""
-        state, batch = self._state, self.batch_size
-        keeps_memory = self._layout.buckets.max_length and state.mark is None
-        self._state = State(state.stores, (0,) * batch, mixers=state.mixers) if keeps_memory else self._empty(batch)
+        layout, lengths = self._layout, (0,) * self.batch_size
+        self._latest = (
+            CacheState(self._state.pool, lengths) if layout.buckets.max_length else empty(layout, len(lengths))
+        )
 
     def fork(self) -> "Cache":
         """An independent copy."""
         state = self._state
         self._layout.check_memory(2 * self.nbytes, max(state.lengths), 2 * self.batch_size)
-        stores = tuple(map(Held.cloned, state.stores))
-        return Cache(self._layout, self.batch_size, replace(state, stores=stores, mixers=cloned(state.mixers)))
+        return Cache(replace(state, pool=state.pool.cloned()))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `fast.load_cache`. A failure leaves an existing file whole."""
-        from attnrewrite.cache.storage import save_cache
+        from attnrewrite.cache.storage import save_with_notes
 
-        save_cache(path, self._layout, self._state)
+        save_with_notes(path, self, None)
 
     def __copy__(self) -> "Cache":
         return self.fork()
@@ -101,31 +124,23 @@ class Cache:
         """Row i becomes a copy of row `beam_idx[i]`."""
         state = self._state
         check_count("the number of rows in beam_idx", len(beam_idx), MOST_ROWS)
-        rows = [_whole("a row in beam_idx", row, 0, self.batch_size - 1) for row in _plain(beam_idx)]
+        given = beam_idx.tolist() if isinstance(beam_idx, Tensor) else beam_idx
+        rows = [_whole("a row in beam_idx", row, 0, self.batch_size - 1) for row in given]
         lengths = tuple(state.lengths[row] for row in rows)
-        self._check_memory([sum(store.seats.slots[row] for row in rows) for store in state.stores], lengths)
-        stores = tuple(store.reordered(rows) for store in state.stores)
-        mark = state.mark and tuple(state.mark[row] for row in rows)
-        with torch.inference_mode(False):
-            mixers = tuple(own.index_select(0, to_device(rows, own.device)) for own in state.mixers)
-        padding, image_spans = (
-            state.padding.reordered(rows),
-            state.image_spans and tuple(state.image_spans[row] for row in rows),
-        )
-        self._state = replace(
+        # A checkpoint needs the pages that no row would have any more.
+        shared = None if self._sharing_checkpoints() else state.pool.sharing(rows)
+        self._latest = replace(
             state,
-            stores=stores,
+            pool=shared or state.pool.selected(rows, lengths),
             lengths=lengths,
-            mark=mark,
-            padding=padding,
-            mixers=mixers,
-            tape=None,
-            image_spans=image_spans,
+            padding=state.padding.reordered(rows),
+            image_spans=state.image_spans and tuple(state.image_spans[row] for row in rows),
+            recording=state.recording and (Undo(lengths),),
         )
 
     def activate_past_recording(self, **_: Any) -> None:
-        """From now on, keep what `crop` needs to undo the tokens added since the last crop."""
-        self._state = replace(self._state, mark=self._state.mark or self._state.lengths)
+        """From now on, keep what `crop` needs to undo the tokens added since the last crop, up to `LONGEST_CROP`."""
+        self._latest = replace(self._state, recording=self._state.recording or (Undo(self.lengths),))
 
     def crop(self, tokens: int) -> None:
         """Remove the last `-tokens` tokens. A positive count keeps that many columns, and 0 removes nothing."""
@@ -135,128 +150,107 @@ class Cache:
         lengths = tuple(length - removed for length in state.lengths)
         if removed > state.real_columns:
             raise InputError(f"cannot crop {removed} tokens: only the last {state.real_columns} are real in every row")
-        if state.overwritten and any(
-            length < mark for length, mark in zip(lengths, state.mark or state.lengths, strict=True)
-        ):
-            raise InputError(
-                f"cannot crop {removed} tokens: the window has forgotten what they replaced. Fork the cache first."
-            )
         if any(x.first < length < x.stop for row, length in zip(state.image_spans, lengths, strict=False) for x in row):
             raise InputError(f"cannot crop {removed} tokens: that would leave part of an image. Crop all of it.")
-        state = replace(
-            state, mixers=self._states_at(lengths), tape=None, image_spans=remembered(state.image_spans, lengths)
-        )
-        columns, real_columns = state.columns - removed, state.real_columns - removed
-        self._state = replace(
-            state, lengths=lengths, columns=columns, real_columns=real_columns, mark=state.mark and lengths
+        undo = self._way_back(lengths) if removed else None
+        if undo is not None:
+            self._leave_checkpoints_after(lengths)
+        self._latest = replace(
+            self._state,
+            lengths=lengths,
+            columns=state.columns - removed,
+            real_columns=state.real_columns - removed,
+            image_spans=remembered(state.image_spans, lengths),
+            recording=state.recording and (Undo(lengths),),
+            going_back=None if undo is None else _GoingBack(undo, state.pool.room),
         )
 
-    def _states_at(self, lengths: tuple[int, ...]) -> Tensors:
-        state = self._state
-        if not state.mixers or lengths == state.lengths or not any(lengths):
-            return state.mixers
-        if state.tape is None or (earlier := state.tape.states_at(lengths)) is None:
-            raise InputError(
-                f"cannot crop {state.lengths[0] - lengths[0]} tokens: the state of {self._layout.mixers[0].module} has "
-                "taken them in. Fork the cache first, or call activate_past_recording(), after which each crop can "
-                f"remove up to {LONGEST_CROP} of the tokens that came since the last."
-            )
-        return earlier
+    def _way_back(self, lengths: Sequence[int]) -> Undo | None:
+        """None if shorter lengths are all that it takes. A row that begins does not read its states."""
+        state, mixers = self._state, self._layout.mixers
+        if not state.overwritten and not (mixers and any(lengths)):
+            return None
+        for undo in reversed(state.recording):
+            if all(map(le, undo.lengths, lengths)):
+                return undo
+        cause = "the window has forgotten what they replaced"
+        raise InputError(
+            f"cannot crop {state.lengths[0] - lengths[0]} tokens: "
+            f"{cause if state.overwritten else f'the state of {mixers[0].module} has taken them in'}. "
+            "Fork the cache first, or call activate_past_recording(), after which each crop can "
+            f"remove up to {LONGEST_CROP} of the tokens that came since the last."
+        )
 
     # For the runtime.
 
     @property
-    def _state(self) -> State:
-        if self._latest.repairs:
-            self._repair()
+    def _state(self) -> CacheState:
+        if going_back := (state := self._latest).going_back:
+            state.pool.resize(going_back.room)
+            going_back.undo.truncate(state.pool, state.lengths)
+            self._latest = replace(state, going_back=None)
         return self._latest
-
-    @_state.setter
-    def _state(self, state: State) -> None:
-        self._latest = state
 
     def _all_or_nothing(self, call: Callable[[], Result]) -> Result:
         """Undoes all that `call` did to the cache if it raises. Not a `with` block, whose exit can be interrupted."""
-        checkpoint = Checkpoint(self)
+        checkpoint = CacheCheckpoint(self)
         try:
             return call()
         except BaseException:
             checkpoint.restore()
             raise
 
-    def _prepare(self, counts: Sequence[int]) -> State:
-        """Make room for `counts` more tokens, which can then be written with no harm to any checkpoint."""
-        layout, starts = self._layout, self.lengths
+    def _prepare(self, counts: Sequence[int]) -> Pool:
+        """Make room for `counts` more tokens, which can then be written with no harm to any checkpoint or other row."""
+        starts = self.lengths
         ends = [start + count for start, count in zip(starts, counts, strict=True)]
-        layout.check_fits(max(ends))
-        wanted = {spec: self._seats(spec, ends) for spec in layout.kinds}
-        self._reseat([wanted[store.spec] for store in layout.stores], ends)
-        state = self._state
-        for checkpoint in self._live_checkpoints():
-            checkpoint.protect(state.stores, starts, ends)
-            if state.mixers and any(counts):
-                checkpoint.protect_states(state.mixers)
-        if state.mark and state.mixers:
-            state = replace(state, tape=Tape(len(state.mixers)) if state.tape is None else state.tape.copy())
-        return replace(state, overwritten=state.overwritten or max(ends) > min(map(layout.capacity, layout.kinds)))
+        self._layout.check_fits(max(ends))
+        self._leave_checkpoints_after(starts)
+        pool = self._state.pool
+        pool.prepare(starts, ends)
+        for checkpoint in self._sharing_checkpoints():
+            checkpoint.undo = checkpoint.undo.protecting(pool, ends)
+        return pool
 
-    def _seats(self, spec: StoreSpec, ends: Sequence[int]) -> Seats:
-        """What rows of these lengths need. A crop gives no memory back, since the next tokens would want it again."""
+    def _steps(
+        self, counts: Sequence[int], chunk: int, image_spans: ImageSpans
+    ) -> Iterator[tuple[Numbers, Numbers, dict[int, Replay] | None]]:
+        """Cuts a prepared call into steps, and records those that a crop may undo: their starts, counts and replays."""
         layout, state = self._layout, self._state
-        own, capacity = state.stores[layout.kinds[spec][0]].seats, layout.capacity(spec)
-        if state.mark:
-            capacity = own.capacity
-            # A crop back to the mark needs the window as it was there.
-            reach = spec.reach - 1 + max(end - mark for end, mark in zip(ends, state.mark, strict=True))
-            if max(ends) > layout.capacity(spec) and spec.sinks + reach > capacity:
-                capacity = ring_slots(spec.sinks, reach)
-        if capacity == own.capacity and all(
-            min(end, capacity) <= has for end, has in zip(ends, own.slots, strict=True)
-        ):
-            return own
-        return layout.seats(spec, list(map(max, ends, own.slots)), capacity)
+        starts, ends = np.array(state.lengths), np.add(state.lengths, counts)
+        is_recording = state.recording and (layout.mixers or ends.max() > layout.least_capacity)
+        while (starts < ends).any():
+            stops, is_near = np.minimum(starts + chunk, ends), (ends - starts).max() <= LONGEST_CROP
+            if is_recording:  # A token that its own step replaces never reaches the ring, and could not come back.
+                stops = stops.clip(
+                    max=starts + layout.least_turn if is_near else np.maximum(ends - LONGEST_CROP, starts)
+                )
+            if image_spans:
+                stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
+            now, replays = stops - starts, dict[int, Replay]()
+            if is_recording and is_near:
+                rows = StateRows(starts.tolist(), now.tolist(), (now.cumsum() - now).tolist(), (), layout.device)
+                self._latest = replace(state, recording=recorded(self._latest.recording, state.pool, rows, replays))
+            elif is_recording:
+                self._latest = replace(state, recording=(Undo(stops.tolist()),))
+            yield starts, now, replays if is_recording and is_near else None
+            starts = stops
 
-    def _reseat(self, wanted: Sequence[Seats], lengths: Sequence[int]) -> None:
-        """One store at a time moves and is let go, so the cache is never there twice."""
-        if moving := [index for index, store in enumerate(self._state.stores) if store.seats != wanted[index]]:
-            self._check_memory([sum(seats.slots) for seats in wanted], lengths)
-        for index in moving:
-            self._move(index, wanted[index])
-
-    def _move(self, index: int, seats: Seats) -> None:
-        state = self._latest
-        old = state.stores[index]
-        new = old.moved(seats, self._layout.stores[index].spec, state.lengths)
-        for checkpoint in self._live_checkpoints():
-            checkpoint.follow(index, old, new)
-        self._latest = replace(state, stores=(*state.stores[:index], new, *state.stores[index + 1 :]))
-
-    def _repair(self) -> None:
-        for index, (seats, saved) in enumerate(self._latest.repairs):
-            held = self._latest.stores[index]
-            for rows, slot, tensors in saved:
-                held.write(rows, slot, tensors)
-            if held.seats != seats:
-                self._move(index, seats)
-        self._latest = replace(self._latest, repairs=())
-
-    def _live_checkpoints(self) -> list[Checkpoint]:
-        return [checkpoint for reference in self._checkpoints if (checkpoint := reference())]
-
-    def _check_memory(self, slots: Sequence[int], lengths: Sequence[int]) -> None:
-        needed = sum(store.slot_bytes * count for store, count in zip(self._layout.stores, slots, strict=True))
-        self._layout.check_memory(needed + len(lengths) * self._layout.state_bytes, max(lengths), len(lengths))
-
-    def _commit(self, state: State, counts: Sequence[int], columns: int, real: Tensor | None) -> None:
-        """Take on a prepared `state` once its stores are written. `real` is None if no column was masked."""
+    def _commit(self, counts: Sequence[int], columns: int, real: Tensor | None, image_spans: ImageSpans) -> None:
+        """Count the tokens once they are written. `real` is None if no column was masked."""
+        state = self._state
+        lengths = tuple(length + count for length, count in zip(state.lengths, counts, strict=True))
         real_columns = state.real_columns + columns if real is None else int(real.all(0).flip(0).cumprod(0).sum())
-        self._state = replace(
-            state,
-            lengths=tuple(length + count for length, count in zip(state.lengths, counts, strict=True)),
-            columns=state.columns + columns,
-            real_columns=real_columns,
+        self._latest = CacheState(
+            state.pool,
+            lengths,
+            state.columns + columns,
+            real_columns,
+            overwritten=state.overwritten or max(lengths) > self._layout.least_capacity,
             padding=state.padding.extended(real, state.columns),
+            image_spans=remembered(image_spans, lengths),
             revision=state.revision if any(state.lengths) else self._layout.revision,
+            recording=state.recording,
         )
 
     def _check_past(self, mask: Tensor, columns: int) -> None:
@@ -266,13 +260,37 @@ class Cache:
             state.padding.check(mask[:, -columns - known : -columns], state.columns)
 
     def _stop_recording(self) -> None:
-        """Rings go back to their usual size."""
-        self._state = replace(self._state, mark=None, tape=None)
-        self._prepare([0] * self.batch_size)
+        self._latest = replace(self._state, recording=())
+
+    def _sharing_checkpoints(self) -> list["CacheCheckpoint"]:
+        return [x for reference in self._checkpoints if (x := reference()) and x.state.pool is self._latest.pool]
+
+    def _leave_checkpoints_after(self, lengths: Sequence[int]) -> None:
+        """Before a write from `lengths` on. A checkpoint that a crop or a reset has gone back past keeps the pool."""
+        if any(any(map(gt, x.state.lengths, lengths)) for x in self._sharing_checkpoints()):
+            self._latest = replace(self._state, pool=self._state.pool.cloned())
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor) else value
+class CacheCheckpoint:
+    """A state that a cache can go back to, which voids any later checkpoint. It costs what is overwritten meanwhile."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.state = state = cache._state
+        self.room = state.pool.room
+        shortest = state.recording[0].lengths if state.recording else state.lengths
+        self.undo = Undo(state.lengths, shortest if state.overwritten else (0,) * len(shortest))
+        # Weak references, so that a checkpoint ends with the call that holds it, wherever that is interrupted.
+        cache._checkpoints = [*(alive for alive in cache._checkpoints if alive()), weakref.ref(self)]
+
+    def restore(self) -> None:
+        self.cache._latest = replace(self.state, going_back=_GoingBack(self.undo, self.room))
+        _ = self.cache._state  # Now, so that the memory is given back.
+
+
+def empty(layout: Layout, batch: int) -> CacheState:
+    lengths = (0,) * batch
+    return CacheState(Pool.for_rows(layout, lengths), lengths)
 
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:

@@ -1,7 +1,7 @@
 """How many slots each store of a cache has, and the limits on that."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from attnrewrite.cache.allocator import STATES, Ring
-from attnrewrite.cache.seats import Held, Seats, Tensors
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Mixer, Store
 from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
 from attnrewrite.passes.buckets import Buckets
+
+Room = Mapping[Ring, tuple[int, ...]]
+"""The slots of each row of a cache, in each KV group."""
 
 
 @dataclass
@@ -26,8 +28,8 @@ class Layout:
     device: torch.device
     is_regular: bool = False
     """The backend pads, so every row has as many slots as the longest."""
-    spares: list[tuple[Held, ...]] = field(default_factory=list)
-    """Under `max_length`, the tensors of a dropped cache wait here for the next one."""
+    spares: list[Any] = field(default_factory=list)
+    """Under `max_length`, the tensors of a dropped cache stay here for the next one."""
     provenance: Any = None
     """The Provenance whose digests a saved cache carries."""
     mixers: tuple[Mixer, ...] = ()
@@ -60,7 +62,17 @@ class Layout:
 
     @cached_property
     def largest_ring(self) -> int:
-        return max(ring_slots(store.spec.sinks, store.spec.reach) for store in self.stores)
+        return max((ring_slots(spec.sinks, spec.reach) for spec in self.kinds), default=1)
+
+    @cached_property
+    def least_capacity(self) -> int:
+        """A longer row has gone round some ring."""
+        return min(map(self.capacity, self.kinds), default=FULL)
+
+    @cached_property
+    def least_turn(self) -> int:
+        """The most tokens that take no ring round more than once."""
+        return min((x.capacity - x.sinks for x in self.rings if x.capacity > x.sinks), default=FULL)
 
     @cached_property
     def _most_in_cache(self) -> int:
@@ -109,30 +121,26 @@ class Layout:
 
     def slots(self, spec: StoreSpec, length: int) -> int:
         """Those of a row that holds `length` tokens."""
-        return min(self.buckets.max_length or (self.buckets.round_up(length) if length else 0), self.capacity(spec))
+        return min(self._bucket(length), self.capacity(spec))
+
+    def room(self, lengths: Sequence[int]) -> Room:
+        """What rows of these lengths need."""
+        buckets = [self._bucket(max(lengths))] * len(lengths) if self.is_regular else list(map(self._bucket, lengths))
+        return {
+            ring: tuple(1 if ring == STATES else min(x, ring.capacity) for x in buckets) for ring in set(self.rings)
+        }
+
+    def check_room(self, room: Room, lengths: Sequence[int]) -> None:
+        needed = sum(size * sum(room[ring]) for ring, size in zip(self.rings, self.slot_bytes, strict=True))
+        self.check_memory(needed, max(lengths), len(lengths))
 
     def nbytes(self, length: int, batch: int) -> int:
         in_stores = sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
         return batch * (in_stores + self.state_bytes)
 
-    def seats(self, spec: StoreSpec, lengths: Sequence[int], capacity: int | None = None) -> Seats:
-        """For rows of these lengths. With `capacity`, a ring that goes round is that wide."""
-        usual = self.capacity(spec)
-        capacity = capacity or usual
-        lengths = [max(lengths)] * len(lengths) if self.is_regular else lengths
-        slots = {length: capacity if length > usual else self.slots(spec, length) for length in set(lengths)}
-        return Seats(capacity, tuple(slots[length] for length in lengths), self.is_regular)
+    def allocate(self, store: Store, slots: int) -> list[torch.Tensor]:
+        """The tensors of one store, with this many slots for all rows together."""
+        return [torch.zeros(1, store.heads, slots, size, dtype=x, device=self.device) for _, size, x in store.parts]
 
-    def allocate(self, store: Store, slots: int) -> Tensors:
-        """Packed tensors with this many slots for all rows together."""
-        return self.empty(store, Seats(FULL, (slots,))).tensors
-
-    def empty_states(self, rows: int) -> Tensors:
-        with torch.inference_mode(False):
-            return tuple(torch.zeros(rows, *x.shape, dtype=x.dtype, device=self.device) for x in self.mixers)
-
-    def empty(self, store: Store, seats: Seats) -> Held:
-        # Ordinary tensors even under inference_mode, so that a cache can be used on both sides of it.
-        with torch.inference_mode(False):
-            shapes = ((seats.shape(store.heads, size), dtype) for _, size, dtype in store.parts)
-            return Held(tuple(torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes), seats)
+    def _bucket(self, length: int) -> int:
+        return self.buckets.max_length or (self.buckets.round_up(length) if length else 0)

@@ -1,9 +1,10 @@
 """The tensors behind the pages, and the page tables of the rows that lie in them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.pages import Numbers, Pages, movable, spread
-from attnrewrite.cache.allocator import STATES, Copy, Ring
-from attnrewrite.cache.layout import Layout
+from attnrewrite.cache.allocator import STATES, Copy, KvGroup, Ring
+from attnrewrite.cache.layout import Layout, Room
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import to_device
 
 Tensors = tuple[Tensor, ...]
+_LEAST_SHARED = 512
+"""Rows with fewer slots are copied and not shared. That costs little, and their pages stay side by side."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class PageTables:
     @cached_property
     def pages(self) -> Pages:
         return Pages(self.ring.capacity, self.rows, self.is_regular)
+
+    @cached_property
+    def has_shared_pages(self) -> bool:
+        return len(set(chain.from_iterable(self.rows))) < sum(map(len, self.rows))
 
     def shape(self, each: Sequence[int]) -> tuple[int, ...]:
         """Of a tensor that holds `each` in every slot: [heads, size], or a mixer's state."""
@@ -99,8 +106,47 @@ class Paged(NamedTuple):
     tables: PageTables
 
 
+class Move:
+    """Copies rows from tensors with the `old` tables into new ones, whose rows lie side by side."""
+
+    def __init__(self, old: PageTables, new: PageTables, rows: Sequence[int] = (), lengths: Sequence[int] = ()) -> None:
+        """New row i is old row `rows[i]`. Only for another capacity does it need their `lengths`."""
+        self._new, self._is_blank = new, not any(old.slots)
+        if self._is_blank:
+            return
+        row, own = spread([0] * len(new.slots), new.slots)
+        exists = np.ones(len(own), np.bool_)
+        if old.ring != new.ring:
+            sinks, turn = new.ring.sinks, max(new.ring.capacity - new.ring.sinks, 1)
+            later = np.array(lengths)[row] - 1 - own
+            exists, tokens = later >= 0, own + (own >= sinks) * later // turn * turn
+            own = StoreSpec(sinks).slots_on_host(tokens, old.ring.capacity)
+        row = np.array(rows)[row] if rows else row
+        exists &= own < np.array(old.slots)[row]
+        sources = np.zeros_like(own)
+        sources[exists] = old.place(row[exists], own[exists])
+        self._sources = Slots(new.ring, sources.reshape(len(new.slots) if new.is_regular else 1, -1))
+        self._added = None if exists.all() else Slots(new.ring, np.flatnonzero(~exists))
+
+    def __call__(self, tensors: Iterable[Tensor]) -> Paged:
+        with torch.inference_mode(False):
+            return Paged(tuple(map(self._moved, tensors)), self._new)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        if self._is_blank:
+            return tensor.new_zeros(self._new.shape(tensor.shape[1::2]))
+        moved = self._sources.read(tensor)
+        if self._added is not None:
+            self._added.clear(moved)
+        return moved
+
+
 class Pool:
-    """Has an entry for each store of the layout, and in a hybrid a last one for the states."""
+    """Has an entry for each store of the layout, and in a hybrid a last one for the states.
+
+    The engine's pool has a fixed size, and each step sees it through the tables of its jobs. That of a `Cache` is just
+    as large as its rows' buckets.
+    """
 
     def __init__(self, layout: Layout, stores: Iterable[Paged]) -> None:
         self.layout, self.stores = layout, list(stores)
@@ -121,6 +167,16 @@ class Pool:
             ]
         return cls(layout, stores)
 
+    @classmethod
+    def for_rows(cls, layout: Layout, lengths: Sequence[int]) -> "Pool":
+        layout.check_room(room := layout.room(lengths), lengths)
+        tables = {ring: PageTables.side_by_side(ring, slots, layout.is_regular) for ring, slots in room.items()}
+        with suppress(IndexError):  # Another thread may take the spare first.
+            if (spare := cls(layout, layout.spares.pop())).room == room:
+                return spare.with_tables(tables)
+            del spare
+        return cls.allocate(layout, [tables[ring] for ring in layout.rings])
+
     @property
     def tensors(self) -> list[Tensor]:
         """In the order in which the graph takes them."""
@@ -128,7 +184,11 @@ class Pool:
 
     @property
     def tables(self) -> dict[Ring, PageTables]:
-        return {store.tables.ring: store.tables for store in self.stores}
+        return {tables.ring: tables for _, tables in self.stores}
+
+    @property
+    def room(self) -> Room:
+        return {tables.ring: tables.slots for _, tables in self.stores}
 
     @property
     def pages(self) -> dict[StoreSpec, Pages]:
@@ -155,3 +215,61 @@ class Pool:
             # All are read before any is written: one copy's source may already be another's target.
             for tensor in self.tensors_of(ring):
                 targets.write(tensor, sources.read(tensor))
+
+    # For a pool that holds the rows of its tables and no others.
+
+    def prepare(self, starts: Sequence[int], ends: Sequence[int]) -> None:
+        """Gives each row pages of its own for its tokens from `starts` to `ends`."""
+        tables = self.tables
+        if any(min(end, x.capacity) > has for x in tables for end, has in zip(ends, tables[x].slots, strict=True)):
+            # A crop gives no memory back, since the next tokens would want it again.
+            room = {ring: tuple(map(max, own, tables[ring].slots)) for ring, own in self.layout.room(ends).items()}
+            self.layout.check_room(room, ends)
+            self.resize(room)
+            tables = self.tables
+        for own in tables.values():
+            if own.has_shared_pages:
+                self._copy_on_write(own, starts, ends)
+
+    def resize(self, room: Room) -> None:
+        """One store at a time moves and is let go, so the pool is never there twice. It can be taken up again."""
+        for ring, slots in room.items():
+            olds = {index: tables for index, (_, tables) in enumerate(self.stores) if tables.ring == ring}
+            if any(old.slots != slots or old != olds[min(olds)] for old in olds.values()):
+                new = PageTables.side_by_side(ring, slots, self.layout.is_regular)
+                for old, indices in groupby(olds, olds.__getitem__):
+                    move = Move(old, new)
+                    for index in indices:
+                        self.stores[index] = move(self.stores[index].tensors)
+
+    def cloned(self) -> "Pool":
+        with torch.inference_mode(False):
+            return Pool(self.layout, (Paged(tuple(map(Tensor.clone, own)), tables) for own, tables in self.stores))
+
+    def selected(self, rows: Sequence[int], lengths: Sequence[int]) -> "Pool":
+        """A copy whose row i, of `lengths[i]` tokens, is row `rows[i]` of this one."""
+        room = {ring: tuple(slots[row] for row in rows) for ring, slots in self.room.items()}
+        self.layout.check_room(room, lengths)
+        moves = {
+            ring: Move(old, PageTables.side_by_side(ring, room[ring], old.is_regular), rows)
+            for ring, old in self.tables.items()
+        }
+        return Pool(self.layout, (moves[tables.ring](tensors) for tensors, tables in self.stores))
+
+    def sharing(self, rows: Sequence[int]) -> "Pool | None":
+        """As `selected`, in the same tensors: only the tables are copied. None unless the pages are all alike."""
+        room = self.room
+        are_alike = all(x == (x[0],) * len(rows) and x[0] % ring.page_size == 0 for ring, x in room.items())
+        if self.layout.is_regular or not are_alike or max(slots[0] for slots in room.values()) < _LEAST_SHARED:
+            return None
+        return self.with_tables({x.ring: replace(x, rows=[x.rows[row] for row in rows]) for x in self.tables.values()})
+
+    def _copy_on_write(self, tables: PageTables, starts: Sequence[int], ends: Sequence[int]) -> None:
+        """The references are counted anew from the tables, so that an interrupt cannot leave a count wrong."""
+        rows = list(map(list, tables.rows))
+        group = KvGroup(tables.ring, sum(map(len, rows)), chain.from_iterable(rows))
+        writes = ((row, start, end) for row, start, end in zip(rows, starts, ends, strict=True) if start < end)
+        self.copy_pages(
+            tables.ring, [copy for row, start, end in writes for copy in group.prepare(row, start, end, end)]
+        )
+        self.stores = self.with_tables(self.tables | {tables.ring: replace(tables, rows=rows)}).stores

@@ -14,14 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from attnrewrite.cache.cache import Cache
+from attnrewrite.cache.allocator import STATES, Ring
+from attnrewrite.cache.cache import Cache, CacheState
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.cache.layout import Layout
 from attnrewrite.cache.migration import Contents, Migration, writer_of
 from attnrewrite.cache.padding import Padding
+from attnrewrite.cache.pool import Move, Paged, PageTables, Pool, Tensors
 from attnrewrite.cache.provenance import Provenance
-from attnrewrite.cache.seats import Held, Seats
-from attnrewrite.cache.state import State
 from attnrewrite.errors import Error, InputError
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL
@@ -47,30 +47,31 @@ def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:
     return digest.hexdigest()
 
 
-def _tight(capacity: int, lengths: tuple[int, ...]) -> Seats:
+def _tight(store: Store, capacity: int, lengths: Sequence[int]) -> PageTables:
     """In a file, the rows follow each other with no slot to spare."""
-    return Seats(capacity, tuple(min(length, capacity) for length in lengths))
+    ring = Ring(store.spec.sinks, max(capacity, 1))
+    return PageTables.side_by_side(ring, [min(length, capacity) for length in lengths])
 
 
-def save_cache(path: PathLike, layout: Layout, state: State, notes: str | None = None) -> None:
+def save_with_notes(path: PathLike, cache: Cache, notes: str | None) -> None:
+    layout, state = cache._layout, cache._state
     longest = max(state.lengths)
     provenance: Provenance = layout.provenance
     provenance.watch.check_every_weight()
     if longest and state.revision != layout.revision:
         raise InputError("the model's weights have changed since this cache was begun. Fill a new one, and save that.")
-    capacities = [min(held.seats.capacity, longest) for held in state.stores]
     tensors: dict[str, Tensor] = {}
     empty_rows = (torch.tensor(state.lengths, device="cpu") == 0).nonzero()[:, 0]
-    for names, store, held in zip(_names(layout.stores), layout.stores, state.stores, strict=True):
-        tight = held.moved(_tight(held.seats.capacity, state.lengths), store.spec, state.lengths)
+    for names, store, (own, tables) in zip(_names(layout.stores), layout.stores, state.stores, strict=False):
+        tight = Move(tables, _tight(store, tables.ring.capacity, state.lengths))(own)
         tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}
-    for index, own in enumerate(state.mixers):
-        # The seat of an empty row may still hold what came before a reset.
-        tensors[f"state.{index}"] = own.to("cpu", copy=True).index_fill_(0, empty_rows, 0)
+    for index, states in enumerate(state.pool.states):
+        # The state of an empty row may still hold what came before a reset.
+        tensors[f"state.{index}"] = states.cpu()[state.pool.state_indices].index_fill_(0, empty_rows, 0)
     tensors[_PROBE] = provenance.probe(longest)
     counts = {
         "lengths": state.lengths,
-        "capacities": capacities,
+        "capacities": [min(layout.capacity(store.spec), longest) for store in layout.stores],
         "columns": state.columns,
         "real_columns": state.real_columns,
         "overwritten": state.overwritten,
@@ -114,10 +115,6 @@ def _is_a_cache(path: Path, has_notes: bool) -> bool:
     return header.get("format") == FORMAT and (NOTES in header) == has_notes
 
 
-def save_with_notes(path: PathLike, cache: Cache, notes: str) -> None:
-    save_cache(path, cache._layout, cache._state, notes)
-
-
 def notes_in(path: PathLike) -> str | None:
     """Only `load_cache` checks that they are whole."""
     with _opened(path) as file:
@@ -140,19 +137,16 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"the cache {path} is damaged: its header cannot be read ({error!r:.200})") from None
 
-    longest, batch = max(state.lengths), len(state.lengths)
-    seats = {spec: layout.seats(spec, state.lengths) for spec in layout.kinds}
-    in_stores = sum(x.slot_bytes * sum(seats[x.spec].slots) for x in layout.stores)
-    layout.check_memory(in_stores + batch * layout.state_bytes, longest, batch)
-    with torch.inference_mode(False):
-        state = replace(state, mixers=tuple(saved.to(layout.device, copy=True) for saved in state.mixers))
-    stores = tuple(
-        saved.moved(seats[store.spec], store.spec, state.lengths, layout.device)
-        for store, saved in zip(layout.stores, state.stores, strict=True)
-    )
+    layout.check_room(room := layout.room(state.lengths), state.lengths)
+    tables = {ring: PageTables.side_by_side(ring, slots, layout.is_regular) for ring, slots in room.items()}
+    stores = [
+        Move(saved, tables[ring], lengths=state.lengths)(tensor.to(layout.device) for tensor in own)
+        for ring, (own, saved) in zip(layout.rings, state.stores, strict=True)
+    ]
     # A ring may have been smaller under the buckets of the saved cache, or may be under these.
-    overwritten = state.overwritten or any(held.seats.capacity < longest for held in state.stores + stores)
-    return Cache(layout, batch, replace(state, stores=stores, overwritten=overwritten, revision=layout.revision))
+    capacities = [layout.least_capacity, *(ring.capacity for ring in state.pool.tables if ring != STATES)]
+    overwritten = state.overwritten or min(capacities) < max(state.lengths)
+    return Cache(replace(state, pool=Pool(layout, stores), overwritten=overwritten, revision=layout.revision))
 
 
 def _check_header(path: PathLike, header: dict[str, str], provenance: Provenance) -> int:
@@ -176,7 +170,7 @@ def _check_header(path: PathLike, header: dict[str, str], provenance: Provenance
 
 def _read_state(
     path: PathLike, header: dict[str, str], tensors: dict[str, Tensor], layout: Layout, version: int
-) -> State:
+) -> CacheState:
     """The saved state, with its stores as they are in the file."""
     provenance: Provenance = layout.provenance
     counts = json.loads(header["counts"])
@@ -190,7 +184,7 @@ def _read_state(
     own = writer.stores
     capacities = counts["capacities"] if version > 2 else [None] * len(own)
     saved = [
-        Contents(*_read_store(path, store, [tensors.get(name) for name in names], state, capacity))
+        Contents(*_read_store(path, store, [tensors.get(name) for name in names], state.lengths, capacity))
         for store, names, capacity in zip(own, _names(own), capacities, strict=True)
     ]
     if attention is not None:
@@ -205,11 +199,16 @@ def _read_state(
         ).contents()
     except InputError as error:
         raise InputError(f"the cache {path} {error}") from None
-    stores = [Held(own, _tight(capacity, state.lengths)) for own, capacity in contents]
-    return replace(state, stores=tuple(stores), mixers=_read_mixers(path, tensors, layout, len(state.lengths)))
+    stores = [
+        Paged(own, _tight(store, capacity, state.lengths))
+        for store, (own, capacity) in zip(layout.stores, contents, strict=True)
+    ]
+    if states := _read_mixers(path, tensors, layout, len(state.lengths)):
+        stores.append(Paged(states, PageTables.side_by_side(STATES, [1] * len(state.lengths))))
+    return replace(state, pool=Pool(layout, stores))
 
 
-def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, rows: int) -> tuple[Tensor, ...]:
+def _read_mixers(path: PathLike, tensors: dict[str, Tensor], layout: Layout, rows: int) -> Tensors:
     expected = {f"state.{index}": ((rows, *mixer.shape), mixer.dtype) for index, mixer in enumerate(layout.mixers)}
     if {name: (x.shape, x.dtype) for name, x in tensors.items() if name.startswith("state.")} != expected:
         raise InputError(f"the cache {path} does not have the shapes of this model's states")
@@ -224,7 +223,7 @@ def _check_attention(path: PathLike, difference: str | None) -> None:
         )
 
 
-def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version: int) -> State:
+def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version: int) -> CacheState:
     def count(name: str, value: Any, most: int, least: int = 0) -> int:
         return check_count(f"the cache {path} is damaged: {name}", value, most, least)
 
@@ -253,12 +252,12 @@ def _read_counts(path: PathLike, counts: dict[str, Any], layout: Layout, version
 
     saved = zip(counts["insets"], lengths, strict=True) if "insets" in counts else ()
     image_spans = tuple(tuple(span(length, *numbers) for numbers in row) for row, length in saved)
-    return State((), lengths, columns, real_columns, overwritten=overwritten, padding=padding, image_spans=image_spans)
+    return CacheState(Pool(layout, ()), lengths, columns, real_columns, overwritten, padding, image_spans)
 
 
 def _read_store(
-    path: PathLike, store: Store, found: list[Tensor | None], state: State, capacity: int | None
-) -> tuple[tuple[Tensor, ...], int]:
+    path: PathLike, store: Store, found: list[Tensor | None], lengths: Sequence[int], capacity: int | None
+) -> tuple[Tensors, int]:
     """Before version 3 there is no `capacity`, and each row has as many slots as the longest."""
     saved = tuple(tensor for tensor in found if tensor is not None and tensor.shape[1:2] == (store.heads,))
     if len(saved) < len(found):
@@ -266,14 +265,14 @@ def _read_store(
             f"the cache {path} was saved under another plan, with another gqa.mode or latent.mode. Use that plan."
         )
     if capacity is None:
-        slots = saved[0].shape[2] if saved[0].dim() == 4 else -1
-        seats = Seats(slots, (slots,) * len(state.lengths), is_regular=True)
+        capacity = saved[0].shape[2] if saved[0].dim() == 4 else 0
+        tables = PageTables.side_by_side(_tight(store, capacity, lengths).ring, [capacity] * len(lengths), True)
     else:
-        seats = _tight(check_count(f"the cache {path} is damaged: a capacity", capacity, FULL, 0), state.lengths)
-    expected = [(seats.shape(store.heads, size), dtype) for _, size, dtype in store.parts]
+        capacity = check_count(f"the cache {path} is damaged: a capacity", capacity, FULL, 0)
+        tables = _tight(store, capacity, lengths)
+    expected = [(tables.shape((store.heads, size)), dtype) for _, size, dtype in store.parts]
     if [(tensor.shape, tensor.dtype) for tensor in saved] != expected:
         raise InputError(f"the cache {path} does not have the shapes of this model's keys and values")
-    if seats.capacity < min(max(state.lengths), store.spec.sinks + store.spec.reach):
+    if capacity < min(max(lengths), store.spec.sinks + store.spec.reach):
         raise InputError(f"the cache {path} holds fewer tokens than this model's attention reads")
-    tight = Held(saved, seats).moved(_tight(seats.capacity, state.lengths), store.spec, state.lengths)
-    return tight.tensors, seats.capacity
+    return Move(tables, _tight(store, capacity, lengths))(saved).tensors if tables.is_regular else saved, capacity

@@ -17,6 +17,10 @@ from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.cache.allocator import STATES
 from attnrewrite.cache.pool import PageTables, Pool, Slots, Tensors
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.devices import without_autocast
+
+LONGEST_CROP = 256
+"""A cache's recording reaches back this many tokens. A long prompt's older ones would fill the memory."""
 
 
 class _Overwritten(NamedTuple):
@@ -40,17 +44,13 @@ class Undo:
     """What takes the rows of a pool back to `lengths`. It names tokens, so the rows may move meanwhile."""
 
     lengths: Sequence[int]
-    is_wrapped: bool = True
-    """Some ring had gone round by then. Otherwise all tokens come back, since a crop could still go to any."""
+    shortest: Sequence[int] = ()
+    """If given, the rings come back so far that the rows can then go on back to these lengths."""
     unsaved: Mapping[StoreSpec, Sequence[int]] = field(default_factory=dict)
     """Each row's oldest token that is not yet in `overwritten`."""
     overwritten: tuple[_Overwritten, ...] = ()
     states: Tensors = ()
     steps: tuple[_MixerStep, ...] = ()
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.overwritten and not self.states
 
     def protecting(self, pool: Pool, ends: Sequence[int], written: Sequence[int] = ()) -> "Undo":
         """Call it before the rows grow to `ends`. It keeps the tokens up to `written`, or else up to `lengths`."""
@@ -87,22 +87,33 @@ class Undo:
         for step in self.steps:
             kept = replace(step.rows.up_to(lengths), indices=pool.state_indices)
             for state, key in zip(pool.states, step.keys, strict=True):
-                step.replays[key](kept, state)
+                with without_autocast(state.device):
+                    step.replays[key](kept, state)
 
     def _saving(self, pool: Pool, spec: StoreSpec, ends: Sequence[int], written: Sequence[int]) -> "Undo":
-        stores = [pool.stores[index] for index in pool.layout.kinds[spec]]
-        tables = stores[0].tables
-        oldest = (max(length - spec.reach + 1 if self.is_wrapped else 0, spec.sinks) for length in self.lengths)
-        firsts = self.unsaved.get(spec) or list(oldest)
-        lost = [min(end - tables.ring.capacity + spec.sinks, most) for end, most in zip(ends, written, strict=True)]
+        indices = pool.layout.kinds[spec]
+        tables = pool.stores[indices[0]].tables
+        turn = tables.ring.capacity - spec.sinks
+        firsts = self.unsaved.get(spec) or [
+            max(spec.sinks, length - turn, shortest - spec.reach + 1)
+            for length, shortest in zip(self.lengths, self.shortest or self.lengths, strict=True)
+        ]
+        lost = [min(end - turn, most) for end, most in zip(ends, written, strict=True)]
         if all(first >= stop for first, stop in zip(firsts, lost, strict=True)):
             return self
         ahead = PAGE if spec in self.unsaved else 0  # So that a long answer copies seldom.
         stops: Numbers = np.maximum(firsts, np.minimum(np.add(lost, ahead), written))
         rows, tokens = spread(firsts, stops - firsts)
         slots = _token_slots(tables, spec, rows, tokens)
-        saved = _Overwritten(spec, rows, tokens, [tuple(map(slots.read, store.tensors)) for store in stores])
+        saved = _Overwritten(spec, rows, tokens, [tuple(map(slots.read, pool.stores[x].tensors)) for x in indices])
         return replace(self, unsaved={**self.unsaved, spec: stops.tolist()}, overwritten=(*self.overwritten, saved))
+
+
+def recorded(undos: Sequence[Undo], pool: Pool, rows: StateRows, replays: Mapping[int, Replay]) -> tuple[Undo, ...]:
+    """A cache's recording with one more step. Once its latest part is long enough, the one before it can go."""
+    if max(np.subtract(rows.starts, undos[-1].lengths)) >= LONGEST_CROP:
+        undos = undos[-1], Undo(rows.starts)
+    return tuple(undo.recording(pool, rows, replays) for undo in undos)
 
 
 def _token_slots(tables: PageTables, spec: StoreSpec, rows: Numbers, tokens: Numbers) -> Slots:

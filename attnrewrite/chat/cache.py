@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attnrewrite.cache.cache import Cache
-from attnrewrite.cache.checkpoint import Checkpoint
+from attnrewrite.cache.cache import Cache, CacheCheckpoint
 from attnrewrite.cache.image_spans import ImageSpan, block_around
 from attnrewrite.errors import InputError
 from attnrewrite.hf.text import shared_start
+from attnrewrite.ir.specs import FULL
 from attnrewrite.model import CompiledModel, parts_of
 
 _PROMPT_END = 32
@@ -26,7 +26,7 @@ class _Turn:
     said: list[int]
     surplus: int
     """How many more tokens the cache has seen than it stands for, since a part that it dropped was rewritten."""
-    checkpoint: Checkpoint
+    checkpoint: CacheCheckpoint
     """A ring that has gone round cannot be cropped, but it can go back here.
 
     As a rule it is where the prompt parts from the turn before, since a template's rewriting moves on with the talk.
@@ -46,8 +46,8 @@ class ChatCache:
         self.cache = fast.new_cache() if cache is None else cache
         self._begin_at(list(held))
         specs = [store.spec for store in parts_of(fast).layout.stores]
-        self.sinks = max(spec.sinks for spec in specs)
-        self.reach = max(spec.reach for spec in specs)
+        self.sinks = max((spec.sinks for spec in specs), default=0)
+        self.reach = max((spec.reach for spec in specs), default=FULL)
         self.has_states = bool(parts_of(fast).layout.mixers)
 
     def turn_to(self, tokens: list[int], said: list[int], image_spans: Sequence[ImageSpan] = ()) -> int:
@@ -58,7 +58,7 @@ class ChatCache:
         prompt = _told_apart(tokens, image_spans)
         common = shared_start(self._held(), prompt[:-1])
         cached = self._go_back(prompt, common)
-        self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, Checkpoint(self.cache))
+        self.turn = _Turn(prompt, said, self.cache.lengths[0] - cached, CacheCheckpoint(self.cache))
         settled = max(cached, common)
         # The window is about to drop that place, or going back there would cost too much.
         if len(prompt) - settled > min(self.reach, _MOST_READ_AGAIN if self.has_states else self.reach):
@@ -68,7 +68,7 @@ class ChatCache:
         if cached < settled:
             ids = torch.tensor([tokens[cached:settled]], device=self.fast.device)
             self.fast(ids, cache=self.cache, logits_to_keep=1, _image_spans=[self.placed(image_spans)])
-            self.turn = replace(self.turn, checkpoint=Checkpoint(self.cache))
+            self.turn = replace(self.turn, checkpoint=CacheCheckpoint(self.cache))
         return settled
 
     def settle(self) -> list[int]:
@@ -76,14 +76,13 @@ class ChatCache:
 
         A cache that cannot be cropped goes back to its checkpoint, since the next prompt may rewrite the last reply.
         """
-        layout = parts_of(self.fast).layout
-        if self.has_states or self.cache.lengths[0] > min(map(layout.capacity, layout.kinds)):
+        if self.has_states or self.cache.lengths[0] > parts_of(self.fast).layout.least_capacity:
             self.turn.checkpoint.restore()
         self._begin_at(self._held())
         return self.turn.prompt
 
     def _begin_at(self, held: list[int]) -> None:
-        self.turn = _Turn(held, [], self.cache.lengths[0] - len(held), Checkpoint(self.cache))
+        self.turn = _Turn(held, [], self.cache.lengths[0] - len(held), CacheCheckpoint(self.cache))
 
     def placed(self, image_spans: Sequence[ImageSpan]) -> list[ImageSpan]:
         """The prompt's images, where the cache counts them."""

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpans
+from attnrewrite.cache.undo import LONGEST_CROP
 from attnrewrite.errors import InputError
 from attnrewrite.generation.decoding import Decoding, check_one_sequence
 from attnrewrite.generation.drafts import cut_drafts
@@ -85,8 +86,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         for name, advice in OURS_TO_DECIDE.items():
             if option(name) is not None:
                 raise InputError(f"generate does not take {name}: {advice}")
-        for name in filter(option, NEEDS_INTERNALS):
-            raise InputError(f"generate does not take {name}: a compiled graph gives logits only")
+        if refused := ", ".join(filter(option, NEEDS_INTERNALS)):
+            raise InputError(f"generate does not take {refused}: a compiled graph gives logits only")
         prompt = next(
             (x for x in (inputs, kwargs.get("inputs_embeds"), kwargs.get("input_ids")) if x is not None), None
         )
@@ -100,7 +101,7 @@ class Generator(PreTrainedModel, GenerationMixin):
         if prompt is not None and (image_spans := self._take_images(prompt, mask, kwargs, None)):
             _check_whole(prompt, mask, setting("pad_token_id"))
             kwargs["_image_spans"] = image_spans
-        keeps_recording = option("is_assistant") or (cache is not None and cache._state.mark is not None)
+        keeps_recording = option("is_assistant") or (cache is not None and cache._state.recording)
         result = super().generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
         used = cache or getattr(result, CACHE_KEY, None)
         if isinstance(used, Cache) and not keeps_recording:
@@ -127,7 +128,8 @@ class Generator(PreTrainedModel, GenerationMixin):
             cache.reorder_cache(torch.arange(batch_size).repeat_interleave(copies))
         if cache is not None and generation_config.is_assistant:
             cache.activate_past_recording()
-            # An assistant drafts what it has room for. The model that it helps may stop well before that.
+            generation_config.max_length -= max((generation_config.max_new_tokens or 0) - LONGEST_CROP, 0)
+            # An assistant drafts what it can crop, and has room for. The model that it helps may stop well before that.
             room = cache._layout.most_tokens - max(cache.lengths)
             generation_config.max_length = min(generation_config.max_length, cache.get_seq_length() + room + 1)
 
@@ -181,8 +183,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         check_sizes(sizes.get, len(input_ids), input_ids.shape[1])
         with reading_settings():
             config, unknown = self._prepare_generation_config(None, **options)
-        for name in (*unknown, *filter(options.get, (*_NOT_IN_A_STREAM, *OURS_TO_DECIDE, *NEEDS_INTERNALS))):
-            raise InputError(f"stream does not take {name}; generate may")
+        if refused := [*unknown, *filter(options.get, (*_NOT_IN_A_STREAM, *OURS_TO_DECIDE, *NEEDS_INTERNALS))]:
+            raise InputError(f"stream does not take {', '.join(refused)}; generate may")
         check_one_sequence(config)
         config.min_length = 0
         config.forced_eos_token_id = None

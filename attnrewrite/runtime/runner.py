@@ -1,9 +1,6 @@
 """Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -13,19 +10,18 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Backend, Replay, Step
 from attnrewrite.backends.pages import Numbers, Pages, spread
-from attnrewrite.cache.cache import Cache
-from attnrewrite.cache.image_spans import ImageSpans, block_around, chunk_end, joined, remembered, text_positions
+from attnrewrite.cache.cache import Cache, empty
+from attnrewrite.cache.image_spans import ImageSpans, block_around, joined, text_positions
 from attnrewrite.cache.layout import Layout
 from attnrewrite.cache.pool import Pool
-from attnrewrite.cache.state import State
-from attnrewrite.cache.tape import Tape
 from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
-from attnrewrite.runtime.uncounted import check_absent
+from attnrewrite.runtime.inputs import check_absent, wanted_columns
+from attnrewrite.runtime.inputs import real_tokens as real_tokens
 from attnrewrite.support.devices import to_device, without_autocast
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
@@ -70,7 +66,7 @@ class Runner(Sizing):
         return self.known_ids or self.vocabulary
 
     def new_cache(self, batch_size: int) -> Cache:
-        return Cache(self.layout, check_count("batch_size", batch_size, MOST_ROWS))
+        return Cache(empty(self.layout, check_count("batch_size", batch_size, MOST_ROWS)))
 
     @torch.no_grad()
     def __call__(
@@ -89,7 +85,7 @@ class Runner(Sizing):
         """
         batch, columns = tokens.shape[:2]
         self.check_cache(cache, batch)
-        wanted = _wanted_columns(keep, columns)[None].repeat(batch, 0)
+        wanted = wanted_columns(keep, columns)[None].repeat(batch, 0)
         real = real_tokens(mask, batch, columns)
         if mask is not None:
             cache._check_past(mask, columns)
@@ -105,29 +101,28 @@ class Runner(Sizing):
             wanted = np.take_along_axis((real.numpy().cumsum(1) - 1).clip(min=0), wanted, 1)
         self._check_ids(tokens, columns)
 
-        state = cache._prepare(counts)
-        if image_spans := joined(state.image_spans, image_spans, state.lengths):
-            ends = np.add(state.lengths, counts).tolist()
+        cache._prepare(counts)
+        if image_spans := joined(cache._state.image_spans, image_spans, cache.lengths):
+            ends = np.add(cache.lengths, counts).tolist()
             if any(map(block_around, image_spans, ends)):
                 raise InputError("the tokens end inside a two-way image block. Feed each image in one call.")
-            state = replace(state, image_spans=remembered(image_spans, ends))
-        logits = self._run(tokens, counts, wanted, state, image_spans)
-        cache._commit(state, counts, columns, real)
+        logits = self._feed(tokens, counts, wanted, cache, image_spans)
+        cache._commit(counts, columns, real, image_spans)
         return logits.view(*wanted.shape, self.vocabulary)
 
-    def _run(self, tokens: Tensor, counts: list[int], wanted: Numbers, state: State, image_spans: ImageSpans) -> Tensor:
+    def _feed(self, tokens: Tensor, counts: list[int], wanted: Numbers, cache: Cache, spans: ImageSpans) -> Tensor:
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
-        stores, pages, offsets = state.tensors, state.pages(self.layout), np.array([0, *accumulate(counts[:-1])])
-        step = partial(self.step, tape=state.tape, image_spans=image_spans)
-        if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk:
-            return step(tokens, state.lengths, counts, offsets + wanted[:, 0], stores, pages)
+        state, offsets = cache._state, np.array([0, *accumulate(counts[:-1])])
+        if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk and not state.recording:
+            return self.run(state.pool, tokens, state.lengths, counts, offsets + wanted[:, 0], image_spans=spans)
         logits = None
-        for done, now in self._chunks(np.array(state.lengths), np.array(counts), image_spans):
-            first, starts = done[:, None], (done + state.lengths).tolist()
+        for starts, now, replays in cache._steps(counts, self.chunk, spans):
+            done = starts - state.lengths
             own = tokens.index_select(0, to_device(spread(offsets + done, now)[1], self.device))
-            inside = (wanted >= first) & (wanted < first + now[:, None])
-            keep, sources = np.unique((wanted - first + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
-            kept = step(own, starts, now.tolist(), keep, stores, pages)
+            in_row = wanted - done[:, None]
+            inside = (in_row >= 0) & (in_row < now[:, None])
+            keep, sources = np.unique((in_row + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
+            kept = self.run(state.pool, own, starts.tolist(), now.tolist(), keep, replays=replays, image_spans=spans)
             if np.array_equal(sources, np.arange(wanted.size)):
                 logits = kept
             elif len(keep):
@@ -135,16 +130,6 @@ class Runner(Sizing):
                 places = to_device(np.stack([np.flatnonzero(inside), sources]), self.device)
                 logits.index_copy_(0, places[0], kept.index_select(0, places[1]))
         return self._zeros(wanted.size) if logits is None else logits
-
-    def _chunks(self, lengths: Numbers, sizes: Numbers, image_spans: ImageSpans) -> Iterator[tuple[Numbers, Numbers]]:
-        """For each step, how many of its new tokens each row has been fed, and how many it gets now."""
-        starts, ends = lengths, lengths + sizes
-        while (starts < ends).any():
-            stops = np.minimum(starts + self.chunk, ends)
-            if image_spans:
-                stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
-            yield starts - lengths, stops - starts
-            starts = stops
 
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
@@ -173,7 +158,6 @@ class Runner(Sizing):
         pages: Mapping[StoreSpec, Pages],
         *,
         state_indices: Sequence[int] | None = None,
-        tape: Tape | None = None,
         replays: dict[int, Replay] | None = None,
         image_spans: ImageSpans = (),
     ) -> Tensor:
@@ -188,7 +172,7 @@ class Runner(Sizing):
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
-        with without_autocast(self.device), tape.recording(step, stores) if tape else nullcontext():
+        with without_autocast(self.device):
             if pieces := list(pieces_in(step, image_spans)):
                 logits = self.images.run(pieces, ids, positions, kept, step, *stores)
             else:
@@ -221,30 +205,3 @@ class Runner(Sizing):
                     f"token id {lowest if lowest < 0 else highest} is outside the model's {self.known_ids} ids. "
                     "Is the tokenizer the model's own?"
                 )
-
-
-def _wanted_columns(keep: int | Tensor, columns: int) -> Numbers:
-    if isinstance(keep, Tensor) and keep.dim() == 1 and not keep.is_floating_point():
-        try:
-            return torch.arange(columns)[keep.cpu()].numpy()
-        except IndexError:
-            raise InputError(f"logits_to_keep names a column outside the input's {columns}") from None
-    if not isinstance(keep, int) or keep < 0:
-        raise InputError(f"logits_to_keep is {keep!r}; give a count of last columns (0 for all) or a tensor of columns")
-    return np.arange(max(columns - keep, 0) if keep else 0, columns)
-
-
-def real_tokens(mask: Tensor | None, batch: int, columns: int) -> Tensor | None:
-    """The mask's last columns on the host, or None if they hide nothing."""
-    if mask is None:
-        return None
-    if not isinstance(mask, Tensor) or mask.dim() != 2 or len(mask) != batch or mask.shape[1] < columns:
-        found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise InputError(f"attention_mask is {found}; it must be [{batch}, {columns} or more], with 1 for real tokens")
-    own = mask[:, -columns:].cpu()
-    real = own == 1
-    if real.all():
-        return None
-    if not (real | (own == 0)).all():
-        raise InputError("attention_mask must hold only 1 for real tokens and 0 for padding")
-    return real

@@ -1,4 +1,4 @@
-"""Runs every shape once ahead of time."""
+"""Runs every shape once ahead of time, for a cache or for the engine."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_count
 
 _USUAL_LENGTH = 4096
 _MOST_BUCKETS = 4096
-DECODE_STEPS = 3
+_DECODE_STEPS = 3
 """A backend that replays graphs captures a step once it has repeated."""
 
 
@@ -38,23 +38,19 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     # What the stores hold is of no account, so one cache serves all lengths without being filled.
     cache, done = runner.new_cache(batch), set()
     for room, steps in groupby(_steps(runner, batch, length), itemgetter(0)):
-        state = cache._prepare([room] * batch)
+        pool = cache._prepare([room] * batch)
         for _, end, counts in steps:
-            width, stores = max(counts), state.tensors
-            if (shape := (end, *counts, *(store.shape for store in stores))) in done:
-                continue
-            done.add(shape)
-            tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
-            every = range(len(tokens))
-            for keep in (every[::width], every, every[:1]) if width > 1 else [every] * DECODE_STEPS:
-                runner.step(tokens, [end - width] * batch, counts, keep, stores, state.pages(runner.layout))
+            if (shape := (end, *counts, *pool.room.values())) not in done:
+                done.add(shape)
+                warm_up_step(runner, pool, [end - max(counts)] * batch, counts)
 
 
 def warm_up_step(runner: Runner, pool: Pool, starts: Sequence[int], counts: Sequence[int]) -> None:
-    """Runs a step as often as it takes: a wide one with the logits of its rows' ends, of one token and of two."""
+    """Runs a step as often as it takes: a wide one with the logits of its rows' ends, of one token and of many."""
     tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
     lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
-    for keep in dict.fromkeys([lasts, (0,), (0, 1)]) if max(counts) > 1 else [lasts] * DECODE_STEPS:
+    many = range(min(len(tokens), len(counts) * PAGE))
+    for keep in dict.fromkeys([lasts, (0,), many]) if max(counts) > 1 else [lasts] * _DECODE_STEPS:
         runner.run(pool, tokens, starts, counts, keep)
 
 
