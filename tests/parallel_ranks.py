@@ -82,7 +82,7 @@ def batching(alone, shared):
     if parts.planned.rank:
         return batcher.follow()
     batcher.warm_up()
-    random_load(caller := Caller(shared, batcher=batcher), seed=0, jobs=20, longest=400)
+    random_load(caller := Caller(shared, batcher=batcher, drafts=0), seed=0, jobs=20, longest=400)
     batcher.after_call()
     assert batcher.stats().preemptions and batcher.stats().bytes_total <= 200_000
     assert any(job.cached for job in caller.scripts)

@@ -14,7 +14,7 @@ from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
 from attnrewrite.support.image_files import read_image
-from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_TEMPERATURE, check_bytes
+from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_ROWS, MOST_TEMPERATURE, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.markup.replies import Thought
@@ -86,6 +86,10 @@ def generate(
         str | None,
         Option(metavar="SIZE", help=f"With --prompts, the memory for all their caches. Default: {_USUAL_CACHE}."),
     ] = None,
+    drafts: Annotated[
+        int | None,
+        Option(min=0, max=MOST_ROWS, metavar="N", help="With --prompts, the most tokens drafted. Default: what pays."),
+    ] = None,
 ) -> None:
     """Answer a prompt, streaming the text, or answer a file of prompts."""
     if [prompt, prompt_file, prompts].count(None) != 2:
@@ -95,9 +99,11 @@ def generate(
         if images:
             raise InputError("--image goes with --prompt or --prompt-file, and not with --prompts")
         budget = check_bytes("--cache-bytes", _USUAL_CACHE if cache_bytes is None else cache_bytes)
-        _answer_many(source, prompts, raw, max_new_tokens, settings, budget)
+        _answer_many(source, prompts, raw, max_new_tokens, settings, budget, drafts)
     elif cache_bytes is not None:
         raise InputError("--cache-bytes applies only to --prompts. A single prompt gets the cache that it needs.")
+    elif drafts is not None:
+        raise InputError("--drafts applies only to --prompts. Put the prompt in a file for that, or leave it out.")
     else:
         text = read_text(prompt_file, "the prompt file") if prompt_file else str(prompt)
         _answer_one(source, text, list(map(read_image, images or ())), raw, max_new_tokens, settings)
@@ -156,7 +162,13 @@ def _answer_one(
 
 
 def _answer_many(
-    source: Source, path: Path, raw: bool, max_new_tokens: int | None, settings: dict[str, Any], cache_bytes: int
+    source: Source,
+    path: Path,
+    raw: bool,
+    max_new_tokens: int | None,
+    settings: dict[str, Any],
+    cache_bytes: int,
+    drafts: int | None,
 ) -> None:
     from attnrewrite.cli.prompts import answer_lines, encoded, read_prompts
 
@@ -172,7 +184,7 @@ def _answer_many(
     fast = compile_to_reply(source, plan)
     settings = _with_length(fast, settings, max_new_tokens)
     requests = [replace(request, **request_options(fast, settings, number)) for number, request in enumerate(requests)]
-    with Engine(fast, tokenizer, cache_bytes) as engine:
+    with Engine(fast, tokenizer, cache_bytes, drafts=drafts) as engine:
         if leads:
             answer_lines(engine, lines, requests)
         else:

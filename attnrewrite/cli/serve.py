@@ -56,6 +56,12 @@ def serve(
         ),
     ] = None,
     max_running: Annotated[int, Option(min=1, max=MOST_ROWS, metavar="N", help="The most choices in a step.")] = 64,
+    drafts: Annotated[
+        int | None,
+        Option(
+            min=0, max=MOST_ROWS, metavar="N", help="The most tokens drafted from a request's text. Default: what pays."
+        ),
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="A web page that may use the server, or * for any.")
     ] = None,
@@ -96,7 +102,7 @@ def serve(
         fast = source.compile(plan)
         if max_length is None and plan.window is None:
             max_length = parts_of(fast).planned.trained_length
-        with Engine(fast, processor, pool_bytes, max_running, max_length=max_length) as engine:
+        with Engine(fast, processor, pool_bytes, max_running, max_length=max_length, drafts=drafts) as engine:
             with stderr.status("Warming up"):
                 engine.warm_up()
             served = Served(served_name or source.model, engine, getattr(tokenizer, "chat_template", None), template)

@@ -56,31 +56,45 @@ class Answering:
         self._prompt_logprobs: list[Logprob] = []
 
     def advance(self, first: int, logits: Tensor) -> Piece | None:
-        """Takes the logits that follow the job's tokens from `first` on, and gives the job its next token."""
+        """Takes the logits that follow the job's tokens from `first` on, and then its drafts, and adds to its tokens.
+
+        Each token is chosen as it would be without drafts. A draft that equals it only makes the next logits usable.
+        """
         request, job, stop = self._request, self.job, first + len(logits)
         if request.prompt_logprobs:
             self._prompt_logprobs += logprobs_of(logits, self._prompt[first + 1 : stop + 1], request.logprobs or 0)
         if stop < len(job.tokens):
             return None
-        if stop == job.most_tokens:  # Only the prompt's scores were asked for.
+        if len(job.tokens) == job.most_tokens:  # Only the prompt's scores were asked for.
             return self._piece(Released("", [], []), "length")
 
-        token = self._chooser.choose(logits[-1:])
+        for row, draft in zip(range(len(job.tokens) - 1 - first, len(logits)), [*job.drafts, None], strict=False):
+            if reason := self._add_token(logits[row : row + 1]):
+                return self.last_piece(reason)
+            if job.tokens[-1] != draft:
+                break
+        released = self._transcript.release()
+        return self._piece(released) if released.spelt or released.events else None
+
+    def last_piece(self, reason: FinishReason) -> Piece:
+        released = self._transcript.close(reason == "length")
+        released.spelt.extend([""] * (len(self._tokens) - len(released.spelt)))
+        return self._piece(released, "stop" if self._transcript.stopped else reason)
+
+    def _add_token(self, logits: Tensor) -> FinishReason | None:
+        token = self._chooser.choose(logits)
         self._tokens.append(token)
-        if request.logprobs is not None:
-            self._logprobs += logprobs_of(logits[-1:], [token], request.logprobs)
+        if self._request.logprobs is not None:
+            self._logprobs += logprobs_of(logits, [token], self._request.logprobs)
         if token in self._ending.tokens:
-            return self.last_piece("stop")
-        job.tokens.append(token)
+            return "stop"
+        self.job.tokens.append(token)
         self._transcript.add(token)
         if self._is_strict and not self._reader.is_in_call:
             self._chooser.grammar = None
         if self._has_stopped():
-            return self.last_piece("stop")
-        if len(job.tokens) == job.most_tokens:
-            return self.last_piece("length")
-        released = self._transcript.release()
-        return self._piece(released) if released.spelt or released.events else None
+            return "stop"
+        return "length" if len(self.job.tokens) == self.job.most_tokens else None
 
     def _admits(self, name: str, text: str) -> bool:
         """A call of a strict tool follows the grammar from its name on."""
@@ -95,11 +109,6 @@ class Answering:
         if self._transcript.stopped or self._reader.is_done or (grammar is not None and grammar.is_finished):
             return True
         return bool(self._ending.stop_strings) and self._settings.ends_in_stop_string(self.job.tokens)
-
-    def last_piece(self, reason: FinishReason) -> Piece:
-        released = self._transcript.close(reason == "length")
-        released.spelt.extend([""] * (len(self._tokens) - len(released.spelt)))
-        return self._piece(released, "stop" if self._transcript.stopped else reason)
 
     def _piece(self, released: Released, reason: FinishReason | None = None) -> Piece:
         text, spelt, events = released

@@ -9,6 +9,7 @@ from typing import Any, Self
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.engine.answering import Answering, Prepared
 from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.engine.jobs import Stats
 from attnrewrite.engine.ordering import answers_only, outcomes_in_order, pieces_of
@@ -31,7 +32,8 @@ class Engine:
     """Runs requests in a thread of its own, with their caches in one pool of `cache_bytes`.
 
     At most `most_running` requests share a step, and `submit` refuses more than `most_waiting` beyond those.
-    `max_length` limits a prompt and its answer together.
+    `max_length` limits a prompt and its answer together. A request gets up to `drafts` tokens a step drafted from
+    its own text, and by default as many as pay.
     Any thread may call any method. To read images, it needs the model's processor in place of its tokenizer.
     """
 
@@ -43,6 +45,7 @@ class Engine:
         most_running: int = 64,
         most_waiting: int = 1024,
         max_length: int | None = None,
+        drafts: int | None = None,
     ) -> None:
         if not isinstance(fast, CompiledModel):
             raise InputError("an engine needs a compiled model. Pass attnrewrite.compile(model).")
@@ -52,6 +55,7 @@ class Engine:
         self._most_running = check_count("most_running", most_running, MOST_ROWS)
         most_waiting = check_count("most_waiting", most_waiting, MOST_ROWS, least=0)
         self._limit = MOST_TOKENS if max_length is None else check_count("max_length", max_length, MOST_TOKENS, least=2)
+        drafts = None if drafts is None else check_count("drafts", drafts, MOST_ROWS, least=0)
         self._parts = parts = parts_of(fast)
         self._runner = runner = parts.runner
         self.vocabulary = Vocabulary(tokenizer)
@@ -59,7 +63,7 @@ class Engine:
         self._settings.check_for_a_batch()
         self._grammars = Grammars(self.vocabulary.reader, runner.vocabulary)
         self._batcher = Batcher(parts, cache_bytes, self._most_running)
-        self._worker = Worker(parts, self._batcher, self._most_running + most_waiting)
+        self._worker = Worker(parts, self._batcher, Drafter(drafts, runner.device), self._most_running + most_waiting)
         weakref.finalize(self, self._worker.stop)
 
     def __enter__(self) -> Self:

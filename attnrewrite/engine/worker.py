@@ -15,6 +15,7 @@ import torch
 
 from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.jobs import Job, Stats, StepFailed
 from attnrewrite.engine.pulse import Pulse
 from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
@@ -48,12 +49,12 @@ class _Entry:
 
 
 class Worker:
-    def __init__(self, parts: Parts, batcher: Batcher, most_requests: int) -> None:
+    def __init__(self, parts: Parts, batcher: Batcher, drafter: Drafter, most_requests: int) -> None:
         self.failure: Exception | None = None
         """Why no more work is taken."""
         self.pulse = Pulse()
         self._parts = parts
-        self._batcher = batcher
+        self._batcher, self._drafter = batcher, drafter
         self._most_requests = most_requests
         self._stats = batcher.stats()
         # A finalizer may cancel at any moment, even under the lock. So cancelling only puts, which is reentrant here.
@@ -172,8 +173,9 @@ class Worker:
             for job in failed.jobs:
                 self._end(job, failed)
             return
+        grown = []
         for job, first, logits in results:
-            entry = self._entries[job]
+            entry, length = self._entries[job], len(job.tokens)
             try:
                 piece = entry.answering.advance(first, logits)
             except BaseException as error:  # A panic in a tokenizer or a grammar is no Exception.
@@ -183,6 +185,9 @@ class Worker:
                 self._end(job, piece)
             elif piece:
                 self._news.append((job, entry, piece))
+            if len(job.tokens) > length and job in self._entries:
+                grown.append(job)
+        self._drafter.draft(grown, max(self._stats.running, len(grown)))
 
     def _end(self, job: Job, last: Piece | Exception) -> None:
         self._news.append((job, self._entries[job], last))

@@ -161,7 +161,9 @@ def saying(text, tokenizer=TOKENIZER):
                 lengths[scored.job] = len(scored.job.tokens)
                 prompts.append(tokenizer.decode(scored.job.tokens))
             with torch.inference_mode():
-                scored.logits[-1, script[min(len(scored.job.tokens) - lengths[scored.job], len(script) - 1)]] += 1000
+                for said, logits in enumerate(scored.logits, scored.first + 1 - lengths[scored.job]):
+                    if said >= 0:
+                        logits[script[min(said, len(script) - 1)]] += 1000
         return results
 
     with around_steps(steered):
