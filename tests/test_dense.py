@@ -1,4 +1,4 @@
-"""What Gaudi and exports share, one op at a time against float64 formulas: attention under any codec, and the mixers."""
+"""What Gaudi and exports share, against float64 formulas: attention under any codec, and the mixers."""
 
 import pytest
 import torch

@@ -9,12 +9,9 @@ from torch.nn import functional as F
 
 import attnrewrite
 from attnrewrite.analysis.recognize import all_rules, recognize
-from attnrewrite.capture.trace import Request, capture
-from attnrewrite.expr.bounds import between, exactly
+from attnrewrite.capture.trace import Request
 from attnrewrite.expr.expressions import FULL, SCORE
 from attnrewrite.ir import ops
-from attnrewrite.ir.elements import Elements
-from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, in_chunks, random_ids
 from tests.tiny_models import VOCAB
@@ -282,14 +279,6 @@ def test_a_bias_keeps_its_rounding(dtype):
     ids = random_ids(1, 400)
     assert_close(in_chunks(fast, ids, [300, 1]), model(ids))
     assert spec_of(fast).mask_reach == 40
-
-
-def test_bounds_know_that_a_repeated_piece_reads_the_length():
-    program = capture(Request(causal(lambda m, s, t, j: s + torch.cat([j, j])[j + 1])))
-    (joined,) = program.calls(torch.ops.aten.cat.default)
-    elements = Elements(Evaluator(program, program.traced_length), exactly([2, 100]))
-    elements.at(joined, (between(0, 50),))
-    assert elements.read_length
 
 
 def test_a_change_to_a_learned_bias_is_noticed():

@@ -98,9 +98,7 @@ class Provenance:
 
     def precision(self) -> float:
         """The rounding of the coarsest arithmetic in use."""
-        dtypes = {self.planned.dtype} | {
-            weight.dtype for weight in self.planned.model.parameters()
-        }
+        dtypes = {self.planned.dtype} | {weight.dtype for weight in self.planned.model.parameters()}
         dtypes = {product_dtype(dtype, self.planned.program.device) for dtype in dtypes}
         # Packed weights are multiplied in half precision.
         wide = (dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.bfloat16 for dtype in dtypes)

@@ -33,6 +33,11 @@ class Bounds:
     def constant(self) -> float | None:
         return self.least if self.least == self.most else None
 
+    def widened(self, share: float) -> "Bounds":
+        """To hold what differs from the value by up to this share of it."""
+        error = np.nan_to_num(share * np.maximum(abs(self.low), abs(self.high)), posinf=0)
+        return Bounds(self.low - error, self.high + error, self.rounded)
+
     def __add__(self, other: "Bounds | float") -> "Bounds":
         other = exactly(other)
         with np.errstate(all="ignore"):
@@ -133,6 +138,23 @@ def floor_divide(a: Bounds, b: Bounds, quotients: Sequence[Bounds] = ()) -> Boun
 def remainder(a: Bounds, b: Bounds, quotients: Sequence[Bounds] = ()) -> Bounds:
     rest = a - floor_divide(a, b, quotients) * b
     return minimum(maximum(rest, FALSE), b) if b.least > 0 else ANYTHING
+
+
+def entries(row: NDArray[Any], place: Bounds, rounding: float = 0) -> Bounds:
+    """`row[place]`. It follows the place if the entries lie on a line, or within the share `rounding` of one."""
+    # A place outside the row stands for no real entry: regions are drawn a little too large.
+    first, last = np.clip([place.least, place.most], 0, len(row) - 1).astype(int)
+    read = row[first : last + 1].astype(np.float64)
+    if (read == read[0]).all():
+        return exactly(read[0])
+    # The line is drawn from its smaller end, where the least error is allowed.
+    anchor = 0 if abs(read[0]) <= abs(read[-1]) else len(read) - 1
+    with np.errstate(all="ignore"):
+        slope = float(read[-1] - read[0]) / (len(read) - 1)
+        line = read[anchor] + slope * (np.arange(len(read)) - anchor)
+        if (abs(read - line) <= rounding * abs(line)).all():
+            return ((place - int(first + anchor)) * slope + float(read[anchor])).widened(rounding)
+    return between(read.min(), read.max())
 
 
 def power(base: Bounds, exponent: Bounds) -> Bounds:

@@ -21,6 +21,9 @@ from attnrewrite.expr.expressions import (
     where,
 )
 
+HIDDEN = -5e3
+"""A bias below this hides a key. Old models use -1e4 in place of minus infinity."""
+
 
 @dataclass(frozen=True)
 class Familiar:

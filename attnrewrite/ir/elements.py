@@ -18,7 +18,6 @@ from attnrewrite.ir.nodes import (
     arguments,
     describe,
     dtype_of,
-    grows,
     is_pointwise,
     is_tensor,
     op_name,
@@ -63,12 +62,10 @@ _REDUCTIONS = {"max": maximum, "amax": maximum, "any": maximum, "min": minimum, 
 
 
 class Elements(Walk[Bounds]):
-    """`constants` gives what does not depend on the length. `quotients` are as `floor_divide` takes them."""
+    """`constants` gives what does not depend on the length."""
 
-    def __init__(self, constants: Evaluator, length: Bounds, quotients: Sequence[Bounds] = ()) -> None:
-        self.constants, self.length, self.quotients = constants, length, quotients
-        self.read_length = False
-        """Whether any element asked for so far may change when tokens are added."""
+    def __init__(self, constants: Evaluator, length: Bounds) -> None:
+        self.constants, self.length = constants, length
         self._known: dict[Any, Any] = {}
 
     def at(self, node: Node, index: Index = ()) -> Bounds:
@@ -98,7 +95,6 @@ class Elements(Walk[Bounds]):
 
     def _derived(self, node: Node, index: Index) -> Bounds:
         if node is self.constants.program.length:
-            self.read_length = True
             return self.length
         key = (node, *((place.low.shape, place.low.tobytes(), place.high.tobytes()) for place in index))
         if key not in self._known:
@@ -148,7 +144,6 @@ class Elements(Walk[Bounds]):
     def _from_the_start(self, place: Bounds, size: int) -> Bounds:
         if place.least >= 0:
             return place
-        self.read_length |= grows(size)
         wrapped = maximum(place + self._size(size), FALSE)
         return wrapped if place.most < 0 else either([place, wrapped])
 
@@ -173,7 +168,7 @@ class Elements(Walk[Bounds]):
         mode, alpha = options.pop("rounding_mode", None), options.pop("alpha", 1)
         if name == "to":
             x = inputs[operand(node)]
-            truncates = dtype_of(operand(node)).is_floating_point and not dtype_of(node).is_floating_point
+            truncates = not dtype_of(node).is_floating_point and (x.rounded or not self._is_whole(operand(node)))
             return FUNCTIONS["trunc"](x) if truncates and dtype_of(node) != torch.bool else x
         if alpha != 1 or not all(isinstance(value, Node | int | float | None) for value in options.values()):
             return ANYTHING
@@ -194,8 +189,6 @@ class Elements(Walk[Bounds]):
         if is_tensor(node) and dtype_of(node) == torch.bool:
             name = _ON_TRUTH_VALUES.get(name, name)
         name = _SYNONYMS.get(name, name)
-        if name in ("floor_divide", "remainder"):
-            values.append(self.quotients)
         return FUNCTIONS[name](*values) if name in FUNCTIONS else ANYTHING
 
     def _along(self, node: Node, index: list[Bounds], axes: Sequence[int]) -> Bounds:
@@ -222,7 +215,6 @@ class Elements(Walk[Bounds]):
         places = list(index)
         for axis in axes if len(index) < len(shape) else ():
             places.insert(axis, FALSE)
-        self.read_length |= any(grows(shape[axis]) for axis in axes)
         ends = [
             self.at(
                 source, tuple((self._size(shape[at]) - 1) * end if at in axes else x for at, x in enumerate(places))
@@ -232,17 +224,12 @@ class Elements(Walk[Bounds]):
         found = [*ends, self._along(source, places, axes)]
         return _REDUCTIONS[op_name(node)](*(map(bounds.unequal, found) if dtype_of(node) == torch.bool else found))
 
-    def _op_flip(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
-        self.read_length |= any(grows(shape_of(node)[axis]) for axis in given["dims"])
-        return super()._op_flip(node, index, given)
-
     def _joined(self, pieces: Sequence[Node], index: list[Bounds], axis: int) -> Bounds:
         place = index[axis]
         found = []
         for number, piece in enumerate(pieces, 1):
             size = shape_of(piece)[axis]
             is_last = number == len(pieces)
-            self.read_length |= grows(size) and not is_last
             if place.most >= 0 and (is_last or (place - self._size(size)).least < 0):
                 found.append(self.at(piece, tuple(with_place(index, axis, place))))
             place -= self._size(size)
@@ -269,37 +256,20 @@ def _held_in(dtype: torch.dtype, value: Bounds, rounds: bool = False) -> Bounds:
         return exactly(torch.tensor(value.constant, dtype=torch.float64).to(dtype).item())
     if rounds:
         # Half a step for the result, and half for a Python number that was rounded on its way in.
-        error = np.nan_to_num(torch.finfo(dtype).eps * np.maximum(abs(value.low), abs(value.high)), posinf=0)
-        value = replace(value, low=value.low - error, high=value.high + error)
+        value = value.widened(torch.finfo(dtype).eps)
     too_large = max(-value.least, value.most) > 2 / torch.finfo(dtype).eps
     return replace(value, rounded=True) if too_large else value
-
-
-def _diagonals(table: Tensor, index: Index, moving: list[int]) -> Tensor | None:
-    """One value for each diagonal of a stored matrix, from its lower left corner, if each diagonal has only one."""
-    matrix = table[tuple(slice(None) if axis in moving else int(place.least) for axis, place in enumerate(index))]
-    if not torch.equal(matrix[1:, 1:], matrix[:-1, :-1]):
-        return None
-    return torch.cat([matrix[1:, 0].flip(0), matrix[0]])
 
 
 def _look_up(table: Any, index: Index) -> Bounds:
     if not isinstance(table, Tensor):
         return exactly(table)
-    moving = [axis for axis, place in enumerate(index) if place.constant is None]
-    if len(moving) == 2 and (diagonals := _diagonals(table, index, moving)) is not None:
-        return _look_up(diagonals, (index[moving[1]] - index[moving[0]] + (table.shape[moving[0]] - 1),))
-    if table.is_complex() or len(moving) > 1 or not all(math.isfinite(place.most - place.least) for place in index):
+    if table.is_complex() or not all(math.isfinite(place.most - place.least) for place in index):
         return ANYTHING
     # An index outside the table stands for no real element: the regions are drawn a little too large.
-    ends = [np.clip([place.least, place.most], 0, size - 1).astype(int) for place, size in zip(index, table.shape)]  # noqa: B905
-    row = table[tuple(slice(first, last + 1) for first, last in ends)].flatten().double()
-    if (row == row[0]).all():
-        return exactly(float(row[0]))
-    slope = float(row[-1] - row[0]) / (len(row) - 1)
-    rounding = torch.finfo(table.dtype).eps if table.is_floating_point() else 0
-    error = (row - row[0] - slope * torch.arange(len(row), dtype=torch.float64)).abs().max()
-    if error <= rounding * row.abs().max():
-        line: Bounds = (index[moving[0]] - ends[moving[0]][0]) * slope + float(row[0])
-        return replace(line, rounded=bool(error > 0))
-    return bounds.between(float(row.min()), float(row.max()))
+    ends = [np.clip([x.least, x.most], 0, size - 1).astype(int) for x, size in zip(index, table.shape, strict=False)]
+    part = table[tuple(slice(first, last + 1) for first, last in ends)]
+    moving = [place - int(first) for place, (first, last) in zip(index, ends, strict=False) if first < last]
+    if len(moving) == 1:
+        return bounds.entries(part.flatten().double().numpy(), moving[0])
+    return bounds.between(float(part.min()), float(part.max()))

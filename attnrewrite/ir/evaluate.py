@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir.nodes import Varies, ancestors, aten, dtype_of, is_tensor, op_name, shape_at, value_of, varies
+from attnrewrite.ir.nodes import aten, dtype_of, shape_at
 from attnrewrite.ir.program import Program
 
 
@@ -53,20 +53,6 @@ def random_like(value: Tensor, length: int, seed: int = 0) -> Tensor:
     if value.dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(value.dtype)
     return torch.randint(2, shape, generator=generator).to(value.dtype)
-
-
-def thresholds(roots: Iterable[Node]) -> set[int]:
-    """The numbers at which a function of the positions could change its behaviour."""
-    found: set[float] = set()
-    for node in ancestors(roots, stop=lambda node: varies(node) is Varies.WITH_TOKENS):
-        compares = op_name(node) in ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "tril", "triu")
-        if varies(node) is Varies.WITH_POSITION and (compares or not _is_float(node)):
-            found.update(abs(number) for number in node.args if isinstance(number, int | float))
-    return {int(number) for number in found if 1 < number < 2**31}
-
-
-def _is_float(node: Node) -> bool:
-    return is_tensor(node) and bool(value_of(node).is_floating_point())
 
 
 def last_holding(holds: Callable[[int], bool], lengths: Iterable[int]) -> int | None:

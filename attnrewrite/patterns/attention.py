@@ -2,22 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import torch
 from torch.fx import Node
 
 from attnrewrite.expr.expressions import SCORE, Expr, where
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import TOKENS, Varies, ancestors, aten, dtype_of, shape_of, token_axes, varies
+from attnrewrite.ir.evaluate import Evaluator, random_like
+from attnrewrite.ir.nodes import (
+    TOKENS,
+    Varies,
+    ancestors,
+    aten,
+    dtype_of,
+    is_cast,
+    op_name,
+    operand,
+    shape_of,
+    token_axes,
+    value_of,
+    varies,
+)
 from attnrewrite.ir.specs import AttentionSpec
-from attnrewrite.patterns.heads import mark_repeated_heads
 from attnrewrite.patterns.lifting import Lifter
-from attnrewrite.patterns.mask_terms import HIDDEN, Scoring, Term
-from attnrewrite.patterns.masks import explain_mask
 from attnrewrite.patterns.matcher import (
-    Chain,
     Elementwise,
     activation,
     anything,
@@ -29,45 +38,19 @@ from attnrewrite.patterns.matcher import (
     tensor,
     weight,
 )
-from attnrewrite.patterns.rules import Match, Mismatch, rule
+from attnrewrite.patterns.rules import PROBE_LENGTH, Match, Mismatch, rule
 from attnrewrite.patterns.scoring import lift_scoring
 
-_x, _c, _t = activation("x"), scalar("number"), table("table")
-_STEPS = {
-    "scale": _x * _c,
-    "divide": _x / _c,
-    "tanh": op.tanh(_x),
-    "add": _x + _t,
-    "subtract": _x - _t,
-    "multiply": _x * _t,
-    "fill": one_of(op.masked_fill(_x, _t, _c), op.where(_t, _c, _x)),
-    "keep": op.where(_t, _x, _c),
-    "floor": one_of(op.max(_x, _c), op.maximum(_x, _c), op.clamp_min(_x, _c), op.clamp(_x, _c, None)),
-}
+_REPEATS = ("expand", "repeat", "repeat_interleave")
+
 _product = named("product", activation("q") @ activation("keys"))
-_scores = named("scores", one_of(Chain("steps", _product, _STEPS), Elementwise(_product)))
+_scores = named("scores", Elementwise(_product))
 _sink_logits = named("sink_column", one_of(op.expand(weight("sinks")), op.repeat(weight("sinks"))))
 _logits = named("logits", one_of(_scores, op.cat([_scores, _sink_logits], -1)))
 _peak = one_of(op.getitem(op.max(tensor("logits"), -1, True), 0), op.amax(tensor("logits"), [-1], True))
 _softmax = op.softmax(one_of(_logits, _logits - _peak), -1)
 _attended = named("attended", one_of(_softmax, op.slice(_softmax, -1, one_of(0, None), -1, 1)) @ activation("v"))
 _share_left_by_sinks = op.sigmoid(op.logsumexp(tensor("scores"), [-1]) - weight("sinks"))
-
-
-@dataclass
-class _Scores:
-    """What happens between the product of q and k and the softmax."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-    terms: list[Term] = field(default_factory=list)
-
-    def multiply(self, factor: float) -> None:
-        self.scale *= factor
-        if self.softcap is not None:
-            self.softcap *= factor
-        if self.terms:
-            self.terms.append(Term("scale", number=factor))
 
 
 @rule(_attended * named("share", one_of(_share_left_by_sinks, op.reshape(_share_left_by_sinks))))
@@ -99,17 +82,12 @@ def fused_attention(match: Match) -> Node:
     """torch's scaled_dot_product_attention."""
     q, k, v = match["q"], match["k"], match["v"]
     outer = shape_of(match.anchor)[:-2]
-    scores = _Scores(match.number(match["scale"]) if "scale" in match else shape_of(q)[-1] ** -0.5)
-    if "mask" in match:
-        kind = "keep" if dtype_of(match["mask"]) == torch.bool else "add"
-        scores.terms.append(Term(kind, match["mask"], -math.inf, outer))
-    if match["causal"]:
-        scores.terms.append(Term("causal"))
+    scale = match.number(match["scale"]) if "scale" in match else shape_of(q)[-1] ** -0.5
     if match.anchor.kwargs.get("enable_gqa"):
         k, v = (match.emit(aten.repeat_interleave.self_int, x, outer[-1] // shape_of(x)[-3], -3) for x in (k, v))
 
     def logit(lifter: Lifter) -> Expr:
-        result = SCORE * scores.scale
+        result = SCORE * scale
         if "mask" in match:
             mask = lifter.broadcast(match["mask"], lifter.index(outer))
             result = where(mask, result, -math.inf) if mask.kind == "bool" else result + mask
@@ -117,7 +95,7 @@ def fused_attention(match: Match) -> Node:
         return where(key <= query, result, -math.inf) if match["causal"] else result
 
     _consult(match, [match["mask"]] if "mask" in match else [])
-    return _attention(match, [_heads(match, x, outer) for x in (q, k, v)], scores, logit)
+    return _attention(match, [_heads(match, x, outer) for x in (q, k, v)], logit)
 
 
 def _spelled_out(match: Match) -> Node:
@@ -137,7 +115,7 @@ def _spelled_out(match: Match) -> Node:
     steps = ancestors([match["scores"]], stop=lambda node: node is match["product"] or not _has_tokens(node))
     _consult(match, [used for step in steps for used in step.all_input_nodes if not _has_tokens(used)])
     qkv = [q, k, _heads(match, match["v"], outer)]
-    return _attention(match, qkv, _fold_steps(match), lambda lifter: lifter.at(match["scores"]), sinks)
+    return _attention(match, qkv, lambda lifter: lifter.at(match["scores"]), sinks)
 
 
 def _has_tokens(node: Node) -> bool:
@@ -152,41 +130,6 @@ def _consult(match: Match, tables: list[Node]) -> None:
     match.program.consult(tables)
 
 
-def _fold_steps(match: Match) -> _Scores | None:
-    """None unless the steps are scales, one cap, and then masks and biases."""
-    if "steps" not in match:
-        return None
-    scores = _Scores()
-    for kind, step in match["steps"]:
-        number = match.number(step["number"]) if "number" in step else 0.0
-        if kind in ("scale", "divide"):
-            scores.multiply(number if kind == "scale" else 1 / number)
-        elif kind == "tanh":
-            if scores.terms or scores.softcap is not None:
-                return None
-            scores.softcap = 1.0
-        elif kind == "floor":
-            if number > HIDDEN:
-                return None
-        else:
-            scores.terms.append(Term(kind, step["table"], number, shape_of(step["x"])[:-2]))
-    return scores if scores.softcap is None or scores.softcap > 0 else None
-
-
-def _familiar(match: Match, scores: _Scores, heads: int, dtype: torch.dtype, shifts_matter: bool) -> Scoring | None:
-    key = (tuple(scores.terms), shifts_matter, scores.scale if any(t.kind != "keep" for t in scores.terms) else 0)
-    if key not in match.memo:
-        match.memo[key] = None
-        # The fit computes long masks, for which a model's own table may be too short.
-        with suppress(Mismatch, IndexError, RuntimeError):
-            match.memo[key] = explain_mask(match.program, scores.terms, scores.scale, dtype, shifts_matter)
-    if (mask := match.memo[key]) is None:
-        return None
-    slopes = mask.slopes * heads if len(mask.slopes) == 1 else mask.slopes
-    familiar = replace(mask, softcap=scores.softcap, slopes=slopes)
-    return Scoring(scores.scale, familiar.mask, familiar.score)
-
-
 def _heads(match: Match, node: Node, outer: Sequence[int]) -> Node:
     """`node`, broadcast over the `outer` axes, as [1, heads, tokens, size]."""
     size = shape_of(node)[-1]
@@ -195,14 +138,10 @@ def _heads(match: Match, node: Node, outer: Sequence[int]) -> Node:
     return match.reshape(match.expand(node, [*outer, TOKENS, size]), [1, math.prod(outer), TOKENS, size])
 
 
-def _attention(
-    match: Match, qkv: list[Node], scores: _Scores | None, logit: Callable[[Lifter], Expr], sinks: Node | None = None
-) -> Node:
-    """The familiar reading of `scores` comes first, since it also covers spellings that no expression equals."""
+def _attention(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr], sinks: Node | None = None) -> Node:
     q, k, v = qkv
     _, heads, _, key_size = shape_of(q)
-    familiar = scores and _familiar(match, scores, heads, dtype_of(v), shifts_matter=sinks is not None)
-    scoring = familiar or lift_scoring(match, heads, dtype_of(v), logit)
+    scoring = lift_scoring(match, heads, dtype_of(v), logit, shifts_matter=sinks is not None)
     spec = AttentionSpec(
         layer=0,
         heads=heads,
@@ -215,5 +154,37 @@ def _attention(
     )
     # Models widen q and k to keep their scores precise. Our backends do that themselves, and the cache stays narrow.
     q, k = (match.cast(x, dtype_of(v)) for x in (q, k))
-    k, v = (mark_repeated_heads(match, x) for x in (k, v))
+    k, v = (_mark_repeated_heads(match, x) for x in (k, v))
     return match.emit(ops.attention, q, k, v, spec.dumps(), **({"sink_logits": sinks} if sinks else {}))
+
+
+def _mark_repeated_heads(match: Match, node: Node) -> Node:
+    """`node` [1, heads, tokens, size] as an `expand_heads` of its distinct heads, or unchanged if all are distinct.
+
+    A probe shows which heads are copies, so any layout and any way of repeating matches.
+    """
+    _, heads, _, size = shape_of(node)
+    for source in reversed(_repeated_tensors(node)):
+        distinct, leftover = divmod(value_of(source).numel(), TOKENS * size)
+        if leftover or not distinct or heads % distinct or heads == distinct:
+            continue
+        probe = random_like(value_of(source), PROBE_LENGTH)
+        repeated = Evaluator(match.program, PROBE_LENGTH, {source: probe})(node)
+        for order in permutations(range(probe.dim())):
+            candidate = probe.permute(order).reshape(1, distinct, PROBE_LENGTH, size)
+            if torch.equal(candidate.repeat_interleave(heads // distinct, 1).to(repeated.dtype), repeated):
+                compact = match.reshape(match.permute(source, order), [1, distinct, TOKENS, size])
+                return match.emit(ops.expand_heads, match.cast(compact, dtype_of(node)), heads // distinct)
+    return node
+
+
+def _repeated_tensors(node: Node) -> list[Node]:
+    """What each repeat on the way to `node` was applied to, nearest first."""
+    found = []
+    while op_name(node) in (*_REPEATS, "reshape", "permute") or is_cast(node):
+        if any(varies(other) is Varies.WITH_TOKENS for other in node.all_input_nodes[1:]):
+            break
+        if op_name(node) in _REPEATS:
+            found.append(operand(node))
+        node = operand(node)
+    return found

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from attnrewrite.expr.expressions import FALSE, FULL, SCORE, TRUE, Expr, steps, substitute, where
 from attnrewrite.expr.intervals import Interval
+from attnrewrite.expr.variants import HIDDEN
 from attnrewrite.patterns.lifting import intervals_for
-from attnrewrite.patterns.mask_terms import HIDDEN
 
 _LARGEST_SCORE = 1e3
 """A finite fill hides nothing from scores of its own size, so scaled scores are taken to stay below this."""

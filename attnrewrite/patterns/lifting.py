@@ -31,8 +31,9 @@ from attnrewrite.expr.intervals import Intervals
 from attnrewrite.expr.pointwise import Condition, Inexpressible, Translator, Value
 from attnrewrite.expr.variants import follows_distance
 from attnrewrite.ir.elements import Elements
-from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
+from attnrewrite.ir.evaluate import Evaluator, call_on_cpu, last_holding
 from attnrewrite.ir.nodes import (
+    TOKENS,
     Varies,
     arguments,
     describe,
@@ -47,13 +48,14 @@ from attnrewrite.ir.nodes import (
     value_of,
     varies,
 )
-from attnrewrite.ir.program import Program
+from attnrewrite.ir.program import SHORTEST, Program
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
 from attnrewrite.patterns.matcher import is_elementwise
-from attnrewrite.patterns.stored import read_stored
+from attnrewrite.patterns.tables import read_stored
 
 FOLLOWING = Expr("following", "int", (), None)
 """How many tokens follow the two in question. An expression in which this remains depends on the length."""
+COUNTS_IN_HALF = "counts positions in half precision"
 
 _COMPUTING = ("arange", "full", "scalar_tensor", "fill", "eye", "outer", "diff", "cumsum", "cat", "stack")
 """These steps of the walk may give a value that their dtype does not hold."""
@@ -125,7 +127,7 @@ class Lifter(Walk[Expr]):
         if (moved := self._moved(node, index)) is not None:
             return self._held_in(dtype_of(node), moved) if op_name(node) in _COMPUTING else moved
         if not is_elementwise(node):
-            raise UnknownOp(describe(node))
+            return self._held_in(dtype_of(node), self._summary(node))
         return self._pointwise(node, {used: self.broadcast(used, index) for used in node.all_input_nodes})
 
     def _step(self, node: Node, index: tuple[Expr, ...]) -> Expr:
@@ -188,11 +190,16 @@ class Lifter(Walk[Expr]):
         """An op on floats that hold positions, as one on integers, in which a distance or a window shows."""
         name = op_name(node)
         dtypes = {dtype_of(x) for x in (node, *inputs) if is_tensor(x)} - {torch.bool, torch.int64}
-        if name not in (*_ORDERING, *_SUMS, *_DIVISIONS) or dtypes not in ({torch.float32}, {torch.float64}):
+        is_cut = name == "to" and dtype_of(node) == torch.int64
+        if not (is_cut or name in (*_ORDERING, *_SUMS, *_DIVISIONS)) or dtypes not in (
+            {torch.float32},
+            {torch.float64},
+        ):
             return None
         (dtype,) = dtypes
         largest = int(2 / torch.finfo(dtype).eps)
-        operands = {key: inputs[x] if isinstance(x, Node) else x for key, x in arguments(node).items()}
+        named = {"self": operand(node)} if is_cut else arguments(node)
+        operands = {key: inputs[x] if isinstance(x, Node) else x for key, x in named.items()}
         whole = {key: _whole(number(x), largest) for key, x in operands.items() if x is not None and key != "alpha"}
         if None in whole.values() or operands.get("alpha", 1) != 1:
             return None
@@ -205,7 +212,33 @@ class Lifter(Walk[Expr]):
         if name not in _ORDERING or len(moving) > 1:
             for x in (*moving, result):
                 self._require(apply("abs", x) <= largest, f"rounds positions to {dtype}")
-        return result if name in _COMPARISONS else cast(result, "float")
+        return result if is_cut or name in _COMPARISONS else cast(result, "float")
+
+    def _summary(self, node: Node) -> Expr:
+        """For an op that reads many elements, such as the last position or whether a query sees any key."""
+        elements = self._elements_up_to(self.program.limit.tokens)
+        offset = None if shape_of(node) else (elements.at(node) - elements.length).constant
+        if offset is not None and offset.is_integer():
+            return self._size(TOKENS) + int(offset)
+        return number(self._uniform(node))
+
+    def _uniform(self, node: Node, first_along: int | None = None) -> float:
+        """The one value that bounds give to all elements of `node`, or to the first ones along an axis."""
+
+        def value(length: int) -> float | None:
+            anywhere = [bounds.between(0, size_at(size, length) - 1) for size in shape_of(node)]
+            index = anywhere if first_along is None else with_place(anywhere, first_along, bounds.FALSE)
+            return self._elements_up_to(length).at(node, tuple(index)).constant
+
+        shortest, longest = sorted((self.program.traced_length, self.program.limit.tokens))
+        if (found := value(shortest)) is None:
+            raise UnknownOp(describe(node))
+        if last := last_holding(lambda length: value(length) == found, [shortest, longest]):
+            self._require(Q + int(self.later) < last, f"may get another result from {describe(node)}")
+        return found
+
+    def _elements_up_to(self, length: int) -> Elements:
+        return Elements(self._elements.constants, bounds.exactly([SHORTEST.tokens, length]))
 
     def _held_in(self, dtype: torch.dtype, x: Expr) -> Expr:
         if x.op == "where" and _cases(x) <= _MOST_CASES:
@@ -268,7 +301,7 @@ class Lifter(Walk[Expr]):
         dtype = dtype_of(node)
         if _is_half(dtype):
             # Past this, how torch rounds depends on the width of the processor's vectors.
-            self._require(apply("abs", value) <= int(2 / torch.finfo(dtype).eps), f"counts positions in {dtype}")
+            self._require(apply("abs", value) <= int(2 / torch.finfo(dtype).eps), COUNTS_IN_HALF)
         return value
 
     def _op_stack(self, node: Node, index: list[Expr], given: dict[str, Any]) -> Expr:
@@ -313,9 +346,8 @@ class Lifter(Walk[Expr]):
 
     def _op_cumsum(self, node: Node, index: list[Expr], given: dict[str, Any]) -> Expr:
         """Bounds know a running sum only if its steps are equal, and its first entry is then the step."""
-        anywhere = [bounds.between(0, size_at(size, self.program.limit.tokens) - 1) for size in shape_of(node)]
-        step = self._elements.at(node, tuple(with_place(anywhere, given["dim"], bounds.FALSE))).constant
-        if step is None or not step.is_integer():
+        step = self._uniform(node, first_along=given["dim"])
+        if not step.is_integer():
             raise UnknownOp(describe(node))
         axis: int = given["dim"]
         return (index[axis] + 1) * int(step)

@@ -197,26 +197,6 @@ class Named(Pattern):
 
 
 @dataclass(frozen=True)
-class Chain(Pattern):
-    """`start`, then any number of `steps` in any order. Each step takes the result so far as its capture `x`.
-
-    Captures, under `name`, a list of each step's key and captures in the order in which they are computed.
-    """
-
-    name: str
-    start: Pattern
-    steps: Mapping[str, Pattern]
-
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
-        for matched in self.start.match(value, state, progress):
-            yield matched.bind(self.name, [])
-        for key, pattern in self.steps.items():
-            for step in pattern.match(value, State(ops=state.ops), progress):
-                for matched in self.match(step.captures["x"], replace(state, ops=step.ops), progress):
-                    yield matched.bind(self.name, [*matched.captures[self.name], (key, step.captures)])
-
-
-@dataclass(frozen=True)
 class Elementwise(Pattern):
     """Any elementwise steps on the result of `start`, whose other operands do not depend on the tokens."""
 

@@ -1,7 +1,7 @@
 """Lifts what a model does to its scores into a mask and a score expression, and proves that a cache can hold it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,20 +12,28 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
 from attnrewrite.expr.key_ranges import reach_of
 from attnrewrite.expr.pointwise import Condition
-from attnrewrite.expr.variants import Familiar
+from attnrewrite.expr.variants import HIDDEN, Familiar
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.evaluate import last_holding
 from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.walk import UnknownOp
 from attnrewrite.patterns.hiding import Parts, score_range, take_apart
-from attnrewrite.patterns.lifting import FOLLOWING, Lifter
-from attnrewrite.patterns.mask_terms import HIDDEN, Scoring
+from attnrewrite.patterns.lifting import COUNTS_IN_HALF, FOLLOWING, Lifter
+from attnrewrite.patterns.normal_form import Normalizer
 from attnrewrite.patterns.rules import Match, Mismatch
-from attnrewrite.patterns.tabulate import tabulated
+from attnrewrite.patterns.tables import tabulated
 
 _HOST = torch.device("cpu")
 _AT_ONCE = 2**18
 _WHAT = "the model's mask or bias"
+
+
+class Scoring(NamedTuple):
+    """All the steps on the scores together, as the fields of attention's spec."""
+
+    scale: float
+    mask: Expr
+    score: Expr
 
 
 class _Half(NamedTuple):
@@ -35,26 +43,34 @@ class _Half(NamedTuple):
     conditions: tuple[Condition, ...]
 
 
-def lift_scoring(match: Match, heads: int, dtype: torch.dtype, logit: Callable[[Lifter], Expr]) -> Scoring:
+def lift_scoring(
+    match: Match, heads: int, dtype: torch.dtype, logit: Callable[[Lifter], Expr], shifts_matter: bool
+) -> Scoring:
     """`logit` lifts what enters the softmax, in which SCORE stands for the product of q and k."""
-    halves = []
-    for later in (False, True):
-        lifter = Lifter(match.program, heads, dtype, later)
+    memo: dict[Any, Any] = match.memo
+    # Layers share their masks, so they share the lifters, which remember what they have lifted.
+    if (heads, dtype) not in memo:
+        memo[heads, dtype] = [Lifter(match.program, heads, dtype, later) for later in (False, True)]
+    halves = [_lifted(lifter, logit) for lifter in memo[heads, dtype]]
+    if (key := (heads, dtype, shifts_matter, *halves)) not in memo:
+        normalizer = Normalizer(match.program, heads, dtype, shifts_matter)
         try:
-            lifted = lifter.decided(logit(lifter))
-        except UnknownOp as error:
-            raise Mismatch(f"the mask or bias cannot be written as an expression because of {error}") from None
-        conditions = (Condition(lifter.decided(holds), problem) for holds, problem in lifter.translator.conditions)
-        halves.append(_Half(lifted, tuple(dict.fromkeys(x for x in conditions if x.holds is not TRUE))))
-    memo: dict[Any, Scoring | Mismatch] = match.memo
-    if (key := (heads, *halves)) not in memo:
-        try:
-            memo[key] = _Proof(match.program, heads).scoring(*halves)
+            memo[key] = _Proof(match.program, heads).scoring(normalizer, *halves)
         except Mismatch as refusal:
             memo[key] = refusal
-    if isinstance(found := memo[key], Mismatch):
+    found: Scoring | Mismatch = memo[key]
+    if isinstance(found, Mismatch):
         raise found
     return found
+
+
+def _lifted(lifter: Lifter, logit: Callable[[Lifter], Expr]) -> _Half:
+    try:
+        lifted = lifter.decided(logit(lifter))
+    except UnknownOp as error:
+        raise Mismatch(f"the mask or bias cannot be written as an expression because of {error}") from None
+    conditions = (Condition(lifter.decided(holds), problem) for holds, problem in lifter.translator.conditions)
+    return _Half(lifted, tuple(dict.fromkeys(x for x in conditions if x.holds is not TRUE)))
 
 
 class _Proof:
@@ -64,17 +80,21 @@ class _Proof:
         self.program = program
         self.heads = heads
 
-    def scoring(self, earlier: _Half, later: _Half) -> Scoring:
+    def scoring(self, normalizer: Normalizer, earlier: _Half, later: _Half) -> Scoring:
         scale, logits = _without_scale(earlier.logit, later.logit)
         past, future = (take_apart(logit, self.heads) for logit in logits)
-        conditions = [condition.holds for condition in (*earlier.conditions, *later.conditions)]
-        if FOLLOWING in steps(past.mask, past.score, future.mask, *conditions):
-            raise Mismatch("the mask or bias depends on the length, so it changes for tokens that a cache holds")
+        conditions = [(x, ahead) for ahead, half in enumerate((earlier, later)) for x in half.conditions]
+        if normal := normalizer.normal_form(past, future.fills):
+            # How the model rounds its positions is no part of the normal form of ALiBi, though it is of a mask.
+            if not any(x.op.startswith("round") for x in steps(past.mask, future.mask)):
+                conditions = [(x, ahead) for x, ahead in conditions if x.problem != COUNTS_IN_HALF]
+            self.program.limit = min(self.program.limit, normal.limit)
+            self._is_causal(future.mask, conditions)
+            return Scoring(scale * normal.scale, normal.familiar.mask, normal.familiar.score)
+
+        _refuse_the_length(past.mask, past.score)
         past = Parts(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
-        self._later_keys_are_hidden(future.mask)
-        for ahead, half in enumerate((earlier, later)):
-            for condition in half.conditions:
-                self._holds(condition, ahead)
+        self._is_causal(future.mask, conditions)
         highest_fill = cache(partial(_highest, self._by_head((*past.fills, *future.fills))))
         self._fills_stay_low(highest_fill)
         self._each_query_sees_a_key(past, highest_fill)
@@ -99,12 +119,16 @@ class _Proof:
             raise Mismatch(f"at a length of {tokens + 1:,}, {problem}")
         self.program.limit = min(self.program.limit, Limit(tokens, f"past it, {problem}"))
 
-    def _later_keys_are_hidden(self, seen: Expr) -> None:
-        for hidden in self._by_head([~seen]):
+    def _is_causal(self, seen_later: Expr, conditions: Sequence[tuple[Condition, int]]) -> None:
+        """No query sees a later key, and the conditions hold on which the expressions rest."""
+        _refuse_the_length(seen_later, *(condition.holds for condition, _ in conditions))
+        for hidden in self._by_head([~seen_later]):
             domain = domain_of(hidden, TRUE, 1, self._wanted - 1, self.program.trial_length - 1)
             if domain.fails:
                 raise Mismatch(f"after the last step on the scores, an earlier query sees key {domain.tokens + 1:,}")
             self.program.limit_to_trial(domain.tokens + 1, _WHAT)
+        for condition, ahead in conditions:
+            self._holds(condition, ahead)
 
     def _holds(self, condition: Condition, ahead: int) -> None:
         """`ahead` is 1 for later keys, whose expressions reach one token past `q`."""
@@ -149,6 +173,11 @@ class _Proof:
         """The familiar spelling, if the mask is a window."""
         reach = reach_of(mask, self.heads)
         return Familiar(window=reach).mask if Intervals(self.heads, FULL, reach)(mask)[0] == 1 else mask
+
+
+def _refuse_the_length(*roots: Expr) -> None:
+    if FOLLOWING in steps(*roots):
+        raise Mismatch("the mask or bias depends on the length, so it changes for tokens that a cache holds")
 
 
 def _highest(fills: list[Expr], length: int) -> float:
