@@ -45,7 +45,7 @@ _USE_COMPILE = "attnrewrite.compile(model, plan) has no such limit."
 
 def backend(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
     try:
-        return _Graph(graph, _Model(dict(options or {})))
+        return _DynamoGraph(graph, _Model(dict(options or {})))
     except Error as error:
         # Raised here it would arrive wrapped in one of Dynamo's errors, or be suppressed.
         def refuse(*_: Any, error: Error = error) -> Any:
@@ -98,7 +98,7 @@ def _convert(cache: Any, fast: CompiledModel, rows: int) -> None:
     cache.__class__ = Cache
 
 
-class _Graph:
+class _DynamoGraph:
     """Stands for Dynamo's graph of a forward call. Dynamo shares it among models of one class, so it knows no model."""
 
     def __init__(self, graph: fx.GraphModule, model: _Model) -> None:

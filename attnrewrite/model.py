@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.cache.cache import Cache
-from attnrewrite.cache.image_spans import ImageSpans
+from attnrewrite.cache.image_spans import ImageSpan, ImageSpans
+from attnrewrite.cache.layout import Layout
 from attnrewrite.cache.provenance import Provenance
 from attnrewrite.cache.storage import load_cache
 from attnrewrite.errors import InputError
 from attnrewrite.generation.generator import Generator, given_cache, output
+from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.ir.nodes import shape_of
+from attnrewrite.ir.program import Program
 from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.report import Report
 from attnrewrite.runtime.inputs import check_only_trailing, checked_tokens
 from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, own_loss
-from attnrewrite.runtime.parts import Parts
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import SelfCheck, random_ids
 from attnrewrite.runtime.starting import start
@@ -59,8 +62,7 @@ class CompiledModel(Generator):
 
     @property
     def dtype(self) -> torch.dtype:
-        layers = self._planned.layers
-        return layers[0].dtype if layers else next(x.dtype for x in self.graph.parameters() if x.is_floating_point())
+        return self._planned.dtype
 
     @property
     def compiled_shapes(self) -> int:
@@ -243,6 +245,31 @@ class CompiledModel(Generator):
 
     def _agreed(self, token: Tensor) -> Tensor:
         return ranks.from_first(token) if self.plan.parallel.tensor > 1 else token
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the features (verify, export, bench, chat) may know of a compiled model. Users see none of it."""
+
+    planned: Planned
+    """The model, the plan, and the program before and after the passes."""
+    runner: Runner
+    """Runs the planned program on token ids."""
+    check: Callable[[], None]
+    """Raises if the model has changed in a way that the graph cannot follow."""
+    after_call: Callable[[], None]
+    """What the passes do once a call has ended, such as warning of clipped values. It may wait for the device."""
+    embed_images: Callable[[ImagePrompt], list[ImageSpan]]
+    """Runs the vision tower, in the caller's thread."""
+
+    @property
+    def program(self) -> Program:
+        return self.planned.program
+
+    @property
+    def layout(self) -> Layout:
+        """The shape and the limits of every cache of this model."""
+        return self.runner.layout
 
 
 def parts_of(fast: CompiledModel) -> Parts:

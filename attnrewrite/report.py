@@ -80,7 +80,7 @@ class Report:
         lowered = ops.spec_of(nodes[0])
         features = [*dict.fromkeys(map(backend.describe, nodes))]
         features += ["FP8 matmuls"] if lowered.fp8_scores or lowered.fp8_values else []
-        encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.familiar.slopes else ""]
+        encodings = [f"rope {layer.rope}" if layer.rope else "", "alibi" if spec.standard.slopes else ""]
         unchanged = LayerReport(
             index=spec.layer,
             module=layer.module,
@@ -212,7 +212,7 @@ def _mixer(mixer: Mixer, batch: int) -> dict[str, Any]:
 
 def _mask(layer: Layer, passes: list[Pass]) -> str:
     """Which keys a query sees, and then what happens to their scores."""
-    spec, own = layer.spec, layer.spec.familiar
+    spec, own = layer.spec, layer.spec.standard
     seen = [current.report(layer) for current in passes if current.phase in (Phase.WINDOW, Phase.MASK)]
     seen += [f"own window {own.window}"] if own.window < FULL else []
     seen += [f"own chunks {own.block}"] if own.block < FULL else []

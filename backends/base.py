@@ -1,7 +1,7 @@
 """What the runtime and a backend expect of each other."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.backends.pages import Pages, Table, gather, scatter
+from attnrewrite.backends.pages import Pages, StepTable, gather, scatter
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.reference import FP8_MAX
@@ -47,7 +47,7 @@ class Step:
     """By row, the tokens of its two-way blocks, which end within the step. Only the torch backend is given any."""
     revision: int = 0
     """Changes whenever the model's weights do, in their values or their addresses."""
-    _deferred: dict[int, tuple[Table, Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _deferred: dict[int, tuple[StepTable, Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -60,9 +60,9 @@ class Step:
         return to_device(np.array([self.starts, self.counts, self.offsets], np.int64), self.device)
 
     @cached_property
-    def tables(self) -> dict[StoreSpec, Table]:
+    def tables(self) -> dict[StoreSpec, StepTable]:
         return {
-            spec: Table(spec, pages, self.starts, self.counts, self.bucket, self.device)
+            spec: StepTable(spec, pages, self.starts, self.counts, self.bucket, self.device)
             for spec, pages in self.pages.items()
         }
 
@@ -71,7 +71,7 @@ class Step:
         indices = self.state_indices or range(len(self.starts))
         return StateRows(self.starts, self.counts, self.offsets, indices, self.device)
 
-    def defer(self, table: Table, store: Tensor, chunk: Tensor) -> None:
+    def defer(self, table: StepTable, store: Tensor, chunk: Tensor) -> None:
         """Keep the packed `chunk` for the rows that wait, to be read by attention and then written by `finish`."""
         self._deferred[id(store)] = table, store, chunk
 
@@ -145,3 +145,18 @@ class Backend:
     def width_class(self, width: int) -> int:
         """Widths of one class share their compiled code."""
         return min(width, 2)
+
+
+def numbers_of(step: Step) -> list[Tensor]:
+    """No row of one token waits, so there is no chunk."""
+    return [step.extents, *(tensor for table in step.tables.values() for tensor in (table.on_device, table.slots))]
+
+
+def with_numbers(step: Step, numbers: list[Tensor]) -> Step:
+    """A copy of the step whose `numbers_of` are these."""
+    step = replace(step, memo={})
+    step.extents = numbers[0]
+    for table, on_device, slots in zip(step.tables.values(), numbers[1::2], numbers[2::2], strict=True):
+        table.on_device = on_device
+        table.slots = slots
+    return step

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.lowering import Lowering
-from attnrewrite.backends.pages import PAGE, Numbers, Pages, Table, gather, spread
+from attnrewrite.backends.pages import PAGE, Numbers, Pages, StepTable, gather, spread
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of, value_of
@@ -64,7 +64,7 @@ class _Decoder:
         return own, plain(k), plain(v)
 
 
-def _compacted(step: Step, table: Table) -> tuple[Step, int, Tensor, Tensor]:
+def _compacted(step: Step, table: StepTable) -> tuple[Step, int, Tensor, Tensor]:
     """The step for a copy that holds just its rows, the slots of that copy, and where each token moves from and to."""
     ends = np.where(step.counts, np.add(step.starts, step.counts), 0)
     firsts, sizes = side_by_side(ends.clip(max=table.capacity))

@@ -15,6 +15,7 @@ from attnrewrite.backends.toolchain import toolchain
 from attnrewrite.ir.nodes import shape_of, size_at, token_axes
 from attnrewrite.support.disk_cache import Entry
 from attnrewrite.support.torch_private import (
+    TRACING,
     assumptions_about,
     fake_examples,
     generating_cpp,
@@ -23,7 +24,6 @@ from attnrewrite.support.torch_private import (
     run_generated,
     trace_to_aten,
 )
-from attnrewrite.support.tracing_lock import TRACING
 
 # Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
 _OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "alignment_asserts": False}

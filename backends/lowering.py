@@ -9,9 +9,8 @@ from torch import Tensor, fx
 from torch.fx import Node, map_arg
 
 from attnrewrite.backends.base import Backend, Executable, Step
-from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.fusion import Compile, fused, in_parts
-from attnrewrite.backends.observe import Observe
+from attnrewrite.backends.observe import RaggedObserve
 from attnrewrite.backends.padded import Padded
 from attnrewrite.backends.table import Lowers, refuse_the_unlisted
 from attnrewrite.backends.toolchain import BuildFailed, obstacle
@@ -19,6 +18,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.nodes import Operands, Varies, aten
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.simplify import pin_dtypes
 from attnrewrite.ir.specs import StoreSpec
 
 _BOUND: dict[Any, Any] = {
@@ -142,7 +142,7 @@ def _coding(lowering: Lowering, node: Node) -> None:
 
 def _observe(lowering: Lowering, node: Node) -> None:
     given = Operands(node)
-    observe = Observe(given.spec, lowering.store_specs[given.keys])
+    observe = RaggedObserve(given.spec, lowering.store_specs[given.keys])
     lowering.call(
         node, observe, given.largest, given.chunks, given.keys, lowering.step, given.sink_query, given.sink_logits
     )

@@ -14,7 +14,7 @@ from attnrewrite.support.devices import to_device
 
 
 @dataclass(eq=False)
-class Observe:
+class RaggedObserve:
     layer: str
     store: StoreSpec
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Executable, Replay, Step
-from attnrewrite.backends.pages import Numbers, Pages, Table, movable, spread
+from attnrewrite.backends.pages import Numbers, Pages, StepTable, movable, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import ring_slots
@@ -161,7 +161,7 @@ def _padded(tokens: Tensor, positions: Tensor, keep: Tensor, step: Step) -> tupl
 class _Copier:
     """Moves tokens between the stores of one table and regular copies of them."""
 
-    def __init__(self, table: Table, width: int) -> None:
+    def __init__(self, table: StepTable, width: int) -> None:
         self.table = table
         self.width = width
         self.reads: dict[int, tuple[Tensor, Tensor]] = {}

@@ -33,7 +33,7 @@ class Pages(NamedTuple):
 
 
 @dataclass
-class Table:
+class StepTable:
     """`Pages` for one step, in which each row gets `counts[row]` tokens after `starts[row]`."""
 
     spec: StoreSpec

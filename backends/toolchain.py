@@ -18,8 +18,7 @@ import torch
 
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.support.disk_cache import Entry, make_room, this_processor
-from attnrewrite.support.torch_private import CPP_PREFIX, cpp_command
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import CPP_PREFIX, TRACING, cpp_command
 
 _MOST_AT_ONCE = 8
 

@@ -20,8 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import PAGE, Pages
-from attnrewrite.backends.triton.capturing import Capturer
-from attnrewrite.backends.triton.launch import Attention, Side
+from attnrewrite.backends.triton.launch import Side, TritonAttention
+from attnrewrite.backends.triton.replay import Capturer
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
 from attnrewrite.expr.expressions import TRUE, K, Q
@@ -66,7 +66,8 @@ def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, stored: str = "")
     for name in "KV" if stored else "":
         tensors[name], tensors[f"{name}Scale"] = codecs.encode(tensors[name], stored)
         side = Side(spec.key_size, not bits, "ranges" if bits else "dynamic", bits=bits)
-    kernel = Attention(spec, store, side, side, None, [*tensors], DTYPE, load_backend("triton", DEVICE).target, DEVICE)
+    target = load_backend("triton", DEVICE).target
+    kernel = TritonAttention(spec, store, side, side, None, [*tensors], DTYPE, target, DEVICE)
     step = Step([length - width] * batch, [width] * batch, width, length, DEVICE, {store: pages})
     return lambda: kernel(step, **tensors)[0].unflatten(1, (batch, width)).transpose(0, 1)
 

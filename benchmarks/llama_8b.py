@@ -10,9 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import attnrewrite
-from attnrewrite.bench.bandwidth import step_bytes
 from attnrewrite.bench.peers import StaticCompiled
-from attnrewrite.bench.timing import Ours, bench
+from attnrewrite.bench.timing import Ours, bench, step_bytes
 from attnrewrite.model import CompiledModel
 from benchmarks.kernels import DEVICE, DTYPE, ON_CARD, copy_bandwidth
 

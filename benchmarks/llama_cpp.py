@@ -9,9 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
 import attnrewrite
-from attnrewrite.bench.bandwidth import read_bytes_per_second, step_bytes
 from attnrewrite.bench.llama_cpp import LlamaCpp
-from attnrewrite.bench.timing import Ours, bench
+from attnrewrite.bench.timing import Ours, bench, read_bytes_per_second, step_bytes
 
 SHAPES = {
     "experts": MixtralConfig(

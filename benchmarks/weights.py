@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnrewrite
-from attnrewrite.backends.packed import slab_linear
 from attnrewrite.backends.torch.products import Matrix, native_products
+from attnrewrite.backends.torch.projections import slab_linear
 from attnrewrite.ir.packed import pack_weight
 from attnrewrite.verification.quality import compare
 

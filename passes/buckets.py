@@ -34,7 +34,7 @@ class Buckets(Section, section="buckets", phase=Phase.CACHE):
 
     def choose_passes(self, planning: Planning) -> list[Pass]:
         has_own_masks = any(current.phase is Phase.MASK for current in planning.passes)
-        has_own_masks |= not all(layer.spec.is_familiar for layer in planning.layers)
+        has_own_masks |= not all(layer.spec.is_standard for layer in planning.layers)
         return [*[KeepVisible()] * has_own_masks, InsertCache(), SelectLogits()]
 
     @property

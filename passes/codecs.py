@@ -69,7 +69,7 @@ class Encode(Pass, name="codec", phase=Phase.PACKING):
         return [self.recent, self.rotate, sorted(self._trials.items())]
 
     def apply(self, program: Program) -> None:
-        rotation = Rotation(self.rotate)
+        rotation = BlockRotation(self.rotate)
         for node in program.attentions():
             if ops.spec_of(node).reach > self.recent:  # Otherwise no query would read a rounded token.
                 store_through(Editor(program, node), self._through, self.recent, rotation)
@@ -125,7 +125,7 @@ def refuse_second_codec(attention: Node) -> None:
         )
 
 
-def store_through(editor: Editor, through: Through, recent: int, rotation: "Rotation") -> None:
+def store_through(editor: Editor, through: Through, recent: int, rotation: "BlockRotation") -> None:
     """Rewrites the editor's attention. One over a latent absorbs its weights, so that it reads the latent as it is."""
     node = editor.anchor
     spec, given = ops.spec_of(node), Operands(node)
@@ -151,7 +151,7 @@ def store_through(editor: Editor, through: Through, recent: int, rotation: "Rota
 
 
 @dataclass
-class Rotation:
+class BlockRotation:
     """Rotates blocks of channels. Its matrices hold only powers of two, so they are exact in any dtype."""
 
     is_on: bool

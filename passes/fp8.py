@@ -14,7 +14,7 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
-from attnrewrite.passes.codecs import Rotation, refuse_second_codec, store_through
+from attnrewrite.passes.codecs import BlockRotation, refuse_second_codec, store_through
 from attnrewrite.passes.observe import Observe
 from attnrewrite.plan import keys, precision
 from attnrewrite.plan.precision import LayerFp8
@@ -110,7 +110,7 @@ class Quantize(Pass, name="fp8", phase=Phase.PACKING):
             refuse_second_codec(node)
             if spec.latent_size:
                 if layer.k_cache:
-                    store_through(editor, _with_dynamic_scale, 0, Rotation(False))
+                    store_through(editor, _with_dynamic_scale, 0, BlockRotation(False))
                 continue
             attention = Operands(node)
             sides = (

@@ -16,7 +16,7 @@ from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FIRST_EXACT
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
-from attnrewrite.passes.codecs import Rotation, store_through, through_codec
+from attnrewrite.passes.codecs import BlockRotation, store_through, through_codec
 from attnrewrite.plan import keys
 
 _BITS = {"int8": 8, "int4": 4}
@@ -87,7 +87,7 @@ class Pack(Pass, name="kv", phase=Phase.PACKING):
         return [self.bits, self.recent]
 
     def apply(self, program: Program) -> None:
-        rotation = Rotation(True)
+        rotation = BlockRotation(True)
         for node in program.attentions():
             spec = ops.spec_of(node)
             # Only through a codec can a latent be stored in two parts.

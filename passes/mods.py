@@ -21,13 +21,13 @@ from attnrewrite.ir.program import SHORTEST, Limit, Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.passes.base import Pass, Phase, Planning
 from attnrewrite.support.limits import check_count
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import TRACING
 
 _EXAMINED = 512
 
 
 @dataclass(frozen=True)
-class _Traced:
+class _TracedMod:
     """A function as an expression, and the number of query heads in each layer that it applies to."""
 
     function: Traced
@@ -38,7 +38,7 @@ class _Traced:
 class _Mod(Pass):
     function: Callable[..., Any]
     layers: Sequence[int] | None = None
-    _traced: _Traced | None = field(default=None, repr=False, kw_only=True)
+    _traced: _TracedMod | None = field(default=None, repr=False, kw_only=True)
 
     def for_model(self, planning: Planning) -> Self:
         if self._traced:
@@ -56,7 +56,7 @@ class _Mod(Pass):
         except Exception as error:  # Its code can raise anything.
             raise PlanError(f"{self._title} raised {type(error).__name__}: {error}") from error
         heads = {index: planning.layers[index].spec.heads for index in indices}
-        return replace(self, _traced=_Traced(function, heads))
+        return replace(self, _traced=_TracedMod(function, heads))
 
     def apply(self, program: Program) -> None:
         limit = cache(lambda seen, heads: self._limit_context(program, seen, heads))
@@ -95,7 +95,7 @@ class _Mod(Pass):
         return list(self._found.function.tensors)
 
     @property
-    def _found(self) -> _Traced:
+    def _found(self) -> _TracedMod:
         assert self._traced is not None, "for_model comes first"
         return self._traced
 

@@ -1,22 +1,22 @@
 """Runs passes in the order of their phases, and checks the graph after each."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import map_arg
 
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.errors import Error, PlanError
 from attnrewrite.ir import ops
-from attnrewrite.ir.check import check
-from attnrewrite.ir.nodes import Varies, describe, dtype_of, shape_of
+from attnrewrite.ir.nodes import Operands, Varies, describe, dtype_of, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.passes.base import Pass, Phase
-from attnrewrite.passes.weight_use import WeightUse
+from attnrewrite.support.torch_private import TorchDispatchMode, schema_of, tree_leaves
 
 FIRST_STAGE = "rules"
 """The name of the graph before any pass."""
@@ -107,3 +107,49 @@ def _code(program: Program) -> list[Any]:
 def _outline(program: Program) -> Any:
     inputs = [node.target for node in program.graph.find_nodes(op="placeholder")]
     return inputs, program.layers_in_order(), shape_of(program.logits), dtype_of(program.logits)
+
+
+def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
+    program.graph.lint()
+    for node in program.graph.nodes:
+        if node.op != "output" and "val" not in node.meta:
+            raise AssertionError(f"{culprit} added {node.name} without its shape. Add nodes with an Editor.")
+        if ops.is_ours(node) and node.target not in allowed_ops:
+            raise AssertionError(f"{culprit} added {node.target} without declaring it in `makes`")
+    for node in program.attentions():
+        spec, given = ops.spec_of(node), Operands(node)
+        found = [shape_of(x)[1::2] for x in (given.q, given.k, given.v)]
+        expected = [(spec.heads, spec.key_size), (spec.kv_heads, spec.held_key_size), (spec.kv_heads, spec.value_size)]
+        if spec.latent_size:
+            expected[1:] = [(1, spec.absorbed.key_size)] * 2
+        per_head = {len(values) for values in (spec.spans, spec.head_ids) if values}
+        if found != expected or spec.heads % spec.kv_heads or per_head - {spec.heads}:
+            raise AssertionError(
+                f"{culprit} left layer {spec.layer} with q, k and v of (heads, size) {found}, "
+                f"which do not fit {expected}"
+            )
+
+
+class WeightUse(TorchDispatchMode):
+    """Stops a write before it happens, and records each weight whose values the pass has read."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.tensors = {_memory(x): (name, x) for name, x in program.attributes.items() if _memory(x)}
+        self.read: dict[str, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(schema_of(func).arguments):
+            given = args[index] if index < len(args) else kwargs.get(argument.name)
+            for name, tensor in filter(None, (self.tensors.get(_memory(x)) for x in tree_leaves(given))):
+                if argument.is_write:
+                    raise PlanError(f"it writes to {name}, which is the model's own. Use a copy, with Editor.constant.")
+                if isinstance(tensor, nn.Parameter):
+                    self.read[name] = tensor
+        return func(*args, **kwargs)
+
+
+def _memory(value: Any) -> int:
+    """0 for anything that has no memory of its own."""
+    return value.untyped_storage().data_ptr() if type(value) in (Tensor, nn.Parameter) and not value.is_sparse else 0

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton import TritonBackend
-from attnrewrite.backends.triton.products import Product
+from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup
 from attnrewrite.ir.packed import pack_weight
@@ -166,7 +166,7 @@ def launch_product(bits, experts, target, launched):
             pack_weight(weight, 8, 512, 448.0) if bits == "fp8" else pack_weight(weight, bits, 32)
         )
         parts = {"Scales": scales} | ({} if zeros is None else {"Zeros": zeros})
-    product = Product(target, bits)
+    product = TritonProduct(target, bits)
     for phase, rows in (("decode", 2), ("prefill", 99)):
         step, choices = Step([0], [rows], rows, 128, torch.device("cpu"), {}), torch.arange(rows) % 4
         product(step, torch.zeros(rows, 512).bfloat16(), weight, choices if experts else None, **parts)

@@ -61,6 +61,11 @@ def in_chunks(fast, ids, sizes, mask=None, cache=None):
     return torch.cat([fast(piece, attention_mask=own, cache=cache).logits.float().cpu() for piece, own in pieces], 1)
 
 
+def unwritten(store, slots, device):
+    """The tensors of a store, full of what would spoil any result that read them."""
+    return [torch.full((1, store.heads, slots, size), torch.nan, device=device).to(x) for _, size, x in store.parts]
+
+
 def assert_close(got, expected, tolerance=1e-4):
     torch.testing.assert_close(got.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=0)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from attnrewrite.expr.variants import Familiar
+from attnrewrite.expr.variants import Standard
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, aten
@@ -21,10 +21,10 @@ from attnrewrite.runtime.runner import Runner
 def make_spec(
     heads=4, kv_heads=2, size=16, value_size=None, span=None, native_window=FULL, native_block=FULL, **fields
 ):
-    """`mask` and `score`, if given, take the place of the familiar ones."""
+    """`mask` and `score`, if given, take the place of the standard ones."""
     bias = {name: fields.pop(name) for name in ("softcap", "slopes", "rounded_slopes_gain") if name in fields}
-    familiar = Familiar(native_window, native_block, **bias)
-    defaults = {"mask": familiar.mask, "score": familiar.score} | ({"spans": (span,) * heads} if span else {})
+    standard = Standard(native_window, native_block, **bias)
+    defaults = {"mask": standard.mask, "score": standard.score} | ({"spans": (span,) * heads} if span else {})
     return AttentionSpec(0, heads, kv_heads, size, value_size or size, size**-0.5, **defaults | fields)
 
 
@@ -118,7 +118,7 @@ def dense(spec, qkv, sink_logits=None, mask_mod=None, score_mod=None, rounded=No
 
     Where `reads_rounded` holds for a query and a key, the key and the value come from `rounded`.
     """
-    (q, k, v), own = in_heads(spec, qkv), spec.familiar
+    (q, k, v), own = in_heads(spec, qkv), spec.standard
     _, other_k, other_v = in_heads(spec, qkv if rounded is None else rounded)
     h, t, j = torch.arange(spec.heads)[:, None, None], torch.arange(q.shape[2])[:, None], torch.arange(q.shape[2])
     is_rounded = reads_rounded(t, j)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 import attnrewrite
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.hf.corpus import no_progress
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
@@ -94,7 +94,7 @@ def test_a_registered_attention_function_is_traced_as_it_is():
 def test_a_stock_attention_function_is_replaced_by_one_that_traces():
     model = tiny_model("llama", num_hidden_layers=1)
     model.set_attn_implementation("flex_attention")
-    assert len(recognize(Request(model), BUILT_IN).attentions()) == 1
+    assert len(recognize(TraceRequest(model), BUILT_IN).attentions()) == 1
     assert model.config._attn_implementation == "flex_attention"
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attnrewrite.chat.conversation import Chat, Template
-from attnrewrite.hf.text import Decoder
+from attnrewrite.hf.text import Detokenizer
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
 from tests.test_replies import compiled, space_mark_tokenizer
@@ -90,7 +90,7 @@ def test_a_template_that_ends_turns_with_plain_text(monkeypatch):
 
 def test_characters_stream_whole():
     tokenizer, text = byte_tokenizer(), "".join(map(chr, [*range(0x1F600, 0x1F614), *range(0x4E2D, 0x4E41)]))
-    decoder = Decoder(tokenizer)
+    decoder = Detokenizer(tokenizer)
     assert list(filter(None, map(decoder.add, tokenizer(text).input_ids))) == list(text)
 
 
@@ -100,7 +100,7 @@ def test_streamed_text_is_the_decoded_text(make):
     pieces = [tokenizer(text, add_special_tokens=False).input_ids for text in ("a", "ab", "é", "€", "\n", "<end>")]
     pieces.append(tokenizer("a ", add_special_tokens=False).input_ids[-1:])
     for chosen in product(pieces, repeat=4):
-        tokens, decoder = list(chain(*chosen)), Decoder(tokenizer)
+        tokens, decoder = list(chain(*chosen)), Detokenizer(tokenizer)
         streamed = "".join(map(decoder.add, tokens)) + decoder.flush()
         assert streamed == tokenizer.decode(tokens, skip_special_tokens=True), tokens
 

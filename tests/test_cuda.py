@@ -11,7 +11,7 @@ import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.triton import tuning
-from attnrewrite.backends.triton.replay import Replay
+from attnrewrite.backends.triton.replay import CudaGraphs
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.expr.expressions import SCORE, H, K, Q, lookup
 from attnrewrite.model import parts_of
@@ -52,7 +52,7 @@ def on_card(family="llama", device=DEVICE, **overrides):
 
 def replay_of(fast):
     replay = parts_of(fast).runner.execute.execute
-    assert isinstance(replay, Replay)
+    assert isinstance(replay, CudaGraphs)
     return replay
 
 

@@ -10,7 +10,7 @@ from attnrewrite.expr.expressions import FULL, SCORE, TRUE, from_json, steps, to
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
 from attnrewrite.expr.key_ranges import key_range, reach_of, sinks_and_reach
-from attnrewrite.expr.variants import Familiar, split_bias
+from attnrewrite.expr.variants import Standard, split_bias
 from attnrewrite.ir.domain import domain_of
 from tests.random_mods import HEADS, random_mods
 
@@ -136,9 +136,9 @@ def test_the_context_in_which_an_index_fits(index, expected):
 
 
 @pytest.mark.parametrize(
-    "familiar",
-    [Familiar(), Familiar(12, 40, 1.0, (0.5, 0.25)), Familiar(slopes=(0.5, 0.5), rounded_slopes_gain=0.125)],
+    "standard",
+    [Standard(), Standard(12, 40, 1.0, (0.5, 0.25)), Standard(slopes=(0.5, 0.5), rounded_slopes_gain=0.125)],
 )
-def test_familiar_variants_are_read_back(familiar):
-    assert Familiar.among(familiar.mask, familiar.score, 2) == familiar
-    assert Familiar.among(~familiar.mask, familiar.score * SCORE, 2) == Familiar()
+def test_standard_variants_are_read_back(standard):
+    assert Standard.among(standard.mask, standard.score, 2) == standard
+    assert Standard.among(~standard.mask, standard.score * SCORE, 2) == Standard()

@@ -6,7 +6,7 @@ import attnrewrite
 from attnrewrite.analysis.distance import why_positions_are_absolute
 from attnrewrite.analysis.layers import find_layers
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.ir import ops
 from tests.helpers import assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
 from tests.sweep import check_family, check_window
@@ -42,7 +42,7 @@ def test_the_tiny_lfm2_has_its_convolutions():
 
 
 def test_mixers_alone_are_recognized():
-    program = recognize(Request(tiny_hybrid("lfm2", layer_types=["conv", "conv"], num_hidden_layers=2)), BUILT_IN)
+    program = recognize(TraceRequest(tiny_hybrid("lfm2", layer_types=["conv", "conv"], num_hidden_layers=2)), BUILT_IN)
     assert [node.target for node in program.mixer_calls()] == [ops.causal_conv] * 2
     assert find_layers(program) == []
     assert why_positions_are_absolute(program, 64) is None
@@ -50,7 +50,7 @@ def test_mixers_alone_are_recognized():
 
 def test_a_model_that_mixes_no_tokens_is_refused():
     with pytest.raises(attnrewrite.UnsupportedModel, match="no attention to rewrite, and no convolution or scan"):
-        recognize(Request(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)).eval()), BUILT_IN)
+        recognize(TraceRequest(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)).eval()), BUILT_IN)
 
 
 def test_a_mixer_does_not_excuse_attention_that_no_rule_knows():
@@ -58,7 +58,7 @@ def test_a_mixer_does_not_excuse_attention_that_no_rule_knows():
     with pytest.raises(
         attnrewrite.UnsupportedModel, match=r"self_attn.*not part of any attention|self_attn.*mixes tokens"
     ):
-        recognize(Request(model), [rule for rule in BUILT_IN if not rule.name.endswith("attention")])
+        recognize(TraceRequest(model), [rule for rule in BUILT_IN if not rule.name.endswith("attention")])
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ import pytest
 
 import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
-from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.plan.plan import PLAN_FILE
 from attnrewrite.plan.quant_config import read_quant_config
 from attnrewrite.support.files import check_writable, read_json, read_text
-from attnrewrite.support.image_files import read_image
+from attnrewrite.support.image_files import PICTURES, read_image
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 
 RELEASED = ROOT / "tests" / "released"

@@ -8,9 +8,9 @@ import torch
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 import attnrewrite
-from attnrewrite import BackendUnavailable, InputError, PlanError, UnsupportedModel
+from attnrewrite import InputError, PlanError, UnsupportedModel
 from attnrewrite.backends.mixers import scans
-from attnrewrite.capture.untouched import State
+from attnrewrite.capture.untouched import ModuleState
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.model import parts_of
 from attnrewrite.passes import MaskMod
@@ -26,7 +26,6 @@ from tests.helpers import (
     run_cli,
     save_with_tokenizer,
 )
-from tests.hpu.gaudi import gaudi
 from tests.sweep import generate_error
 from tests.tiny_hybrids import tiny_hybrid
 
@@ -59,7 +58,7 @@ def assert_goes_on(fast, family, cache, seen):
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_mixed_chunks_padded_rows_and_generate(family):
     model, ids = model_of(family), random_ids(3, 120)
-    before, fast = State(model), compiled(family)
+    before, fast = ModuleState(model), compiled(family)
     assert before.first_change() is None
     mask = torch.ones_like(ids)
     mask[1, :40] = mask[2, 2:9] = mask[2, 90:] = 0
@@ -212,12 +211,8 @@ def test_inspect_counts_the_states(tmp_path):
     assert content["cache_bytes"] == fast(random_ids(2, 256), logits_to_keep=1).past_key_values.nbytes
 
 
-def test_what_has_no_place_for_a_state_refuses_by_name(tmp_path):
+def test_a_state_cannot_be_split_among_ranks():
     model, mixer = model_of(DELTA), r"causal_conv in model\.layers\.0\.linear_attn"
-    with pytest.raises(UnsupportedModel, match=f"export has no place for the state of .*{mixer}"):
-        attnrewrite.export(model, None, tmp_path / "out")
-    with gaudi(), pytest.raises(BackendUnavailable, match=f"hpu backend cannot lower .*{mixer}"):
-        attnrewrite.compile(model, {"backend": "hpu"})
     planned = parts_of(compiled(DELTA)).planned
     with pytest.raises(PlanError, match=f"{mixer} cannot be split among ranks"):
         plan_model(model, attnrewrite.Plan.load({"parallel": {"tensor": 2}}), planned.rules, 448)

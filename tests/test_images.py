@@ -9,7 +9,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 import attnrewrite
 from attnrewrite import BackendUnavailable, Engine, InputError, Request, UnsupportedModel
-from attnrewrite.capture.untouched import State
+from attnrewrite.capture.untouched import ModuleState
 from attnrewrite.model import parts_of
 from attnrewrite.passes import ScoreMod
 from tests import sweep_vision
@@ -35,7 +35,7 @@ def compiled(family):
 
 @BOTH
 def test_chunks_padded_rows_and_generate_match_and_the_model_stays_as_it_was(family):
-    before = State(model_of(family))
+    before = ModuleState(model_of(family))
     assert sweep_vision.largest_error(family, oracle_of(family), compiled(family)) < 1e-4
     assert before.first_change() is None
 

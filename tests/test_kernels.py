@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 import attnrewrite
 from attnrewrite.backends import load_backend
-from attnrewrite.backends.key_sets import recent_keys
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.source import recent_keys
 from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
-from attnrewrite.backends.triton.launch import Attention, Side
+from attnrewrite.backends.triton.launch import Side, TritonAttention
 from attnrewrite.backends.triton.target import Target, find_target
 from attnrewrite.expr.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
-from tests.helpers import DEVICE, assert_close, shared_model, through_fp8
+from tests.helpers import DEVICE, assert_close, shared_model, through_fp8, unwritten
 from tests.hpu.standin import running
 from tests.portable import PortableBackend
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
@@ -146,7 +146,7 @@ def test_mixed_steps_on_shuffled_pages_in_memory_full_of_nan(name, window, fp8, 
         runner = layer(name, spec, fp8=fp8)
         expected = dense(spec, torch.cat([q, through_fp8(k), through_fp8(v)], -1) if fp8 else qkv)
         (store,) = runner.layout.stores
-        stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 16 * PAGE)]
+        stores = unwritten(store, 16 * PAGE, runner.device)
         firsts = chance.sample(range(PAGE, 16 * PAGE, PAGE), 15)
         pages = {store.spec: Pages(runner.layout.capacity(store.spec), [firsts[row::3] for row in range(3)])}
         starts = [0, 0, 0]
@@ -250,12 +250,12 @@ def test_layers_that_differ_in_their_tables_share_a_kernel():
     side = Side(16)
     stores = [StoreSpec(spec.sinks, spec.reach) for spec in layers]
     others = (side, side, None, [], torch.float32, Target(90), DEVICE)
-    assert len({Attention(spec, store, *others).source for spec, store in zip(layers, stores, strict=True)}) == 1
+    assert len({TritonAttention(spec, store, *others).source for spec, store in zip(layers, stores, strict=True)}) == 1
 
 
 @pytest.mark.parametrize("own", [{}, {"native_window": 70}, {"native_block": 48}])
 @pytest.mark.parametrize("plan", [{}, {"sinks": 4, "span": 60, "cache_positions": True}, {"spans": (1, 9, 80, FULL)}])
-def test_familiar_masks_are_not_searched_for_gaps(own, plan):
+def test_standard_masks_are_not_searched_for_gaps(own, plan):
     assert not recent_keys(make_spec(**own, **plan)).may_have_gaps
 
 

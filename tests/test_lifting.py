@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import attnrewrite
 from attnrewrite.analysis.recognize import all_rules, recognize
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.expr.expressions import FULL, SCORE
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
@@ -263,9 +263,9 @@ def test_the_context_ends_before_a_finite_fill_stops_hiding(logits):
     assert_close(in_chunks(fast, ids, [30, 1]), model(ids), 1e-3)
 
 
-def test_a_window_beside_an_unfamiliar_score_stays_familiar():
+def test_a_window_beside_a_custom_score_stays_standard():
     fast = attnrewrite.compile(Model(lambda m, s, t, j: s.clamp(max=2) + ((j > t) | (j <= t - 12)) * LOWEST))
-    assert spec_of(fast).familiar.window == 12
+    assert spec_of(fast).standard.window == 12
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -291,7 +291,7 @@ def test_a_change_to_a_learned_bias_is_noticed():
 
 def test_a_learned_bias_is_not_read_without_its_weights():
     with pytest.raises(attnrewrite.UnsupportedModel, match=r"bias\.weight, whose values are not loaded"):
-        recognize(Request(LIFTED["learned buckets"][0]().to("meta")), all_rules([]))
+        recognize(TraceRequest(LIFTED["learned buckets"][0]().to("meta")), all_rules([]))
 
 
 STREAMING = {"window": {"size": 12, "sinks": 2, "positions": "cache"}}

@@ -10,7 +10,7 @@ import torch
 import attnrewrite
 from attnrewrite import InputError, Plan, PlanError
 from attnrewrite.cli.app import app
-from attnrewrite.cli.options import Source
+from attnrewrite.cli.source import Source
 from attnrewrite.plan.spans import moa_span
 from tests.helpers import ROOT, random_ids, run_cli, shared_model
 from tests.plain_gpt import PlainGPT

@@ -12,7 +12,7 @@ from torch.nn.functional import conv1d, logsigmoid, normalize, pad
 import attnrewrite
 from attnrewrite import InputError, UnsupportedModel
 from attnrewrite.backends.mixers import fla
-from attnrewrite.backends.mixers.convolution import Convolution
+from attnrewrite.backends.mixers.mixing import Convolution
 from attnrewrite.backends.mixers.scans import Scan
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.backends.torch.native import NativeConvolution, NativeScan

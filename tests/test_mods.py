@@ -14,7 +14,6 @@ import torch
 import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
-from attnrewrite.backends.portable import PortableBackend
 from attnrewrite.backends.triton import TritonBackend
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.capture.functions import trace_mask, trace_score
@@ -22,6 +21,7 @@ from attnrewrite.ir.specs import FULL
 from tests.helpers import DEVICE, ROOT, assert_close, in_chunks, modded_logits, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import gaudi
 from tests.plain_gpt import PlainGPT
+from tests.portable import PortableBackend
 from tests.random_mods import HEADS, random_mods
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 from tests.tiny_models import tiny_model

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import attnrewrite
 from attnrewrite.chat.conversation import Chat, Template
 from attnrewrite.hf.corpus import built_in_text
-from attnrewrite.hf.text import Decoder
+from attnrewrite.hf.text import Detokenizer
 from attnrewrite.model import parts_of
 from attnrewrite.verification.quality import perplexity
 from tests.helpers import ROOT, assert_close, in_chunks, own_logits, run_cli
@@ -92,5 +92,5 @@ def test_an_fp8_cache_survives_the_window_moving_on():
 
 def test_characters_stream_whole():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    text, decoder = "".join(map(chr, [*range(0x1F600, 0x1F614), *range(0x4E2D, 0x4E41)])), Decoder(tokenizer)
+    text, decoder = "".join(map(chr, [*range(0x1F600, 0x1F614), *range(0x4E2D, 0x4E41)])), Detokenizer(tokenizer)
     assert "".join(map(decoder.add, tokenizer(text).input_ids)) == text

@@ -13,7 +13,7 @@ from attnrewrite.backends.triton import TritonBackend, replay
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8
-from tests.helpers import DEVICE, assert_close
+from tests.helpers import DEVICE, assert_close, unwritten
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
@@ -83,7 +83,7 @@ def test_a_graph_serves_any_jobs_of_a_pool(replaying):
     spec = make_spec(sinks=2, span=100)
     runner, qkv = replaying(spec), random_qkv(spec, 3, 140)
     (store,) = runner.layout.stores
-    stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 6 * PAGE)]
+    stores = unwritten(store, 6 * PAGE, runner.device)
     tables = [[5 * PAGE, 0], [PAGE, 4 * PAGE], [3 * PAGE, 2 * PAGE]]
     lengths, expected = [0, 0, 0], dense(spec, qkv)
 

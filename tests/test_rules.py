@@ -132,7 +132,7 @@ LIFTED = {
 
 
 @pytest.mark.parametrize("name", LIFTED)
-def test_unfamiliar_mutant_is_right_past_its_threshold(name):
+def test_a_custom_mutant_is_right_past_its_threshold(name):
     model = PlainGPT(**LIFTED[name])
     ids = random_ids(1, 1100)
     assert_close(in_chunks(attnrewrite.compile(model), ids, [998, 1, 1, 1, 1]), model(ids))

@@ -9,7 +9,7 @@ from attnrewrite import Error, InputError, Request
 from attnrewrite.engine.sampling import Sampler
 from attnrewrite.engine.transcript import Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
-from attnrewrite.hf.text import Decoder
+from attnrewrite.hf.text import Detokenizer
 from attnrewrite.support.limits import check_bytes
 from tests.helpers import byte_tokenizer
 from tests.test_replies import space_mark_tokenizer
@@ -88,7 +88,7 @@ def test_no_part_of_a_stop_string_gets_out_and_nothing_else_is_lost(make):
     for _ in range(150):
         text, *stops = ("".join(chance.choices("aab é€", k=k)) for k in (20, chance.randint(1, 5), 4))
         tokens = tokenizer.encode("x" + text, add_special_tokens=False)[len(before) :]
-        transcript, shown, released = Transcript(Decoder(tokenizer, before), stops), "", 0
+        transcript, shown, released = Transcript(Detokenizer(tokenizer, before), stops), "", 0
         for count, token in enumerate(tokens, 1):
             transcript.add(token)
             if transcript.stopped:

@@ -1,6 +1,7 @@
 """Which part of the package may know of which."""
 
 import ast
+from collections import Counter
 
 import networkx
 import pytest
@@ -60,6 +61,11 @@ def test_the_order_names_every_part():
 def test_imports_follow_the_order():
     wrong = [where for user, used, where in imports_between_parts() if LEVELS[used] >= LEVELS[user]]
     assert not wrong, "\n".join(wrong)
+
+
+def test_a_class_name_is_used_once():
+    classes = (node for tree in parsed(*PACKAGE).values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in Counter(x.name.lstrip("_") for x in classes).items() if count > 1] == []
 
 
 def test_no_two_packages_import_each_other():

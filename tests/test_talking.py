@@ -15,8 +15,7 @@ from transformers import GenerationConfig
 import attnrewrite
 from attnrewrite import InputError
 from attnrewrite.cache.storage import notes_in
-from attnrewrite.chat.conversation import Chat, Template
-from attnrewrite.chat.saving import load_chat, save_chat
+from attnrewrite.chat.conversation import Chat, Template, load_chat, save_chat
 from tests.data import released
 from tests.helpers import ROOT, byte_tokenizer, run_cli, shared_model
 

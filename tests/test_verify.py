@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.backends.torch.attention import Attention
-from attnrewrite.backends.torch.rows import Append
+from attnrewrite.backends.torch.attention import TiledAttention
+from attnrewrite.backends.torch.rows import TorchAppend
 from attnrewrite.verification import checks as verification
 from tests.helpers import dense_logits, mean_kl, own_logits, random_ids, run_cli, shared_model
 from tests.tiny_models import tiny_model
@@ -41,9 +41,9 @@ def test_the_cost_is_measured_against_the_original():
 
 
 def plant_in_spec(monkeypatch, change):
-    build = Attention.__init__
+    build = TiledAttention.__init__
     monkeypatch.setattr(
-        Attention,
+        TiledAttention,
         "__init__",
         lambda self, spec, *rest: build(self, change(spec) if spec.layer == 1 and spec.spans else spec, *rest),
     )
@@ -58,20 +58,20 @@ def wrong_scale(monkeypatch):
 
 
 def swapped_kv_heads(monkeypatch):
-    attend = Attention.__call__
+    attend = TiledAttention.__call__
 
     def swapped(self, q, k, v, step, **extras):
         return attend(
             self, q, *(x.flip(1) if self.spec.layer == 1 and self.spec.spans else x for x in (k, v)), step, **extras
         )
 
-    monkeypatch.setattr(Attention, "__call__", swapped)
+    monkeypatch.setattr(TiledAttention, "__call__", swapped)
 
 
 def stale_slot(monkeypatch):
-    append = Append.__call__
+    append = TorchAppend.__call__
     monkeypatch.setattr(
-        Append,
+        TorchAppend,
         "__call__",
         lambda self, stores, chunks, step: step.starts[0] == 128 or append(self, stores, chunks, step),
     )

@@ -99,10 +99,10 @@ def _checked_positions(program: Program, kept: int) -> int:
 
 def _why_expressions_are_absolute(attention: Node) -> str | None:
     spec = ops.spec_of(attention)
-    if spec.familiar.rounded_slopes_gain is not None:
+    if spec.standard.rounded_slopes_gain is not None:
         return "the model rounds absolute positions to bfloat16 in its ALiBi"
-    # The blocks of a familiar mask are counted among the kept tokens.
-    if spec.mask is not spec.familiar.mask and not follows_distance(spec.mask):
+    # The blocks of a standard mask are counted among the kept tokens.
+    if spec.mask is not spec.standard.mask and not follows_distance(spec.mask):
         return f"the mask of {describe(attention)} reads absolute positions"
     if not follows_distance(spec.score):
         return f"the bias of {describe(attention)} reads absolute positions"

@@ -6,24 +6,25 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
 
+import torch
 from torch.fx import Node
 
 from attnrewrite.analysis.positions import lift_positions
-from attnrewrite.analysis.regimes import widest
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.opaque import Stub, make_stubs
 from attnrewrite.capture.shallow_copy import device_of, quantised_modules
 from attnrewrite.capture.token_guard import NotTokenwise
-from attnrewrite.capture.trace import Request, Untraceable, capture
+from attnrewrite.capture.trace import TraceRequest, Untraceable, capture
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
+from attnrewrite.ir.comparison import Comparison
 from attnrewrite.ir.nodes import describe, module_of
-from attnrewrite.ir.program import Program
+from attnrewrite.ir.program import SHORTEST, Program
 from attnrewrite.patterns import attention, catalogue, experts, mixers, rope, spellings
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
 from attnrewrite.support.devices import without_autocast
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import TRACING
 
 ENTRY_POINTS = "attnrewrite.rules"
 BUILT_IN = (
@@ -43,6 +44,10 @@ BUILT_IN = (
 )
 _SEARCH_DEPTH = 16
 
+_MOST_TRACES = 5
+"""In each direction."""
+_LONGEST_TABLE = 2**18
+
 
 def all_rules(given: Sequence[Rule]) -> list[Rule]:
     """The caller's rules, then those of installed packages, then ours, which finish what the others start."""
@@ -54,7 +59,7 @@ def all_rules(given: Sequence[Rule]) -> list[Rule]:
     return [*rules, *BUILT_IN]
 
 
-def recognize(request: Request, rules: Sequence[Rule]) -> Program:
+def recognize(request: TraceRequest, rules: Sequence[Rule]) -> Program:
     with TRACING, without_autocast(device_of(request.model)):
         program, request = _with_opaque_calls(request, partial(_recognize, rules=rules))
         if not request.fixed:
@@ -64,20 +69,20 @@ def recognize(request: Request, rules: Sequence[Rule]) -> Program:
     return program
 
 
-def as_captured(request: Request, rules: Sequence[Rule]) -> Program:
+def as_captured(request: TraceRequest, rules: Sequence[Rule]) -> Program:
     """The graph that the rules are given, whether or not they can explain it."""
     with TRACING, without_autocast(device_of(request.model)):
         return _with_opaque_calls(request, partial(_capture, rules=rules))[0]
 
 
-def _elsewhere(request: Request, rules: Sequence[Rule]) -> Program | None:
+def _elsewhere(request: TraceRequest, rules: Sequence[Rule]) -> Program | None:
     # Past the end of a stored table, the model itself would fail, and so may any part of its graph.
     with suppress(Untraceable, Unexplained, UnsupportedModel, RuntimeError, IndexError):
         return _recognize(request, rules)
     return None
 
 
-def _with_opaque_calls(request: Request, make: Callable[[Request], Program]) -> tuple[Program, Request]:
+def _with_opaque_calls(request: TraceRequest, make: Callable[[TraceRequest], Program]) -> tuple[Program, TraceRequest]:
     """The program, and the request with the stubs that it needed."""
     try:
         stubs = make_stubs(request.model, quantised_modules(request.model), request.trial_length)
@@ -95,11 +100,11 @@ def _with_opaque_calls(request: Request, make: Callable[[Request], Program]) -> 
             stubs = _hide(request, module_of(error.node), _refusal(error), None)
 
 
-def _capture(request: Request, rules: Sequence[Rule]) -> Program:
+def _capture(request: TraceRequest, rules: Sequence[Rule]) -> Program:
     return capture(replace(request, entries=tuple(x.entry for x in rules if isinstance(x, mixers.MixerRule))))
 
 
-def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
+def _recognize(request: TraceRequest, rules: Sequence[Rule]) -> Program:
     program = _capture(request, rules)
     apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.MixerRule)])
     check_tokenwise(program)
@@ -113,7 +118,7 @@ def _recognize(request: Request, rules: Sequence[Rule]) -> Program:
     return program
 
 
-def _hide(request: Request, path: str, refusal: str, cause: Exception | None) -> dict[str, Stub]:
+def _hide(request: TraceRequest, path: str, refusal: str, cause: Exception | None) -> dict[str, Stub]:
     """Make opaque the smallest token-wise module around `path`, along with all others of its type."""
     model, stubs, faults = request.model, request.stubs, []
     has_weights = not any(weight.is_meta for weight in model.parameters())
@@ -164,3 +169,36 @@ def _nearest_miss(node: Node) -> Miss | None:
 
 _NOT_MIXING = {rule.name for rule in BUILT_IN if rule.rewrite.__module__ in (rope.__name__, experts.__name__)}
 """These rules explain nothing that would otherwise be refused, so their misses teach nothing."""
+
+
+def widest(program: Program, traced_at: Callable[[int], Program | None]) -> Program:
+    """`program`, or one that equals it and holds for longer. Refuses unless it holds for the shortest inputs too.
+
+    A table that is rebuilt when it runs out, or a mask that is built only past the window, ends the lengths for which
+    one trace holds. The trace from beyond that point takes over if it equals the earlier one on all shorter inputs.
+    """
+    for _ in range(_MOST_TRACES):
+        length = program.start.tokens - 1
+        shorter = traced_at(length) if program.start > SHORTEST else None
+        if shorter is None or shorter.limit.tokens < length or not _agree(shorter, program, length):
+            break
+        program.start = shorter.start
+    if program.start > SHORTEST:
+        raise UnsupportedModel(
+            f"{program.start.reason} gives earlier tokens another result as the length grows, so no cache can hold them"
+        )
+    for _ in range(_MOST_TRACES):
+        length = program.limit.tokens
+        longer = traced_at(length + 1) if program.limit.movable and length <= _LONGEST_TABLE else None
+        if longer is None or longer.limit <= program.limit or not _agree(program, longer, length):
+            break
+        program = replace(longer, start=SHORTEST)
+    return program
+
+
+def _agree(shorter: Program, longer: Program, length: int) -> bool:
+    """If they do, `longer` now also rests on the weights that had a say in `shorter` or in the comparison."""
+    comparison = Comparison(shorter, longer, torch.arange(length))
+    if agrees := comparison.agrees():
+        longer.consulted += (*shorter.consulted, *(x for x in comparison.fixed if isinstance(x, torch.nn.Parameter)))
+    return agrees

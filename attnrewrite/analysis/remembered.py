@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.errors import Error
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.saved_tensors import as_bytes
@@ -30,7 +30,7 @@ _PACKAGE_FOLDERS = tuple(sys.path)
 """Read once, since building a kernel imports setuptools, which adds a folder of its own."""
 
 
-def recall_or_recognize(request: Request, rules: Sequence[Rule], afresh: bool) -> tuple[Program, bool]:
+def recall_or_recognize(request: TraceRequest, rules: Sequence[Rule], afresh: bool) -> tuple[Program, bool]:
     """The graph, and whether it came from the disk. It is checked against the model afterwards, like any other."""
     is_known = disk_cache.knows_all_code and tuple(rules) == BUILT_IN and request.embedded is None
     path = _path(request) if is_known else None
@@ -47,7 +47,7 @@ def recall_or_recognize(request: Request, rules: Sequence[Rule], afresh: bool) -
     return program, False
 
 
-def _path(request: Request) -> Path | None:
+def _path(request: TraceRequest) -> Path | None:
     model: Any = request.model
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_LIBRARY_SETTINGS))
     lengths = request.length, request.fixed, request.trial_length

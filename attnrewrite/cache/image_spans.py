@@ -13,7 +13,7 @@ from attnrewrite.backends.pages import Numbers, spread
 
 
 @dataclass(frozen=True, eq=False)
-class Content:
+class ImageContent:
     """What the layers get for the tokens of one image span."""
 
     layers: tuple[str, ...]
@@ -42,7 +42,7 @@ class ImageSpan:
     """What it adds to the position of every later token."""
     is_two_way: bool = False
     """Its tokens also see the later ones among them."""
-    content: Content | None = None
+    content: ImageContent | None = None
     """None once it is in a cache."""
 
     @property

@@ -138,9 +138,5 @@ class Layout:
         in_stores = sum(store.slot_bytes * self.slots(store.spec, length) for store in self.stores)
         return batch * (in_stores + self.state_bytes)
 
-    def allocate(self, store: Store, slots: int) -> list[torch.Tensor]:
-        """The tensors of one store, with this many slots for all rows together."""
-        return [torch.zeros(1, store.heads, slots, size, dtype=x, device=self.device) for _, size, x in store.parts]
-
     def _bucket(self, length: int) -> int:
         return self.buckets.max_length or (self.buckets.round_up(length) if length else 0)

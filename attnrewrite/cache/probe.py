@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.ir import latent, ops, reference
 from attnrewrite.ir.codecs import ScaledFp8
 from attnrewrite.ir.nodes import Operands, ancestors, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.simplify import pin_dtypes
 from attnrewrite.support.devices import without_autocast
 
 _FIRST_TOKENS, _SPREAD_TOKENS = 8, 24

@@ -83,12 +83,12 @@ class Provenance:
             {
                 "heads": spec.heads,
                 "kv_heads": spec.kv_heads,
-                "native_window": spec.familiar.window,
-                "native_chunk": spec.familiar.block,
-                "softcap": spec.familiar.softcap,
-                "slopes": spec.familiar.slopes,
-                "rounded_slopes_gain": spec.familiar.rounded_slopes_gain,
-                "expressions": None if spec.is_familiar else digest(spec.mask, spec.score),
+                "native_window": spec.standard.window,
+                "native_chunk": spec.standard.block,
+                "softcap": spec.standard.softcap,
+                "slopes": spec.standard.slopes,
+                "rounded_slopes_gain": spec.standard.rounded_slopes_gain,
+                "expressions": None if spec.is_standard else digest(spec.mask, spec.score),
             }
             for spec in (layer.spec for layer in self.planned.layers)
         ]

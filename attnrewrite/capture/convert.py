@@ -11,8 +11,7 @@ from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from attnrewrite.capture.formulas import Assumption, shown, slope_near
-from attnrewrite.capture.guards import length_guards, one_length_only
-from attnrewrite.capture.sites import module_path
+from attnrewrite.capture.guards import length_guards, module_path, one_length_only
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import (
     TOKENS,

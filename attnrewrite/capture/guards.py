@@ -1,5 +1,7 @@
 """What a trace took the length to be, and where in the model's code it did."""
 
+import inspect
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.capture.formulas import Assumption, shown
-from attnrewrite.capture.sites import module_path
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.ir.nodes import arguments, descendants, op_name, operand, shape_of, value_of
 from attnrewrite.support.torch_private import shape_guards, symbol_of, tree_leaves
@@ -55,3 +56,18 @@ def one_length_only(source: Node, length: int) -> UnsupportedModel:
         f"{code} turns the length into a plain number, as int() and range() do, so the trace holds for one length "
         "only. Compute it with tensor ops, such as torch.arange(length), and with the size as torch gives it."
     )
+
+
+def calling_site() -> str:
+    """`file:line:instruction` of the code outside torch and this package that led here."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "attnrewrite"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}" if frame else ""
+
+
+def module_path(node: Node) -> str:
+    """The module in which an exported node was traced."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = str(paths[-1]).removeprefix("model").lstrip(".") if paths else ""
+    return re.sub(r"\.slice\(None, \w+, None\)", "", path)  # Left by `layers[:count]`.

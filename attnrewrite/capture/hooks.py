@@ -34,7 +34,7 @@ def refuse_dropped_effects(model: nn.Module) -> None:
         return
     device = device_of(model)
     with torch.inference_mode(False), trial_copy(model) as clone, without_autocast(device):
-        trial, ids = _Trial(clone), torch.arange(3, 3 + 2 * _TRIAL_LENGTH, device=device).view(2, 1, -1)
+        trial, ids = _HookTrial(clone), torch.arange(3, 3 + 2 * _TRIAL_LENGTH, device=device).view(2, 1, -1)
         try:
             with suppress(Exception):  # Tracing meets the same error, and explains it.
                 trial.run(*ids)
@@ -42,7 +42,7 @@ def refuse_dropped_effects(model: nn.Module) -> None:
             raise UnsupportedModel(f"{effect}. {_ADVICE}") from None
 
 
-class _Trial:
+class _HookTrial:
     def __init__(self, clone: nn.Module) -> None:
         self.clone = clone
         self.snapshot = self._take()

@@ -30,7 +30,7 @@ _ADVICE = "docs/hybrids.md shows how to add an entry."
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     """Stands in for every function that has the parameters which `function` requires."""
 
     function: Callable[..., Any]
@@ -53,7 +53,7 @@ class _Blank(NamedTuple):
 
 
 class Swaps:
-    def __init__(self, model: nn.Module, entries: Sequence[Entry]) -> None:
+    def __init__(self, model: nn.Module, entries: Sequence[CatalogueEntry]) -> None:
         self.swaps = [
             swap
             for home in _homes(model)
@@ -89,7 +89,7 @@ def _homes(model: nn.Module) -> list[ModuleType]:
 
 
 class _Swap:
-    def __init__(self, home: ModuleType, name: str, signature: inspect.Signature, entry: Entry) -> None:
+    def __init__(self, home: ModuleType, name: str, signature: inspect.Signature, entry: CatalogueEntry) -> None:
         self.home = home
         self.name = name
         self.signature = signature
@@ -100,7 +100,7 @@ class _Swap:
         self.calls: dict[str, dict[str, Any]] = {}
 
     @classmethod
-    def of(cls, home: ModuleType, name: str, value: Any, entries: Sequence[Entry]) -> "_Swap | None":
+    def of(cls, home: ModuleType, name: str, value: Any, entries: Sequence[CatalogueEntry]) -> "_Swap | None":
         # With the package `kernels` installed, transformers wraps these functions in modules.
         if not issubclass(type(value), FunctionType | nn.Module):
             return None

@@ -70,7 +70,7 @@ class OpaqueCall(nn.Module):
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Probe:
     arguments: _Tree
     inputs: list[Tensor]
     results: _Tree
@@ -80,7 +80,7 @@ class _Trial:
 class Stub(nn.Module):
     """Takes a module's place during tracing, with the output shapes that two trial runs showed."""
 
-    def __init__(self, module: nn.Module, path: str, short: _Trial, long: _Trial) -> None:
+    def __init__(self, module: nn.Module, path: str, short: _Probe, long: _Probe) -> None:
         super().__init__()
         self.path, self.results = path, short.results
         self.input_axes = [_token_axis(a, b) for a, b in zip(short.inputs, long.inputs, strict=True)]
@@ -138,14 +138,14 @@ def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> d
     return stubs
 
 
-def _recorded_calls(clone: nn.Module, paths: Collection[str], ids: list[Tensor]) -> tuple[dict[str, list[_Trial]], int]:
+def _recorded_calls(clone: nn.Module, paths: Collection[str], ids: list[Tensor]) -> tuple[dict[str, list[_Probe]], int]:
     """How the model calls each module on these inputs, and the size of its vocabulary."""
-    trials: dict[str, list[_Trial]] = defaultdict(list)
+    trials: dict[str, list[_Probe]] = defaultdict(list)
 
     def record(path: str, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         # Copies, since the model may go on to write into them.
         given, returned = tree_map_only(Tensor, Tensor.clone, ((args, kwargs), result))
-        trials[path].append(_Trial(*_Tree.split(given), *_Tree.split(returned)))
+        trials[path].append(_Probe(*_Tree.split(given), *_Tree.split(returned)))
 
     with ExitStack() as hooks:
         for path in paths:

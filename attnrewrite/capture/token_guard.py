@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attnrewrite.capture.sites import calling_site
-from attnrewrite.capture.untouched import State
+from attnrewrite.capture.guards import calling_site
+from attnrewrite.capture.untouched import ModuleState
 from attnrewrite.support.devices import product_dtype
 
 Axes = Sequence[int | None]
@@ -26,7 +26,7 @@ class NotTokenwise(Exception):
         super().__init__(reason)
 
 
-class Step(NamedTuple):
+class GuardStep(NamedTuple):
     site: str
     name: str
     choices: tuple[Any, ...]
@@ -39,8 +39,8 @@ class Steps(TorchFunctionMode):
     def __init__(self, length: int) -> None:
         super().__init__()
         self.length = length
-        self.taken: set[Step] = set()
-        self.gathering: set[Step] = set()
+        self.taken: set[GuardStep] = set()
+        self.gathering: set[GuardStep] = set()
         """Those that may gather values from several tokens. No trial shows what such a step does on the next input."""
         self.compared: set[int] = set()
         """The whole numbers that it looks for, which may be special tokens."""
@@ -51,7 +51,7 @@ class Steps(TorchFunctionMode):
             given = (*args[1:], *(kwargs or {}).values())
             is_elementwise = isinstance(result, Tensor) and result.is_floating_point() and result.shape == x.shape
             numbers = tuple(number for number in given if is_elementwise and isinstance(number, int | float))
-            step = Step(calling_site(), name, (result,) if isinstance(result, bool) else numbers)
+            step = GuardStep(calling_site(), name, (result,) if isinstance(result, bool) else numbers)
             self.taken.add(step)
             if self._gathers(name, x, result[0] if isinstance(result, tuple) and result else result, given):
                 self.gathering.add(step)
@@ -81,8 +81,8 @@ class TokenGuard:
     ) -> None:
         self.module, self.run, self.sample = module, run, sample
         self.input_axes, self.output_axes = input_axes, output_axes
-        self.trusted: set[Step] = set()
-        self.doubted: set[Step] = set()
+        self.trusted: set[GuardStep] = set()
+        self.doubted: set[GuardStep] = set()
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs, steps = self._recorded(inputs)
@@ -137,7 +137,7 @@ class TokenGuard:
 
     def _check_among_others(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """The sample, these tokens, and these in reverse, must get the same results together as apart."""
-        state, device = State(self.module), inputs[0].device
+        state, device = ModuleState(self.module), inputs[0].device
         sample = [y if axis is None else x for x, y, axis in zip(self.sample, inputs, self.input_axes, strict=True)]
         sample_outputs, sizes = self.run(sample), [self._length(sample), self._length(inputs)]
         theirs, ours = torch.arange(sum(sizes), device=device).split(sizes)

@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph
 
-from attnrewrite.capture.branches import Branches, holds
-from attnrewrite.capture.canonical import canonicalize
+from attnrewrite.capture.canonical import canonicalize, restore_all_logits
 from attnrewrite.capture.convert import Converter, Unexplained
 from attnrewrite.capture.formulas import Assumption
 from attnrewrite.capture.functional import remove_mutations
-from attnrewrite.capture.habits import DataAssignments, symbolic_math
-from attnrewrite.capture.last_token import restore_all_logits
+from attnrewrite.capture.habits import Branches, DataAssignments, holds, symbolic_math
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
-from attnrewrite.capture.mixers import Entry, Swaps
+from attnrewrite.capture.mixers import CatalogueEntry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
 from attnrewrite.capture.shallow_copy import device_of, plain_logits, shallow_copy
 from attnrewrite.capture.untouched import restored
@@ -45,7 +43,7 @@ class Untraceable(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class TraceRequest:
     model: nn.Module
     length: int = TRACED_LENGTH
     fixed: bool = False
@@ -54,7 +52,7 @@ class Request:
     embedded: Tensor | None = None
     """One token's embedding, if the graph should take embeddings instead of ids."""
     stubs: dict[str, Stub] = field(default_factory=dict)
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[CatalogueEntry, ...] = ()
     """The catalogue of scan functions."""
 
 
@@ -68,7 +66,7 @@ class _Logits(nn.Module):
             return plain_logits(self.model, tokens)
 
 
-def capture(request: Request) -> Program:
+def capture(request: TraceRequest) -> Program:
     """Trace until every branch on a tensor was taken as the model takes it."""
     length = request.length
     branches = Branches()
@@ -107,7 +105,7 @@ def capture(request: Request) -> Program:
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
 
 
-def _export(request: Request, branches: Branches, length: int) -> ExportedProgram:
+def _export(request: TraceRequest, branches: Branches, length: int) -> ExportedProgram:
     model = request.model
     clone = shallow_copy(model, shared=[model.get_submodule(path) for path in request.stubs])
     choose_traceable_code(clone)
@@ -134,7 +132,7 @@ def _export(request: Request, branches: Branches, length: int) -> ExportedProgra
         raise Untraceable(module, f"it cannot be traced ({type(error).__name__}: {summary})") from error
 
 
-def _to_program(request: Request, exported: ExportedProgram) -> tuple[Program, list[Assumption]]:
+def _to_program(request: TraceRequest, exported: ExportedProgram) -> tuple[Program, list[Assumption]]:
     facts: dict[str, Any] = {"fixed": request.fixed, "trial_length": request.trial_length}
     converter = Converter(request.model, Program(Graph(), {}, device_of(request.model), request.length, **facts))
     program = converter.convert(exported)

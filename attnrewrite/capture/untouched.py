@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from attnrewrite.capture.shallow_copy import quantised_modules, shallow_copy
 from attnrewrite.capture.snapshot import Snapshot, is_plain
-from attnrewrite.support.torch_private import MEMBER_TABLES, TorchDispatchMode, schema_of, tree_leaves
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import MEMBER_TABLES, TRACING, TorchDispatchMode, schema_of, tree_leaves
 
 _LARGEST_COPY = 2**16
 
@@ -37,7 +36,7 @@ def restored(model: nn.Module, follows_code: bool = True) -> Iterator[Snapshot]:
         snapshot.restore()
 
 
-class State:
+class ModuleState:
     """What a module holds now, to tell later whether running it has changed any of that."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -12,10 +12,10 @@ from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stderr, stdout, table
 from attnrewrite.cli.options import Json, whole_number
-from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
+from attnrewrite.support.image_files import PICTURES
 from attnrewrite.support.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ def bench(
         check_writable(plot, kind=PICTURES[plot.suffix.lower()])
 
     from attnrewrite.bench import timing as tool
-    from attnrewrite.bench.bandwidth import read_bytes_per_second, step_bytes
     from attnrewrite.bench.llama_cpp import is_installed
+    from attnrewrite.bench.timing import read_bytes_per_second, step_bytes
     from attnrewrite.model import parts_of
     from attnrewrite.runtime.selfcheck import random_ids
 

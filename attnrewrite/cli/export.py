@@ -16,7 +16,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.support.limits import MOST_TOKENS
 
 if TYPE_CHECKING:
-    from attnrewrite.exporting.checking import Comparison
+    from attnrewrite.exporting.checking import StageError
 
 FAILED_CHECK = 1
 
@@ -95,7 +95,7 @@ def _tokenizer(source: Source) -> Any:
         return None
 
 
-def _show(comparisons: list["Comparison"], conclusion: str) -> None:
+def _show(comparisons: list["StageError"], conclusion: str) -> None:
     rows = table("stage", "against", "measure", "found", "allowed", numbers=2)
     for each in comparisons:
         rows.add_row(each.stage, each.against, each.measure, f"{each.value:.1e}", f"{each.allowed:.1e}")

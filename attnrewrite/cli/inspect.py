@@ -8,10 +8,10 @@ from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, size, stderr, stdout, table
 from attnrewrite.cli.options import Json, length_option
-from attnrewrite.cli.pictures import PICTURES
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
+from attnrewrite.support.image_files import PICTURES
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS
 
 
@@ -44,7 +44,6 @@ def inspect(
 
     from attnrewrite.analysis.recognize import all_rules
     from attnrewrite.cli import graphs
-    from attnrewrite.cli.masks import draw_masks
     from attnrewrite.plan.planner import plan_model
     from attnrewrite.report import FORMAT_VERSION, Report
 
@@ -62,14 +61,14 @@ def inspect(
     if not captured or diff or mask or kernel:
         with stderr.status("Capturing"):
             planned = plan_model(model, plan, rules, backend.fp8_max, passes=passes)
-        if layer >= len(planned.layers):
-            raise InputError(f"--layer is {layer}, and the model has layers 0 to {len(planned.layers) - 1}")
+        if layer >= len(planned.layers) and (layer or diff or mask or kernel or svg):
+            raise InputError(f"--layer is {layer}, and the model has {len(planned.layers)} layers of attention, from 0")
         report = Report(planned, backend)
         if length:
             report._layout.check_fits(length)
         content = report.to_dict(length or min(4096, report._layout.most_tokens), batch)
         views |= {"diff": graphs.diff(planned, layer)} if diff else {}
-        views |= {"mask": draw_masks(planned.program, layer, content["length"])} if mask else {}
+        views |= {"mask": graphs.draw_masks(planned.program, layer, content["length"])} if mask else {}
         views |= {"kernel": graphs.kernel(planned, layer, backend)} if kernel else {}
         picture = graphs.before_and_after(planned, layer) if svg else ""
 
@@ -115,7 +114,8 @@ def _print_table(content: dict[str, Any]) -> None:
     stdout.print(plain(content["model"]), style="bold")
     stdout.print(f"passes: {', '.join(content['passes'])}")
     stdout.print(describe_fusion(content["fused"], content["fuse_reason"]) + "\n")
-    stdout.print(rows)
+    if alike:
+        stdout.print(rows)
     if content["mixers"]:
         _print_mixers(content["mixers"])
     ours, own = content["cache_bytes"], content["original_cache_bytes"]

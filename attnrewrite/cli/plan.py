@@ -64,7 +64,7 @@ def plan(
 
     fitting = [option for option in options if option.peak <= nbytes]
     chosen = min(fitting, key=lambda option: (option.kl or 0) if is_ranked_by_kl else 0, default=None)
-    dtype = str(search.dense.layers[0].dtype).removeprefix("torch.")
+    dtype = str(search.dense.dtype).removeprefix("torch.")
     stdout.print(plain(source.model), style="bold")
     stdout.print(f"{batch} x {length:,} tokens in {dtype}, within {size(nbytes)}\n")
     _print_table(options, chosen, nbytes)

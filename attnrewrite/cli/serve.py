@@ -84,8 +84,7 @@ def serve(
     from attnrewrite.markup.response_templates import check_response_template
     from attnrewrite.model import parts_of
     from attnrewrite.serve.served import Served
-    from attnrewrite.serve.server import Server
-    from attnrewrite.serve.supervision import supervise
+    from attnrewrite.serve.server import Server, supervise
 
     plan = plan_to_serve(source, fuse)
     if int(os.environ.get("RANK", 0)):

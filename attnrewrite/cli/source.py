@@ -44,7 +44,7 @@ class Source(SharedOptions):
         """`usual` is the preset to start from if there is no --plan."""
         from attnrewrite.passes.fp8 import Fp8
         from attnrewrite.plan.plan import Plan
-        from attnrewrite.plan.settings import with_settings
+        from attnrewrite.plan.presets import with_settings
 
         self.load_passes()  # Their files may define sections.
         plan = Plan.load(usual if self.plan is None else self.plan)

@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from attnrewrite.chat.conversation import Chat
-from attnrewrite.chat.saving import load_chat, save_chat
+from attnrewrite.chat.conversation import Chat, load_chat, save_chat
 from attnrewrite.cli.console import note, stderr, table, write
 from attnrewrite.cli.generate import write_piece
 from attnrewrite.cli.source import Source

@@ -13,7 +13,7 @@ from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
 from attnrewrite.engine.sampling import logprobs_of
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.transcript import Released, Transcript
-from attnrewrite.hf.text import Decoder
+from attnrewrite.hf.text import Detokenizer
 from attnrewrite.markup.replies import Reader
 
 
@@ -47,7 +47,7 @@ class Answering:
         self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar)
         self._reader = reading.reader(**{"admits": self._admits} if self._is_strict else {}) if reading else Reader()
         before = prompt if request.continues_text else ()
-        decoder = Decoder(settings.tokenizer, before, request.special_tokens or bool(reading))
+        decoder = Detokenizer(settings.tokenizer, before, request.special_tokens or bool(reading))
         stops = [stop for stop in (*request.stop, ending.closing_text) if stop]
         self._transcript = Transcript(decoder, stops, self._reader, reading.dropped if reading else ())
         # What has not gone into a piece yet.

@@ -13,7 +13,7 @@ from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
 from attnrewrite.engine.page_budget import PageBudget, page_bytes
 from attnrewrite.engine.scheduler import Batch, Scheduler
 from attnrewrite.errors import ContextOverflow, Error, InputError
-from attnrewrite.runtime.parts import Parts
+from attnrewrite.model import Parts
 from attnrewrite.support.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
 
 __all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
@@ -46,7 +46,6 @@ class Batcher:
             raise InputError(f"{self._too_small(1)}.")
         pages = dict(zip(self._page_budget.rings, counts, strict=True))
         self._executor = Executor(runner, pages)
-        self._pool = self._executor.pool
         groups = [KvGroup(ring, count) for ring, count in pages.items()]
         most_logits = max(_MOST_LOGITS // runner.vocabulary, 1)
         share = _CPU_SHARE if runner.device.type == "cpu" else _ACCELERATOR_SHARE
@@ -106,8 +105,8 @@ class Batcher:
         batch = self._scheduler.plan()
         if not batch.chunks:
             return []
-        # A backend that pads runs wide rows apart from single tokens, and its mixers cannot run again by themselves.
-        if not self._parts.runner.backend.pads or (len(batch.chunks) == 1 and not self._parts.layout.mixers):
+        # A backend that pads would run the rows with drafts as a step of their own.
+        if not self._parts.runner.backend.pads or len(batch.chunks) == 1:
             self._scheduler.add_drafts(batch, self._drafts_of)
         work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
         pieces, unsound = self._together(work, jobs, lambda: self._run(batch, work))

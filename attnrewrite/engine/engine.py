@@ -13,11 +13,10 @@ from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.engine.jobs import Stats
 from attnrewrite.engine.ordering import answers_only, outcomes_in_order, pieces_of
-from attnrewrite.engine.pulse import Pulse
 from attnrewrite.engine.requests import Answer, Piece, Request
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
-from attnrewrite.engine.worker import Listener, Ticket, Worker
+from attnrewrite.engine.worker import Listener, Pulse, Ticket, Worker
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.hf.text import Message

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from attnrewrite.hf.text import Decoder
+from attnrewrite.hf.text import Detokenizer
 from attnrewrite.markup.replies import Content, Event, Reader
 
 
@@ -24,7 +24,7 @@ class Transcript:
     """
 
     def __init__(
-        self, decoder: Decoder, stops: Sequence[str], reader: Reader | None = None, dropped: Collection[int] = ()
+        self, decoder: Detokenizer, stops: Sequence[str], reader: Reader | None = None, dropped: Collection[int] = ()
     ) -> None:
         self.stopped = False
         self._decoder, self._stops, self._reader, self._dropped = decoder, stops, reader or Reader(), dropped

@@ -5,8 +5,10 @@ import ctypes
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -17,10 +19,9 @@ from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.jobs import Job, Stats, StepFailed
-from attnrewrite.engine.pulse import Pulse
 from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
 from attnrewrite.errors import Error
-from attnrewrite.runtime.parts import Parts
+from attnrewrite.model import Parts
 
 Listener = Callable[[int, Piece | Exception], object]
 """Hears a request's index and each piece of its answer. An exception takes the place of all further pieces."""
@@ -29,6 +30,45 @@ _KEPT_ROOM = 16
 _SOFT_PAUSE = 1
 
 _log = logging.getLogger(__name__)
+
+MOST_FAILURES = 3
+LEAST_PATIENCE = 60.0
+
+
+class Pulse:
+    """The engine's thread writes it, and any thread may read it."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        """Of the latest steps, in a row."""
+        self._began: float | None = None
+        self._patience = 0.0
+        """A slow machine earns more than the least, by the steps that it has ended."""
+
+    @property
+    def trouble(self) -> str | None:
+        began, patience = self._began, max(self._patience, LEAST_PATIENCE)
+        if began is not None and time.monotonic() - began > patience:
+            return f"a step has not ended for {patience:.0f} seconds"
+        return f"the last {self.failures} steps have failed" if self.failures >= MOST_FAILURES else None
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._began = began = time.monotonic()
+        try:
+            yield
+        except BaseException:
+            self.failures += 1
+            raise
+        finally:
+            self._began = None
+        self.failures, self._patience = 0, max(self._patience, 10 * (time.monotonic() - began))
+
+    @contextmanager
+    def warming(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._patience = max(self._patience, 2 * (time.monotonic() - began))
 
 
 @dataclass(eq=False)
@@ -43,7 +83,7 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Submitted:
     answering: Answering
     tell: Callable[[Piece | Exception], object]
 
@@ -60,10 +100,10 @@ class Worker:
         # A finalizer may cancel at any moment, even under the lock. So cancelling only puts, which is reentrant here.
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
-        self._entries: dict[Job, _Entry] = {}
+        self._entries: dict[Job, _Submitted] = {}
         """Every request that has been accepted and has not ended."""
         self._calls: set[Future[None]] = set()
-        self._news: list[tuple[Job, _Entry, Piece | Exception]] = []
+        self._news: list[tuple[Job, _Submitted, Piece | Exception]] = []
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
         self._is_busy = False
         self._is_checked = False
@@ -75,7 +115,7 @@ class Worker:
         atexit.register(self.close)
 
     def submit(self, answerings: Sequence[Answering], listener: Listener, limited: bool) -> list[Ticket]:
-        entries = {each.job: _Entry(each, partial(listener, index)) for index, each in enumerate(answerings)}
+        entries = {each.job: _Submitted(each, partial(listener, index)) for index, each in enumerate(answerings)}
         request = object()
         for job in entries:
             job.request = request

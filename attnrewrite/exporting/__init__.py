@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from attnrewrite.compiler import compile
-from attnrewrite.exporting.checking import Comparison, ExportMismatch
+from attnrewrite.exporting.checking import ExportMismatch, StageError
 from attnrewrite.exporting.formats import format_named
 from attnrewrite.exporting.steps import check_folder, plan_to_check, plan_to_export, write_folder
 from attnrewrite.hf.loading import tokenizer_on_disk
@@ -30,7 +30,7 @@ def export(
     tokenizer: Any = None,
     rules: Sequence[Rule] = (),
     passes: Sequence[Pass] = (),
-) -> list[Comparison]:
+) -> list[StageError]:
     """Write the model under `plan` into the folder `out`, and return the comparisons that the written file passed.
 
     Raises ExportMismatch if it fails one. After any error, `out` is as it was.
@@ -59,7 +59,7 @@ def check_export(
     trust_code: bool = False,
     rules: Sequence[Rule] = (),
     passes: Sequence[Pass] = (),
-) -> list[Comparison]:
+) -> list[StageError]:
     """Check an existing export as `export` does. With `plan=None`, the plan is the one in its manifest.
 
     An export that was made with `passes` needs the same ones here.

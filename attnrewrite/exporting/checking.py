@@ -27,7 +27,7 @@ class ExportMismatch(Error):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StageError:
     stage: str
     against: str
     measure: str
@@ -81,7 +81,7 @@ def summary(error: BaseException) -> str:
 
 
 @torch.no_grad()
-def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Comparison]:
+def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[StageError]:
     """Raises ExportMismatch unless every comparison holds."""
     refuse_a_long_check(interface)
     planned, calls = parts_of(fast).planned, list(_calls(interface))
@@ -104,7 +104,7 @@ def compare(run: Run, interface: Interface, fast: CompiledModel) -> list[Compari
     comparisons = []
     for (stage, against), found in pairs.items():
         got, expected = (torch.cat(side).cpu().double() for side in zip(*found, strict=True))
-        comparisons += [Comparison(stage, against, *measured) for measured in _measures(got, expected, fast)]
+        comparisons += [StageError(stage, against, *measured) for measured in _measures(got, expected, fast)]
     if failed := [comparison for comparison in comparisons if not comparison.ok]:
         raise ExportMismatch("\n  ".join(["the export's logits are wrong.", *map(str, failed)]))
     return comparisons

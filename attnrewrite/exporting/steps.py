@@ -9,7 +9,7 @@ import torch
 
 from attnrewrite.backends.portable.lowering import refuse_the_unportable
 from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
-from attnrewrite.exporting.checking import Comparison, ExportMismatch, compare, refuse_a_long_check, summary
+from attnrewrite.exporting.checking import ExportMismatch, StageError, compare, refuse_a_long_check, summary
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.formats import Format, format_named
 from attnrewrite.exporting.interface import interface_of
@@ -25,7 +25,7 @@ from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes.latent import EXPANDED, Latent
 from attnrewrite.plan.plan import Plan
 from attnrewrite.support.devices import without_autocast
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import TRACING
 
 
 def plan_to_export(plan: Plan, max_length: int | None) -> Plan:
@@ -48,7 +48,7 @@ def plan_to_check(plan: Plan | None, folder: Path, trust_code: bool) -> Plan:
     return plan_to_export(plan or recorded, recorded.buckets.max_length)
 
 
-def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[Comparison]:
+def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: Any) -> list[StageError]:
     planned = parts_of(fast).planned
     program = planned.program
     interface = interface_of(planned, target)
@@ -91,7 +91,7 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
         return check_folder(fast, staged)
 
 
-def check_folder(fast: CompiledModel, folder: Path) -> list[Comparison]:
+def check_folder(fast: CompiledModel, folder: Path) -> list[StageError]:
     planned = parts_of(fast).planned
     _refuse_to_export(planned.program)
     manifest = Manifest.load(folder.expanduser())

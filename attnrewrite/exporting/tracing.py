@@ -29,11 +29,11 @@ def trace(program: Program, interface: Interface, own_lowerings: Table) -> Expor
         dynamic[port.name] = {index: Dim.DYNAMIC for index, size in enumerate(port.shape) if size in sizes}
     # Otherwise torch assumes that no axis has size 1, as batch and tokens have in most calls.
     with torch.no_grad(), sizes_may_be_one():
-        named = _Named(program, interface, own_lowerings)
+        named = _WithPorts(program, interface, own_lowerings)
         return torch.export.export(named, (example,), dynamic_shapes=(dynamic,), strict=False)
 
 
-class _Named(nn.Module):
+class _WithPorts(nn.Module):
     """Gives the graph the inputs and outputs that the manifest lists."""
 
     def __init__(self, program: Program, interface: Interface, own_lowerings: Table) -> None:

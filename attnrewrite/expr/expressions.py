@@ -43,17 +43,17 @@ _STORED = {"bool": "?", "int": "<i8", "float": "<f8"}
 
 
 @dataclass(frozen=True)
-class Table:
+class LookupTable:
     """A flat, fixed list of values."""
 
     kind: Kind
     data: bytes
 
     @staticmethod
-    def of(values: ArrayLike) -> "Table":
+    def of(values: ArrayLike) -> "LookupTable":
         array = np.asarray(values)
         kind: Kind = "bool" if array.dtype.kind == "b" else "float" if array.dtype.kind == "f" else "int"
-        return Table(kind, array.astype(_STORED[kind]).tobytes())
+        return LookupTable(kind, array.astype(_STORED[kind]).tobytes())
 
     @cached_property
     def values(self) -> NDArray[Any]:
@@ -179,7 +179,7 @@ def where(condition: Like, then: Like, otherwise: Like) -> Expr:
 
 def lookup(values: ArrayLike, index: Expr) -> Expr:
     """`values[index]`, for an index that the caller keeps in range."""
-    table = Table.of(values)
+    table = LookupTable.of(values)
     if index.op == "number" or (table.values == table.values[0]).all():
         return number(table.values[index.value if index.op == "number" else 0].item())
     if index.op == "lookup":
@@ -338,7 +338,7 @@ def digest(*roots: Expr) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    return base64.b64encode(value.data).decode() if isinstance(value, Table) else value
+    return base64.b64encode(value.data).decode() if isinstance(value, LookupTable) else value
 
 
 def from_json(rows: Sequence[Sequence[Any]]) -> Expr:
@@ -346,7 +346,7 @@ def from_json(rows: Sequence[Sequence[Any]]) -> Expr:
     for op, kind, args, value in rows:
         if op not in OPS or kind not in _STORED or (op == "number" and not isinstance(value, int | float)):
             raise ValueError(f"{op!r} of {kind!r} is not part of an expression")
-        content = Table(kind, base64.b64decode(value)) if op == "lookup" else value
+        content = LookupTable(kind, base64.b64decode(value)) if op == "lookup" else value
         made.append(_intern(op, kind, tuple(made[place] for place in args), content))
     return made[-1]
 

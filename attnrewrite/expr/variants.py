@@ -1,4 +1,4 @@
-"""The familiar masks and score functions, each written once, and ways to take any such expression apart."""
+"""The standard masks and score functions, each written once, and ways to take any such expression apart."""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ HIDDEN = -5e3
 
 
 @dataclass(frozen=True)
-class Familiar:
+class Standard:
     """What most models do to their scores, beside causality."""
 
     window: int = FULL
@@ -55,11 +55,11 @@ class Familiar:
         return capped + product * self.rounded_slopes_gain
 
     @staticmethod
-    def among(mask: Expr, score: Expr, heads: int) -> "Familiar":
-        """The familiar reading of two expressions. One that has none is read as doing nothing."""
+    def among(mask: Expr, score: Expr, heads: int) -> "Standard":
+        """The standard reading of two expressions. One that has none is read as doing nothing."""
         sizes = [FULL, *_numbers(mask, "int")]
-        masks = (Familiar(window, block) for window in sizes for block in sizes if window > 0 and block > 0)
-        found = next((x for x in masks if x.mask is mask), Familiar())
+        masks = (Standard(window, block) for window in sizes for block in sizes if window > 0 and block > 0)
+        found = next((x for x in masks if x.mask is mask), Standard())
         factors = _numbers(score, "float")
         tables = [x.value.values.tolist() for x in steps(score) if x.op == "lookup" and x.args[0] is H]
         scores = (
@@ -72,7 +72,7 @@ class Familiar:
 
 
 def _numbers(root: Expr, kind: str) -> list[Any]:
-    """No familiar expression has more than three."""
+    """No standard expression has more than three."""
     found = [x.value for x in steps(root) if x.op == "number" and x.kind == kind]
     return found if len(found) <= 3 else []
 

@@ -1,7 +1,8 @@
 """A base class that gives a model with our cache transformers' own `generate`."""
 
 import copy
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +14,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.cache.undo import LONGEST_CROP
-from attnrewrite.errors import InputError
+from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.generation.decoding import Decoding, check_one_sequence
-from attnrewrite.generation.drafts import cut_drafts
 from attnrewrite.hf.internals import CACHE_KEY
 from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
 
@@ -250,3 +250,34 @@ def _check_prompt(prompt: Any, mask: Tensor | None, cache: Cache | None) -> None
     # transformers drops a mask that hides nothing, so forward would not see that it shows the cache's padding.
     if cache is not None and mask is not None and mask.shape == (cache.batch_size, columns):
         cache._check_past(mask, columns - cache.get_seq_length())
+
+
+def cut_drafts(drafter: Any, longest: int, stops: Callable[[Tensor, None], Tensor] | None, samples: bool) -> None:
+    """Changes a candidate generator so that no draft passes `longest` columns, or holds the end of a stop string.
+
+    Nor is any longer than a crop can undo. transformers checks every draft in full, even one that passes the last token
+    wanted. It looks for a stop string only at the end of what it has accepted.
+    """
+    draft = type(drafter).get_candidates
+    own = weakref.proxy(drafter)  # A cycle would keep the assistant's cache alive after the call.
+    drafter_is_full = False
+
+    def get_candidates(input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        nonlocal drafter_is_full
+        known = input_ids.shape[1]
+        if drafter_is_full or known >= longest:
+            return input_ids, None
+        try:
+            ids, logits = draft(own, input_ids, **kwargs)
+        except ContextOverflow:  # A compiled assistant may hold fewer tokens than the model that it helps.
+            drafter_is_full = True
+            return input_ids, None
+        end = min(ids.shape[1], longest, known + LONGEST_CROP)
+        if stops is not None:
+            end = next((last for last in range(known, end) if stops(ids[:, : last + 1], None).all()), end)
+        # Dropping a token for its value would bias speculative sampling. Without logits, a draft is only a guess.
+        if logits is None or end == known or (samples and stops is not None):
+            return ids[:, :end], None
+        return ids[:, :end], logits[:, : end - known]
+
+    drafter.get_candidates = get_candidates

@@ -17,9 +17,8 @@ from transformers.utils import cached_file
 from attnrewrite.errors import InputError
 from attnrewrite.hf.adapters import Adapter
 from attnrewrite.hf.images import takes_images
-from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation
+from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation, unused_that_matter
 from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
-from attnrewrite.hf.unused import unused_that_matter
 from attnrewrite.hf.weightless import without_weights
 from attnrewrite.support.files import read_json
 

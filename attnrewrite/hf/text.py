@@ -63,7 +63,7 @@ def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(unlike, min(len(first), len(second)))
 
 
-class Decoder:
+class Detokenizer:
     """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Any, before: Sequence[int] = (), special: bool = False) -> None:

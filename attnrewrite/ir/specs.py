@@ -26,7 +26,7 @@ from attnrewrite.expr.expressions import (
     where,
 )
 from attnrewrite.expr.key_ranges import KeyRange, key_range, reach_of
-from attnrewrite.expr.variants import Familiar
+from attnrewrite.expr.variants import Standard
 
 Pairing = Literal["half", "interleaved"]
 FIRST_EXACT = 4
@@ -158,14 +158,14 @@ class AttentionSpec(Spec):
         return self.spans or (FULL,) * self.heads
 
     @cached_property
-    def familiar(self) -> Familiar:
+    def standard(self) -> Standard:
         """For reports and saved files. What is computed comes from the expressions alone."""
-        return Familiar.among(self.mask, self.score, max(self.model_heads) + 1)
+        return Standard.among(self.mask, self.score, max(self.model_heads) + 1)
 
     @property
-    def is_familiar(self) -> bool:
+    def is_standard(self) -> bool:
         """Then every query sees its own key, with a finite score."""
-        return self.familiar.mask is self.mask and self.familiar.score is self.score
+        return self.standard.mask is self.mask and self.standard.score is self.score
 
     @cached_property
     def mask_reach(self) -> int:

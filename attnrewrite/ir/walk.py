@@ -16,13 +16,13 @@ class UnknownOp(Exception):
     """An op moves values about in a way that is not written down here."""
 
 
-class Arithmetic(Protocol):
+class Numeric(Protocol):
     def __add__(self, other: Self | int, /) -> Self: ...
     def __sub__(self, other: Self | int, /) -> Self: ...
     def __mul__(self, other: Self | int, /) -> Self: ...
 
 
-Value = TypeVar("Value", bound=Arithmetic)
+Value = TypeVar("Value", bound=Numeric)
 
 
 class Walk(ABC, Generic[Value]):

@@ -7,8 +7,7 @@ from typing import Any
 
 import regex
 
-from attnrewrite.markup.formats import Parameters
-from attnrewrite.markup.marks import SPACE, pattern
+from attnrewrite.markup.formats import SPACE, Parameters, pattern
 from attnrewrite.markup.schemas import Schema, is_any_string, listed_strings, properties_of, type_of, types_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

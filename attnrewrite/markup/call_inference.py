@@ -7,8 +7,17 @@ from typing import Any
 
 import regex
 
-from attnrewrite.markup.formats import CallFormat, Markup, Parameters, Stage
-from attnrewrite.markup.marks import ANY_NUMBER, ANY_WORD, common_start, pattern, words
+from attnrewrite.markup.formats import (
+    ANY_NUMBER,
+    ANY_WORD,
+    CallFormat,
+    Markup,
+    Opening,
+    Parameters,
+    common_start,
+    pattern,
+    words,
+)
 from attnrewrite.markup.reader import MarkupReader, Patterns
 from attnrewrite.markup.replies import read_whole
 from attnrewrite.markup.samples import ANSWER, IDS, KEYS, NAMES, NUMBER, STRING, Samples, calling, result, tool
@@ -30,7 +39,7 @@ def infer_calls(markup: Markup, ends: Sequence[str]) -> CallFormat | None:
     except _Unreadable:
         return None
     patterns = Patterns(replace(markup, calls=found), {NAMES[0]: _TRIAL_TOOL["function"]["parameters"]})
-    reply = read_whole(MarkupReader(patterns, Stage.ANSWER), replies.of(_TRIAL).removesuffix(found.end_token or ""))
+    reply = read_whole(MarkupReader(patterns, Opening.ANSWER), replies.of(_TRIAL).removesuffix(found.end_token or ""))
     return found if not reply.content and reply.calls == [(NAMES[0], _TRIAL)] else None
 
 

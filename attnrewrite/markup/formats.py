@@ -1,4 +1,4 @@
-"""What is known of a model's markup. `inference.py` finds it out."""
+"""What is known of a model's markup, as marks: the text that its chat template writes around each part of a reply."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,38 @@ from enum import Enum, auto
 
 import regex
 
-from attnrewrite.markup.marks import ANY_NUMBER, ANY_WORD, common_start, pattern
+from attnrewrite.hf.text import shared_start
+
+ANY_WORD, ANY_NUMBER = "\0", "\1"
+"""In a mark, these stand for what varies, such as a call's id and its number."""
+
+SPACE = r"\s{0,32}"
+_WORDS = regex.compile(r"\s+|<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|.", regex.DOTALL)
+_WILDCARDS = {ANY_WORD: r"[\w.:-]{1,128}", ANY_NUMBER: r"\d{1,4}"}
+
+
+def words(mark: str) -> list[str]:
+    """A tag is one word, and so is a run of white space."""
+    return list(_WORDS.findall(mark))
+
+
+def common_start(first: str, second: str) -> str:
+    """In whole words."""
+    return "".join(words(first)[: shared_start(words(first), words(second))])
+
+
+def word_patterns(mark: str) -> list[str]:
+    return [_WILDCARDS.get(word) or regex.escape(word) for word in words(mark) if word.strip()]
+
+
+def pattern(mark: str) -> str:
+    """Matches the mark however it is spaced, since models are not as regular as their templates."""
+    return SPACE.join(word_patterns(mark))
+
+
+def any_part(patterns: list[str]) -> str:
+    """Matches those of the words that are there, in their order."""
+    return "".join(f"(?:{SPACE}{word})?+" for word in patterns)
 
 
 @dataclass(frozen=True)
@@ -72,7 +103,7 @@ class Reasoning:
         return str(regex.sub(rf"\A\s*(?:{pattern(self.opening)})?\s*{pattern(self.closing)}", "", reply))
 
 
-class Stage(Enum):
+class Opening(Enum):
     """Where a prompt leaves the reply."""
 
     MAY_REASON = auto()
@@ -100,11 +131,11 @@ class Markup:
     def marks_answers(self) -> bool:
         return bool(self.reasoning or self.answer_opening)
 
-    def stage_after(self, prompt: str) -> Stage:
+    def stage_after(self, prompt: str) -> Opening:
         def ends_with(mark: str) -> bool:
             return bool(mark and regex.search(rf"{pattern(mark)}\s*\Z", prompt[-256:]))
 
         # The closing mark alone says nothing, since it may be the very text that prompts a reply.
         if not (marks := self.reasoning) or ends_with(marks.opening + marks.closing) or ends_with(self.answer_opening):
-            return Stage.ANSWER
-        return Stage.REASONING if ends_with(marks.opening) else Stage.MAY_REASON
+            return Opening.ANSWER
+        return Opening.REASONING if ends_with(marks.opening) else Opening.MAY_REASON

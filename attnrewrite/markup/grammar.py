@@ -7,8 +7,7 @@ from typing import Any
 import regex
 
 from attnrewrite.errors import InputError
-from attnrewrite.markup.formats import Markup, Parameters, Stage
-from attnrewrite.markup.marks import ANY_NUMBER, ANY_WORD
+from attnrewrite.markup.formats import ANY_NUMBER, ANY_WORD, Markup, Opening, Parameters
 from attnrewrite.markup.schemas import (
     ANNOTATIONS,
     Schema,
@@ -34,7 +33,7 @@ def schema_grammar(schema: Mapping[str, Any]) -> str:
 
 
 def reply_grammar(
-    markup: Markup, stage: Stage, schema: Schema | None, tools: Mapping[str, Schema], several_calls: bool
+    markup: Markup, stage: Opening, schema: Schema | None, tools: Mapping[str, Schema], several_calls: bool
 ) -> str:
     """Any reasoning, and then either an answer that follows `schema` or calls of the tools."""
     writer, calls, options = _Writer(markup), markup.calls, []
@@ -45,10 +44,10 @@ def reply_grammar(
         others = f"({writer.mark(calls.separator)} {call})*" if several_calls and calls.separator is not None else ""
         options.append(f"{writer.mark(calls.opening.lstrip())} {call} {others} {writer.mark(calls.closing)}")
     before = _SPACE if tools and markup.marks_answers else ""
-    if markup.reasoning and stage is not Stage.ANSWER:
+    if markup.reasoning and stage is not Opening.ANSWER:
         reasoning = f"{writer.text_through(markup.reasoning.closing)} {_SPACE}"
         opened = f"{_SPACE} {writer.mark(markup.reasoning.opening)} {reasoning} | {before or writer.mark('')}"
-        before = writer.rule(reasoning if stage is Stage.REASONING else opened)
+        before = writer.rule(reasoning if stage is Opening.REASONING else opened)
     return writer.source(f"{before} ({' | '.join(options)})")
 
 

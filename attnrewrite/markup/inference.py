@@ -13,8 +13,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.hf.control_tokens import added_tokens, special_ids
 from attnrewrite.hf.text import Message, apply_template, message
 from attnrewrite.markup.call_inference import infer_calls
-from attnrewrite.markup.formats import Markup, Reasoning
-from attnrewrite.markup.marks import ANY_WORD, common_start, words
+from attnrewrite.markup.formats import ANY_WORD, Markup, Reasoning, common_start, words
 from attnrewrite.markup.messages import with_reasoning
 from attnrewrite.markup.samples import ANSWER, KEYS, NAMES, QUESTION, STRING, THOUGHT, TOOLS, Samples, calling, result
 

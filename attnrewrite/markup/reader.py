@@ -5,8 +5,17 @@ from collections.abc import Callable, Collection, Mapping
 import regex
 
 from attnrewrite.markup.arguments import ArgumentReader, LiteralReader, Malformed, TagPatterns, TagReader, parsed
-from attnrewrite.markup.formats import PLAIN_CALLS, Markup, Stage
-from attnrewrite.markup.marks import ANY_WORD, SPACE, any_part, pattern, word_patterns, words
+from attnrewrite.markup.formats import (
+    ANY_WORD,
+    PLAIN_CALLS,
+    SPACE,
+    Markup,
+    Opening,
+    any_part,
+    pattern,
+    word_patterns,
+    words,
+)
 from attnrewrite.markup.replies import Arguments, CallEnd, CallStart, Content, Event, Reader, Thought
 from attnrewrite.markup.schemas import Schema
 
@@ -41,9 +50,9 @@ class Patterns:
             )
 
         self.marks = {
-            Stage.MAY_REASON: marks(call=call, answer=answer, reasoning=opening, other=other),
-            Stage.ANSWER: marks(call=call, answer=answer, other=other),
-            Stage.REASONING: marks(closing=closing),
+            Opening.MAY_REASON: marks(call=call, answer=answer, reasoning=opening, other=other),
+            Opening.ANSWER: marks(call=call, answer=answer, other=other),
+            Opening.REASONING: marks(closing=closing),
             None: marks(call=call, closing=closing if channel else _NEVER),
         }
 
@@ -100,7 +109,7 @@ class MarkupReader(Reader):
     def __init__(
         self,
         patterns: Patterns,
-        stage: Stage,
+        stage: Opening,
         *,
         streams: bool = False,
         several_calls: bool = True,
@@ -110,10 +119,10 @@ class MarkupReader(Reader):
     ) -> None:
         self._patterns, self._held, self._admits = patterns, held, admits
         self._streams, self._several_calls = streams, several_calls
-        self._stage: Stage | None = stage
+        self._stage: Opening | None = stage
         """None once the content has begun."""
         self._marks = patterns.marks | ({None: regex.compile(_NEVER)} if is_verbatim else {})
-        self._follows_mark = stage is Stage.REASONING
+        self._follows_mark = stage is Opening.REASONING
         self._text, self._events = "", list[Event]()
         self._step: Callable[[bool], bool] = self._between_marks
         """Reads on from `settled`, and says whether another step is to follow."""
@@ -137,11 +146,11 @@ class MarkupReader(Reader):
     def _between_marks(self, is_last: bool) -> bool:
         found = self._marks[self._stage].search(self._text, self.settled, partial=not is_last)
         stop = found.start() if found else len(self._text)
-        if self._stage in (Stage.MAY_REASON, Stage.ANSWER) and self._text[self.settled : stop].strip():
+        if self._stage in (Opening.MAY_REASON, Opening.ANSWER) and self._text[self.settled : stop].strip():
             self._stage = None
             return True
         if not found or found.partial:
-            self._show(stop, keeps_space=is_last and self._stage is not Stage.REASONING)
+            self._show(stop, keeps_space=is_last and self._stage is not Opening.REASONING)
             return False
         self._show(stop)
         kind = next(name for name, value in found.groupdict().items() if value is not None and name != "name")
@@ -149,7 +158,7 @@ class MarkupReader(Reader):
             self._begin_call(found)
             return True
         self.settled, self._follows_mark = found.end(), True
-        self._stage = {"reasoning": Stage.REASONING, "closing": Stage.MAY_REASON}.get(kind)
+        self._stage = {"reasoning": Opening.REASONING, "closing": Opening.MAY_REASON}.get(kind)
         return True
 
     def _show(self, stop: int, keeps_space: bool = False) -> None:
@@ -159,7 +168,7 @@ class MarkupReader(Reader):
             text = text.lstrip()
             self.settled = stop - len(text)
         if text := text if keeps_space else text.rstrip():
-            is_reasoning = self._stage is Stage.REASONING
+            is_reasoning = self._stage is Opening.REASONING
             self._events.append(Thought(text) if is_reasoning else Content(text, self.settled))
             self.settled, self._follows_mark = self.settled + len(text), False
 

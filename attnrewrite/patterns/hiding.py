@@ -17,7 +17,7 @@ _SHORT = 16
 _MOST_NESTED = 8
 
 
-class Parts(NamedTuple):
+class MaskedScore(NamedTuple):
     """An expression that equals `score` where `mask` holds, and elsewhere one of the `fills`."""
 
     mask: Expr
@@ -39,13 +39,13 @@ def score_range(root: Expr, heads: int, length: int) -> Interval:
     return intervals(root)
 
 
-def take_apart(root: Expr, heads: int, depth: int = _MOST_NESTED) -> Parts:
+def take_apart(root: Expr, heads: int, depth: int = _MOST_NESTED) -> MaskedScore:
     """A case counts as a fill if it is low in a short context. How long it stays so is for the caller to prove."""
     least, most = score_range(root, heads, FULL)
     switches = _switches(root) if least < HIDDEN <= most else []
     if not switches or not depth:
         is_low = most < HIDDEN or (not switches and score_range(root, heads, _SHORT)[1] < HIDDEN)
-        return Parts(FALSE, SCORE, (root,)) if is_low else Parts(TRUE, root)
+        return MaskedScore(FALSE, SCORE, (root,)) if is_low else MaskedScore(TRUE, root)
 
     def hides_at_once(switch: Expr) -> bool:
         return any(score_range(case, heads, _SHORT)[1] < HIDDEN for case in _both_ways(root, switch))
@@ -53,12 +53,12 @@ def take_apart(root: Expr, heads: int, depth: int = _MOST_NESTED) -> Parts:
     switch = next(filter(hides_at_once, switches), switches[0])
     on, off = (take_apart(case, heads, depth - 1) for case in _both_ways(root, switch))
     if not on.fills and not off.fills:
-        return Parts(TRUE, root)
+        return MaskedScore(TRUE, root)
     if on.mask is FALSE or off.mask is FALSE:
         score = off.score if on.mask is FALSE else on.score
     else:
         score = where(switch, on.score, off.score)
-    return Parts(_chosen(switch, on.mask, off.mask), score, (*on.fills, *off.fills))
+    return MaskedScore(_chosen(switch, on.mask, off.mask), score, (*on.fills, *off.fills))
 
 
 def _chosen(switch: Expr, on: Expr, off: Expr) -> Expr:

@@ -29,12 +29,12 @@ _NEUTRAL_OPTIONS = {"alpha": 1, "beta": 1, "rounding_mode": None}
 
 
 @dataclass(frozen=True)
-class State:
+class Bindings:
     captures: Mapping[str, Any] = field(default_factory=dict)
     ops: int = 0
     """How many of the graph's ops have matched so far."""
 
-    def bind(self, name: str, value: Any) -> "State":
+    def bind(self, name: str, value: Any) -> "Bindings":
         return replace(self, captures={**self.captures, name: value})
 
 
@@ -46,7 +46,7 @@ class Progress:
     expected: list[str] = field(default_factory=list)
     found: Any = None
 
-    def fail(self, state: State, expected: str, found: Any) -> None:
+    def fail(self, state: Bindings, expected: str, found: Any) -> None:
         if state.ops > self.ops:
             self.ops, self.expected, self.found = state.ops, [], found
         if state.ops == self.ops and found is self.found and expected not in self.expected:
@@ -60,7 +60,7 @@ class Progress:
 class Pattern:
     """Build these with `tensor`, `scalar`, `op`, `one_of`, `named` and the arithmetic operators."""
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         raise NotImplementedError
 
     def __add__(self, other: Any) -> "Pattern":
@@ -84,7 +84,7 @@ class Pattern:
     __radd__, __rmul__ = __add__, __mul__
 
 
-def _match(pattern: Any, value: Any, state: State, progress: Progress) -> Iterator[State]:
+def _match(pattern: Any, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
     if isinstance(pattern, Pattern):
         yield from pattern.match(value, state, progress)
     elif isinstance(pattern, list | tuple) and isinstance(value, list | tuple) and len(pattern) == len(value):
@@ -95,7 +95,7 @@ def _match(pattern: Any, value: Any, state: State, progress: Progress) -> Iterat
         progress.fail(state, repr(pattern), value)
 
 
-def _match_all(pairs: list[tuple[Any, Any]], state: State, progress: Progress) -> Iterator[State]:
+def _match_all(pairs: list[tuple[Any, Any]], state: Bindings, progress: Progress) -> Iterator[Bindings]:
     if not pairs:
         yield state
         return
@@ -128,7 +128,7 @@ class Capture(Pattern):
     kind: str
     accepts: Callable[[Any], bool]
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         if self.name in state.captures:
             if look_through(value) == look_through(state.captures[self.name]):
                 yield state
@@ -146,7 +146,7 @@ class Call(Pattern):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         while isinstance(value, Node) and op_name(value) != self.name and _is_transparent(value):
             value = operand(value)
         if not isinstance(value, Node) or op_name(value) != self.name:
@@ -181,7 +181,7 @@ def _from_the_end(axis: Any, rank: int) -> Any:
 class OneOf(Pattern):
     alternatives: tuple[Any, ...]
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         for alternative in self.alternatives:
             yield from _match(alternative, value, state, progress)
 
@@ -191,7 +191,7 @@ class Named(Pattern):
     name: str
     pattern: Any
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         for matched in _match(self.pattern, value, state, progress):
             yield matched.bind(self.name, value)
 
@@ -202,7 +202,7 @@ class Elementwise(Pattern):
 
     start: Pattern
 
-    def match(self, value: Any, state: State, progress: Progress) -> Iterator[State]:
+    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         def is_step(node: Node) -> bool:
             return varies(node) is Varies.WITH_TOKENS and (is_elementwise(node) or _is_transparent(node))
 

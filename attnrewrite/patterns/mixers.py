@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.capture.mixers import Entry
+from attnrewrite.capture.mixers import CatalogueEntry
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import TOKENS, Operands, aten, shape_of
@@ -20,7 +20,7 @@ from attnrewrite.patterns.rules import Match, Mismatch, Rule, rule
 class MixerRule(Rule):
     """It acts while the model is traced, so its pattern has nothing left to match."""
 
-    entry: Entry
+    entry: CatalogueEntry
 
 
 def mixer(**ranges: tuple[float, float]) -> Callable[[Callable[..., Any]], Rule]:
@@ -37,7 +37,7 @@ def mixer(**ranges: tuple[float, float]) -> Callable[[Callable[..., Any]], Rule]
             raise InputError(f"the entry {function.__name__} must name all of its parameters, and require some")
         if unknown := sorted(ranges.keys() - own.keys()):
             raise InputError(f"the entry {function.__name__} has a range for {unknown[0]}, but no such parameter")
-        return MixerRule(function.__name__, one_of(), lambda match: match.anchor, Entry(function, ranges))
+        return MixerRule(function.__name__, one_of(), lambda match: match.anchor, CatalogueEntry(function, ranges))
 
     return make
 

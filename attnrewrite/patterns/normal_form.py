@@ -16,11 +16,11 @@ from attnrewrite.expr.bounds import ANYTHING, FUNCTIONS, Bounds, exactly
 from attnrewrite.expr.expressions import FULL, ON_TRUTH, SCORE, TRUE, Expr, H, K, Q, number, steps, substitute
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import for_heads
-from attnrewrite.expr.variants import HIDDEN, Familiar
+from attnrewrite.expr.variants import HIDDEN, Standard
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.evaluate import last_holding
 from attnrewrite.ir.program import Limit, Program
-from attnrewrite.patterns.hiding import Parts
+from attnrewrite.patterns.hiding import MaskedScore
 from attnrewrite.patterns.lifting import FOLLOWING
 
 _HOST = torch.device("cpu")
@@ -33,7 +33,7 @@ _LEAST_CONTEXT = 512
 
 class NormalForm(NamedTuple):
     scale: float
-    familiar: Familiar
+    standard: Standard
     limit: Limit
 
 
@@ -58,7 +58,7 @@ def _triangle(last: int) -> list[tuple[int, int]]:
     return [(0, 0), (last, 0), (last, last)]
 
 
-def _seen_and_hidden(mask: Familiar, length: int) -> Iterator[tuple[bool, _Pairs]]:
+def _seen_and_hidden(mask: Standard, length: int) -> Iterator[tuple[bool, _Pairs]]:
     """Sets that together hold every key up to its query, and whether `mask` shows each. It has a window or blocks."""
     last, size = length - 1, min(mask.window, mask.block, length)
     if mask.block < length:
@@ -83,7 +83,7 @@ class Normalizer:
         self.rounding = max(torch.finfo(dtype).eps, _FLOAT32)
         self.shifts_matter = shifts_matter
 
-    def normal_form(self, past: Parts, later_fills: Sequence[Expr]) -> NormalForm | None:
+    def normal_form(self, past: MaskedScore, later_fills: Sequence[Expr]) -> NormalForm | None:
         """None unless both the mask and the score have one."""
         score, fills = past.score, past.fills
         # A floor under the scores changes only those that it leaves hidden, if it is as low as a fill.
@@ -100,22 +100,22 @@ class Normalizer:
         if hidden < min(self.program.limit.tokens, self.program.trial_length):
             return None
         (scale, softcap), (seen, limit) = capped, mask
-        familiar = replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
+        standard = replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
         return NormalForm(
-            scale, familiar, min(limit, Limit(hidden, "past it, a bias may undo the fill that hides a key"))
+            scale, standard, min(limit, Limit(hidden, "past it, a bias may undo the fill that hides a key"))
         )
 
     def _longest(self, holds: Callable[[int], bool]) -> int:
         last = last_holding(holds, [2, self.program.limit.tokens])
         return self.program.limit.tokens if last is None else last
 
-    def _mask(self, mask: Expr) -> tuple[Familiar, Limit] | None:
+    def _mask(self, mask: Expr) -> tuple[Standard, Limit] | None:
         """The first query that loses key 0 gives the size of the window or the blocks, if there are any."""
         wanted, follows_length = self.program.limit.tokens, FOLLOWING in steps(mask)
         size = self._longest(_shows_the_first_key(mask))
-        for form in [Familiar()] if size == wanted else [Familiar(window=size), Familiar(block=size)]:
+        for form in [Standard()] if size == wanted else [Standard(window=size), Standard(block=size)]:
 
-            def agrees(length: int, form: Familiar = form) -> bool:
+            def agrees(length: int, form: Standard = form) -> bool:
                 sets = _seen_and_hidden(form, length)
                 return all(x.constant == is_seen for is_seen, pairs in sets for x in self._by_head(mask, pairs))
 
@@ -129,16 +129,16 @@ class Normalizer:
                 return form, self.program.limit
         return None
 
-    def _alibi(self, bias: Expr, terms: dict[Expr, float]) -> Familiar | None:
+    def _alibi(self, bias: Expr, terms: dict[Expr, float]) -> Standard | None:
         slopes = self._slopes(bias)
         pairs = _Pairs.of(_triangle(self.program.limit.tokens - 1), self.program.limit.tokens)
         by_head = zip(slopes, self._by_head(bias, pairs), self._shifts(bias, replace(pairs, k=pairs.q)), strict=True)
         if all(self._is_close(x, shift, (pairs.k - pairs.q) * slope) for slope, x, shift in by_head):
-            return Familiar(slopes=slopes if any(slopes) else ())
+            return Standard(slopes=slopes if any(slopes) else ())
         if len(terms) != 1:
             return None
         ((product, gain),) = terms.items()
-        rounded = Familiar(slopes=self._slopes(product), rounded_slopes_gain=1.0)
+        rounded = Standard(slopes=self._slopes(product), rounded_slopes_gain=1.0)
         return (
             replace(rounded, rounded_slopes_gain=gain)
             if rounded.score is SCORE + for_heads(product, self.heads)

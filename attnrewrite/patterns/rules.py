@@ -11,7 +11,7 @@ from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import Varies, is_tensor, op_name, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
-from attnrewrite.patterns.matcher import Pattern, Progress, State, look_through
+from attnrewrite.patterns.matcher import Bindings, Pattern, Progress, look_through
 
 PROBE_LENGTH = 3
 _EVERYWHERE = ("add", "mul", "cat")
@@ -25,7 +25,7 @@ class Mismatch(Exception):
 class Match(Editor):
     """What a rule's function receives: `match["x"]` is a capture, and `match.emit(op, ...)` adds a node."""
 
-    def __init__(self, program: Program, root: Node, state: State, memo: dict[Any, Any]) -> None:
+    def __init__(self, program: Program, root: Node, state: Bindings, memo: dict[Any, Any]) -> None:
         super().__init__(program, root)
         self.captures = state.captures
         self.memo = memo
@@ -95,7 +95,7 @@ def _can_be_root(node: Node) -> bool:
 
 def _apply(program: Program, current: Rule, root: Node, memo: dict[Any, Any]) -> bool:
     progress, miss = Progress(), None
-    for state in current.pattern.match(root, State(), progress):
+    for state in current.pattern.match(root, Bindings(), progress):
         match = Match(program, root, state, memo)
         try:
             result = current.rewrite(match)

@@ -12,12 +12,12 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
 from attnrewrite.expr.key_ranges import reach_of
 from attnrewrite.expr.pointwise import Condition
-from attnrewrite.expr.variants import HIDDEN, Familiar
+from attnrewrite.expr.variants import HIDDEN, Standard
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.evaluate import last_holding
 from attnrewrite.ir.program import Limit, Program
 from attnrewrite.ir.walk import UnknownOp
-from attnrewrite.patterns.hiding import Parts, score_range, take_apart
+from attnrewrite.patterns.hiding import MaskedScore, score_range, take_apart
 from attnrewrite.patterns.lifting import COUNTS_IN_HALF, FOLLOWING, Lifter
 from attnrewrite.patterns.normal_form import Normalizer
 from attnrewrite.patterns.rules import Match, Mismatch
@@ -90,10 +90,10 @@ class _Proof:
                 conditions = [(x, ahead) for x, ahead in conditions if x.problem != COUNTS_IN_HALF]
             self.program.limit = min(self.program.limit, normal.limit)
             self._is_causal(future.mask, conditions)
-            return Scoring(scale * normal.scale, normal.familiar.mask, normal.familiar.score)
+            return Scoring(scale * normal.scale, normal.standard.mask, normal.standard.score)
 
         _refuse_the_length(past.mask, past.score)
-        past = Parts(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
+        past = MaskedScore(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
         self._is_causal(future.mask, conditions)
         highest_fill = cache(partial(_highest, self._by_head((*past.fills, *future.fills))))
         self._fills_stay_low(highest_fill)
@@ -143,7 +143,7 @@ class _Proof:
         longest = self._longest(lambda length: highest_fill(length) < HIDDEN)
         self._limit(longest, "a bias may undo the fill that hides a key")
 
-    def _each_query_sees_a_key(self, past: Parts, highest_fill: Callable[[int], float]) -> None:
+    def _each_query_sees_a_key(self, past: MaskedScore, highest_fill: Callable[[int], float]) -> None:
         """One that sees none would average over all keys, later ones too. So would one whose scores near the fill."""
 
         def stands_out(score: Expr, length: int) -> bool:
@@ -170,9 +170,9 @@ class _Proof:
                 self._limit(max(proved, checked), "a query may see no key whose score is far above the hidden ones")
 
     def _as_a_window(self, mask: Expr) -> Expr:
-        """The familiar spelling, if the mask is a window."""
+        """The standard spelling, if the mask is a window."""
         reach = reach_of(mask, self.heads)
-        return Familiar(window=reach).mask if Intervals(self.heads, FULL, reach)(mask)[0] == 1 else mask
+        return Standard(window=reach).mask if Intervals(self.heads, FULL, reach)(mask)[0] == 1 else mask
 
 
 def _refuse_the_length(*roots: Expr) -> None:

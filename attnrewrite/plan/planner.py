@@ -13,12 +13,11 @@ from attnrewrite.analysis.layers import find_layers
 from attnrewrite.analysis.remembered import recall_or_recognize
 from attnrewrite.backends.base import Backend
 from attnrewrite.capture.shallow_copy import device_of
-from attnrewrite.capture.trace import Request
+from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.errors import Error, PlanError, UnsupportedModel
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.hf.kinds import refuse_other_kinds
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
@@ -60,8 +59,9 @@ class Planned(Planning):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that attention computes in, or else the logits."""
-        return self.layers[0].dtype if self.layers else dtype_of(self.found.logits)
+        """The one that attention computes in, or else that of the weights."""
+        weights = (x.dtype for x in self.model.parameters() if x.is_floating_point())
+        return self.layers[0].dtype if self.layers else next(weights)
 
     @property
     def is_exact(self) -> bool:
@@ -126,7 +126,7 @@ def plan_model(
     """
     given = checked_passes(passes)
     wanted = max(TRIAL_LENGTH, plan.buckets.max_length or 0)
-    request = Request(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
+    request = TraceRequest(model, embedded=embedded, trial_length=min(wanted, LONGEST_TRIAL))
     reach(Stage.TRACING)
     try:
         program, is_recalled = recall_or_recognize(request, rules, afresh) if found is None else (found, False)
@@ -180,7 +180,7 @@ def _passes_of(section: Section, planned: Planned) -> list[Pass]:
         raise PlanError(f"the section [{section.section}] failed: {cause}") from error
 
 
-def _at_fixed_length(planned: Planned, request: Request, afresh: bool) -> Program:
+def _at_fixed_length(planned: Planned, request: TraceRequest, afresh: bool) -> Program:
     """Trace again, for a model whose arithmetic depends on the total length."""
     stuck = replace(planned.found, limit=replace(planned.found.limit, movable=False))
     try:

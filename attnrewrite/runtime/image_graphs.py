@@ -14,15 +14,15 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.analysis.seams import hidden_input, rope_tables
 from attnrewrite.backends.base import Backend, Executable, Step
-from attnrewrite.backends.dtypes import pin_dtypes
 from attnrewrite.backends.pages import Numbers
 from attnrewrite.backends.torch import TorchBackend
-from attnrewrite.cache.image_spans import Content, ImageSpan, ImageSpans
+from attnrewrite.cache.image_spans import ImageContent, ImageSpan, ImageSpans
 from attnrewrite.errors import BackendUnavailable, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, ancestors, aten, descendants, describe, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.simplify import pin_dtypes
 from attnrewrite.ir.specs import FULL
 from attnrewrite.support.devices import to_device
 
@@ -35,13 +35,13 @@ class _Form(NamedTuple):
     is_two_way: bool
 
 
-class _Graph(NamedTuple):
+class _CutGraph(NamedTuple):
     embed: fx.GraphModule
     """From token ids [1, N] to the first layer's input."""
     execute: Executable
 
 
-class Piece(NamedTuple):
+class SpanPart(NamedTuple):
     """The part of an image span that is in a step."""
 
     row: int
@@ -51,28 +51,28 @@ class Piece(NamedTuple):
     packed: slice
 
 
-def pieces_in(step: Step, image_spans: ImageSpans) -> Iterator[Piece]:
+def pieces_in(step: Step, image_spans: ImageSpans) -> Iterator[SpanPart]:
     for row, own in enumerate(image_spans):
         start, begin = step.starts[row], step.offsets[row]
         for span in own:
             first, stop = max(span.first, start), min(span.stop, start + step.counts[row])
             if first < stop:
                 packed = slice(begin + first - start, begin + stop - start)
-                yield Piece(row, span, slice(first - span.first, stop - span.first), packed)
+                yield SpanPart(row, span, slice(first - span.first, stop - span.first), packed)
 
 
 class ImageGraphs:
     def __init__(self, program: Program, backend: Backend) -> None:
         self._program = program
         self._backend = backend
-        self._graphs: dict[_Form, _Graph] = {}
+        self._graphs: dict[_Form, _CutGraph] = {}
 
     def check(self, image_spans: Sequence[ImageSpan]) -> None:
         """Raises unless this graph and this backend can carry them."""
         self._graph(_form_of(image_spans))
 
     def run(
-        self, pieces: Sequence[Piece], ids: Tensor, positions: Numbers, keep: Tensor, step: Step, *stores: Tensor
+        self, pieces: Sequence[SpanPart], ids: Tensor, positions: Numbers, keep: Tensor, step: Step, *stores: Tensor
     ) -> Tensor:
         form = _form_of([piece.span for piece in pieces])
         embed, execute = self._graph(form)
@@ -91,7 +91,7 @@ class ImageGraphs:
                 step.blocks.setdefault(row, []).append(range(span.first, span.stop))
         return execute(states, to_device(positions, step.device), keep, step, *stores)
 
-    def _graph(self, form: _Form) -> _Graph:
+    def _graph(self, form: _Form) -> _CutGraph:
         if form not in self._graphs:
             backend = self._two_way_backend() if form.is_two_way else self._backend
             program = self._program.copy()
@@ -99,7 +99,7 @@ class ImageGraphs:
             if form.axes:
                 _turn_by_axes(program, form.axes)
             # Prefill gains little from fusing, and a server would stall while it compiled for its first image.
-            self._graphs[form] = _Graph(embed, backend.lower(program, fuse=False))
+            self._graphs[form] = _CutGraph(embed, backend.lower(program, fuse=False))
         return self._graphs[form]
 
     def _two_way_backend(self) -> Backend:
@@ -111,7 +111,7 @@ class ImageGraphs:
             )
         for node in self._program.attentions():
             spec = ops.spec_of(node)
-            if not spec.is_familiar or spec.familiar.block < FULL or spec.familiar.slopes:
+            if not spec.is_standard or spec.standard.block < FULL or spec.standard.slopes:
                 raise UnsupportedModel(
                     f"the images form two-way blocks, and the mask or bias of {describe(node)} is defined only for "
                     "earlier keys. Compile without that mask or score function."
@@ -119,7 +119,7 @@ class ImageGraphs:
         return TorchBackend()
 
 
-def _content(span: ImageSpan) -> Content:
+def _content(span: ImageSpan) -> ImageContent:
     assert span.content is not None, "a cache let its tokens be cropped back into an image"
     return span.content
 

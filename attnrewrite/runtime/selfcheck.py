@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.capture.reachable import Reachable
 from attnrewrite.capture.shallow_copy import plain_logits, quantised_modules
-from attnrewrite.capture.untouched import State, trial_copy
+from attnrewrite.capture.untouched import ModuleState, trial_copy
 from attnrewrite.errors import BackendUnavailable, PlanError, UnsupportedModel
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
@@ -135,7 +135,7 @@ class SelfCheck:
 
     def _compare(self, tokens: Tensor, got: Tensor, if_far: Callable[[], object] = lambda: None) -> None:
         with trial_copy(self.planned.model) as clone:
-            first, state = self._own_logits(clone, tokens), State(clone)
+            first, state = self._own_logits(clone, tokens), ModuleState(clone)
             errors = [_errors(got, first), _errors(got, self._own_logits(clone, tokens))]
             if counter := state.first_change(values_only=True):
                 raise UnsupportedModel(f"the model keeps state between calls in {counter}, which a graph cannot follow")

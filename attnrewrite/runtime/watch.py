@@ -7,24 +7,34 @@ anything that cannot be watched.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from attnrewrite.analysis.recognize import recognize
+from attnrewrite.capture.opaque import OpaqueCall
 from attnrewrite.capture.reachable import Path, path_name
+from attnrewrite.capture.shallow_copy import plain_logits
 from attnrewrite.capture.snapshot import MISSING, Held, Snapshot
-from attnrewrite.errors import InputError
+from attnrewrite.capture.trace import TraceRequest
+from attnrewrite.capture.untouched import trial_copy
+from attnrewrite.errors import InputError, UnsupportedModel
+from attnrewrite.ir.comparison import Comparison
 from attnrewrite.passes.pipeline import FIRST_STAGE
 from attnrewrite.plan.planner import Planned
-from attnrewrite.runtime.retrace import trace_again
 from attnrewrite.support import disk_cache
-from attnrewrite.support.identity import Samples, quick_digest
-from attnrewrite.support.torch_private import HOOK_TABLES
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.identity import TensorSamples, quick_digest
+from attnrewrite.support.torch_private import HOOK_TABLES, TRACING
 
 _MOST_NAMED = 3
 _UNDO = "Undo that, or compile the model again."
+
+_EVERY_POSITION_UP_TO = 2**15
+_FURTHER_POSITIONS = 256
 
 
 class ModelChanged(InputError):
@@ -56,7 +66,7 @@ class Watch:
         """Otherwise nobody else holds the model."""
         if self._is_needed:
             self._snapshot = self._take_snapshot()
-            self._packed_samples = Samples(self._packed)
+            self._packed_samples = TensorSamples(self._packed)
             self._note_weights()
             planned.notes += [
                 f"The model's own code reads {path_name(path[-2:])}, which cannot be watched for changes. "
@@ -96,7 +106,7 @@ class Watch:
         """torch's count of writes is not enough: `.data`, fused optimizers and inference mode all bypass it."""
         weights = dict(self.planned.model.named_parameters())
         packed = set(map(id, self._packed.values()))
-        self._samples = Samples({name: weight for name, weight in weights.items() if id(weight) not in packed})
+        self._samples = TensorSamples({name: weight for name, weight in weights.items() if id(weight) not in packed})
         self._digest = quick_digest(weights.values())
 
     def _note_new_weights(self) -> None:
@@ -176,3 +186,39 @@ def _error(what: str, advice: str = _UNDO) -> ModelChanged:
 
 def _refuse(what: str, advice: str = _UNDO) -> NoReturn:
     raise _error(what, advice)
+
+
+def trace_again(planned: Planned) -> list[Tensor] | None:
+    """None if the model now computes something else. Otherwise the tensors that must keep their values for that."""
+    with suppress(UnsupportedModel):
+        if (fixed := _compare(planned, planned.model)) is not None:
+            return fixed
+    # A short run undoes what long inputs leave behind, as in dynamic NTK.
+    with trial_copy(planned.model) as clone, without_autocast(planned.program.device):
+        plain_logits(clone, torch.ones(1, 2, dtype=torch.long, device=planned.program.device))
+    return _compare(planned, clone)
+
+
+def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
+    def same_module(old: OpaqueCall, new: OpaqueCall) -> bool:
+        weights = {id(weight) for module in (old, new) for weight in module.parameters()}
+        return old.arguments == new.arguments and all(
+            isinstance(a, Held) and isinstance(b, Held) and comparison.same_attribute(a.tensor, b.tensor)
+            for _, a, b in Snapshot(old.module, weights).differences(Snapshot(new.module, weights))
+        )
+
+    request = TraceRequest(model, trial_length=planned.found.trial_length)
+    new = recognize(
+        replace(request, length=planned.fixed_length, fixed=True) if planned.fixed_length else request, planned.rules
+    )
+    needed = planned.fixed_length or planned.found.limit.tokens
+    if new.limit.tokens < needed:
+        return None
+    comparison = Comparison(planned.stages[FIRST_STAGE], new, _positions(needed), same_module)
+    return comparison.fixed if comparison.agrees() else None
+
+
+def _positions(limit: int) -> Tensor:
+    near = torch.arange(min(limit, _EVERY_POSITION_UP_TO))
+    far = limit ** torch.linspace(0, 1, _FURTHER_POSITIONS, dtype=torch.float64)
+    return torch.cat([near, far.round().long() - 1])

@@ -77,7 +77,7 @@ def search(
             f"the text has {len(ids):,} tokens; a search at this length needs {2 * length:,}, as part is held out"
         )
     split = len(ids) - max(length, len(ids) // 4)
-    trial = _Trial(model, base, rules, passes, length)
+    trial = _SpanTrial(model, base, rules, passes, length)
     probes = _probes(ids[:split], length, _PROFILE_PROBES + _CHOICE_PROBES)
 
     candidates = _candidates(length)
@@ -168,7 +168,7 @@ def allocate(losses: Tensor, costs: Tensor, allowance: float) -> list[int]:
     return picks
 
 
-class _Trial:
+class _SpanTrial:
     """Runs the model under a choice of spans, through the passes and the backend that `compile` would use."""
 
     def __init__(

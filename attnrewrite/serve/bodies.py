@@ -72,11 +72,11 @@ class Object(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Named(Object):
+class NamedObject(Object):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
-class Function(Named):
+class Function(NamedObject):
     description: str = ""
     parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}, "additionalProperties": False})
     strict: bool = Field(default=False, exclude=True)
@@ -88,7 +88,7 @@ class Tool(Object):
 
 
 class NamedTool(Object):
-    function: Named
+    function: NamedObject
 
 
 class AllowedTools(Object):
@@ -99,7 +99,7 @@ class AllowedTools(Object):
 class ToolChoice(Object):
     """One of the two is given."""
 
-    function: Named | None = None
+    function: NamedObject | None = None
     allowed_tools: AllowedTools | None = None
 
 

@@ -10,10 +10,9 @@ from attnrewrite.markup.replies import Arguments, CallEnd, CallStart, Thought
 from attnrewrite.serve.bodies import ChatBody
 from attnrewrite.serve.completion import Choices, Json, Prompt
 from attnrewrite.serve.logprobs import chat_logprobs, concatenated
-from attnrewrite.serve.prompting import chat_prompt, chat_reading
+from attnrewrite.serve.prompting import Offer, chat_prompt, chat_reading
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
-from attnrewrite.serve.tools import Offer
 
 
 def chat_settings(served: Served, body: ChatBody) -> tuple[Prompt, Json]:

@@ -7,7 +7,7 @@ from typing import Self
 
 from attnrewrite.engine.requests import Piece
 from attnrewrite.serve.completion import Completion
-from attnrewrite.serve.metrics import Metrics
+from attnrewrite.serve.desk import Metrics
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.support.limits import MOST_UNREAD_TOKENS
 

@@ -1,21 +1,63 @@
 """From a request's messages and tools to the tokens of a prompt, and to how its reply is read."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from attnrewrite.engine.requests import checked_schema
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.markup.arranging import arranged
-from attnrewrite.markup.formats import Stage
+from attnrewrite.markup.formats import Opening
 from attnrewrite.markup.inference import REASONING_SWITCHES
 from attnrewrite.markup.messages import read_messages
 from attnrewrite.markup.reading import END_TOKENS, Reading, reading_of
 from attnrewrite.markup.response_templates import TemplateReader
-from attnrewrite.serve.bodies import ChatBody
+from attnrewrite.serve.bodies import ChatBody, Tool
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
-from attnrewrite.serve.tools import Offer
 from attnrewrite.support.limits import MOST_TOKENS
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: list[Tool]
+    """Those that the model is shown."""
+    allowed: list[Tool]
+    must_call: bool
+    several_calls: bool
+
+    @classmethod
+    def of(cls, body: ChatBody) -> Self:
+        choice, by_name = body.tool_choice, {tool.function.name: tool for tool in body.tools}
+        if len(by_name) < len(body.tools):
+            raise Refusal("two tools have the same name", "tools")
+        if choice == "none":
+            return cls([], [], False, False)
+        if isinstance(choice, str):
+            mode, names = choice, list(by_name)
+        elif choice.function:
+            mode, names = "named", [choice.function.name]
+        else:
+            mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+        if unknown := [name for name in names if name not in by_name]:
+            raise Refusal(f"tool_choice names {unknown[0]}, which is not among the tools", "tool_choice")
+        if mode == "required" and not names:
+            raise Refusal('tool_choice is "required", and there are no tools', "tool_choice")
+        # Under a grammar, a weak model that may go on calling often never stops.
+        several = mode == "auto" if body.parallel_tool_calls is None else body.parallel_tool_calls and mode != "named"
+        return cls(body.tools, [by_name[name] for name in names], mode != "auto", several)
+
+    @property
+    def strict(self) -> list[str]:
+        return [tool.function.name for tool in self.allowed if tool.function.strict]
+
+    def described(self) -> list[dict[str, Any]]:
+        return [tool.model_dump() for tool in self.tools]
+
+    def schemas(self) -> dict[str, Any]:
+        schemas = {tool.function.name: tool.function.parameters for tool in self.allowed}
+        checked_schema(schemas if self.must_call else {name: schemas[name] for name in self.strict})
+        return schemas
 
 
 def chat_prompt(
@@ -34,7 +76,7 @@ def chat_prompt(
     prompt = vocabulary.encode_chat(talk, tools or None, variables, most, goes_on)
     if body.reasoning_effort != "none" or not markup.reasoning or isinstance(prompt, ImagePrompt):
         return prompt
-    if markup.stage_after(_text(served, prompt, END_TOKENS)) is Stage.REASONING:  # The template has no switch.
+    if markup.stage_after(_text(served, prompt, END_TOKENS)) is Opening.REASONING:  # The template has no switch.
         prompt += vocabulary.encode(markup.reasoning.closing, special=False)
     return prompt
 

@@ -1,22 +1,31 @@
-"""The socket, and uvicorn on it."""
+"""The socket, uvicorn on it, and the watch over both and the engine."""
 
 import asyncio
 import ipaddress
 import re
 import socket
 import threading
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from attnrewrite.errors import InputError
+from attnrewrite.engine.engine import Engine
+from attnrewrite.engine.requests import Request
+from attnrewrite.errors import Error, InputError
 from attnrewrite.serve.app import build_app
 from attnrewrite.serve.desk import Desk
 from attnrewrite.serve.guard import host_name
 from attnrewrite.serve.served import Served
 from attnrewrite.support.limits import MOST_HEADER_SECONDS, MOST_STALLED_SECONDS
+
+MOST_TROUBLE_SECONDS = 30
+_TICK_SECONDS = 0.25
+_LAST_SECONDS = 3
+"""For the errors of the requests that are cut off to reach their clients."""
 
 
 class Server:
@@ -112,3 +121,28 @@ def _listen(host: str, port: int) -> socket.socket:
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Drops a client that takes none of what is waiting for it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * MOST_STALLED_SECONDS)
     return listener
+
+
+def supervise(server: Server, engine: Engine, drain_seconds: float) -> str | None:
+    """Returns when the server has stopped, with what went wrong if anything did."""
+    healthy_at, fault = time.monotonic(), None
+    while not server.wait(_TICK_SECONDS) and not server.is_stopping and not fault:
+        trouble = engine.pulse.trouble
+        healthy_at = healthy_at if trouble else time.monotonic()
+        if not engine.alive:
+            fault = "the engine has stopped. Its error is above."
+        elif trouble and time.monotonic() - healthy_at > MOST_TROUBLE_SECONDS:
+            fault = trouble
+        elif engine.pulse.failures and not engine.stats().running + engine.stats().waiting:
+            _try_a_step(engine)
+    server.stop()
+    if not server.wait(0 if fault else drain_seconds):
+        engine.stop()
+        server.wait(_LAST_SECONDS)
+    return fault
+
+
+def _try_a_step(engine: Engine) -> None:
+    """Tells a failing device from failing requests, and does so when a router sends no more."""
+    with suppress(Error):
+        engine.submit([engine.prepare(Request(engine.encode("a"), max_tokens=1))], lambda *_: None)

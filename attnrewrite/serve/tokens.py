@@ -6,10 +6,9 @@ from pydantic import Field
 
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.serve.bodies import FAIL_FAST, ChatBody, Parsed
-from attnrewrite.serve.prompting import chat_prompt
+from attnrewrite.serve.prompting import Offer, chat_prompt
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
-from attnrewrite.serve.tools import Offer
 
 
 class TokenizeBody(ChatBody):

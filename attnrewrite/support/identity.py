@@ -53,7 +53,7 @@ def tensor_summary(tensor: Tensor) -> Tensor:
     return torch.cat([table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype), words[whole:]])
 
 
-class Samples:
+class TensorSamples:
     """A fixed sample of each tensor's memory: an entry of every row, or fewer where the rows are very many."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:

@@ -7,11 +7,13 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from attnrewrite.errors import InputError
 from attnrewrite.support import limits
-from attnrewrite.support.files import PathLike, read_bytes
+from attnrewrite.support.files import FileKind, PathLike, read_bytes
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 """Pillow knows many more, and starts other programs for some."""
@@ -136,3 +138,24 @@ def _check_size(image: Any, name: str) -> None:
     # Some processors scale the shorter side to a fixed size, however long the other then becomes.
     if not min(image.size) or max(image.size) > limits.MOST_ASPECT_RATIO * min(image.size):
         raise InputError(f"{size}. One side may be at most {limits.MOST_ASPECT_RATIO} times the other.")
+
+
+def _starts_with(path: Path, signature: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(signature)) == signature
+
+
+def _is_svg(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            _, root = next(ElementTree.iterparse(file, ["start"]))
+        except (ElementTree.ParseError, LookupError, ValueError):  # The last two come from the encoding that it names.
+            return False
+    return bool(root.tag == "{http://www.w3.org/2000/svg}svg")
+
+
+PICTURES = {
+    ".png": FileKind("a PNG picture", lambda path: _starts_with(path, b"\x89PNG")),
+    ".svg": FileKind("an SVG picture", _is_svg),
+    ".pdf": FileKind("a PDF file", lambda path: _starts_with(path, b"%PDF-")),
+}

@@ -7,6 +7,7 @@ import, so they are imported where they are used. So are names that only one fea
 import ast
 import inspect
 import shlex
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -36,6 +37,9 @@ _Subclass = TypeVar("_Subclass", bound=Tensor)
 
 ASSERT: Any = torch.ops.aten._assert_async.msg
 """Raises with a message unless a tensor is true. A trace keeps it."""
+
+TRACING = threading.RLock()
+"""torch.export and torch.compile set process-wide flags while they trace, so only one thread may trace at a time."""
 
 
 def schema_of(op: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.support.torch_private import tree_leaves
-from attnrewrite.vision.stage import Call, Record, Tables
+from attnrewrite.vision.stage import LayerCall, Record, Tables
 
 Blocks = list[list[tuple[int, int]]]
 """For each row, the first and the stop of each two-way block, counted in real tokens."""
@@ -114,7 +114,7 @@ def _without_tables(argument: Any, record: Record) -> list[Any]:
     return [names.get(id(leaf), leaf) for leaf in tree_leaves(argument)]
 
 
-def _blocks(plain: Any, mask: Any, real: Tensor, call: Call, name: str) -> Blocks:
+def _blocks(plain: Any, mask: Any, real: Tensor, call: LayerCall, name: str) -> Blocks:
     if not all(_is_mask(x, real.shape[1]) for x in (plain, mask)):
         refuse(f"they change `{name}` for {call.layer}")
     rows = []

@@ -16,11 +16,10 @@ from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_plain_masks
 from attnrewrite.support.devices import without_autocast
-from attnrewrite.support.torch_private import tree_leaves
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import TRACING, tree_leaves
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: str
     hidden: Tensor | None
     """None if it is just what the layer before returned."""
@@ -37,7 +36,7 @@ class Tables(NamedTuple):
 
 @dataclass
 class Record:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LayerCall] = field(default_factory=list)
     probe: Tensor | None = None
     """What every layer returns."""
     tables: list[Tables] = field(default_factory=list)
@@ -46,7 +45,7 @@ class Record:
     """What the output head is given, and the last token's logits."""
 
 
-class Stage:
+class VisionStage:
     """One thread at a time may use it."""
 
     def __init__(self, model: nn.Module, attentions: Sequence[str]) -> None:
@@ -127,7 +126,7 @@ class Stage:
             record.probe = torch.randn(hidden.shape, generator=seeded, device="cpu").to(hidden)
         is_passed_on = bool(record.calls) and torch.equal(hidden, record.probe)
         arguments = {f"argument {place}": value for place, value in enumerate(others, 2)} | kwargs
-        record.calls.append(Call(path, None if is_passed_on else hidden, arguments))
+        record.calls.append(LayerCall(path, None if is_passed_on else hidden, arguments))
         result = record.probe.clone()
         return (result,) if self._returns_tuples else result
 

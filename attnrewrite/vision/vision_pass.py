@@ -13,14 +13,14 @@ from torch.nn.functional import pad
 
 from attnrewrite.analysis.seams import channel_axes
 from attnrewrite.backends.pages import Numbers
-from attnrewrite.cache.image_spans import Content, ImageSpan
+from attnrewrite.cache.image_spans import ImageContent, ImageSpan
 from attnrewrite.errors import Error, InputError
 from attnrewrite.hf.images import ImagePrompt, image_arguments
 from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner, real_tokens
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.vision.differences import Differences, differences, refuse
-from attnrewrite.vision.stage import Record, Stage
+from attnrewrite.vision.stage import Record, VisionStage
 
 _TEXT = 1
 """A token that is no image, and with which the model was traced."""
@@ -34,7 +34,7 @@ class VisionPass:
         """The names of those that the model takes from its processor. Empty if it reads only text."""
         self._planned, self._runner, self._watch = planned, runner, watch
         self._lock = threading.Lock()
-        self._stage: Stage | None = None
+        self._stage: VisionStage | None = None
         self._traces = 0
 
     def take(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class VisionPass:
     def of_prompt(self, prompt: ImagePrompt) -> list[ImageSpan]:
         for name in sorted(prompt.inputs.keys() - self.arguments):
             raise InputError(f"the prompt has {name}, which this model does not take")
-        dtype = self._planned.layers[0].dtype
+        dtype = self._planned.dtype
         pixels = {name: x.to(dtype) for name, x in prompt.inputs.items() if name.startswith("pixel_values")}
         return self.image_spans(torch.tensor([prompt.tokens]), None, {**prompt.inputs, **pixels})[0]
 
@@ -73,7 +73,7 @@ class VisionPass:
     ) -> list[list[ImageSpan]]:
         """A token of text is added at the end, and shows where the positions go on after an image."""
         if self._stage is None or self._traces != self._watch.traces:
-            self._stage = Stage(self._planned.model, [layer.module for layer in self._planned.layers])
+            self._stage = VisionStage(self._planned.model, [layer.module for layer in self._planned.layers])
             self._traces = self._watch.traces
         device, edges = self._runner.device, (before, 1)
         real = pad(real, edges, value=True).to(device)
@@ -91,7 +91,7 @@ class VisionPass:
         return [_row_spans(found, row, real[row], axes) for row in range(len(ids))]
 
 
-def _run(stage: Stage, inputs: Mapping[str, Any]) -> Record:
+def _run(stage: VisionStage, inputs: Mapping[str, Any]) -> Record:
     try:
         return stage.run(inputs)
     except (Error, MemoryError, torch.OutOfMemoryError):
@@ -124,7 +124,7 @@ def _row_spans(found: Differences, row: int, real: Tensor, axes: tuple[int, ...]
     for first, stop in pairwise(sorted(edges)):
         if is_given[first]:
             states = torch.stack([states[row, columns[first:stop]] for states in found.states.values()], 1)
-            content = Content(tuple(found.states), states.cpu(), axes, ahead[first:stop] - offset)
+            content = ImageContent(tuple(found.states), states.cpu(), axes, ahead[first:stop] - offset)
             added = 0 if is_given[stop] else int(ahead[stop, 0]) - offset
             image_spans.append(ImageSpan(first, stop, added, (first, stop) in blocks, content))
             offset += added

@@ -73,7 +73,7 @@ class DenseAttention:
         self.arithmetic = arithmetic
         self.dtype = arithmetic.dtype(dtype)
         self.score_dtype = torch.promote_types(dtype, torch.float32)
-        self.sees_its_own_key = spec.is_familiar
+        self.sees_its_own_key = spec.is_standard
         # The constants are made here, since a compiled step must not copy from the host.
         self.heads = torch.arange(spec.heads, device=arithmetic.device)[:, None, None]
         self.sees = arithmetic.formula(spec.for_all.mask)

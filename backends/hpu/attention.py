@@ -30,8 +30,8 @@ def why_not_sdpa(attention: Node) -> list[str]:
     rest, bias = split_bias(spec.for_all.score)
     mask_is_bfloat16 = spec.fp8_scores or spec.fp8_values or dtype_of(attention) != torch.float32
     one_scale_each = len(spec.shared_scales) == 3 and spec.probability_scale is not None
-    score_name = "softcap" if spec.familiar.softcap else "a score function that is not a bias"
-    bias_name = "ALiBi" if spec.familiar.slopes else "a bias"
+    score_name = "softcap" if spec.standard.softcap else "a score function that is not a bias"
+    bias_name = "ALiBi" if spec.standard.slopes else "a bias"
     obstacles = {
         score_name: rest is not SCORE,
         "sink logits": given.sink_logits is not None,

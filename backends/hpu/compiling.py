@@ -18,7 +18,7 @@ from attnrewrite.backends.dense.frame import Frame
 from attnrewrite.backends.hpu.frame import Placement, page_list
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.support.devices import to_device
-from attnrewrite.support.tracing_lock import TRACING
+from attnrewrite.support.torch_private import TRACING
 
 
 @dataclass

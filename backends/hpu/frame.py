@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Replay
 from attnrewrite.backends.dense.frame import Frame, ring_tokens, vectors_at
-from attnrewrite.backends.pages import PAGE, Table, spread
+from attnrewrite.backends.pages import PAGE, StepTable, spread
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import to_device
 
@@ -28,7 +28,7 @@ class PageList(NamedTuple):
     capacity: int
 
 
-def page_list(table: Table) -> PageList:
+def page_list(table: StepTable) -> PageList:
     """For a step whose first rows have one token each. The list is filled up to a power of two."""
     counts = np.array(table.counts)
     used = np.where(counts, np.add(table.starts, counts).clip(max=table.capacity), 0)

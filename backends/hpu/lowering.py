@@ -1,11 +1,12 @@
 """The Gaudi backend's table: a function of Habana's operators for each of our ops."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from attnrewrite.backends.base import Executable
@@ -13,7 +14,6 @@ from attnrewrite.backends.dense.attention import DenseAttention, absmax_scale
 from attnrewrite.backends.dense.lowering import DenseLowerer, optional_operands
 from attnrewrite.backends.dense.mixers import MIXERS
 from attnrewrite.backends.hpu import fp8
-from attnrewrite.backends.hpu.angles import angle_tables, angles
 from attnrewrite.backends.hpu.attention import HpuAttention, Observer, Sdpa, SdpaFp8, why_not_sdpa
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.compiling import HpuRegion, MixerRegion
@@ -28,6 +28,9 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+
+_BASE, _DIGITS = 1024, 3
+"""Enough for every position below FULL."""
 
 
 def lower_ops(program: Program, bridge: Bridge) -> tuple[Executable, list[HpuRegion]]:
@@ -135,3 +138,14 @@ def _refuse_unsupported(program: Program) -> None:
                 f"the hpu backend uses no float64, and {describe(users[0])} does. "
                 'Use backend = "torch" on another device.'
             )
+
+
+def angle_tables(frequencies: Tensor) -> Tensor:
+    """The angle of each value of each digit of a position, reduced on the host, as float32 [digits, base, size]."""
+    positions = torch.arange(_BASE) * _BASE ** torch.arange(_DIGITS)[:, None]
+    return (torch.remainder(positions[..., None] * frequencies.cpu().double() + math.pi, math.tau) - math.pi).float()
+
+
+def angles(positions: Tensor, tables: Tensor) -> Tensor:
+    parts = [tables[digit].index_select(0, positions // _BASE**digit % _BASE) for digit in range(_DIGITS)]
+    return torch.stack(parts).sum(0)

@@ -6,9 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from attnrewrite.backends.lowering import Lowering, Table
-from attnrewrite.backends.mixers.convolution import Convolution
 from attnrewrite.backends.mixers.fla import FlaScan, has_fla
-from attnrewrite.backends.mixers.mixing import Mixing
+from attnrewrite.backends.mixers.mixing import Convolution, Mixing
 from attnrewrite.backends.mixers.scans import Scan
 from attnrewrite.backends.table import Lowers
 from attnrewrite.ir import ops

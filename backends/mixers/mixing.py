@@ -1,11 +1,13 @@
-"""What the lowerings of both mixers share: rows with equally many tokens run as one dense batch."""
+"""What the lowerings of both mixers share, and the convolution. Rows with equally many tokens run as one batch."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.state_rows import StateRows
+from attnrewrite.ir.reference import at_least_float
 
 
 class Mixing:
@@ -40,3 +42,18 @@ class Mixing:
 def _is_packed(operand: Any) -> bool:
     """The other tensors are matrices of weights."""
     return isinstance(operand, Tensor) and operand.dim() > 2
+
+
+class Convolution(Mixing):
+    def blank(self, *operands: Any) -> Tensor:
+        x: Tensor = operands[0]
+        return x.new_empty(x.shape)
+
+    def dense(self, state: Tensor, *operands: Any) -> Tensor:
+        x, weight, dilation = operands
+        seen, taps, count = torch.cat([state, x], 1), at_least_float(weight).T.contiguous(), x.shape[1]
+        state.copy_(seen[:, count:])
+        out = seen[:, :count] * taps[0]
+        for index in range(1, len(taps)):
+            out.addcmul_(seen.narrow(1, index * dilation, count), taps[index])
+        return out.to(x.dtype)

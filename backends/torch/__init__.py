@@ -9,8 +9,8 @@ from attnrewrite.backends.lowering import COMMON, Lowering, Table, as_defined, f
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
 from attnrewrite.backends.toolchain import obstacle
-from attnrewrite.backends.torch.attention import Attention
-from attnrewrite.backends.torch.latent import LatentAttention
+from attnrewrite.backends.torch.attention import TiledAttention
+from attnrewrite.backends.torch.latent import TiledLatent
 from attnrewrite.backends.torch.native import (
     NativeAppend,
     NativeAttention,
@@ -20,8 +20,8 @@ from attnrewrite.backends.torch.native import (
 )
 from attnrewrite.backends.torch.products import is_native_dtype, product_kernel
 from attnrewrite.backends.torch.projections import lower_projections
-from attnrewrite.backends.torch.replay import Replay
-from attnrewrite.backends.torch.rows import Append
+from attnrewrite.backends.torch.replay import RecordedDecode
+from attnrewrite.backends.torch.rows import TorchAppend
 from attnrewrite.backends.torch.sources import build
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Integers, ScaledFp8
@@ -32,11 +32,11 @@ from attnrewrite.ir.specs import StoreSpec
 
 def _attention(lowering: Lowering, node: Node) -> None:
     spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
-    kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else Attention
+    kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else TiledAttention
     extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
     step, store = decode_first(lowering, node), lowering.store_specs[given.k]
     if spec.latent_size:
-        lowering.call(node, LatentAttention(kind, spec, store, device), step, given.q, given.k, **extras)
+        lowering.call(node, TiledLatent(kind, spec, store, device), step, given.q, given.k, **extras)
     else:
         lowering.call(
             node, kind(spec, store, device, lowering.codecs.get(node)), given.q, given.k, given.v, step, **extras
@@ -44,7 +44,7 @@ def _attention(lowering: Lowering, node: Node) -> None:
 
 
 def _append(lowering: Lowering, node: Node) -> None:
-    given, kind = Operands(node), NativeAppend if _is_native(lowering) else Append
+    given, kind = Operands(node), NativeAppend if _is_native(lowering) else TorchAppend
     lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
 
@@ -94,7 +94,7 @@ class TorchBackend(Backend):
         lower_projections(lowering, self.builds)
         execute = lowering.finish()
         needs_host = any(ops.waits_for_host(node) and node.target not in ops.MIXERS for node in program.graph.nodes)
-        return Replay(execute, program) if _is_native(lowering) and not needs_host else execute
+        return RecordedDecode(execute, program) if _is_native(lowering) and not needs_host else execute
 
     def describe(self, attention: Node) -> str:
         return ""

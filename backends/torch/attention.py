@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
     """Beside codes, the keys and the values of the exact store."""
 
 
-class Attention:
+class TiledAttention:
     def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
         self.spec = spec
         self.store = store
@@ -57,7 +57,7 @@ class Attention:
         self.changed = {} if changed is SCORE else _by_dtype(changed, device)
         self.bias = {} if bias is number(0.0) else _by_dtype(bias, device)
         self.flash = device.type == "cpu" and spec.key_size == spec.value_size and not (self.changed or spec.fp8_values)
-        self.is_unfamiliar = not spec.is_familiar
+        self.is_custom = not spec.is_standard
         """Then a query may see no key, and a score need not be finite."""
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
@@ -131,7 +131,7 @@ class Attention:
                 total = torch.logaddexp(total, weight)
         if out is None or total is None:
             return queries[0].new_zeros(*queries[0].shape[:3], self.spec.value_size)
-        if self.is_unfamiliar:
+        if self.is_custom:
             out = out.masked_fill((total < _HIDDEN / 2).unsqueeze(-1), 0)
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
@@ -178,7 +178,7 @@ class Attention:
         """Scores [rows, heads, queries, keys] after the part of the score function that is no bias."""
         places = self._places(first, first + scores.shape[2], tile)
         changed = self.changed[scores.dtype](*places, scores)
-        if self.is_unfamiliar and tile.cover is not Cover.OPEN:
+        if self.is_custom and tile.cover is not Cover.OPEN:
             changed = torch.where(self.mask(*places), changed, 0)  # It may be NaN for a hidden key.
         return changed.contiguous() if changed.shape == scores.shape else scores.copy_(changed)
 
@@ -212,7 +212,7 @@ class Attention:
             scores = self._changed(scores.view(rows, heads, count, -1), first, tile).reshape(scores.shape)
         if bias is not None:
             scores.view(rows, heads, count, -1).add_(bias)
-        if self.is_unfamiliar:
+        if self.is_custom:
             scores.clamp_(min=_HIDDEN)
         peak = scores.amax(-1, keepdim=True)
         weights = scores.sub_(peak).exp_()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.latent import Chosen, RaggedLatent
-from attnrewrite.backends.torch.attention import Attention, Inputs
+from attnrewrite.backends.torch.attention import Inputs, TiledAttention
 from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Tile
 from attnrewrite.ir import latent
@@ -15,8 +15,8 @@ from attnrewrite.ir.reference import at_least_float
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 
-class LatentAttention(RaggedLatent):
-    def __init__(self, kind: type[Attention], spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
+class TiledLatent(RaggedLatent):
+    def __init__(self, kind: type[TiledAttention], spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
         self.spec = spec
         self.store = store
         # The whole of a latent serves as its value, since flash needs equal sizes. The surplus is dropped afterwards.
@@ -51,7 +51,7 @@ class LatentAttention(RaggedLatent):
         return [group for group in rows_of(step, self.store) if rows[group.first]]
 
 
-class _Expanding(Attention):
+class _Expanding(TiledAttention):
     def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
         assert given.stores[0] is not None
         key_weight, value_weight = given.weights

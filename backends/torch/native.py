@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.key_sets import recent_keys, sink_keys
-from attnrewrite.backends.mixers.convolution import Convolution
+from attnrewrite.backends.mixers.mixing import Convolution
 from attnrewrite.backends.mixers.scans import Scan
-from attnrewrite.backends.pages import Table
+from attnrewrite.backends.pages import StepTable
+from attnrewrite.backends.source import recent_keys, sink_keys
 from attnrewrite.backends.state_rows import StateRows
-from attnrewrite.backends.torch.attention import Attention, Inputs
+from attnrewrite.backends.torch.attention import Inputs, TiledAttention
 from attnrewrite.backends.torch.prefill import Prefill, has_native_prefill
 from attnrewrite.backends.torch.printer import CppPrinter
-from attnrewrite.backends.torch.rows import Append, Rows, rows_of
+from attnrewrite.backends.torch.rows import Rows, TorchAppend, rows_of
 from attnrewrite.backends.torch.sources import build, definitions, read, store_definitions
 from attnrewrite.backends.torch.tiles import Tile
 from attnrewrite.ir.codecs import Codec
@@ -51,15 +51,15 @@ class NativeScan(Scan):
         kernel(*tensors, state, out, rows.on_device, *sizes, *flags, torch.get_num_threads())
 
 
-class NativeAppend(Append):
-    def write(self, store: Tensor, chunk: Tensor, table: Table) -> None:
+class NativeAppend(TorchAppend):
+    def write(self, store: Tensor, chunk: Tensor, table: StepTable) -> None:
         _, heads, slots, size = store.shape
         chunk = chunk if chunk.stride(3) == 1 else chunk.contiguous()
         sizes = size * store.itemsize, chunk.stride(1) * store.itemsize, chunk.stride(2) * store.itemsize
         build("append.cpp")(store, chunk, table.slots, chunk.shape[2], heads, slots, *sizes)
 
 
-class NativeAttention(Attention):
+class NativeAttention(TiledAttention):
     def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
         super().__init__(spec, store, device, codec)
         printer = CppPrinter()

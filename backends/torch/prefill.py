@@ -21,7 +21,7 @@ _ANY_DISTANCE = 2**40
 
 def has_native_prefill(spec: AttentionSpec, bits: int, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> bool:
     """Whether every head sees the same plain window, and the kernel is the quickest way to it."""
-    own = spec.familiar
+    own = spec.standard
     is_a_window = spec.mask is own.mask and own.block == FULL and len(set(spec.head_spans)) == 1
     if not is_a_window or spec.score is not SCORE or (spec.sinks and own.window < FULL):
         return False

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.key_sets import KeySet
-from attnrewrite.backends.source import Printer, constant
+from attnrewrite.backends.source import KeySet, Printer, constant
 from attnrewrite.expr.expressions import ON_TRUTH, VARIABLES, Expr
 
 _TYPES = {"bool": "bool", "int": "int64_t", "float": "float"}

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +14,7 @@ from torch.nn.functional import linear
 
 from attnrewrite.analysis.products import find_products
 from attnrewrite.backends.lowering import Lowering
-from attnrewrite.backends.packed import slab_linear
 from attnrewrite.backends.toolchain import obstacle
-from attnrewrite.backends.torch.experts import by_expert
 from attnrewrite.backends.torch.linear import is_large, native_linear, route_for, small_product, time_routes
 from attnrewrite.backends.torch.products import MOST_AT_ONCE, Matrix, can_read, native_products
 from attnrewrite.ir import ops
@@ -25,6 +23,8 @@ from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of, va
 from attnrewrite.ir.packed import Packed
 
 Parts = Sequence[Tensor | None]
+
+_FEW_ROWS = 16
 
 
 def project(
@@ -139,3 +139,25 @@ def _call_together(lowering: Lowering, alike: list[_Projection], native: bool, t
         lowering.from_python.add(call)
     for index, node in enumerate(nodes):
         node.target, node.args, node.kwargs = operator.getitem, (call, index), {}
+
+
+def slab_linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
+    slabs = weight.slabs(least=64)
+    parts = [linear(x, weight.part(slab).unpacked(x.dtype), None if bias is None else bias[slab]) for slab in slabs]
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def by_expert(x: Tensor, experts: Tensor, outputs: int, multiply: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """`multiply` gets the rows of one expert, and its number."""
+
+    def product(rows: Tensor, expert: int) -> Tensor:
+        return x.new_zeros(len(rows), outputs) if expert < 0 else multiply(rows, expert)
+
+    if not len(x):
+        return x.new_zeros(0, outputs)
+    if len(x) <= _FEW_ROWS and len(set(listed := experts.tolist())) == len(x):  # As one token's choices are.
+        return torch.cat(list(map(product, x.split(1), listed)))
+    chosen, order = experts.sort()
+    used, counts = chosen.unique_consecutive(return_counts=True)
+    products = list(map(product, x[order].split(counts.tolist()), used.tolist()))
+    return x.new_empty(len(x), outputs).index_copy_(0, order, torch.cat(products))

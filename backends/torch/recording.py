@@ -46,7 +46,7 @@ class Recording:
     def running(self) -> Iterator[None]:
         token = listener.set(self._add_kernel)
         try:
-            with _HostReads(self), _Ops(self):
+            with _HostReads(self), _OpRecorder(self):
                 yield
         finally:
             listener.reset(token)
@@ -97,7 +97,7 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _Ops(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Executable, Step
-from attnrewrite.backends.numbers import numbers_of, with_numbers
+from attnrewrite.backends.base import Executable, Step, numbers_of, with_numbers
 from attnrewrite.backends.torch.recording import Recording
 from attnrewrite.ir.program import Program
 
@@ -27,7 +26,7 @@ class _Recorded:
     nbytes: int
 
 
-class Replay:
+class RecordedDecode:
     """One recording serves every cache whose tensors have the same shapes."""
 
     def __init__(self, execute: Executable, program: Program) -> None:

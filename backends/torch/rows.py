@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.pages import PAGE, Table, gather, scatter
+from attnrewrite.backends.pages import PAGE, StepTable, gather, scatter
 from attnrewrite.backends.torch.tiles import Holding, Tile
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import to_device
 
 
-class Append:
+class TorchAppend:
     def __init__(self, spec: StoreSpec) -> None:
         self.spec = spec
 
@@ -24,7 +24,7 @@ class Append:
             if table.has_deferred:
                 step.defer(table, store, chunk)
 
-    def write(self, store: Tensor, chunk: Tensor, table: Table) -> None:
+    def write(self, store: Tensor, chunk: Tensor, table: StepTable) -> None:
         if not table.has_deferred:
             return scatter(store, table.slots, chunk)
         sources, targets = table.early
@@ -35,7 +35,7 @@ class Append:
 class Rows:
     """Neighbouring rows in the same state that lie equally far apart, so that one call serves them all."""
 
-    table: Table
+    table: StepTable
     first: int
     offset: int
     slot: int | None
@@ -101,7 +101,7 @@ def rows_of(step: Step, spec: StoreSpec, least: int = 1, exact: StoreSpec | None
     return step.memo[key]  # type: ignore[no-any-return]
 
 
-def _beginning(table: Table, row: int) -> int | None:
+def _beginning(table: StepTable, row: int) -> int | None:
     pages = table.pages.rows[row][: -(-(table.starts[row] + table.counts[row]) // PAGE)]
     return pages[0] if list(pages) == list(range(pages[0], pages[0] + len(pages) * PAGE, PAGE)) else None
 

@@ -12,12 +12,12 @@ from attnrewrite.backends.decoding import decode_first
 from attnrewrite.backends.lowering import COMMON, Lowering, Table, later
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
-from attnrewrite.backends.torch.rows import Append
+from attnrewrite.backends.torch.rows import TorchAppend
 from attnrewrite.backends.triton.operands import append_call, attention_call
-from attnrewrite.backends.triton.products import Product
-from attnrewrite.backends.triton.replay import Replay, replayed_rows
+from attnrewrite.backends.triton.products import TritonProduct
+from attnrewrite.backends.triton.replay import CudaGraphs, replayed_rows
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
+from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Integers, ScaledFp8
 from attnrewrite.ir.nodes import Operands, arguments
@@ -38,7 +38,7 @@ class TritonBackend(Backend):
         on_card = program.device.type == "cuda" and not self.target.interpreted
         # The host chooses which states a mixer reads, and a CUDA graph would keep that choice.
         needs_host = program.mixers or any(map(ops.waits_for_host, program.graph.nodes))
-        execute = Replay(execute, program.device) if on_card and not needs_host else execute
+        execute = CudaGraphs(execute, program.device) if on_card and not needs_host else execute
         return OnItsCard(execute, program.device) if on_card else execute
 
     def why_unfused(self, device: torch.device) -> str | None:
@@ -73,16 +73,16 @@ class TritonBackend(Backend):
             lowering.call(node, call[0], lowering.step, **call[1])
         else:
             given = Operands(node)
-            lowering.call(node, Append(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
+            lowering.call(node, TorchAppend(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
     def _routed_linear(self, lowering: Lowering, node: Node) -> None:
-        lowering.call(node, Product(self.target), lowering.step, *node.args)
+        lowering.call(node, TritonProduct(self.target), lowering.step, *node.args)
 
     def _packed_product(self, lowering: Lowering, node: Node) -> None:
         given = arguments(node)
         parts = {name.title(): given[name] for name in ("scales", "zeros", "bias") if given.get(name)}
         operands = given["x"], given["codes"], given.get("experts")
-        lowering.call(node, Product(self.target, given["bits"]), lowering.step, *operands, **parts)
+        lowering.call(node, TritonProduct(self.target, given["bits"]), lowering.step, *operands, **parts)
 
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:

@@ -7,10 +7,10 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.decoding import side_by_side
 from attnrewrite.backends.latent import Chosen, RaggedLatent
-from attnrewrite.backends.pages import PAGE, Table, gather, spread
-from attnrewrite.backends.triton.launch import Attention, Side
+from attnrewrite.backends.pages import PAGE, StepTable, gather, spread
+from attnrewrite.backends.triton.launch import Side, TritonAttention
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
+from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import latent
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.support.devices import to_device
@@ -19,7 +19,7 @@ _MOST_EXPANDED_BYTES = 2**30
 """A long context is expanded a few heads at a time, to stay within this."""
 
 
-class LatentAttention(RaggedLatent):
+class TritonLatent(RaggedLatent):
     longest_always_absorbed = LONGEST_SHORT_ROW
 
     def __init__(
@@ -35,11 +35,11 @@ class LatentAttention(RaggedLatent):
         self.spec = spec
         self.store = store
         sides = Side(spec.shared_size), Side(spec.latent_size)
-        self.absorbing = Attention(
+        self.absorbing = TritonAttention(
             spec.absorbed, store, *sides, None, ["Q", "K", *extras], dtype, target, device, form="absorbed"
         )
         sides = Side(spec.key_size), Side(spec.value_size)
-        self.expanding = Attention(
+        self.expanding = TritonAttention(
             spec, store, *sides, None, ["Q", "K", "V", *extras], dtype, target, device, form="some heads"
         )
         self.source = f"{self.absorbing.source}\n\n{self.expanding.source}"
@@ -94,7 +94,7 @@ def _named(queries: list[Tensor], sink_logits: Tensor | None) -> dict[str, Tenso
     return named if sink_logits is None else named | {"SinkLogits": sink_logits}
 
 
-def _compacted(table: Table, rows: Chosen) -> tuple[Tensor, Tensor]:
+def _compacted(table: StepTable, rows: Chosen) -> tuple[Tensor, Tensor]:
     """The slots of these rows, in whole pages, and the page table of a copy that holds just those."""
     used = np.where(rows, np.add(table.starts, table.counts).clip(max=table.capacity), 0)
     firsts, sizes = side_by_side(used)

@@ -16,9 +16,8 @@ from attnrewrite.backends.triton.generate import load, render, stride_unit
 from attnrewrite.backends.triton.moves import NO_TOKEN, Moves, move_arguments
 from attnrewrite.backends.triton.printer import GATHERS, table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
-from attnrewrite.backends.triton.tuning import best_tiles
+from attnrewrite.backends.triton.tuning import best_tiles, work_of
 from attnrewrite.backends.triton.variant import VariantSource
-from attnrewrite.backends.triton.work import work_of
 from attnrewrite.ir.codecs import FP8, RANGE_DTYPE
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
 
@@ -69,7 +68,7 @@ def _stores(names: list[str], *sides: Side) -> list[str]:
     return names + scales
 
 
-class Attention:
+class TritonAttention:
     """Short rows and wide rows get a launch each, with tiles that suit them."""
 
     def __init__(
@@ -226,7 +225,7 @@ class Attention:
             )
 
 
-class Append:
+class TritonAppend:
     """RoPE, quantization and the write into the cache, in one launch."""
 
     def __init__(
@@ -276,8 +275,8 @@ class AppendCodes:
 
     def __init__(self, spec: StoreSpec, sizes: list[int], target: Target) -> None:
         pointers = ["K", "KStore", "V", "VStore"]
-        self.codes = Append(spec, list(map(Side, sizes)), pointers, torch.uint8, target)
-        self.ranges = Append(spec, [Side(2), Side(2)], pointers, RANGE_DTYPE, target)
+        self.codes = TritonAppend(spec, list(map(Side, sizes)), pointers, torch.uint8, target)
+        self.ranges = TritonAppend(spec, [Side(2), Side(2)], pointers, RANGE_DTYPE, target)
         self.source = f"{self.codes.source}\n\n{self.ranges.source}"
 
     def __call__(self, step: Step, stores: list[Tensor], chunks: list[Tensor]) -> None:

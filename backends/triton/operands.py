@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.backends.lowering import Lowering
-from attnrewrite.backends.triton.latent import LatentAttention
-from attnrewrite.backends.triton.launch import Append, AppendCodes, Attention, Side
+from attnrewrite.backends.triton.latent import TritonLatent
+from attnrewrite.backends.triton.launch import AppendCodes, Side, TritonAppend, TritonAttention
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
@@ -24,7 +24,7 @@ LARGEST_LATENT = 512 + 64
 
 def attention_call(
     lowering: Lowering, node: Node, target: Target
-) -> tuple[Attention | LatentAttention, dict[str, Node]]:
+) -> tuple[TritonAttention | TritonLatent, dict[str, Node]]:
     program = lowering.program
     spec = ops.spec_of(node)
     dtype = dtype_of(node)
@@ -67,7 +67,8 @@ def attention_call(
         keys, values = (replace(side, scales="on load") for side in (keys, values))
     store = lowering.store_specs[given.k]
     form: Any = "absorbed" if spec.values_in_keys else "plain"
-    return Attention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device, form), pointers
+    kernel = TritonAttention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device, form)
+    return kernel, pointers
 
 
 def _check_latent(size: int, shared: int) -> None:
@@ -78,19 +79,19 @@ def _check_latent(size: int, shared: int) -> None:
         )
 
 
-def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[LatentAttention, dict[str, Node]]:
+def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[TritonLatent, dict[str, Node]]:
     spec, given = ops.spec_of(node), Operands(node)
     _check_latent(spec.latent_size, spec.shared_size)
     operands = {name: getattr(given, name) for name in node.kwargs if name not in ("start", "count")}
     extras = [pointer for name, pointer in (("sink_query", "SinkQ"), ("sink_logits", "SinkLogits")) if name in operands]
     store, device = lowering.store_specs[given.k], lowering.program.device
-    return LatentAttention(spec, store, extras, dtype_of(node), target, device), operands | {
+    return TritonLatent(spec, store, extras, dtype_of(node), target, device), operands | {
         "q": given.q,
         "latents": given.k,
     }
 
 
-def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append | AppendCodes, dict[str, Any]] | None:
+def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Any, dict[str, Any]] | None:
     """None for the parts of a user's codec, whose bits a kernel that computes in float32 might not keep."""
     given = Operands(node)
     stores, chunks, spec = given.stores, given.chunks, StoreSpec.loads(given.spec)
@@ -111,7 +112,7 @@ def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Append 
         pairing, sources = _unrotated(Editor(lowering.program, node), chunk, name)
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
-    return Append(spec, sides, [*pointers], dtype_of(chunk), target), pointers
+    return TritonAppend(spec, sides, [*pointers], dtype_of(chunk), target), pointers
 
 
 def _side(store: Node, scale: Node | None) -> Side:

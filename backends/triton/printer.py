@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.key_sets import LONGEST
-from attnrewrite.backends.source import Printer, constant
-from attnrewrite.expr.expressions import COMPARISONS, Expr, Table, steps
+from attnrewrite.backends.source import LONGEST, Printer, constant
+from attnrewrite.expr.expressions import COMPARISONS, Expr, LookupTable, steps
 from attnrewrite.expr.intervals import Intervals
 
 _VARIABLES = {"score": "s", "h": "head", "q": "t", "k": "key"}
@@ -45,11 +44,11 @@ GATHERS = {
 _INT32_MAX = 2**31 - 1
 
 
-def table_on(device: torch.device, table: Table) -> Tensor:
+def table_on(device: torch.device, table: LookupTable) -> Tensor:
     return torch.tensor(table.values, dtype=getattr(torch, _stored_as(table).removeprefix("tl.")), device=device)
 
 
-def _stored_as(table: Table) -> str:
+def _stored_as(table: LookupTable) -> str:
     if table.kind == "float":
         return "tl.float32"
     return _dtype("int", table.values.min().item(), table.values.max().item())
@@ -72,7 +71,7 @@ class TritonPrinter(Printer):
         self.interpreted = interpreted
         self.calls = _CALLS | _INTERPRETED if interpreted else _CALLS
         self.precise = set() if interpreted else _needing_precision(roots)
-        self.tables: dict[Table, str] = {}
+        self.tables: dict[LookupTable, str] = {}
         """The kernel's pointer to each table that was printed."""
         self.ops: set[str] = set()
         """The ops that were printed, of which some need a function from functions.jinja."""

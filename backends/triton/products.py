@@ -9,11 +9,11 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton.generate import load, render
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.backends.triton.work import LONGEST_SHORT_ROW
+from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir.reference import FP8
 
 
-class Product:
+class TritonProduct:
     def __init__(self, target: Target, bits: int = 0) -> None:
         """`bits` is 0 for a weight that is not packed."""
         self.target = target

@@ -7,6 +7,8 @@ places of the stores are its inputs.
 import threading
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnrewrite.backends.base import Executable, Step
-from attnrewrite.backends.numbers import numbers_of, with_numbers
-from attnrewrite.backends.triton.capturing import Capturer, without_waiting
+from attnrewrite.backends.base import Executable, Step, numbers_of, with_numbers
 from attnrewrite.backends.triton.moves import NO_TOKEN, Moves
 
 _MOST_GRAPHS, _MOST_ROWS = 4096, 512
+
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def replayed_rows(rows: int) -> int:
@@ -35,7 +37,7 @@ class _Captured:
     logits: Tensor
 
 
-class Replay:
+class CudaGraphs:
     def __init__(self, execute: Executable, device: torch.device) -> None:
         self.execute = execute
         self.capturer = Capturer(device)
@@ -121,3 +123,49 @@ def _with_rows(step: Step, rows: int) -> Step:
 def _filled(x: Tensor, size: int, axis: int = 0, value: int = 0) -> Tensor:
     missing = size - x.shape[axis]
     return pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing], value=value) if missing else x
+
+
+class Capturer:
+    """For one model. With a stream of its own, it also has its own workspace in cuBLAS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self.generator = torch.cuda.default_generators[self.stream.device.index]
+        self.pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def capturing(self) -> Iterator[Any]:
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self.stream.wait_stream(usual)
+        try:
+            with _ONE_AT_A_TIME, torch.cuda.stream(self.stream):
+                self._begin(graph)
+                try:
+                    yield graph
+                finally:
+                    graph.capture_end()
+        except BaseException:
+            self.pool = torch.cuda.graph_pool_handle()  # The allocator may still take the old one to be capturing.
+            raise
+        usual.wait_stream(self.stream)
+
+    def _begin(self, graph: Any) -> None:
+        """A capture bars all other use of the generator's state until it has ended well, so it is given a copy."""
+        state = self.generator.graphsafe_get_state()
+        self.generator.graphsafe_set_state(self.generator.clone_state())
+        try:
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+        finally:
+            self.generator.graphsafe_set_state(state)
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Makes it a RuntimeError for the host to wait for a card, which in a capture would do more harm."""
+    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)

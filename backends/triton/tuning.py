@@ -1,4 +1,4 @@
-"""Times other tiles for a kernel on the card, and keeps the quickest on disk for later starts."""
+"""Cuts a ragged step into tiles, and times other tiles on the card, of which it keeps the quickest on disk."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,15 +7,24 @@ from contextvars import ContextVar
 from dataclasses import astuple, replace
 from importlib.metadata import version
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from attnrewrite.backends.base import Step
+from attnrewrite.backends.latent import Chosen
+from attnrewrite.backends.pages import spread
 from attnrewrite.backends.triton.target import Target, Tiles
+from attnrewrite.support.devices import to_device
 from attnrewrite.support.disk_cache import Entry
 
 _CLEARLY_FASTER, _MOST_ERROR = 0.97, 0.02
 _Kernel = tuple[Target, str, bool]
 _known: dict[_Kernel, Tiles] = {}
 _tuned: ContextVar[dict[_Kernel, str] | None] = ContextVar("tuned", default=None)
+
+LONGEST_SHORT_ROW = 16
+"""Up to this many tokens a row is bound by memory, so the heads of a group share its tiles and its keys are split."""
 
 
 @contextmanager
@@ -78,3 +87,29 @@ def _seconds(launch: Callable[[], None]) -> float:
     from triton.testing import do_bench
 
     return float(do_bench(launch, warmup=10, rep=50, return_mode="median")) / 1e3
+
+
+def work_of(step: Step, is_short: bool, pack: int, pairs: int, chosen: Chosen | None = None) -> Tensor | None:
+    """The tiles of the short rows or of the wide ones, each as `its number in its row * rows + row`. None if none.
+
+    A tile has `pairs` pairs of a token and one of `pack` heads. With `chosen`, those are the rows, whatever their
+    widths. All layers share the result.
+    """
+    if (key := (work_of, is_short, pack, pairs, None if chosen is None else chosen.tobytes())) not in step.memo:
+        step.memo[key] = _listed(step, is_short, pack, pairs, chosen)
+    return step.memo[key]  # type: ignore[no-any-return]
+
+
+def _listed(step: Step, is_short: bool, pack: int, pairs: int, chosen: Chosen | None) -> Tensor | None:
+    rows, counts = len(step.counts), np.array(step.counts)
+    if step.width == 1 and is_short:
+        # Made on the device, since a replayed step reads nothing from the host. An empty row's tiles do nothing.
+        return torch.arange(rows * -(-pack // pairs), device=step.device)
+    chosen = (counts <= LONGEST_SHORT_ROW) == is_short if chosen is None else chosen
+    sizes = np.where(chosen, -(-counts * pack // pairs), 0)
+    if not sizes.any():
+        return None
+    row, tile = spread(np.zeros_like(counts), sizes)
+    # Late tokens have the most keys, so they start first.
+    order = np.argsort(-(np.array(step.starts)[row] + tile * pairs // pack))
+    return to_device((tile * rows + row)[order], step.device)

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from attnrewrite.backends.key_sets import KeySet, recent_keys, sink_keys
-from attnrewrite.backends.source import constant, varies_with_key
+from attnrewrite.backends.source import KeySet, constant, recent_keys, sink_keys, varies_with_key
 from attnrewrite.backends.triton.printer import TritonPrinter
 from attnrewrite.expr.expressions import SCORE, Expr, apply, number, steps, substitute
 from attnrewrite.ir.specs import AttentionSpec

@@ -3,8 +3,7 @@
 import torch
 
 import attnrewrite
-from attnrewrite.chat.conversation import Chat, Template
-from attnrewrite.chat.saving import save_chat
+from attnrewrite.chat.conversation import Chat, Template, save_chat
 from attnrewrite.passes import MaskMod
 from tests.data.caches import IDS, MASK, fixed_model
 from tests.helpers import ROOT, byte_tokenizer

@@ -9,7 +9,17 @@ from transformers import MixtralConfig
 import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.pages import PAGE, Pages
-from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    in_chunks,
+    mean_kl,
+    own_logits,
+    random_ids,
+    run_cli,
+    shared_model,
+    unwritten,
+)
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
 from tests.single_layer import dense, make_spec, random_qkv, single_layer
 from tests.test_weights import rounded_model
@@ -60,7 +70,7 @@ def test_a_pool_decodes_from_its_pages_in_shapes_that_follow_their_number(card):
     spec, sink_logits = make_spec(sinks=2, spans=(5, 70, 70, 300), softcap=2.0), torch.linspace(-1, 2, 4)
     runner = single_layer(spec, load_backend("hpu", torch.device("cpu")), sink_logits=sink_logits)
     qkv, (store,) = random_qkv(spec, 3, 340), runner.layout.stores
-    stores = [tensor.fill_(torch.nan) for tensor in runner.layout.allocate(store, 8 * PAGE)]
+    stores = unwritten(store, 8 * PAGE, runner.device)
     tables = [[7 * PAGE, 0, 2 * PAGE, 5 * PAGE, 3 * PAGE], [PAGE], [4 * PAGE]]
     pages, lengths = {store.spec: Pages(runner.layout.capacity(store.spec), tables)}, [330, 9, 20]
     runner.step(torch.cat([row[:n] for row, n in zip(qkv, lengths, strict=True)]), [0] * 3, lengths, [0], stores, pages)

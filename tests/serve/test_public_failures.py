@@ -118,7 +118,7 @@ def test_old_bytes_in_the_pool_are_never_read(plan):
     prompts = ["a", "Some more " * 7, "And more still " * 9]
     expected = [own_answer(compiled(plan), prompt, 8) for prompt in prompts]
     with serving(plan) as server:
-        stores = [tensor for tensors in server.engine._batcher._pool.tensors for tensor in tensors]
+        stores = server.engine._batcher._executor.pool.tensors
         for store in stores:
             store.fill_(math.nan)
         assert [choice.text for choice in server.complete(prompts, max_tokens=8).choices] == expected

@@ -10,11 +10,12 @@ from unittest import mock
 import openai
 import pytest
 
-from attnrewrite.engine import pulse, vocabulary
+from attnrewrite.engine import vocabulary, worker
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.serve import desk, supervision
+from attnrewrite.serve import desk
 from attnrewrite.serve import server as server_module
+from attnrewrite.serve.server import supervise
 from tests.serve.harness import PATIENCE, held, serving, until, user
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -127,7 +128,7 @@ def test_headers_have_a_deadline(server, monkeypatch, sent):
 def supervised(drain_seconds=0):
     with serving("sinks") as server, ThreadPoolExecutor(1) as thread:
         try:
-            yield server, thread.submit(supervision.supervise, server.server, server.engine, drain_seconds)
+            yield server, thread.submit(supervise, server.server, server.engine, drain_seconds)
         finally:
             server.server.stop()
 
@@ -139,14 +140,14 @@ def test_health_follows_the_steps_and_lasting_failure_ends_the_server(monkeypatc
             assert server.fetch(TEXT, SMALL)[0] == 500
             until(lambda: server.health() == 503)
         until(lambda: server.health() == 200)
-        monkeypatch.setattr(supervision, "MOST_TROUBLE_SECONDS", 0)
+        monkeypatch.setattr("attnrewrite.serve.server.MOST_TROUBLE_SECONDS", 0)
         with broken:
             server.fetch(TEXT, SMALL)
             assert "steps have failed" in outcome.result(PATIENCE)
 
 
 def test_health_fails_while_a_step_hangs(monkeypatch):
-    monkeypatch.setattr(pulse, "LEAST_PATIENCE", 0.05)
+    monkeypatch.setattr(worker, "LEAST_PATIENCE", 0.05)
     with serving() as server, held(), contextlib.closing(server.send(TEXT, SMALL)):
         until(lambda: "has not ended" in server.fetch("/health")[1])
 
