@@ -114,8 +114,11 @@ def check_family(family):
     logits, expected = in_chunks(fast, ids, [37, 1, 1, 30, 1], mask), own_logits(model, ids[:1])
     error = max(gap(logits[0], expected[0]), gap(logits[1, 5:], own_logits(model, ids[1:, 5:])[0]))
 
-    if family in HYBRIDS:
+    if family in HYBRIDS or not fast.report.layers:
         error = max(error, generate_error(model, fast))
+    if not fast.report.layers:
+        status = "right" if error < TOLERANCE else "WRONG"
+        return Outcome(family, status, what_was_found(fast), error, "no attention", "none")
 
     with warnings.catch_warnings(action="ignore"):
         oracle, window_error = check_window(family, model, ids)
@@ -189,7 +192,7 @@ equal what transformers holds. The last column says how its window was checked:
 
 ## Hybrids
 
-A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`.
+A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`. A model with no attention has no window or FP8 to check.
 
 | family | found | largest error | positions under a window | window check |
 |---|---|---|---|---|
