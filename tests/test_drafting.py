@@ -78,6 +78,16 @@ def test_by_default_an_answer_that_repeats_takes_few_steps():
         Engine(compiled(), TOKENIZER, drafts=-1)
 
 
+def test_drafts_change_no_piece():
+    """The server puts a piece's reasoning, text and calls in a fixed order, which is right only within a token."""
+
+    def pieces(drafts):
+        with Engine(compiled(), TOKENIZER, "2MiB", drafts=drafts) as engine:
+            return list(engine.stream(Request(PROMPT, **SAMPLED, stop="bbbbbba")))
+
+    assert pieces(3) == pieces(0)
+
+
 def steps_and_drafts(prompt, answer, running=1, most=None):
     """What it takes to say the answer, with no model."""
     drafter, job = Drafter(most, CPU), Job([*prompt, answer[0]], len(prompt) + len(answer))

@@ -223,10 +223,11 @@ def test_a_continued_text_keeps_its_first_space(monkeypatch, continues):
     assert text.startswith(" a é" if continues else "a é")
 
 
-def test_a_stop_token_cuts_off_an_answer_under_a_schema(engine):
-    [b] = TOKENIZER.encode("b")
-    whole, cut = (answer(engine, schema={"const": "abc"}, stop_tokens=stops) for stops in ([1], [b]))
-    assert (whole.text, cut.text, cut.tokens[-1], cut.finish_reason) == ('"abc"', '"a', b, "stop")
+def test_a_stop_token_ends_an_answer_under_a_schema_only_once_it_is_whole(engine):
+    b, seven = TOKENIZER.encode("b7")
+    assert answer(engine, schema={"const": "abc"}, stop_tokens=[1, b]).text == '"abc"'
+    number = answer(engine, schema={"type": "integer"}, stop_tokens=[seven], logit_bias={seven: 100})
+    assert (number.text, number.tokens, number.finish_reason) == ("7", [seven, seven], "stop")
 
 
 def test_a_template_gets_tools_and_variables_but_the_tokenizer_no_options():

@@ -70,7 +70,7 @@ class Reply:
             ids = torch.tensor([tokens[cached:]], device=self._fast.device)
             logits = self._fast(ids, cache=cache, logits_to_keep=1, _image_spans=[image_spans]).logits[0]
             cached, image_spans = len(tokens), ()
-            piece = answering.advance(cached - 1, logits) or Piece()
+            piece = next(answering.advance(cached - 1, logits), Piece())
             self.tokens += tokens[cached:]
             yield piece
             if piece.finish_reason:

@@ -1,6 +1,6 @@
 """One request on its way: from the logits that its job gets, to the pieces of its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -55,26 +55,27 @@ class Answering:
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
 
-    def advance(self, first: int, logits: Tensor) -> Piece | None:
+    def advance(self, first: int, logits: Tensor) -> Iterator[Piece]:
         """Takes the logits that follow the job's tokens from `first` on, and then its drafts, and adds to its tokens.
 
-        Each token is chosen as it would be without drafts. A draft that equals it only makes the next logits usable.
+        Each token is chosen and released as without drafts. A draft that equals it only makes the next logits usable.
         """
         request, job, stop = self._request, self.job, first + len(logits)
         if request.prompt_logprobs:
             self._prompt_logprobs += logprobs_of(logits, self._prompt[first + 1 : stop + 1], request.logprobs or 0)
         if stop < len(job.tokens):
-            return None
+            return
         if len(job.tokens) == job.most_tokens:  # Only the prompt's scores were asked for.
-            return self._piece(Released("", [], []), "length")
+            yield self._piece(Released("", [], []), "length")
+            return
 
         for row, draft in zip(range(len(job.tokens) - 1 - first, len(logits)), [*job.drafts, None], strict=False):
             if reason := self._add_token(logits[row : row + 1]):
-                return self.last_piece(reason)
-            if job.tokens[-1] != draft:
-                break
-        released = self._transcript.release()
-        return self._piece(released) if released.spelt or released.events else None
+                yield self.last_piece(reason)
+            elif (released := self._transcript.release()).spelt or released.events:
+                yield self._piece(released)
+            if reason or job.tokens[-1] != draft:
+                return
 
     def last_piece(self, reason: FinishReason) -> Piece:
         released = self._transcript.close(reason == "length")
@@ -86,7 +87,7 @@ class Answering:
         self._tokens.append(token)
         if self._request.logprobs is not None:
             self._logprobs += logprobs_of(logits, [token], self._request.logprobs)
-        if token in self._ending.tokens:
+        if self._chooser.has_ended:
             return "stop"
         self.job.tokens.append(token)
         self._transcript.add(token)

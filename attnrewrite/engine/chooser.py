@@ -18,6 +18,8 @@ class Chooser:
         self._request = request
         self.grammar = grammar
         """That which holds now."""
+        self.has_ended = False
+        """Whether the latest token ends the answer, and so is no part of it."""
         self._ends = settings.ending(request).tokens
         self._stops = [token for token in request.stop_tokens if token in self._ends]
         self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
@@ -62,7 +64,8 @@ class Chooser:
             presence = 0 if token in self._said else self._request.presence_penalty
             self._bias[token] -= presence + self._request.frequency_penalty
             self._said.add(token)
-        if self.grammar is not None and token not in self._ends:
+        self.has_ended = token in self._ends and (self.grammar is None or self.grammar.is_whole)
+        if self.grammar is not None and not self.has_ended:
             self.grammar.add(token)
 
     def _masked(self, _: Tensor, scores: Tensor) -> Tensor:

@@ -31,6 +31,10 @@ class Grammar:
         return Grammar(self._matcher.deep_copy(), self._tokens, self._width)
 
     @property
+    def is_whole(self) -> bool:
+        return bool(self._matcher.is_accepting())
+
+    @property
     def is_finished(self) -> bool:
         """Whether nothing can follow."""
         return bool(self._matcher.is_stopped())
@@ -38,13 +42,13 @@ class Grammar:
     def allowed(self, ends: list[int], stops: list[int]) -> NDArray[np.bool_]:
         """For each token, whether it may come next.
 
-        The `ends` may once the text is whole. Those that are also `stops` cut it off wherever they would fit as text.
+        The `ends` may once the text is whole. Until then, those that are also `stops` are text like any other.
         """
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)
         fitting = allowed[stops]
-        allowed[ends] = self._matcher.is_accepting()
+        allowed[ends] = self.is_whole
         allowed[stops] |= fitting
         return allowed
 

@@ -82,7 +82,7 @@ class Ticket:
         self._cancel()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Submitted:
     answering: Answering
     tell: Callable[[Piece | Exception], object]
@@ -103,7 +103,7 @@ class Worker:
         self._entries: dict[Job, _Submitted] = {}
         """Every request that has been accepted and has not ended."""
         self._calls: set[Future[None]] = set()
-        self._news: list[tuple[Job, _Submitted, Piece | Exception]] = []
+        self._news: dict[_Submitted, list[Piece | Exception]] = {}
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
         self._is_busy = False
         self._is_checked = False
@@ -203,7 +203,7 @@ class Worker:
                     self._is_checked = self._is_busy = True
                 self._batcher.add(job)
             except Error as error:
-                self._end(job, error)
+                self._report(job, error)
 
     def _step(self) -> None:
         try:
@@ -211,27 +211,24 @@ class Worker:
                 results = self._batcher.step()
         except StepFailed as failed:
             for job in failed.jobs:
-                self._end(job, failed)
+                self._report(job, failed)
             return
         grown = []
         for job, first, logits in results:
-            entry, length = self._entries[job], len(job.tokens)
+            length = len(job.tokens)
             try:
-                piece = entry.answering.advance(first, logits)
+                for piece in self._entries[job].answering.advance(first, logits):
+                    self._report(job, piece)
             except BaseException as error:  # A panic in a tokenizer or a grammar is no Exception.
-                self._end(job, error if isinstance(error, Exception) else Error(f"{type(error).__name__}: {error}"))
-                continue
-            if piece and piece.finish_reason:
-                self._end(job, piece)
-            elif piece:
-                self._news.append((job, entry, piece))
+                self._report(job, error if isinstance(error, Exception) else Error(f"{type(error).__name__}: {error}"))
             if len(job.tokens) > length and job in self._entries:
                 grown.append(job)
         self._drafter.draft(grown, max(self._stats.running, len(grown)))
 
-    def _end(self, job: Job, last: Piece | Exception) -> None:
-        self._news.append((job, self._entries[job], last))
-        self._drop(job)
+    def _report(self, job: Job, item: Piece | Exception) -> None:
+        self._news.setdefault(self._entries[job], []).append(item)
+        if isinstance(item, Exception) or item.finish_reason:
+            self._drop(job)
 
     def _drop(self, job: Job) -> None:
         if self._entries.pop(job, None) is not None:
@@ -247,20 +244,22 @@ class Worker:
         self._stats = self._batcher.stats()
 
     def _tell(self) -> None:
-        news, self._news = self._news, []
-        for job, entry, item in news:
+        news, self._news = self._news, {}
+        for entry, items in news.items():
             try:
-                entry.tell(item)
+                for item in items:
+                    entry.tell(item)
             except BaseException:
                 _log.exception("a listener failed, so its request is cancelled")
-                self._orders.put(partial(self._drop, job))
+                self._orders.put(partial(self._drop, entry.answering.job))
 
     def _shut_down(self, failure: Exception) -> None:
         with self._lock:
             self.failure = failure
             entries, self._entries = self._entries, {}
         self._stats = self._stats._replace(running=0, bytes_used=0, bytes_cached=0)
-        self._news += [(job, entry, failure) for job, entry in entries.items()]
+        for entry in entries.values():
+            self._news.setdefault(entry, []).append(failure)
         self._tell()
         for call in self._calls:
             call.set_exception(failure)

@@ -28,7 +28,12 @@ def test_common_spellings_are_taken(server):
 
 @pytest.mark.parametrize(
     "turn",
-    [{"refusal": "MARK"}, {"function_call": {"name": "MARK", "arguments": "{}"}}, {"content": [{"text": "MARK"}]}],
+    [
+        {"refusal": "MARK"},
+        {"content": [{"type": "refusal", "refusal": "MARK"}]},
+        {"function_call": {"name": "MARK", "arguments": "{}"}},
+        {"content": [{"text": "MARK"}]},
+    ],
 )
 def test_no_earlier_turn_vanishes(server, turn):
     with saying("") as prompts:
