@@ -12,7 +12,6 @@ from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.engine.answering import Answering, Prepared
 from attnrewrite.engine.requests import Piece, Request
 from attnrewrite.engine.settings import Settings
-from attnrewrite.errors import InputError
 from attnrewrite.hf.text import Message, message
 from attnrewrite.markup.replies import Thought
 from attnrewrite.model import CompiledModel
@@ -32,15 +31,13 @@ class Reply:
     """What the model says after `prompt`. `options` are the fields of a Request, and hold `max_tokens`."""
 
     def __init__(self, fast: CompiledModel, settings: Settings, prompt: list[int], **options: Any) -> None:
-        if not prompt:
-            raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
         self.prompt = prompt
         self.tokens: list[int] = []
         """What has been said so far, without the end token."""
         self._fast, self._max_time = fast, settings.max_time
         if options.get("seed") is None:
             options["seed"] = self._agreed(secrets.randbits(63))
-        request = Request(prompt[-1:], **options)  # Under a window, a prompt may be longer than a Request takes.
+        request = Request([0], **options)  # Under a window, the prompt itself may be longer than a Request takes.
         self._answering = Answering(Prepared(request, prompt, options["max_tokens"]), settings)
         self._opening_space = settings.ending(request).opening_space
         self._content = self._reasoning = ""
@@ -49,9 +46,9 @@ class Reply:
         """The text as it comes, which is "" while it is held back. `cache` holds the first `cached` tokens."""
         is_reasoning = False
         for piece in self._decoded(cache, cached, image_spans):
-            for thought in (event for event in piece.events if isinstance(event, Thought)):
-                self._reasoning, is_reasoning = self._reasoning + thought.text, True
-                yield thought
+            if piece.reasoning:
+                self._reasoning, is_reasoning = self._reasoning + piece.reasoning, True
+                yield Thought(piece.reasoning)
             if piece.text and is_reasoning:
                 is_reasoning = False
                 yield Thought("\n")

@@ -13,6 +13,7 @@ from attnrewrite.engine.requests import FinishReason, Logprob, Piece, Request
 from attnrewrite.engine.sampling import logprobs_of
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.transcript import Released, Transcript
+from attnrewrite.errors import InputError
 from attnrewrite.hf.text import Detokenizer
 from attnrewrite.markup.replies import Reader
 
@@ -26,6 +27,10 @@ class Prepared:
     max_tokens: int
     grammar: Grammar | None = None
     image_spans: Sequence[ImageSpan] = ()
+
+    def __post_init__(self) -> None:
+        if not self.prompt:
+            raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
 
     def job(self) -> Job:
         most_tokens = len(self.prompt) + self.max_tokens

@@ -1,30 +1,28 @@
 """Continuous batching: tokens in, logits out."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from attnrewrite.cache.allocator import KvGroup
+from attnrewrite.cache.allocator import KvGroup, Ring
 from attnrewrite.engine.executor import Executor, Work
-from attnrewrite.engine.followers import Order, Ranks, Truncate
 from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
 from attnrewrite.engine.page_budget import PageBudget, page_bytes
 from attnrewrite.engine.scheduler import Batch, Scheduler
 from attnrewrite.errors import ContextOverflow, Error, InputError
 from attnrewrite.model import Parts
+from attnrewrite.support import ranks
 from attnrewrite.support.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
-
-__all__ = ["Batcher", "Job", "Scored", "Stats", "StepFailed"]
 
 _MOST_LOGITS = 2**24
 """The numbers that one step returns for prompts."""
 _LEAST_SEQUENCES = 1024
 _CPU_SHARE, _ACCELERATOR_SHARE = 16, 256
 """A step of so many tokens takes only a few times as long as a step of one."""
-
-Result = TypeVar("Result")
 
 
 class Batcher:
@@ -34,7 +32,7 @@ class Batcher:
         cache_bytes = check_count("cache_bytes", cache_bytes, MOST_CACHE_BYTES)
         most_running = check_count("most_running", most_running, MOST_ROWS)
         self._parts, runner, layout = parts, parts.runner, parts.layout
-        self._ranks = Ranks(parts.planned.plan.parallel.tensor)
+        self._ranks = _Ranks(parts.planned.plan.parallel.tensor)
         costs, limits = self._ranks.agree(page_bytes(layout), layout.most_tokens, cache_bytes, most_running)
         longest, self._budget, self._most_running = limits
         # A job may leave three prefixes behind: its start, its prompt and its answer.
@@ -97,7 +95,8 @@ class Batcher:
         if drafted := self._scheduler.verify():
             lengths = [progress.computed for progress in drafted]
             jobs = [progress.job for progress in drafted if progress.job in self._scheduler.running]
-            self._together(Truncate(lengths), jobs, lambda: self._executor.truncate(lengths))
+            with self._together(jobs, "truncate", lengths):
+                self._executor.truncate(lengths)
         self._check_answers()
         if self._revision != self._parts.layout.revision:
             self._revision = self._parts.layout.revision
@@ -109,7 +108,8 @@ class Batcher:
         if not self._parts.runner.backend.pads or len(batch.chunks) == 1:
             self._scheduler.add_drafts(batch, self._drafts_of)
         work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
-        pieces, unsound = self._together(work, jobs, lambda: self._run(batch, work))
+        with self._together(jobs, "run", work):
+            pieces, unsound = self._run(batch, work)
         self._scheduler.commit(batch, unsound)
         scored = zip(batch.chunks, pieces, strict=True)
         return [Scored(x.progress.job, x.first, own) for x, own in scored if len(own) and not x.progress.is_spoilt]
@@ -121,13 +121,13 @@ class Batcher:
             raise InputError("warming up overwrites the cache. Do it before the first request, or when none is left.")
         self._parts.check()
         self._scheduler.forget_prefixes()
-        with self._ranks.together(Order.WARM_UP):
+        with self._ranks.together("warm_up"):
             self._warm_up()
 
     def after_call(self) -> None:
         """Run the passes' hooks of that name, on every rank."""
         self._check_open()
-        with self._ranks.together(Order.AFTER_CALL):
+        with self._ranks.together("after_call"):
             self._parts.after_call()
 
     def close(self) -> None:
@@ -135,33 +135,35 @@ class Batcher:
         was_open, self._is_open = self._is_open, False
         self._executor.free()
         if was_open and self._ranks.in_unison and self._parts.planned.rank == 0:
-            self._ranks.send(Order.CLOSE)
+            self._ranks.send("close")
 
     def follow(self) -> None:
         """On a rank other than the first: do what that one does, until it closes."""
         self._check_open()
         if self._parts.planned.rank == 0:
             raise InputError("the first rank leads. Call follow() on the others only.")
-        while (order := self._ranks.receive()) is not Order.CLOSE:
-            if isinstance(order, Work):
-                self._executor.run(order)
-            elif isinstance(order, Truncate):
-                self._executor.truncate(order.lengths)
-            elif order is Order.WARM_UP:
-                self._warm_up()
-            else:
-                self._parts.after_call()
+        while (order := self._ranks.receive()) != ["close"]:
+            match order:
+                case "run", work:
+                    self._executor.run(Work(*work))
+                case "truncate", lengths:
+                    self._executor.truncate(lengths)
+                case ["warm_up"]:
+                    self._warm_up()
+                case ["after_call"]:
+                    self._parts.after_call()
         self.close()
 
     def _warm_up(self) -> None:
         with self._parts.program.counters_restored():
             self._executor.warm_up(self._most_running, self.most_tokens)
 
-    def _together(self, order: Work | Truncate, jobs: Sequence[Job], call: Callable[[], Result]) -> Result:
-        """Has the other ranks do what `call` does. If it fails, the jobs are lost."""
+    @contextmanager
+    def _together(self, jobs: Sequence[Job], *order: Any) -> Iterator[None]:
+        """Has the other ranks do what the body does. If it fails, the jobs are lost."""
         try:
-            with self._ranks.together(order):
-                return call()
+            with self._ranks.together(*order):
+                yield
         except BaseException as error:
             failure = self._failure(jobs, error)
             if self._ranks.in_unison and isinstance(error, Exception):
@@ -228,3 +230,42 @@ class Batcher:
             f"a cache of {self._budget:,} bytes holds a request of {self.most_tokens:,} tokens, and not of {length:,}. "
             f"Raise its size to at least {least:,} bytes ({-(-least // 2**20):,}MiB)"
         )
+
+
+class _Ranks:
+    """Under `[parallel]`, the first rank schedules, and the others run what it sends. With one, nothing is sent."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._channel = ranks.Channel() if count > 1 else None
+        self.in_unison = True
+        """False after a failure that has left the others somewhere inside a step. Nothing can call them back."""
+
+    def agree(self, costs: dict[Ring, int], *limits: int) -> tuple[list[dict[Ring, int]], list[int]]:
+        """Every rank's costs, and the least of each limit."""
+        if self._channel is None:
+            return [costs], list(limits)
+        own = json.dumps([list(costs.items()), limits])
+        all_costs, all_limits = zip(
+            *(json.loads(self._channel.share(own, rank)) for rank in range(self._count)), strict=True
+        )
+        least = [min(values) for values in zip(*all_limits, strict=True)]
+        return [{Ring(*ring): size for ring, size in items} for items in all_costs], least
+
+    def send(self, *order: Any) -> None:
+        """`Batcher.follow` lists the orders."""
+        if self._channel is not None:
+            self._channel.share(json.dumps(order))
+
+    @contextmanager
+    def together(self, *order: Any) -> Iterator[None]:
+        """On the first rank: have the others do what the body does."""
+        self.in_unison = self._channel is None
+        self.send(*order)
+        yield
+        self.in_unison = True
+
+    def receive(self) -> Any:
+        """The first rank's next order. If that rank dies, this raises."""
+        assert self._channel is not None
+        return json.loads(self._channel.share())

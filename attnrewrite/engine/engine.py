@@ -1,9 +1,12 @@
 """`attnrewrite.Engine`: answers many requests at once on one compiled model."""
 
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import count, islice
+from queue import SimpleQueue
 from typing import Any, Self
 
 from attnrewrite.cache.image_spans import ImageSpan
@@ -12,19 +15,20 @@ from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.engine.jobs import Stats
-from attnrewrite.engine.ordering import answers_only, outcomes_in_order, pieces_of
 from attnrewrite.engine.requests import Answer, Piece, Request
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.engine.worker import Listener, Pulse, Ticket, Worker
-from attnrewrite.errors import ContextOverflow, InputError
+from attnrewrite.errors import ContextOverflow, Error, InputError
 from attnrewrite.hf.images import ImagePrompt
-from attnrewrite.hf.text import Message
+from attnrewrite.hf.text import Message, decode
 from attnrewrite.markup.formats import Markup
 from attnrewrite.markup.grammar import schema_grammar
 from attnrewrite.markup.inference import infer_markup, with_tools
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_bytes, check_count
+
+Outcome = Answer | Exception
 
 
 class Engine:
@@ -56,7 +60,7 @@ class Engine:
         self._limit = MOST_TOKENS if max_length is None else check_count("max_length", max_length, MOST_TOKENS, least=2)
         drafts = None if drafts is None else check_count("drafts", drafts, MOST_ROWS, least=0)
         self._parts = parts = parts_of(fast)
-        self._runner = runner = parts.runner
+        runner = parts.runner
         self.vocabulary = Vocabulary(tokenizer)
         self._settings = Settings(fast, self.vocabulary.reader)
         self._settings.check_for_a_batch()
@@ -84,17 +88,17 @@ class Engine:
 
         A request that fails raises when its turn comes. Whatever ends the iteration cancels the requests that are left.
         """
-        return answers_only(self.try_generate(requests))
+        return _answers_only(self.try_generate(requests))
 
-    def try_generate(self, requests: Iterable[Request | Prepared]) -> Generator[Answer | Exception, None, None]:
+    def try_generate(self, requests: Iterable[Request | Prepared]) -> Generator[Outcome, None, None]:
         """As `generate`, but a request that fails gives its exception, and the others go on."""
         if isinstance(requests, Request | str):
             raise InputError("the engine takes a list of requests, as in generate([Request(prompt)])")
-        return outcomes_in_order(iter(requests), self.prepare, self._submit_one, 2 * self._most_running)
+        return self._outcomes(enumerate(requests))
 
     def stream(self, request: Request | Prepared) -> Generator[Piece, None, None]:
         """The answer as it comes. Whatever ends the iteration cancels the request."""
-        return pieces_of(self.prepare(request), self._submit_one)
+        return self._pieces(self.prepare(request))
 
     def prepare(self, request: Request | Prepared) -> Prepared:
         """Does the slow work in the caller's thread, and raises if the request could never run."""
@@ -126,7 +130,7 @@ class Engine:
 
     def submit(self, prepared: Sequence[Prepared], listener: Listener) -> list[Ticket]:
         """Queues all of them, or raises QueueFull. The engine's thread calls `listener`, so it must not block."""
-        return self._worker.submit([*map(self._answering, prepared)], listener, limited=True)
+        return self._worker.submit([Answering(each, self._settings) for each in prepared], listener, limited=True)
 
     def encode(self, text: str) -> list[int]:
         """With what the tokenizer puts around any text, such as BOS."""
@@ -140,7 +144,7 @@ class Engine:
         return self.vocabulary.encode_chat(messages, tools, template_arguments)
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
-        return self.vocabulary.decode(ids, special_tokens)
+        return decode(self.vocabulary.reader, ids, special_tokens)
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
@@ -187,21 +191,72 @@ class Engine:
         self._parts.check()
         return self._parts.embed_images(prompt)
 
-    def _answering(self, prepared: Prepared) -> Answering:
-        return Answering(prepared, self._settings)
+    def _pieces(self, prepared: Prepared) -> Generator[Piece, None, None]:
+        heard: SimpleQueue[Piece | Exception] = SimpleQueue()
+        ticket = self._submit_one(prepared, lambda _, item: heard.put(item))
+        try:
+            while not isinstance(item := heard.get(), Exception):
+                yield item
+                if item.finish_reason:
+                    return
+            raise item
+        finally:
+            ticket.cancel()
+
+    def _outcomes(self, numbered: Iterator[tuple[int, Request | Prepared]]) -> Generator[Outcome, None, None]:
+        """Submits more requests than can run, so that the engine stays full while the first in line is a long one."""
+        ended: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
+        tickets: dict[int, Ticket] = {}
+        outcomes: dict[int, Outcome] = {}
+        try:
+            for turn in count():
+                while turn not in outcomes:
+                    for number, request in islice(numbered, 2 * self._most_running - len(tickets)):
+                        tickets[number] = self._collect(number, request, ended)
+                    if not tickets:
+                        return
+                    number, outcome = ended.get()
+                    outcomes[number] = outcome
+                    del tickets[number]
+                yield outcomes.pop(turn)
+        finally:
+            for ticket in tickets.values():
+                ticket.cancel()
+
+    def _collect(self, number: int, request: Request | Prepared, ended: SimpleQueue[tuple[int, Outcome]]) -> Ticket:
+        """Submits the request, whose outcome will be put in `ended`."""
+        pieces: list[Piece] = []
+
+        def hear(_: int, item: Piece | Exception) -> None:
+            if isinstance(item, Exception):
+                ended.put((number, item))
+            elif item.finish_reason:
+                ended.put((number, Answer.of([*pieces, item], item.finish_reason, len(prepared.prompt))))
+            else:
+                pieces.append(item)
+
+        try:
+            prepared = self.prepare(request)
+            return self._submit_one(prepared, hear)
+        except Error as error:
+            ended.put((number, error))
+            return Ticket(lambda: None)
 
     def _submit_one(self, prepared: Prepared, listener: Listener) -> Ticket:
         """A caller that waits for its answers needs no limit on the queue."""
-        return self._worker.submit([self._answering(prepared)], listener, limited=False)[0]
+        return self._worker.submit([Answering(prepared, self._settings)], listener, limited=False)[0]
 
     def _check_ids(self, request: Request, prompt: list[int]) -> None:
-        runner = self._runner
-        if not prompt:
-            raise InputError("the prompt is empty: the tokenizer makes no tokens of it")
+        runner = self._parts.runner
         readable = min(runner.id_count, runner.vocabulary) if request.prompt_logprobs else runner.id_count
-        for name, ids, count in (
-            ("the prompt", prompt, readable),
-            ("logit_bias", request.logit_bias, runner.vocabulary),
-        ):
-            if ids and not 0 <= min(ids) <= max(ids) < count:
-                check_count(f"a token id in {name}", min(ids) if min(ids) < 0 else max(ids), count - 1, least=0)
+        for name, ids, stop in ("the prompt", prompt, readable), ("logit_bias", request.logit_bias, runner.vocabulary):
+            if ids and not 0 <= min(ids) <= max(ids) < stop:
+                check_count(f"a token id in {name}", min(ids) if min(ids) < 0 else max(ids), stop - 1, least=0)
+
+
+def _answers_only(outcomes: Generator[Outcome, None, None]) -> Generator[Answer, None, None]:
+    with closing(outcomes):
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome

@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from attnrewrite.errors import Error, InputError
 from attnrewrite.hf.images import ImagePrompt
 from attnrewrite.markup.reading import Reading
-from attnrewrite.markup.replies import Event
+from attnrewrite.markup.replies import Event, Thought
 from attnrewrite.support import limits
 from attnrewrite.support.limits import check_count, check_number
 
@@ -132,6 +132,10 @@ class Piece:
     events: list[Event] = field(default_factory=list)
     """Under a `reading`, more of the reasoning and the calls."""
 
+    @property
+    def reasoning(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Thought))
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -145,6 +149,19 @@ class Answer:
     prompt_tokens: int
     cached_tokens: int
     reasoning: str = ""
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], reason: FinishReason, prompt_tokens: int) -> Self:
+        return cls(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.tokens],
+            [logprob for piece in pieces for logprob in piece.logprobs],
+            pieces[0].prompt_logprobs,
+            reason,
+            prompt_tokens,
+            pieces[0].cached_tokens,
+            "".join(piece.reasoning for piece in pieces),
+        )
 
 
 def _checked_prompt(prompt: Any) -> str | tuple[int, ...] | ImagePrompt:

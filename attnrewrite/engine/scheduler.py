@@ -90,10 +90,6 @@ class Batch:
     copies: list[list[Copy]]
     chunks: list[Chunk] = field(default_factory=list)
 
-    @property
-    def has_room(self) -> bool:
-        return self.tokens_left > 0 and self.logits_left > 0
-
     def work(self) -> Work:
         tokens: list[int] = []
         keep: list[int] = []
@@ -166,7 +162,7 @@ class Scheduler:
             if size and progress.job in self.running and (progress.pending == 1 or batch.logits_left > 0):
                 self._advance(progress, size, batch)
         for progress in self._next_in_line():
-            if not batch.has_room:
+            if batch.tokens_left <= 0 or batch.logits_left <= 0:
                 break
             if not self._admit(progress, batch):
                 continue

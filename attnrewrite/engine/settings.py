@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StopStringCriteria, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers import StopStringCriteria, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from attnrewrite.engine.requests import Request
 from attnrewrite.engine.sampling import Sampler
 from attnrewrite.errors import InputError
-from attnrewrite.generation.decoding import check_one_sequence
 from attnrewrite.hf.endings import Ending, reply_ending
-from attnrewrite.hf.settings import check_sizes, reading_settings
+from attnrewrite.hf.settings import check_one_sequence, check_sizes, logits_processors, reading_settings
 from attnrewrite.hf.text import Message, message
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.limits import MOST_TEMPERATURE, check_number
@@ -57,9 +56,7 @@ class Settings:
             )
         self.max_time: float | None = config.max_time
         self.usual_length: int = own.max_new_tokens or _USUAL_LENGTH
-        self._has_rare_sampler = any(
-            getattr(config, name, None) not in (None, off) for name, off in _RARE_SAMPLERS.items()
-        )
+        self._has_rare_sampler = bool(self._turned_on(_RARE_SAMPLERS))
         # transformers' own default of top_k = 50 is no part of the checkpoint, and clients do not expect it.
         with reading_settings():
             self._sampler = Sampler(
@@ -78,11 +75,10 @@ class Settings:
         self._try_processors()
 
     def check_for_a_batch(self) -> None:
-        for name, off in _NOT_IN_A_BATCH.items():
-            if getattr(self._config, name, None) not in (None, off):
-                raise InputError(
-                    f"the engine cannot honour {name}, which the model's generation_config.json sets. Remove it there."
-                )
+        if names := ", ".join(self._turned_on(_NOT_IN_A_BATCH)):
+            raise InputError(
+                f"the engine cannot honour {names}, which the model's generation_config.json sets. Remove it there."
+            )
 
     def ending(self, request: Request) -> Ending:
         ending, reading = self._endings[request.continues_text], request.reading
@@ -120,11 +116,11 @@ class Settings:
         config.max_length = length + max_tokens
         if config.min_new_tokens is not None:
             config.min_length = length + config.min_new_tokens
-        with reading_settings():
-            self._model._prepare_special_tokens(config, True, device="cpu")
-            given_own = LogitsProcessorList(own)
-            processors = self._model._get_logits_processor(config, length, prompt, None, given_own, "cpu", {})
+        processors = logits_processors(self._model, config, prompt, own)
         return [*map(self._for_the_host, processors)], sampler
+
+    def _turned_on(self, off: dict[str, Any]) -> list[str]:
+        return [name for name in off if getattr(self._config, name, None) not in (None, off[name])]
 
     def _for_the_host(self, processor: Processor) -> Processor:
         """Guidance runs the model, and so needs its tensors on the model's device."""

@@ -15,7 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.hf.control_tokens import ESCAPED, ControlTokens
 from attnrewrite.hf.images import ImagePrompt, encode_talk, takes_images, tokenizer_of
-from attnrewrite.hf.text import Message, encode, escaped_chat
+from attnrewrite.hf.text import Message, decode, encode, escaped_chat
 from attnrewrite.support.image_files import has_only_text, with_decoded_images
 from attnrewrite.support.limits import MOST_TOKENS
 
@@ -71,7 +71,7 @@ class Vocabulary:
     def check_chat(self, variables: Mapping[str, Any]) -> None:
         if not getattr(self.reader, "chat_template", None):
             raise InputError("this model has no chat template, so it takes a prompt and no messages")
-        for name in sorted(variables.keys() & _TOKENIZERS_OPTIONS - {"documents"}):
+        if name := min(variables.keys() & _TOKENIZERS_OPTIONS - {"documents"}, default=None):
             raise InputError(
                 f"{name} is an option of the tokenizer, not a variable of the chat template. Leave it out."
             )
@@ -91,14 +91,9 @@ class Vocabulary:
                 start *= 2
             yield encoder
 
-    def decode(self, tokens: Sequence[int], special: bool = True) -> str:
-        return str(
-            self.reader.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
-        )
-
     def token_bytes(self, token: int) -> bytes:
         # After a letter, because a tokenizer may drop the space that starts a text.
-        text = self.decode([*self._letter, token]).removeprefix(self.decode(self._letter))
+        text = decode(self.reader, [*self._letter, token]).removeprefix(decode(self.reader, self._letter))
         if "\ufffd" not in text:
             return text.encode()
         # Only the token's name says which part of a character it is.

@@ -73,13 +73,8 @@ class Pulse:
 
 @dataclass(eq=False)
 class Ticket:
-    """A request that has been submitted."""
-
-    _cancel: Callable[[], None]
-
-    def cancel(self) -> None:
-        """Frees the request at the next step, after which its listener hears no more. Any thread may call it."""
-        self._cancel()
+    cancel: Callable[[], None]
+    """Frees the request at the next step, after which its listener hears no more. Any thread may call it."""
 
 
 @dataclass(eq=False)

@@ -1,1 +1,1 @@
-"""Decoding with our cache: transformers' `generate`, streams and replies."""
+"""Decoding with our cache: transformers' `generate`, and streams."""

@@ -15,11 +15,17 @@ from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.cache.undo import LONGEST_CROP
 from attnrewrite.errors import ContextOverflow, InputError
-from attnrewrite.generation.decoding import Decoding, check_one_sequence
+from attnrewrite.generation.decoding import Decoding
 from attnrewrite.hf.internals import CACHE_KEY
-from attnrewrite.hf.settings import NEEDS_INTERNALS, ONLY_FOR_SPEED, OURS_TO_DECIDE, check_sizes, reading_settings
+from attnrewrite.hf.settings import (
+    NEEDS_INTERNALS,
+    ONLY_FOR_SPEED,
+    OURS_TO_DECIDE,
+    check_one_sequence,
+    check_sizes,
+    reading_settings,
+)
 
-_STREAM_HISTORY = 1024
 _NOT_IN_A_STREAM = {
     *("max_length", "min_length", "min_new_tokens", "max_time", "stop_strings", "forced_eos_token_id"),
     *("guidance_scale", "exponential_decay_length_penalty", "return_dict_in_generate", "token_healing"),
@@ -152,9 +158,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         if config.stop_strings is not None:
             stops = StopStringCriteria(rest["target_tokenizer"], config.stop_strings)
             config.stop_strings = None  # transformers gives an assistant no tokenizer to look for them with.
-        own = {
-            name: value for name, value in model_kwargs.items() if name != "_image_spans"
-        }  # A draft needs no images.
+        # A draft needs no images.
+        own = {name: value for name, value in model_kwargs.items() if name != "_image_spans"}
         drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=own, **rest)
         cut_drafts(drafter, longest, stops, config.do_sample)
         return drafter
@@ -190,36 +195,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         config.forced_eos_token_id = None
         ends = options.get("eos_token_id")
         ends = torch.as_tensor([] if ends is None else ends, dtype=torch.long, device=self.device)
-        decoding = Decoding(
-            self,
-            config,
-            input_ids,
-            cache,
-            mask=attention_mask,
-            processors=logits_processor,
-            memory=_STREAM_HISTORY,
-            image_spans=image_spans,
-        )
-        return _stream(decoding, max_new_tokens, ends)
-
-
-def _stream(decoding: Decoding, max_new_tokens: int | None, ends: Tensor) -> Iterator[Tensor]:
-    finished = torch.zeros(len(decoding.history), dtype=torch.bool, device=ends.device)
-    produced = 0
-
-    def step() -> Tensor:
-        nonlocal finished, produced
-        token = decoding.choose()
-        if ends.numel():
-            token = torch.where(finished, decoding.history[:, -1], token)  # A finished row repeats its end token.
-            finished = torch.isin(token, ends)
-        decoding.append(token)
-        produced += 1
-        return token.clone()
-
-    while (max_new_tokens is None or produced < max_new_tokens) and not (ends.numel() and finished.all()):
-        # In one statement, so that no interrupt comes between a step's success and the delivery of its token.
-        yield decoding.cache._all_or_nothing(step)
+        decoding = Decoding(self, config, input_ids, attention_mask, image_spans, logits_processor)
+        return decoding.tokens(cache, max_new_tokens, ends)
 
 
 def _check_padding(mask: Tensor | None) -> None:

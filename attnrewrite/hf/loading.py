@@ -1,7 +1,8 @@
 """Loads models and tokenizers from the hub or a folder, turning transformers' failures into our errors."""
 
+import warnings
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -15,14 +16,54 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import cached_file
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.adapters import Adapter
 from attnrewrite.hf.images import takes_images
 from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation, unused_that_matter
 from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
 from attnrewrite.hf.weightless import without_weights
 from attnrewrite.support.files import read_json
 
-_SETTINGS = "generation_config.json"
+_SETTINGS, _ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter's folder, which names the model that it changes."""
+
+    folder: Path
+    base: str
+    revision: str | None
+
+    @classmethod
+    def find(cls, name: str) -> "Adapter | None":
+        """None for anything but a folder that holds an adapter and no model of its own."""
+        folder = Path(name)
+        if not (folder / _ADAPTER_CONFIG).is_file() or (folder / "config.json").exists():
+            return None
+        config = read_json(folder / _ADAPTER_CONFIG, "the adapter's config")
+        if (kind := config.get("peft_type")) != "LORA":
+            raise InputError(f"{name} holds an adapter of the kind {kind}, and the command line loads only LoRA")
+        if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+            raise InputError(f"{folder / _ADAPTER_CONFIG} names no model. Set base_model_name_or_path there.")
+        if not find_spec("peft"):
+            raise InputError("a LoRA adapter needs peft. Install the extra: pip install 'attnrewrite[lora]'")
+        return cls(folder, base, config.get("revision"))
+
+    def applied_to(self, model: nn.Module, merge: bool) -> nn.Module:
+        """Merged, it costs no time. Quantised weights would round it away, so there it stays beside them."""
+        from peft import PeftConfig, PeftModel
+
+        config = PeftConfig.from_pretrained(str(self.folder))
+        config.inference_mode = True
+        adapted = PeftModel(model, config)  # type: ignore[arg-type]
+        with warnings.catch_warnings(action="ignore"):  # peft only warns of weights that it has not placed.
+            result = adapted.load_adapter(str(self.folder), "default", local_files_only=True)
+        if keys := [*result.missing_keys, *result.unexpected_keys]:
+            raise InputError(
+                f"it does not fit {self.base} at {keys[0]}. "
+                "If it was trained without the vision tower, pass --text-only."
+            )
+        whole: nn.Module = adapted.merge_and_unload() if merge else adapted.get_base_model()
+        return whole.eval()
 
 
 @dataclass(frozen=True)
@@ -179,8 +220,7 @@ class Checkpoint:
         advice = "Name another with --tokenizer."
         with _loading(f"a tokenizer from {self.name}", advice, self.trust_remote_code):
             tokenizer = AutoTokenizer.from_pretrained(self._place, **self._options)
-        # For a folder with no tokenizer files, transformers builds one that knows only its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        if _is_blank(tokenizer):
             raise InputError(f"{self.name} has no tokenizer files. {advice}")
         return _without_marks(tokenizer)
 
@@ -196,14 +236,16 @@ def _without_marks(reader: Any) -> Any:
 
 def tokenizer_on_disk(model: nn.Module) -> Any:
     """The tokenizer that came with a loaded model, if it can be had without the network."""
-    name = getattr(model, "name_or_path", "")
-    try:
-        tokenizer = (
-            AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False) if name else None
-        )
-    except (OSError, ValueError):
-        return None
-    return tokenizer if tokenizer and len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+    if name := getattr(model, "name_or_path", ""):
+        with suppress(OSError, ValueError):
+            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+            return None if not tokenizer or _is_blank(tokenizer) else tokenizer
+    return None
+
+
+def _is_blank(tokenizer: Any) -> bool:
+    """For a folder with no tokenizer files, transformers builds one that knows only its special tokens."""
+    return len(tokenizer) <= len(tokenizer.all_special_ids) + 1
 
 
 def quiet_transformers(progress: bool) -> None:

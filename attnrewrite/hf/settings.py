@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+from transformers.generation import GenerationMode, LogitsProcessorList
+
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support.limits import MOST_NEW_TOKENS, MOST_ROWS, MOST_TOKENS, check_count
 
@@ -28,6 +31,7 @@ _MOST = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), MOST_ROWS),
 }
 _FROM_ONE = ("max_new_tokens", "max_length", "num_beams", "num_return_sequences", "prompt_lookup_num_tokens")
+_OTHER_SEARCHES = ("num_beams", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
 
 
 def check_sizes(setting: Setting, batch: int, prompt_length: int) -> None:
@@ -53,6 +57,26 @@ def check_sizes(setting: Setting, batch: int, prompt_length: int) -> None:
             f"beam search sets aside {rows:,} rows of {length:,} tokens at its start, and the limit is "
             f"{MOST_TOKENS:,} tokens in all. Lower num_beams or max_new_tokens."
         )
+
+
+def check_one_sequence(config: Any) -> None:
+    """Raises unless the settings ask for one sequence a row, greedy or sampled."""
+    plain = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+    if not plain or config.num_return_sequences > 1:
+        names = (*_OTHER_SEARCHES, "num_return_sequences", "prompt_lookup_num_tokens")
+        named = ", ".join(name for name in names if getattr(config, name, None) not in (None, 1))
+        raise InputError(
+            f"a stream decodes one sequence a row, greedily or by sampling, so it does not take {named}. "
+            "Remove that from the arguments or the model's generation_config.json, or call generate in Python."
+        )
+
+
+def logits_processors(model: Any, config: Any, prompt: Tensor, given: list[Any]) -> list[Any]:
+    """Those that `generate` would use, on the prompt's device."""
+    own, device = LogitsProcessorList(given), str(prompt.device)
+    with reading_settings():
+        model._prepare_special_tokens(config, True, device=device)
+        return list(model._get_logits_processor(config, prompt.shape[1], prompt, None, own, device, {}))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Between text and tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from attnrewrite.errors import InputError
@@ -14,12 +15,18 @@ _LONGEST_WAIT = 16
 
 
 def message(role: str, content: str) -> Message:
-    return {"role": role, "content": _checked(content)}
+    return {"role": role, "content": checked_text(content)}
 
 
-def render_chat(tokenizer: Any, talk: Sequence[Message], template: str | None = None, goes_on: bool = True) -> str:
+def render_chat(
+    tokenizer: Any, talk: Sequence[Message], template: str | None = None, /, goes_on: bool = True, **options: Any
+) -> str:
     """The talk as text. With `goes_on`, that ends with whatever prompts a reply."""
-    return str(apply_template(tokenizer, talk, template, add_generation_prompt=goes_on, tokenize=False))
+    options |= {"add_generation_prompt": goes_on, "tokenize": False}
+    try:
+        return str(tokenizer.apply_chat_template(list(talk), chat_template=template, **options))
+    except Exception as error:  # A template's expressions can raise anything.
+        raise InputError(f"the chat template failed: {error}") from None
 
 
 def escaped_chat(control: ControlTokens, talk: Sequence[Message], /, goes_on: bool = True, **options: Any) -> str:
@@ -28,8 +35,7 @@ def escaped_chat(control: ControlTokens, talk: Sequence[Message], /, goes_on: bo
         talk, options = control.escaped([talk, options])
     except RecursionError:
         raise InputError("the messages or the tools are nested too deeply") from None
-    options |= {"add_generation_prompt": goes_on, "tokenize": False}
-    return _checked(apply_template(control.tokenizer, talk, control.template, **options))
+    return checked_text(render_chat(control.tokenizer, talk, control.template, goes_on, **options))
 
 
 def encode_chat(control: ControlTokens, talk: Sequence[Message], /, **options: Any) -> list[int]:
@@ -39,19 +45,16 @@ def encode_chat(control: ControlTokens, talk: Sequence[Message], /, **options: A
     return tokens
 
 
-def apply_template(tokenizer: Any, talk: Sequence[Message], template: str | None, /, **options: Any) -> Any:
-    try:
-        return tokenizer.apply_chat_template(list(talk), chat_template=template, **options)
-    except Exception as error:  # A template's expressions can raise anything.
-        raise InputError(f"the chat template failed: {error}") from None
-
-
 def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
     """With `special`, the tokenizer adds what it puts around any text, such as BOS."""
-    return list(tokenizer(_checked(text), add_special_tokens=special, verbose=False)["input_ids"])
+    return list(tokenizer(checked_text(text), add_special_tokens=special, verbose=False)["input_ids"])
 
 
-def _checked(text: str) -> str:
+def decode(tokenizer: Any, tokens: Sequence[int], special: bool = True) -> str:
+    return str(tokenizer.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+
+def checked_text(text: str) -> str:
     if text != text.encode(errors="replace").decode():
         raise InputError("the text is not valid UTF-8")
     return text
@@ -67,12 +70,8 @@ class Detokenizer:
     """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Any, before: Sequence[int] = (), special: bool = False) -> None:
-        self.tokenizer = tokenizer
-        self.skips = not special
+        self._decode = partial(decode, tokenizer, special=special)
         self.shown, self.waiting = list(before[-_CONTEXT:]), list[int]()
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=self.skips, clean_up_tokenization_spaces=False))
 
     def add(self, token: int) -> str:
         self.waiting.append(token)

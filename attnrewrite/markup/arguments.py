@@ -32,30 +32,28 @@ def _escaped(text: str) -> str:
 
 
 class ArgumentReader:
-    def __init__(self, place: int) -> None:
+    def __init__(self, place: int, step: Callable[[str, bool], str | None]) -> None:
         self.place, self.is_whole = place, False
+        self._step = step
+        """Gives more of the JSON, or None to ask for more text."""
 
     def read(self, text: str, is_last: bool) -> str:
         pieces = []
-        while not self.is_whole and (piece := self._next(text, is_last)) is not None:
+        while not self.is_whole and (piece := self._step(text, is_last)) is not None:
             pieces.append(piece)
         return "".join(pieces)
-
-    def _next(self, text: str, is_last: bool) -> str | None:
-        """None asks for more text."""
-        raise NotImplementedError
 
 
 class LiteralReader(ArgumentReader):
     """JSON stays as it is. Keys may also be bare, brackets round, and strings within ' or the model's own `quote`."""
 
     def __init__(self, place: int, quote: str = "") -> None:
-        super().__init__(place)
+        super().__init__(place, self._next)
         self._quotes = (quote or '"', '"', "'")
         self._open_quote = ""
         self._closers: list[str] = []
 
-    def _next(self, text: str, is_last: bool) -> str | None:
+    def _next(self, text: str, _: bool) -> str | None:
         if self.place == len(text):
             return None
         if self._open_quote:
@@ -120,15 +118,11 @@ class TagReader(ArgumentReader):
     """For values that are bare text between tags. `is_held` says that `grammar.py` has chosen how each is written."""
 
     def __init__(self, place: int, patterns: TagPatterns, schema: Schema, is_held: bool) -> None:
-        super().__init__(place)
+        super().__init__(place, self._start)
         self._patterns, self._schema, self._is_held = patterns, schema, is_held
-        self._step: Callable[[str, bool], str | None] = self._start
         self._types: set[str] = set()
         self._is_json = False
         self._value_start = place
-
-    def _next(self, text: str, is_last: bool) -> str | None:
-        return self._step(text, is_last)
 
     def _match(self, expected: regex.Pattern[str], text: str) -> regex.Match[str] | None:
         if not (found := expected.match(text, self.place, partial=True)):

@@ -38,7 +38,8 @@ def reply_grammar(
     """Any reasoning, and then either an answer that follows `schema` or calls of the tools."""
     writer, calls, options = _Writer(markup), markup.calls, []
     if schema is not None:
-        options.append(f"{writer.optional(markup.answer_opening)} {writer.json(schema, _COMPACT)}")
+        opening = f"({writer.mark(markup.answer_opening)})?" if markup.answer_opening else ""
+        options.append(f"{opening} {writer.json(schema, _COMPACT)}")
     if tools:
         call = writer.call(tools)
         others = f"({writer.mark(calls.separator)} {call})*" if several_calls and calls.separator is not None else ""
@@ -88,9 +89,6 @@ class _Writer:
     def mark(self, text: str) -> str:
         pieces = split_at_tokens(self._markup, text)
         return " ".join(self._piece(piece, index % 2) for index, piece in enumerate(pieces) if piece) or '""'
-
-    def optional(self, text: str) -> str:
-        return f"({self.mark(text)})?" if text else ""
 
     def _piece(self, piece: str, is_token: int) -> str:
         if not is_token:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from attnrewrite.errors import InputError
-from attnrewrite.hf.text import Message, message
+from attnrewrite.hf.text import Message, checked_text
 from attnrewrite.support.limits import MOST_MESSAGES
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -80,7 +80,7 @@ def _message(given: Any, number: int) -> Message:
 def _string(given: dict[str, Any], key: str, place: str) -> str:
     if not isinstance(text := given.get(key), str | None):
         raise BadMessage(f"{place}.{key}", "it must be a string")
-    return str(message("", text or "")["content"])  # JSON can spell half of a surrogate pair, which this refuses.
+    return checked_text(text or "")  # JSON can spell half of a surrogate pair, which this refuses.
 
 
 def _content(given: Any, role: str, place: str) -> Any:
@@ -90,7 +90,7 @@ def _content(given: Any, role: str, place: str) -> Any:
     # A template would write neighbouring texts with nothing between them, and two halves could make a control token.
     for is_text, group in groupby(given, lambda part: _text_of(part) is not None):
         if is_text:
-            parts.append({"type": "text", "text": message(role, "\n".join(map(_text_of, group)))["content"]})
+            parts.append({"type": "text", "text": checked_text("\n".join(map(_text_of, group)))})
         elif role == "user":
             parts += group
         else:

@@ -39,21 +39,19 @@ class Patterns:
         channel = _channel(markup)
         openings = "|".join(map(_opening, dict.fromkeys([calls.opening, *calls.other_openings])))
         before_call = f"(?:{pattern(channel[0] + ANY_WORD)} )?" if channel else ""
-        call = f"{before_call}(?:{openings}){name}" if tools else _NEVER
+        call = f"{before_call}(?:{openings}){name}" if tools else ""
         answer = pattern(markup.answer_opening) + r"\s" * bool(regex.search(r"\w\s+\Z", markup.answer_opening))
-        opening, closing = (pattern(reasoning.opening), pattern(reasoning.closing)) if reasoning else (_NEVER, _NEVER)
-        other = pattern(ANY_WORD.join(channel)) if channel else _NEVER
+        opening, closing = (pattern(reasoning.opening), pattern(reasoning.closing)) if reasoning else ("", "")
+        other = pattern(ANY_WORD.join(channel)) if channel else ""
 
         def marks(**named: str) -> regex.Pattern[str]:
-            return regex.compile(
-                "|".join(f"(?P<{kind}>{x})" for kind, x in named.items() if x and x != _NEVER) or _NEVER
-            )
+            return regex.compile("|".join(f"(?P<{kind}>{x})" for kind, x in named.items() if x) or _NEVER)
 
         self.marks = {
             Opening.MAY_REASON: marks(call=call, answer=answer, reasoning=opening, other=other),
             Opening.ANSWER: marks(call=call, answer=answer, other=other),
             Opening.REASONING: marks(closing=closing),
-            None: marks(call=call, closing=closing if channel else _NEVER),
+            None: marks(call=call, closing=closing if channel else ""),
         }
 
         tags = calls.parameters

@@ -30,8 +30,7 @@ class CallEnd(NamedTuple):
     """The latest call is whole and well formed."""
 
 
-CallEvent = CallStart | Arguments | CallEnd
-Event = Content | Thought | CallEvent
+Event = Content | Thought | CallStart | Arguments | CallEnd
 
 
 class Reader:

@@ -1,32 +1,29 @@
 """The routes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import Receive, Scope, Send
 
-from attnrewrite.serve.bodies import ChatBody, CompletionBody
-from attnrewrite.serve.chat import ChatCompletion
+from attnrewrite.serve.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from attnrewrite.serve.choices import ChatCompletion, TextCompletion
 from attnrewrite.serve.desk import Desk
-from attnrewrite.serve.exchange import Exchange, Route
+from attnrewrite.serve.exchange import Route
 from attnrewrite.serve.guard import KeyGuard, SiteGuard
+from attnrewrite.serve.prompting import detokenize, tokenize
 from attnrewrite.serve.refusals import Refusal, refusal_for
 from attnrewrite.serve.response_body import ResponseBody
 from attnrewrite.serve.responses import ResponseCompletion
-from attnrewrite.serve.text import TextCompletion
-from attnrewrite.serve.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 _ROUTES = {
-    "/v1/chat/completions": Route(ChatBody, ChatCompletion),
-    "/v1/completions": Route(CompletionBody, TextCompletion),
-    "/v1/responses": Route(ResponseBody, ResponseCompletion),
-    "/tokenize": Route(TokenizeBody, tokenize),
-    "/detokenize": Route(DetokenizeBody, detokenize),
+    "/v1/chat/completions": (ChatBody, ChatCompletion),
+    "/v1/completions": (CompletionBody, TextCompletion),
+    "/v1/responses": (ResponseBody, ResponseCompletion),
+    "/tokenize": (TokenizeBody, tokenize),
+    "/detokenize": (DetokenizeBody, detokenize),
 }
 
 
@@ -52,8 +49,8 @@ def build_app(
             raise Refusal("the engine has stopped. Look at the server's output, and start it again.", status=503)
         return desk
 
-    for path, route in _ROUTES.items():
-        app.add_route(path, _Exchanges(live_desk, route), ["POST"])  # type: ignore[arg-type]
+    for path, (body, prepare) in _ROUTES.items():
+        app.add_route(path, Route(live_desk, body, prepare), ["POST"])  # type: ignore[arg-type]
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -80,14 +77,3 @@ def build_app(
         return refusal_for(error).response(getattr(error, "headers", None))
 
     return app
-
-
-@dataclass
-class _Exchanges:
-    """An ASGI application, since a handler that returns a response would go on after its client has left."""
-
-    desk: Callable[[], Desk]
-    route: Route
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(self.desk(), self.route, Request(scope, receive), send).run()

@@ -225,6 +225,20 @@ class ChatBody(Body):
         return "schema" if is_held else super().slow_work
 
 
+class TokenizeBody(ChatBody):
+    not_honoured: ClassVar = {"chat_template": (), "continue_final_message": (False,)}
+
+    prompt: str | None = None
+    messages: list[Any] = []
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Parsed):
+    tokens: Annotated[list[int], FAIL_FAST]
+
+
 def _refusal(error: ValidationError) -> Refusal:
     first = error.errors(include_url=False, include_input=False)[0]
     # The place also names the member of a union that was tried, which means nothing to a client.

@@ -2,12 +2,12 @@
 
 import json
 import random
-import time
-import uuid
+import secrets
+import string
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from attnrewrite.engine.answering import Prepared
 from attnrewrite.engine.requests import Piece, Request
@@ -27,7 +27,6 @@ Prompt = str | list[int] | ImagePrompt
 
 PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 PASSED_ON |= {"logit_bias", "stop", "ignore_eos", "cache_salt"}
-_DONE = "data: [DONE]\n\n"
 _BYTES_A_TOKEN, _BYTES_A_LOGPROB = 48, 128
 """About what Python takes for them."""
 
@@ -35,6 +34,11 @@ _BYTES_A_TOKEN, _BYTES_A_LOGPROB = 48, 128
 def as_json(content: Any) -> str:
     """In ASCII, since some clients split a stream at any of Unicode's line ends."""
     return json.dumps(content, allow_nan=False, separators=(",", ":"))
+
+
+def call_id() -> str:
+    """Mistral's templates take only nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 class Completion(ABC):
@@ -60,67 +64,6 @@ class Completion(ABC):
 
     @abstractmethod
     def whole(self, pieces: Sequence[tuple[int, Piece]]) -> Json: ...
-
-
-class Choices(Completion):
-    """An answer that has `choices` and `usage`."""
-
-    id_prefix: ClassVar[str]
-    chunk_object: ClassVar[str]
-    whole_object: ClassVar[str]
-
-    def __init__(self, served: Served, body: Body, prompts: Sequence[Prompt], **settings: Any) -> None:
-        super().__init__(served, body, prompts, **settings)
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
-        self._prompt_tokens = sum(len(choice.prompt) for choice in self.prepared[:: body.n])
-        self._cached: dict[int, int] = {}
-        self._generated = 0
-
-    @abstractmethod
-    def _write(self, index: int, piece: Piece) -> Json | None:
-        """What the piece adds to its choice, as a stream spells it."""
-
-    @abstractmethod
-    def _join(self, parts: list[Json]) -> Json:
-        """All that `_write` gave for one choice, as a plain answer spells it."""
-
-    def events(self, index: int, piece: Piece) -> str:
-        return f"data: {as_json(chunk)}\n\n" if (chunk := self._chunk(index, piece)) else ""
-
-    def closing(self) -> str:
-        usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
-        return f"data: {as_json(usage)}\n\n" * self.body.stream_options.include_usage + _DONE
-
-    def failure(self, refusal: Refusal) -> str:
-        return f"data: {as_json(refusal.content())}\n\n{_DONE}"
-
-    def _chunk(self, index: int, piece: Piece) -> Json | None:
-        self._cached.setdefault(index, piece.cached_tokens)
-        self._generated += len(piece.tokens)
-        if (part := self._write(index, piece)) is None:
-            return None
-        chunk = {**self._head, "object": self.chunk_object, "choices": [{"index": index, **part}]}
-        if self.body.stream_options.include_usage:
-            chunk["usage"] = self._usage() if self.body.stream_options.continuous_usage_stats else None
-        return chunk
-
-    def whole(self, pieces: Sequence[tuple[int, Piece]]) -> Json:
-        parts: list[list[Json]] = [[] for _ in self.prepared]
-        for index, piece in pieces:
-            if chunk := self._chunk(index, piece):
-                parts[index] += chunk["choices"]
-        choices = [{"index": index, **self._join(own)} for index, own in enumerate(parts)]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
-
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has. What they take from each other is no hit."""
-        cached = sum(count for index, count in self._cached.items() if index % self.body.n == 0)
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
 
 
 def _prepare(served: Served, body: Body, prompts: Sequence[Prompt], settings: Json) -> tuple[list[Prepared], int]:

@@ -7,7 +7,6 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -100,10 +99,11 @@ def _step_back() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineStats(engine))
+        registry.register(self)
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -119,13 +119,8 @@ class Metrics:
         self.first_token = seconds("time_to_first_token", "From a request's arrival to each choice's first token.")
         self.between_tokens = seconds("time_between_tokens", "From one token of a choice to the next.")
 
-
-@dataclass(eq=False)
-class _EngineStats(Collector):
-    engine: Engine
-
     def collect(self) -> Iterator[Metric]:
-        stats = self.engine.stats()
+        stats = self._engine.stats()
         for field, (name, meaning) in _GAUGES.items():
             yield GaugeMetricFamily(f"attnrewrite_{name}", meaning, getattr(stats, field))
         yield CounterMetricFamily("attnrewrite_preemptions", "Choices set aside for lack of memory.", stats.preemptions)

@@ -3,27 +3,36 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
+from attnrewrite.engine.requests import Piece
 from attnrewrite.serve.bodies import Parsed
 from attnrewrite.serve.completion import Completion, as_json
-from attnrewrite.serve.delivery import Delivery
-from attnrewrite.serve.desk import Desk
+from attnrewrite.serve.desk import Desk, Metrics
 from attnrewrite.serve.refusals import Refusal, refusal_for
 from attnrewrite.serve.served import Served
-from attnrewrite.support.limits import MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS
+from attnrewrite.support.limits import MOST_OPEN_REQUESTS, MOST_STALLED_SECONDS, MOST_UNREAD_TOKENS
 
 _CLIENT_LEFT = 499
 
 
-class Route(NamedTuple):
+@dataclass
+class Route:
+    """An ASGI application, since a handler that returns a response would go on after its client has left."""
+
+    desk: Callable[[], Desk]
     body: type[Parsed]
     prepare: Callable[[Served, Any], Completion | dict[str, Any]]
     """Gives the answer itself, if it needs no step of the model."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self.desk(), self, Request(scope, receive), send).run()
 
 
 class _Slow(NamedTuple):
@@ -80,6 +89,7 @@ class Exchange:
         body = self._route.body.parse(raw)
         if body.slow_work != slow_work:
             return _Slow(body.slow_work)
+        self._desk.served.check_name(body.model)
         result = self._route.prepare(self._desk.served, body)
         return result if isinstance(result, Completion) else as_json(result)
 
@@ -105,7 +115,7 @@ class Exchange:
             result = await desk.work(8 * size, "", lambda: as_json(completion.whole(pieces)))
         await self._respond(Response(result, media_type="application/json"))
 
-    async def _events(self, completion: Completion, delivery: Delivery) -> AsyncIterator[str]:
+    async def _events(self, completion: Completion, delivery: "Delivery") -> AsyncIterator[str]:
         try:
             if events := completion.opening():
                 yield events
@@ -126,3 +136,57 @@ class Exchange:
     async def _respond(self, response: Response) -> None:
         self._status = response.status_code
         await response(self._request.scope, self._request.receive, self._send)
+
+
+class Delivery:
+    """Submits a completion's choices, and carries their pieces to the event loop. Leaving its block cancels them."""
+
+    def __init__(self, completion: Completion, metrics: Metrics, arrival: float) -> None:
+        self._completion, self._metrics, self._arrival = completion, metrics, arrival
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+        self._latest: dict[int, float] = {}
+
+    def __enter__(self) -> Self:
+        self._tickets = self._completion.served.engine.submit(self._completion.prepared, self._listen)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cancel()
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Piece]]:
+        unfinished = len(self._tickets)
+        while unfinished:
+            index, piece = await self._queue.get()
+            if isinstance(piece, Exception):
+                raise piece
+            unfinished -= piece.finish_reason is not None
+            yield index, piece
+
+    def _cancel(self) -> None:
+        for ticket in self._tickets:
+            ticket.cancel()
+
+    def _listen(self, index: int, piece: Piece | Exception) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._receive, index, piece, time.perf_counter())
+
+    def _receive(self, index: int, piece: Piece | Exception, now: float) -> None:
+        if isinstance(piece, Piece):
+            self._measure(index, piece, now)
+        if self._completion.body.stream and self._queue.qsize() >= MOST_UNREAD_TOKENS:
+            self._cancel()
+            piece = Refusal(f"the client fell {MOST_UNREAD_TOKENS:,} tokens behind the stream. Read it as it comes.")
+        self._queue.put_nowait((index, piece))
+
+    def _measure(self, index: int, piece: Piece, now: float) -> None:
+        metrics = self._metrics
+        if index in self._latest:
+            for _ in piece.tokens:
+                metrics.between_tokens.observe((now - self._latest[index]) / len(piece.tokens))
+        else:
+            metrics.first_token.observe(now - self._arrival)
+            metrics.prompt_tokens.inc(len(self._completion.prepared[index].prompt))
+            metrics.cached_tokens.inc(piece.cached_tokens)
+        metrics.output_tokens.inc(len(piece.tokens))
+        self._latest[index] = now

@@ -16,7 +16,7 @@ def chat_logprobs(piece: Piece, token_bytes: TokenBytes) -> dict[str, Any]:
     """Those of the content. A token that is partly something else, such as a stop string, shows only its content."""
 
     def entry(spelling: bytes, logprob: float) -> dict[str, Any]:
-        return {"token": _name(spelling), "logprob": _finite(logprob), "bytes": list(spelling)}
+        return {"token": _name(spelling), "logprob": max(_LEAST, logprob), "bytes": list(spelling)}
 
     entries = [
         entry(part.encode() if part else token_bytes(one.token), one.logprob)
@@ -56,14 +56,14 @@ class TextLogprobs:
     def _columns(self, scored: Sequence[Logprob]) -> dict[str, list[Any]]:
         return {
             "tokens": [_name(self._token_bytes(one.token)) for one in scored],
-            "token_logprobs": [_finite(one.logprob) for one in scored],
+            "token_logprobs": [max(_LEAST, one.logprob) for one in scored],
             "top_logprobs": list(map(self._top, scored)),
         }
 
     def _top(self, one: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*one.top, (one.token, one.logprob)):  # Of two with one spelling, the likelier stays.
-            top.setdefault(_name(self._token_bytes(token)), _finite(logprob))
+            top.setdefault(_name(self._token_bytes(token)), max(_LEAST, logprob))
         return top
 
 
@@ -76,7 +76,3 @@ def _name(spelling: bytes) -> str:
         return spelling.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST else _LEAST

@@ -1,8 +1,6 @@
 """From a request's messages and tools to the tokens of a prompt, and to how its reply is read."""
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
 
 from attnrewrite.engine.requests import checked_schema
 from attnrewrite.hf.images import ImagePrompt
@@ -12,29 +10,23 @@ from attnrewrite.markup.inference import REASONING_SWITCHES
 from attnrewrite.markup.messages import read_messages
 from attnrewrite.markup.reading import END_TOKENS, Reading, reading_of
 from attnrewrite.markup.response_templates import TemplateReader
-from attnrewrite.serve.bodies import ChatBody, Tool
+from attnrewrite.serve.bodies import ChatBody, DetokenizeBody, TokenizeBody
+from attnrewrite.serve.completion import Json, Prompt
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.served import Served
 from attnrewrite.support.limits import MOST_TOKENS
 
 
-@dataclass(frozen=True)
 class Offer:
-    tools: list[Tool]
-    """Those that the model is shown."""
-    allowed: list[Tool]
-    must_call: bool
-    several_calls: bool
+    """The `tools` that the model is shown, and those of them that it is `allowed` to call."""
 
-    @classmethod
-    def of(cls, body: ChatBody) -> Self:
+    def __init__(self, body: ChatBody) -> None:
         choice, by_name = body.tool_choice, {tool.function.name: tool for tool in body.tools}
         if len(by_name) < len(body.tools):
             raise Refusal("two tools have the same name", "tools")
-        if choice == "none":
-            return cls([], [], False, False)
+        self.tools = [] if choice == "none" else body.tools
         if isinstance(choice, str):
-            mode, names = choice, list(by_name)
+            mode, names = choice, [tool.function.name for tool in self.tools]
         elif choice.function:
             mode, names = "named", [choice.function.name]
         else:
@@ -43,24 +35,62 @@ class Offer:
             raise Refusal(f"tool_choice names {unknown[0]}, which is not among the tools", "tool_choice")
         if mode == "required" and not names:
             raise Refusal('tool_choice is "required", and there are no tools', "tool_choice")
+        self.allowed = [by_name[name] for name in names]
+        self.strict = [tool.function.name for tool in self.allowed if tool.function.strict]
+        self.must_call = mode in ("required", "named")
         # Under a grammar, a weak model that may go on calling often never stops.
-        several = mode == "auto" if body.parallel_tool_calls is None else body.parallel_tool_calls and mode != "named"
-        return cls(body.tools, [by_name[name] for name in names], mode != "auto", several)
+        several = mode == "auto" if body.parallel_tool_calls is None else body.parallel_tool_calls
+        self.several_calls = several and mode != "named"
 
-    @property
-    def strict(self) -> list[str]:
-        return [tool.function.name for tool in self.allowed if tool.function.strict]
-
-    def described(self) -> list[dict[str, Any]]:
+    def described(self) -> list[Json]:
         return [tool.model_dump() for tool in self.tools]
 
-    def schemas(self) -> dict[str, Any]:
+    def schemas(self) -> Json:
         schemas = {tool.function.name: tool.function.parameters for tool in self.allowed}
         checked_schema(schemas if self.must_call else {name: schemas[name] for name in self.strict})
         return schemas
 
 
-def chat_prompt(
+def chat_settings(served: Served, body: ChatBody) -> tuple[Prompt, Json]:
+    """The prompt, and the fields of the engine's request that only a chat has."""
+    if body.top_logprobs and not body.logprobs:
+        raise Refusal('top_logprobs needs "logprobs": true as well', "top_logprobs")
+    offer = Offer(body)
+    prompt = _prompt(served, body, offer, served.max_length)
+    reading = _reading(served, body, offer, prompt)
+    settings: Json = {"continues_text": False, "logprobs": body.top_logprobs if body.logprobs else None}
+    return prompt, settings | ({"reading": reading, "schema": None} if reading else {})
+
+
+def tokenize(served: Served, body: TokenizeBody) -> Json:
+    """This and `detokenize` are as vLLM has them."""
+    if (body.prompt is None) != bool(body.messages):
+        raise Refusal("give either prompt or messages")
+    vocabulary = served.engine.vocabulary
+    if body.prompt is not None:
+        tokens = vocabulary.encode(body.prompt, special=body.add_special_tokens is not False)
+    elif body.add_special_tokens:
+        raise Refusal("the chat template adds a chat's special tokens. Leave this out.", "add_special_tokens")
+    else:
+        prompt = _prompt(served, body, Offer(body), goes_on=body.add_generation_prompt)
+        tokens = list(prompt.tokens) if isinstance(prompt, ImagePrompt) else prompt
+    names = vocabulary.reader.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": served.max_length,
+        "tokens": tokens,
+        "token_strs": names and [x.decode(errors="replace") if isinstance(x, bytes) else x for x in names],
+    }
+
+
+def detokenize(served: Served, body: DetokenizeBody) -> Json:
+    count = len(served.engine.vocabulary.reader)
+    if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < count:
+        raise Refusal(f"each token must be an id from 0 to {count - 1:,}", "tokens")
+    return {"prompt": served.engine.decode(body.tokens, special_tokens=True)}
+
+
+def _prompt(
     served: Served, body: ChatBody, offer: Offer, most: int = MOST_TOKENS, goes_on: bool = True
 ) -> list[int] | ImagePrompt:
     if not served.chat_template:
@@ -81,7 +111,7 @@ def chat_prompt(
     return prompt
 
 
-def chat_reading(served: Served, body: ChatBody, offer: Offer, prompt: list[int] | ImagePrompt) -> Reading | None:
+def _reading(served: Served, body: ChatBody, offer: Offer, prompt: list[int] | ImagePrompt) -> Reading | None:
     schema = None if offer.must_call else body.response_format.wanted_schema()
     is_free = not (offer.must_call or offer.strict or schema is not None) and len(offer.allowed) == len(offer.tools)
     if is_free and (template := served.response_template) and (not offer.tools or "tool_calls" in template["fields"]):
@@ -104,7 +134,7 @@ def _text(served: Served, prompt: list[int] | ImagePrompt, last: int) -> str:
     return served.engine.decode(tokens[-last:], special_tokens=True)
 
 
-def _variables(served: Served, body: ChatBody) -> dict[str, Any]:
+def _variables(served: Served, body: ChatBody) -> Json:
     if body.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise Refusal("messages and tools are fields of the request itself", "chat_template_kwargs")
     if (effort := body.reasoning_effort) is None:

@@ -39,7 +39,7 @@ class ResponseBody(Parsed):
     @cached_property
     def chat(self) -> ChatBody:
         given = self.model_dump(include=_AS_IN_A_CHAT | {"previous_response_id", "conversation"})
-        for name in given.keys() & {"previous_response_id", "conversation"}:
+        if name := min(given.keys() & {"previous_response_id", "conversation"}, default=None):
             raise Refusal(f"{name} is not supported. {_NO_STATE}", name)
         if self.text.get("verbosity") not in (None, "medium"):
             raise Refusal("text.verbosity is not supported here. Leave it out.", "text.verbosity")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from attnrewrite.engine.requests import Piece
-from attnrewrite.markup.replies import Arguments, CallEnd, CallStart, Thought
-from attnrewrite.serve.chat import call_id, chat_settings
-from attnrewrite.serve.completion import Completion, Json, as_json
+from attnrewrite.markup.replies import Arguments, CallEnd, CallStart
+from attnrewrite.serve.completion import Completion, Json, as_json, call_id
 from attnrewrite.serve.logprobs import chat_logprobs
+from attnrewrite.serve.prompting import chat_settings
 from attnrewrite.serve.refusals import Refusal
 from attnrewrite.serve.response_body import ResponseBody
 from attnrewrite.serve.served import Served
@@ -67,11 +67,10 @@ class ResponseCompletion(Completion):
         return f"event: {event['type']}\ndata: {as_json(event | {'sequence_number': next(self._numbers)})}\n\n"
 
     def _take(self, piece: Piece) -> Iterator[Json]:
-        thoughts = "".join(event.text for event in piece.events if isinstance(event, Thought))
         self._generated += len(piece.tokens)
-        if thoughts:
+        if piece.reasoning:
             self._reasoned += piece.spelt.count("")
-            yield from self._add_text("reasoning", thoughts, {})
+            yield from self._add_text("reasoning", piece.reasoning, {})
         if piece.text:
             logprobs = chat_logprobs(piece, self.served.token_bytes)["content"] if self._scored else []
             yield from self._add_text("message", piece.text, {"logprobs": logprobs})

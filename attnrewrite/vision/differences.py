@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnrewrite.errors import InputError, UnsupportedModel
+from attnrewrite.errors import InputError
 from attnrewrite.support.torch_private import tree_leaves
-from attnrewrite.vision.stage import LayerCall, Record, Tables
+from attnrewrite.vision.stage import LayerCall, Record, Tables, refuse
 
 Blocks = list[list[tuple[int, int]]]
 """For each row, the first and the stop of each two-way block, counted in real tokens."""
@@ -26,10 +26,6 @@ class Differences:
     tables: Tables | None
     """Where the images move positions."""
     blocks: Blocks
-
-
-def refuse(reason: str) -> NoReturn:
-    raise UnsupportedModel(f"images are not carried: {reason}. docs/images.md lists what a model may do with them.")
 
 
 def differences(text: Record, image: Record, real: Tensor, on_zeros: Callable[[], Record]) -> Differences:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,10 @@ from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_plain_masks
 from attnrewrite.support.devices import without_autocast
 from attnrewrite.support.torch_private import TRACING, tree_leaves
+
+
+def refuse(reason: str) -> NoReturn:
+    raise UnsupportedModel(f"images are not carried: {reason}. docs/images.md lists what a model may do with them.")
 
 
 class LayerCall(NamedTuple):
@@ -69,32 +73,30 @@ class VisionStage:
         if head is not None:
             clone.get_output_embeddings().register_forward_pre_hook(self._note_head)  # type: ignore[operator]
         if unseen := self._take_snapshot().unseen:
-            raise UnsupportedModel(f"images are not carried: they may change {path_name(unseen[0])} inside the layers")
+            refuse(f"they may change {path_name(unseen[0])} inside the layers")
         with restored(model):  # A wrapped forward may lead back to the original.
             self._settle_results(path)
 
     def run(self, inputs: Mapping[str, Any]) -> Record:
-        self._record = record = Record()
-        with torch.no_grad(), without_autocast(self._device), self._watching():
+        with self._recording(record := Record()):
             record.ending.append(self._clone(**inputs, use_cache=False).logits)
-        self._record = Record()
         return record
 
     def run_on_zeros(self, earlier: Record) -> Record:
         """The decoder alone once more, with layers that return zeros, so that it shows what it adds between them."""
         assert earlier.probe is not None
-        self._record = record = Record(probe=torch.zeros_like(earlier.probe))
         args, kwargs = earlier.decoder_inputs
-        with torch.no_grad(), without_autocast(self._device), self._watching():
+        with self._recording(record := Record(probe=torch.zeros_like(earlier.probe))):
             self._decoder(*args, **kwargs)
-        self._record = Record()
         return record
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
-        with restored(self._clone, follows_code=False):
+    def _recording(self, record: Record) -> Iterator[None]:
+        self._record = record
+        with torch.no_grad(), without_autocast(self._device), restored(self._clone, follows_code=False):
             self._before = self._take_snapshot()
             yield
+        self._record = Record()
 
     def _take_snapshot(self) -> Snapshot:
         return Snapshot(self._layers, set(map(id, self._layers.parameters())))
@@ -104,7 +106,7 @@ class VisionStage:
         if not self._before.is_current(thorough=False):
             for path, _, _ in self._before.differences(self._take_snapshot()):
                 self._before.restore()
-                raise UnsupportedModel(f"images are not carried: they change {path_name(path[-2:])} inside the layers")
+                refuse(f"they change {path_name(path[-2:])} inside the layers")
 
     def _settle_results(self, path: str) -> None:
         """A layer returns its hidden states, either bare or as the first of a tuple."""
@@ -116,7 +118,7 @@ class VisionStage:
                 given = [call.hidden for call in record.calls if call.hidden is not None] + record.ending
                 if record.calls and all(x.dim() == 3 for x in given):
                     return
-        raise UnsupportedModel(f"images are not carried: a copy of the model does not run without its layers ({path})")
+        refuse(f"a copy of the model does not run without its layers ({path})")
 
     def _layer(self, path: str, *args: Any, **kwargs: Any) -> Any:
         self._check_the_layers()
@@ -148,4 +150,4 @@ def _stack_around(model: nn.Module, attentions: Sequence[str]) -> str:
     for path, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and all(name.startswith(f"{path}.") for name in attentions):
             return str(path)
-    raise UnsupportedModel("images are not carried: the model's attention is not in one list of layers")
+    refuse("the model's attention is not in one list of layers")

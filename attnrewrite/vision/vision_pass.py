@@ -19,8 +19,8 @@ from attnrewrite.hf.images import ImagePrompt, image_arguments
 from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner, real_tokens
 from attnrewrite.runtime.watch import Watch
-from attnrewrite.vision.differences import Differences, differences, refuse
-from attnrewrite.vision.stage import Record, VisionStage
+from attnrewrite.vision.differences import Differences, differences
+from attnrewrite.vision.stage import Record, VisionStage, refuse
 
 _TEXT = 1
 """A token that is no image, and with which the model was traced."""
@@ -43,8 +43,8 @@ class VisionPass:
         return {name: value for name, value in taken.items() if value is not None}
 
     def of_prompt(self, prompt: ImagePrompt) -> list[ImageSpan]:
-        for name in sorted(prompt.inputs.keys() - self.arguments):
-            raise InputError(f"the prompt has {name}, which this model does not take")
+        if unknown := sorted(prompt.inputs.keys() - self.arguments):
+            raise InputError(f"the prompt has {unknown[0]}, which this model does not take")
         dtype = self._planned.dtype
         pixels = {name: x.to(dtype) for name, x in prompt.inputs.items() if name.startswith("pixel_values")}
         return self.image_spans(torch.tensor([prompt.tokens]), None, {**prompt.inputs, **pixels})[0]

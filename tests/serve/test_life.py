@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from attnrewrite.runtime.runner import Runner
-from attnrewrite.serve import delivery
+from attnrewrite.serve import exchange
 from attnrewrite.serve.served import Served
 from attnrewrite.serve.server import Server
 from tests.serve.harness import NAME, Endpoint, held, serving, until
@@ -40,7 +40,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(endless):
 
 
 def test_a_client_that_stops_reading_is_cut_off(endless, monkeypatch):
-    monkeypatch.setattr(delivery, "MOST_UNREAD_TOKENS", 64)
+    monkeypatch.setattr(exchange, "MOST_UNREAD_TOKENS", 64)
     before = endless.metric("output_tokens_total")
     with contextlib.closing(endless.connect()) as connection:
         connection.sock = socket.socket()
