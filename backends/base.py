@@ -72,11 +72,11 @@ class Step:
         return StateRows(self.starts, self.counts, self.offsets, indices, self.device)
 
     def defer(self, table: StepTable, store: Tensor, chunk: Tensor) -> None:
-        """Keep the packed `chunk` for the rows that wait, to be read by attention and then written by `finish`."""
+        """Keep the packed `chunk` of a deferred write, to be read by attention and then written by `finish`."""
         self._deferred[id(store)] = table, store, chunk
 
     def deferred(self, store: Tensor) -> Tensor:
-        """The chunk that waits to go into a store. An operand that is no store, such as a static scale, is its own."""
+        """A store's deferred chunk. An operand that is no store, such as a static scale, is its own."""
         return self._deferred[id(store)][2] if id(store) in self._deferred else store
 
     def finish(self) -> None:
@@ -128,7 +128,7 @@ class Backend:
 
     def describe(self, attention: Node) -> str:
         """How one attention op is lowered, in a few words."""
-        raise NotImplementedError
+        return ""
 
     def padded_width(self, width: int, chunk: int) -> int:
         """The width at which a chunk of `width` columns runs. Backends that compile each shape round it up."""
@@ -148,7 +148,7 @@ class Backend:
 
 
 def numbers_of(step: Step) -> list[Tensor]:
-    """No row of one token waits, so there is no chunk."""
+    """The write of one token is never deferred, so there is no chunk."""
     return [step.extents, *(tensor for table in step.tables.values() for tensor in (table.on_device, table.slots))]
 
 

@@ -69,7 +69,7 @@ def _compacted(step: Step, table: StepTable) -> tuple[Step, int, Tensor, Tensor]
     ends = np.where(step.counts, np.add(step.starts, step.counts), 0)
     firsts, sizes = side_by_side(ends.clip(max=table.capacity))
     # A slot that nobody has written may hold anything, and a codec could fail on it.
-    rows, own = spread(0 * ends, np.where(table.waits, step.starts, ends).clip(max=table.capacity))
+    rows, own = spread(0 * ends, np.where(table.is_deferred, step.starts, ends).clip(max=table.capacity))
     sources, targets = to_device(np.stack([table.place(rows, own), firsts[rows] + own]), step.device)
     pages = Pages(table.capacity, [range(first, first + size, PAGE) for first, size in zip(firsts, sizes, strict=True)])
     return replace(step, pages={**step.pages, table.spec: pages}, memo={}), int(sizes.sum()), sources, targets

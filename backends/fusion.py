@@ -89,8 +89,8 @@ def _schedule(graph: fx.Graph, kept: set[Node]) -> tuple[int, dict[int, list[Nod
             ready[node] = latest + 1
         else:
             # Run early, the choice of logits would make the region before it unlike all other layers'.
-            waits = any(other.op == "placeholder" and other.target == "keep" for other in node.all_input_nodes)
-            ready[node] = max([latest + 1 if waits else 0, *(ready[other] for other in used)])
+            reads_keep = any(other.op == "placeholder" and other.target == "keep" for other in node.all_input_nodes)
+            ready[node] = max([latest + 1 if reads_keep else 0, *(ready[other] for other in used)])
             compiled[ready[node]].append(node)
     return max(ready.values()) + 1, compiled, eager
 

@@ -1,5 +1,7 @@
 """Attention over a latent in a ragged step, where each row takes the way that costs it less arithmetic."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,6 +14,8 @@ from attnrewrite.support.devices import to_device
 
 Chosen = NDArray[np.bool_]
 """For each row of a step."""
+Given = dict[str, Tensor]
+"""An attention's operands by name, without the weights. Both `k` and `v` are the store of latents."""
 
 
 class RaggedLatent:
@@ -20,26 +24,17 @@ class RaggedLatent:
     spec: AttentionSpec
     longest_always_absorbed = 1
 
-    def __call__(
-        self,
-        step: Step,
-        q: Tensor,
-        latents: Tensor,
-        key_weight: Tensor,
-        value_weight: Tensor,
-        sink_query: Tensor | None = None,
-        sink_logits: Tensor | None = None,
-    ) -> Tensor:
-        spec, queries = self.spec, [q] if sink_query is None else [q, sink_query]
+    def __call__(self, step: Step, key_weight: Tensor, value_weight: Tensor, **given: Tensor) -> Tensor:
+        spec = self.spec
         if step.width <= self.longest_always_absorbed or not (expands := self._expanding_rows(step)).any():
-            absorbed = [latent.absorb(x, key_weight, spec) for x in queries]
-            return latent.restore(self._absorbed(absorbed, latents, sink_logits, step, None), value_weight, spec)
+            absorbed = _with_queries(given, lambda q: latent.absorb(q, key_weight, spec))
+            return latent.restore(self._absorbed(step, absorbed, None), value_weight, spec)
 
-        out = self._expanded(queries, latents, (key_weight, value_weight), sink_logits, step, expands)
+        out = self._expanded(step, given, (key_weight, value_weight), expands)
         if len(others := spread(step.offsets, np.where(expands, 0, step.counts))[1]):
             tokens = to_device(others, step.device)
-            absorbed = [self._absorb_only(tokens, x, key_weight) for x in queries]
-            mixed = self._absorbed(absorbed, latents, sink_logits, step, ~expands)
+            absorbed = _with_queries(given, lambda q: self._absorb_only(tokens, q, key_weight))
+            mixed = self._absorbed(step, absorbed, ~expands)
             out.index_copy_(2, tokens, latent.restore(mixed.index_select(2, tokens), value_weight, spec))
         return out
 
@@ -55,20 +50,14 @@ class RaggedLatent:
         some = latent.absorb(q.index_select(2, tokens), key_weight, self.spec)
         return some.new_empty(*q.shape[:3], some.shape[3]).index_copy_(2, tokens, some)
 
-    def _absorbed(
-        self, queries: list[Tensor], latents: Tensor, sink_logits: Tensor | None, step: Step, rows: Chosen | None
-    ) -> Tensor:
-        """Packed weighted sums of latents, written for these rows or else for all. A second query scores the sinks."""
+    def _absorbed(self, step: Step, given: Given, rows: Chosen | None) -> Tensor:
+        """Packed weighted sums of latents, written for these rows or else for all."""
         raise NotImplementedError
 
-    def _expanded(
-        self,
-        queries: list[Tensor],
-        latents: Tensor,
-        weights: tuple[Tensor, Tensor],
-        sink_logits: Tensor | None,
-        step: Step,
-        rows: Chosen,
-    ) -> Tensor:
+    def _expanded(self, step: Step, given: Given, weights: tuple[Tensor, Tensor], rows: Chosen) -> Tensor:
         """The packed result, written for these rows."""
         raise NotImplementedError
+
+
+def _with_queries(given: Given, change: Callable[[Tensor], Tensor]) -> Given:
+    return given | {name: change(given[name]) for name in ("q", "sink_query") if name in given}

@@ -1,26 +1,36 @@
-"""Swaps a backend's functions in for our ops, and makes the graph cheap to run from Python."""
+"""Swaps a backend's functions in for our ops, and makes the graph cheap to run from Python.
 
-from collections.abc import Callable, Collection, Mapping
+A backend is a table from op to lowering. It refuses an op, an operand or a spec's field that it has not listed.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.fusion import Compile, fused, in_parts
-from attnrewrite.backends.observe import RaggedObserve
 from attnrewrite.backends.padded import Padded
-from attnrewrite.backends.table import Lowers, refuse_the_unlisted
+from attnrewrite.backends.pages import Slots
 from attnrewrite.backends.toolchain import BuildFailed, obstacle
-from attnrewrite.ir import ops
+from attnrewrite.errors import BackendUnavailable
+from attnrewrite.ir import ops, reference
 from attnrewrite.ir.codecs import Codec
-from attnrewrite.ir.nodes import Operands, Varies, aten
+from attnrewrite.ir.nodes import Operands, Varies, ancestors, arguments, aten, describe, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
 from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.support.torch_private import schema_of
 
+EVERY_ATTENTION = """
+    start count sink_query sink_logits mask score sinks spans cache_positions head_ids
+    q_scale v_scale clipped fp8_scores fp8_values shared_scales probability_scale
+    key_weight value_weight latent_size shared_keys values_in_keys exact k_exact v_exact
+"""
+"""Spelled out, so that a new operand or field is refused until someone has looked at each backend."""
 _BOUND: dict[Any, Any] = {
     aten.reshape.default: torch.reshape,
     aten.permute.default: torch.permute,
@@ -92,7 +102,8 @@ class Lowering:
         first = [tokens, program.input("positions"), program.input("keep"), self.step]
         stores = [node for node in others if node not in first and node.target not in ("start", "count")]
         copies = {node: graph.node_copy(node) for node in first + stores}
-        needed = _needed(program.graph)
+        writes = [node for node in program.graph.nodes if node.meta.get("val", True) is None]
+        needed = ancestors([program.graph.output_node(), *writes])
         eager: set[Node] = set()
         for index, name in enumerate(("start", "count")):
             if (extent := program.input(name)) in needed:
@@ -118,7 +129,48 @@ class Lowering:
         return module.forward
 
 
-Table = Mapping[Any, Lowers[Lowering]]
+class Lowers(NamedTuple):
+    """How a backend lowers one op."""
+
+    lower: Callable[[Lowering, Node], Any]
+    honours: str = ""
+    """The names of the op's optional operands, and of its spec's optional fields, that `lower` takes into account."""
+    native_codecs: tuple[type[Codec], ...] = ()
+    """For attention: those whose parts it reads itself. Any other is decoded first."""
+
+
+Table = Mapping[Any, Lowers]
+
+
+def refuse_the_unlisted(program: Program, table: Table, backend: str) -> None:
+    for node in filter(ops.is_ours, program.graph.nodes):
+        if node.target not in table:
+            raise BackendUnavailable(f"the {backend} backend cannot lower {describe(node)}. Use another backend.")
+        if unknown := sorted(_options(node) - set(table[node.target].honours.split())):
+            raise BackendUnavailable(
+                f"the {backend} backend cannot lower {op_name(node)} with {' and '.join(unknown)}. Use another backend."
+            )
+
+
+def _options(node: Node) -> set[str]:
+    """The optional operands that the node has, and the fields of its spec that differ from their defaults."""
+    schema = schema_of(node.target)
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+    found = {x.name for x in schema.arguments if x.has_default_value() and given.get(x.name) is not None}
+    if node.target in (ops.attention, ops.observe):
+        found |= ops.spec_of(node).options
+    return found
+
+
+def operands(node: Node) -> dict[str, Any]:
+    """By name, without the absent ones, the spec, and those that a step stands for."""
+    named = arguments(node) | node.kwargs
+    return {name: x for name, x in named.items() if x is not None and name not in ("spec", "start", "count")}
+
+
+def calling(function: Callable[..., Any], *more: Any) -> Callable[[Lowering, Node], None]:
+    """For an op that `function` computes from the op's own arguments, followed by `more`."""
+    return lambda lowering, node: lowering.inline(node, function, *node.args, *more, **node.kwargs)
 
 
 def as_defined(lowering: Lowering, node: Node) -> None:
@@ -141,11 +193,20 @@ def _coding(lowering: Lowering, node: Node) -> None:
 
 
 def _observe(lowering: Lowering, node: Node) -> None:
-    given = Operands(node)
-    observe = RaggedObserve(given.spec, lowering.store_specs[given.keys])
-    lowering.call(
-        node, observe, given.largest, given.chunks, given.keys, lowering.step, given.sink_query, given.sink_logits
-    )
+    """Its definition, a row at a time, on a copy of the row's earlier keys that has room for the new ones."""
+    spec, store = Operands(node).spec, lowering.store_specs[Operands(node).keys]
+
+    def observe(step: Step, largest: Tensor, chunks: Sequence[Tensor], keys: Tensor, **extras: Tensor) -> None:
+        past = step.tables[store].past(min(max(step.starts), store.sinks + store.reach) + step.width)
+        for row in (row for row, count in enumerate(step.counts) if count):
+            own = slice(step.offsets[row], step.offsets[row] + step.counts[row])
+            start, count, _ = step.extents[:, row, None]
+            seen, pieces = Slots(past[row].clip(min=0)).read(keys), [chunk[:, :, own] for chunk in chunks]
+            reference.append([seen], [pieces[1]], start, count, store.dumps())
+            query = extras["sink_query"][:, :, own] if "sink_query" in extras else None
+            reference.observe(largest, pieces, seen, spec, start, count, query, extras.get("sink_logits"))
+
+    lowering.call(node, observe, lowering.step, **operands(node))
 
 
 COMMON: Table = {
@@ -176,16 +237,6 @@ class ReferenceBackend(Backend):
 
 def _extent(step: Step, index: int) -> Tensor:
     return step.extents[index]
-
-
-def _needed(graph: fx.Graph) -> set[Node]:
-    needed: set[Node] = set()
-    for node in reversed(graph.nodes):
-        writes = node.meta.get("val", True) is None
-        if node in needed or writes or node.op == "output":
-            needed.add(node)
-            map_arg((node.args, node.kwargs), needed.add)
-    return needed
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:

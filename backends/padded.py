@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Executable, Replay, Step
-from attnrewrite.backends.pages import Numbers, Pages, StepTable, movable, spread
+from attnrewrite.backends.pages import Numbers, Pages, Slots, StepTable, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import ring_slots
@@ -78,7 +78,8 @@ class Padded:
             tokens, positions, keep = _padded(tokens, positions, keep, step)
         if self.paged and step.width == 1 and not any(pages.is_regular for pages in step.pages.values()):
             return self.paged(tokens, positions, keep, step, *stores, *states)
-        copiers = {spec: _Copier(table, step.width) for spec, table in step.tables.items()}
+        one_of_each = dict(zip(self.specs, stores, strict=True))
+        copiers = {spec: _Copier(step.tables[spec], step.width, store) for spec, store in one_of_each.items()}
         regular = [copiers[spec].regular(store) for spec, store in zip(self.specs, stores, strict=True)]
         logits = self.execute(tokens, positions, keep, step, *regular, *states)
         for spec, copy, store in zip(self.specs, regular, stores, strict=True):
@@ -161,61 +162,35 @@ def _padded(tokens: Tensor, positions: Tensor, keep: Tensor, step: Step) -> tupl
 class _Copier:
     """Moves tokens between the stores of one table and regular copies of them."""
 
-    def __init__(self, table: StepTable, width: int) -> None:
+    def __init__(self, table: StepTable, width: int, store: Tensor) -> None:
         self.table = table
         self.width = width
-        self.reads: dict[int, tuple[Tensor, Tensor]] = {}
-        self.writes: dict[int, Tensor] = {}
+        sinks, reach = table.spec.sinks, table.spec.reach
+        self.slots = min(store.shape[2] if table.pages.is_regular else table.bucket, ring_slots(sinks, reach))
+        if width > 1 and table.bucket >= sinks + reach:
+            # A chunk is appended before it attends, so its ring needs room for both.
+            self.slots = ring_slots(sinks, reach - 1 + width)
 
     def regular(self, store: Tensor) -> Tensor:
         """The store itself if it will do. A copy holds the tokens that the step reads, and zeros elsewhere."""
-        slots, (_, heads, _, size) = self._slots(store), store.shape
-        if self.table.pages.is_regular and slots == store.shape[2]:
+        if self.table.pages.is_regular and self.slots == store.shape[2]:
             return store
-        if heads not in self.reads:
-            self.reads[heads] = self._reading(store, slots)
-        vectors, is_held = self.reads[heads]
-        copy = store.view(-1, size).index_select(0, vectors).view(-1, heads, slots, size)
-        return torch.where(is_held, copy, copy.new_zeros(()))
+        past, is_held = self._reading
+        return torch.where(is_held, past.read(store), store.new_zeros(()))
 
     def write_back(self, copy: Tensor, store: Tensor) -> None:
-        _, heads, _, size = store.shape
-        if heads not in self.writes:
-            self.writes[heads] = self._writing(copy, store)
-        sources, targets = self.writes[heads]
-        values, memory = copy.view(-1, size).index_select(0, sources), store.view(-1, size)
-        movable(memory).index_copy_(0, targets, movable(values))
+        sources, targets = self._writing
+        targets.write(store, sources.read(copy))
 
-    def _slots(self, store: Tensor) -> int:
-        """A chunk is appended before it attends, so its ring needs room for both."""
-        spec, table = self.table.spec, self.table
-        if self.width > 1 and table.bucket >= spec.sinks + spec.reach:
-            return ring_slots(spec.sinks, spec.reach - 1 + self.width)
-        return min(store.shape[2] if table.pages.is_regular else table.bucket, ring_slots(spec.sinks, spec.reach))
+    @cached_property
+    def _reading(self) -> tuple[Slots, Tensor]:
+        places = self.table.past(self.slots)
+        return Slots(places.clip(min=0)), to_device(places[:, None, :, None] >= 0, self.table.device)
 
-    def _reading(self, store: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-        table, batch = self.table, len(self.table.starts)
-        rows, tokens = table.past()
-        own = table.spec.slots_on_host(tokens, slots)
-        places, is_held = np.zeros((batch, slots), np.int64), np.zeros((batch, 1, slots, 1), np.bool_)
-        places[rows, own] = table.locate(rows, tokens)
-        is_held[rows, 0, own, 0] = True
-        return to_device(_vectors(places, store.shape), table.device), to_device(is_held, table.device)
-
-    def _writing(self, copy: Tensor, store: Tensor) -> Tensor:
-        table, slots = self.table, copy.shape[2]
+    @cached_property
+    def _writing(self) -> tuple[Slots, Slots]:
+        table = self.table
         # Repeats fill the shape. They carry equal values, so their order is of no account.
-        rows, tokens = (np.resize(x[table.lasting], (len(copy), self.width)) for x in table.tokens)
-        sources = _vectors(rows * slots + table.spec.slots_on_host(tokens, slots), copy.shape)
-        return to_device(np.stack([sources, _vectors(table.locate(rows, tokens), store.shape)]), table.device)
-
-
-def _vectors(places: Numbers, shape: Sequence[int]) -> Numbers:
-    """Where slots [rows, count] lie in `store.view(-1, size)`, for each row, head and count in turn.
-
-    Gaudi's `index_select` and `index_copy_` take FP8 on this one axis.
-    """
-    _, heads, slots, _ = shape
-    blocks, inside = np.divmod(places[:, None], slots)
-    vectors: Numbers = (blocks * heads + np.arange(heads)[:, None]) * slots + inside
-    return vectors.ravel()
+        rows, tokens = (np.resize(x[table.lasting], (len(table.starts), self.width)) for x in table.tokens)
+        sources = rows * self.slots + table.spec.slots_on_host(tokens, self.slots)
+        return Slots(sources), Slots(table.locate(rows, tokens))

@@ -4,6 +4,7 @@ A store is packed as the tokens are: [1, heads, slots, size] for all rows togeth
 from 0, as `StoreSpec` says, and its page table turns those into slots of the store.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,22 +49,23 @@ class StepTable:
         return self.pages.capacity
 
     @cached_property
-    def waits(self) -> list[bool]:
+    def is_deferred(self) -> list[bool]:
         """The rows whose new tokens would overwrite keys that the step still reads. Never a row with one token.
 
         Attention reads those tokens from the chunk, and they go into the ring when the step has ended.
         """
         spare = self.capacity - self.spec.sinks - self.spec.reach + 1
-        return [start + count > self.capacity and count > spare for start, count in self._extents]
+        rows = zip(self.starts, self.counts, strict=True)
+        return [start + count > self.capacity and count > spare for start, count in rows]
 
     @cached_property
     def has_deferred(self) -> bool:
-        return any(self.waits)
+        return any(self.is_deferred)
 
     @cached_property
     def firsts(self) -> Numbers:
         """`pages.rows` as [rows, pages], with zeros after a row's last. One bucket gives one shape."""
-        longest = max(self.bucket, *(start + count for start, count in self._extents))
+        longest = max(self.bucket, *map(operator.add, self.starts, self.counts))
         firsts = np.zeros((len(self.starts), -(-min(longest, self.capacity) // PAGE)), np.int64)
         for into, own in zip(firsts, self.pages.rows, strict=True):
             into[: len(own)] = own[: len(into)]
@@ -75,22 +77,22 @@ class StepTable:
 
     @cached_property
     def slots(self) -> Tensor:
-        """The store's slot for each of the step's packed tokens, on the device. -1 in a row that waits."""
+        """The store's slot for each of the step's packed tokens, on the device. -1 where the write is deferred."""
         if self.counts == [1]:  # After a step the processor's caches are cold, and each call of numpy costs dearly.
             page, offset = divmod(self.spec.runs(self.starts[0], self.starts[0] + 1, self.capacity)[0][1], PAGE)
             return to_device(self.firsts[:, page] + offset, self.device)
         rows, tokens = self.tokens
-        return to_device(np.where(np.array(self.waits)[rows], -1, self.locate(rows, tokens)), self.device)
+        return to_device(np.where(np.array(self.is_deferred)[rows], -1, self.locate(rows, tokens)), self.device)
 
     @cached_property
     def early(self) -> tuple[Tensor, Tensor]:
         """The packed tokens that are written before attention, and their slots."""
-        return self._moves(~np.array(self.waits)[self.tokens[0]])
+        return self._moves(~np.array(self.is_deferred)[self.tokens[0]])
 
     @cached_property
     def late(self) -> tuple[Tensor, Tensor]:
         """The packed tokens that are written after the step, and their slots. No two of them share one."""
-        return self._moves(np.array(self.waits)[self.tokens[0]] & self.lasting)
+        return self._moves(np.array(self.is_deferred)[self.tokens[0]] & self.lasting)
 
     @cached_property
     def tokens(self) -> tuple[Numbers, Numbers]:
@@ -105,13 +107,15 @@ class StepTable:
         lasting: NDArray[np.bool_] = (tokens < self.spec.sinks) | (tokens >= oldest[rows])
         return lasting
 
-    def past(self) -> tuple[Numbers, Numbers]:
-        """The row and the number of each earlier token that the step may read."""
+    def past(self, slots: int) -> Numbers:
+        """[rows, slots]: where rings of this size would find the earlier tokens that the step may read. -1 for none."""
         starts = np.where(self.counts, self.starts, 0)
         recent = (starts - self.spec.reach + 1).clip(min=self.spec.sinks)
         sinks = spread(np.zeros_like(starts), starts.clip(max=self.spec.sinks))
         rows, tokens = np.concatenate([sinks, spread(recent, (starts - recent).clip(min=0))], 1)
-        return rows, tokens
+        places = np.full((len(starts), slots), -1, np.int64)
+        places[rows, self.spec.slots_on_host(tokens, slots)] = self.locate(rows, tokens)
+        return places
 
     def locate(self, rows: Numbers, tokens: Numbers) -> Numbers:
         """The store's slot of each of these tokens, which belong to these rows."""
@@ -122,15 +126,44 @@ class StepTable:
         placed: Numbers = self.firsts[rows, slots // PAGE] + slots % PAGE
         return placed
 
-    @cached_property
-    def _extents(self) -> list[tuple[int, int]]:
-        return list(zip(self.starts, self.counts, strict=True))
-
     def _moves(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         rows, tokens = self.tokens
         places = np.stack([np.flatnonzero(chosen), self.locate(rows[chosen], tokens[chosen])])
         sources, targets = to_device(places, self.device)
         return sources, targets
+
+
+class Slots:
+    """Some slots of a KV group, to read or write in any of its tensors."""
+
+    def __init__(self, numbers: Numbers, are_states: bool = False) -> None:
+        """`numbers` [blocks, count] are read as [blocks, heads, count, size]. One block needs no axis."""
+        self._are_states, self._numbers = are_states, np.atleast_2d(numbers)
+        self._indices: dict[tuple[int, ...], Tensor] = {}
+
+    def read(self, tensor: Tensor) -> Tensor:
+        values = self._vectors(tensor).index_select(0, self._index(tensor)).view(tensor.dtype)
+        blocks, count = self._numbers.shape
+        return values if self._are_states else values.view(blocks, tensor.shape[1], count, tensor.shape[3])
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        self._vectors(tensor).index_copy_(0, self._index(tensor), self._vectors(values))
+
+    def clear(self, tensor: Tensor) -> None:
+        vectors, index = self._vectors(tensor), self._index(tensor)
+        vectors.index_copy_(0, index, vectors.new_zeros(()).expand(len(index), *vectors.shape[1:]))
+
+    def _vectors(self, tensor: Tensor) -> Tensor:
+        """Gaudi moves FP8 along the first axis alone."""
+        return movable(tensor if self._are_states else tensor.flatten(0, 2))
+
+    def _index(self, tensor: Tensor) -> Tensor:
+        heads, slots = key = (1, 1) if self._are_states else tuple(tensor.shape[1:3])
+        if key not in self._indices:
+            blocks, inside = np.divmod(self._numbers[:, None], max(slots, 1))
+            index = (blocks * heads + np.arange(heads)[:, None]) * slots + inside
+            self._indices[key] = to_device(index.ravel(), tensor.device)
+        return self._indices[key]
 
 
 def spread(starts: Sequence[int] | Numbers, counts: Sequence[int] | Numbers) -> tuple[Numbers, Numbers]:

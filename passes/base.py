@@ -144,11 +144,15 @@ class Pass:
         return apply is not Pass.apply and apply.__module__.startswith(f"{__package__}.")
 
 
-class Silent(Pass):
-    """A pass that changes no result, and that neither a report nor a saved cache needs to know of."""
+class Unreported(Pass):
+    """A pass of which the report's line for a layer says nothing."""
 
     def report(self, layer: Layer) -> str:
         return ""
+
+
+class Silent(Unreported):
+    """A pass that changes no result, and that a saved cache need not know of."""
 
     def fingerprint(self) -> None:
         return None

@@ -36,19 +36,30 @@ Through = Callable[[Editor, Node], Node]
 """Adds the nodes that encode some vectors and decode them again."""
 
 
+class ThroughCodec(Pass, phase=Phase.PACKING):
+    recent: int
+    """How many of the latest tokens a query reads unrounded."""
+
+    rounds = True
+    makes = (ops.encode, ops.decode)
+
+    @property
+    def exact_tokens(self) -> int:
+        return self.recent and FIRST_EXACT + self.recent
+
+    def report(self, layer: Layer) -> str:
+        return f"{self.recent} exact" if self.recent else ""
+
+
 @dataclass(frozen=True)
-class Encode(Pass, name="codec", phase=Phase.PACKING):
+class Encode(ThroughCodec, name="codec"):
     """Stores the keys and values of every layer through a user's codec."""
 
     codec: Codec
     recent: int = 0
-    """How many of the latest tokens a query reads unrounded."""
     rotate: bool = False
     _trials: dict[int, str] = field(default_factory=dict, init=False, repr=False, compare=False)
     """For each size of vector, a digest of what the codec computed. That shows any change to its code or tables."""
-
-    rounds = True
-    makes = (ops.encode, ops.decode)
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, Codec):
@@ -57,13 +68,6 @@ class Encode(Pass, name="codec", phase=Phase.PACKING):
 
     def for_model(self, planning: Planning) -> "Encode":
         return replace(self)  # With no trials from another model.
-
-    @property
-    def exact_tokens(self) -> int:
-        return self.recent and FIRST_EXACT + self.recent
-
-    def report(self, layer: Layer) -> str:
-        return f"{self.recent} exact" if self.recent else ""
 
     def fingerprint(self) -> Any:
         return [self.recent, self.rotate, sorted(self._trials.items())]
@@ -186,15 +190,12 @@ def rotated(x: Tensor, back: bool = False) -> Tensor:
 
 
 def _rotation(block: int, undoes: bool) -> Tensor:
-    shrinks_by: int = 2 ** (block.bit_length() // 2)
-    return _hadamard(block) * (shrinks_by / block if undoes else 1 / shrinks_by)
-
-
-def _hadamard(size: int) -> Tensor:
-    """With the signs of the Rudin-Shapiro sequence on its rows, so that a constant vector is spread out too."""
+    """Hadamard's, with the signs of the Rudin-Shapiro sequence on its rows, so that a constant vector spreads too."""
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu")
-    matrix = reduce(torch.kron, [pair] * (size.bit_length() - 1), pair[:1, :1])
-    return matrix * torch.tensor([(-1) ** (row & row >> 1).bit_count() for row in range(size)], device="cpu")[:, None]
+    matrix = reduce(torch.kron, [pair] * (block.bit_length() - 1), pair[:1, :1])
+    signs = torch.tensor([(-1) ** (row & row >> 1).bit_count() for row in range(block)], device="cpu")
+    shrinks_by: int = 2 ** (block.bit_length() // 2)
+    return matrix * signs[:, None] * (shrinks_by / block if undoes else 1 / shrinks_by)
 
 
 def _parts_of_latent(editor: Editor, latent: Node, spec: AttentionSpec) -> tuple[Node, Node]:

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import FP8_MAX, ScaledFp8
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass, Phase, Planning, Section
+from attnrewrite.passes.base import Pass, Phase, Planning, Section, Unreported
 from attnrewrite.passes.codecs import BlockRotation, refuse_second_codec, store_through
 from attnrewrite.passes.observe import Observe
 from attnrewrite.plan import keys, precision
@@ -74,7 +73,7 @@ def _scales(key: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Quantize(Pass, name="fp8", phase=Phase.PACKING):
+class Quantize(Unreported, name="fp8", phase=Phase.PACKING):
     """Its section comes before [latent], which must know whether the heads are needed. The pass comes after."""
 
     layers: tuple[LayerFp8, ...]
@@ -83,10 +82,6 @@ class Quantize(Pass, name="fp8", phase=Phase.PACKING):
 
     rounds = True
     makes = (ops.absmax_scale, ops.quantize, ops.decode)
-
-    def report(self, layer: Layer) -> str:
-        """The report shows the cache's dtype anyway."""
-        return ""
 
     def fingerprint(self) -> Any:
         layers = [

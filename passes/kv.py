@@ -14,9 +14,8 @@ from attnrewrite.ir.codecs import Integers
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FIRST_EXACT
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
-from attnrewrite.passes.codecs import BlockRotation, store_through, through_codec
+from attnrewrite.passes.codecs import BlockRotation, ThroughCodec, store_through, through_codec
 from attnrewrite.plan import keys
 
 _BITS = {"int8": 8, "int4": 4}
@@ -66,22 +65,14 @@ def _enough_bits(bits: int, gain: float) -> int:
 
 
 @dataclass(frozen=True)
-class Pack(Pass, name="kv", phase=Phase.PACKING):
+class Pack(ThroughCodec, name="kv"):
     bits: int
     recent: int
-    """How many of the latest tokens a query reads unrounded."""
     widened: tuple[tuple[int, int], ...] = ()
     """Each layer that needs more bits, and those. 0 leaves it unrounded."""
 
-    rounds = True
-    makes = (ops.encode, ops.decode)
-
-    @property
-    def exact_tokens(self) -> int:
-        return self.recent and FIRST_EXACT + self.recent
-
     def report(self, layer: Layer) -> str:
-        return f"{self.recent} exact" if self.recent and (layer.spec.layer, 0) not in self.widened else ""
+        return "" if (layer.spec.layer, 0) in self.widened else super().report(layer)
 
     def fingerprint(self) -> Any:
         return [self.bits, self.recent]

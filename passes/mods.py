@@ -26,19 +26,13 @@ from attnrewrite.support.torch_private import TRACING
 _EXAMINED = 512
 
 
-@dataclass(frozen=True)
-class _TracedMod:
-    """A function as an expression, and the number of query heads in each layer that it applies to."""
-
-    function: Traced
-    heads: dict[int, int]
-
-
 @dataclass(frozen=True, eq=False)
 class _Mod(Pass):
     function: Callable[..., Any]
     layers: Sequence[int] | None = None
-    _traced: _TracedMod | None = field(default=None, repr=False, kw_only=True)
+    _traced: Traced | None = field(default=None, repr=False, kw_only=True)
+    _heads: dict[int, int] = field(default_factory=dict, repr=False, kw_only=True)
+    """The number of query heads in each layer that it applies to."""
 
     def for_model(self, planning: Planning) -> Self:
         if self._traced:
@@ -56,19 +50,19 @@ class _Mod(Pass):
         except Exception as error:  # Its code can raise anything.
             raise PlanError(f"{self._title} raised {type(error).__name__}: {error}") from error
         heads = {index: planning.layers[index].spec.heads for index in indices}
-        return replace(self, _traced=_TracedMod(function, heads))
+        return replace(self, _traced=function, _heads=heads)
 
     def apply(self, program: Program) -> None:
         limit = cache(lambda seen, heads: self._limit_context(program, seen, heads))
         for node in program.attentions():
             spec = ops.spec_of(node)
-            if heads := self._found.heads.get(spec.layer):
+            if heads := self._heads.get(spec.layer):
                 limit(_seen(spec), heads)
-                ops.update_spec(node, **self._changes(spec, for_heads(self._found.function.result, heads)))
+                ops.update_spec(node, **self._changes(spec, for_heads(self._found.result, heads)))
 
     def _limit_context(self, program: Program, seen: Expr, heads: int) -> None:
         """The context ends where torch would raise an error in the function, such as at the end of a table."""
-        for holds, problem in dict.fromkeys(self._found.function.conditions):
+        for holds, problem in dict.fromkeys(self._found.conditions):
             domain = domain_of(holds, seen, heads, program.limit.tokens, program.trial_length)
             if domain.tokens < SHORTEST.tokens:
                 doubt = problem if domain.fails else f"cannot be shown to avoid this: it {problem}"
@@ -82,20 +76,20 @@ class _Mod(Pass):
                 program.limit_to_trial(domain.tokens, f"whether {self._title} {problem}")
 
     def report(self, layer: Layer) -> str:
-        if layer.spec.layer not in self._found.heads:
+        if layer.spec.layer not in self._heads:
             return ""
-        text = for_heads(self._found.function.result, layer.spec.heads).brief
+        text = for_heads(self._found.result, layer.spec.heads).brief
         return f"{self.name} {text or self._function_name}".rstrip()
 
     def fingerprint(self) -> Any:
-        return [digest(self._found.function.result), list(self._found.heads)]
+        return [digest(self._found.result), list(self._heads)]
 
     @property
     def watched_tensors(self) -> list[Tensor]:
-        return list(self._found.function.tensors)
+        return list(self._found.tensors)
 
     @property
-    def _found(self) -> _TracedMod:
+    def _found(self) -> Traced:
         assert self._traced is not None, "for_model comes first"
         return self._traced
 
@@ -123,7 +117,7 @@ class MaskMod(_Mod, name="mask", phase=Phase.MASK):
 
     def for_model(self, planning: Planning) -> Self:
         traced = super().for_model(planning)
-        mask, heads = traced._found.function.result, max(traced._found.heads.values())
+        mask, heads = traced._found.result, max(traced._heads.values())
         if _shows_some_later_keys(mask, heads):
             cause = f"{self._title} shows a query some later keys, and attention stays causal"
             if Intervals(heads)(mask)[0] == 1:

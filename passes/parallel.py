@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.sharding import PROJECTIONS, Part, Region, find_region
 from attnrewrite.capture.packed import Unpacking
 from attnrewrite.errors import PlanError
@@ -33,7 +32,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.packed import Packed
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
+from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent, Unreported
 from attnrewrite.passes.weights import add_packed
 from attnrewrite.support.limits import MOST_RANKS, check_count
 
@@ -55,44 +54,35 @@ class Parallel(Section, section="parallel", phase=Phase.RANKS):
 
 
 @dataclass(frozen=True)
-class Shard(Pass, name="parallel", phase=Phase.RANKS):
+class Shard(Unreported, name="parallel", phase=Phase.RANKS):
     ranks: int
     rank: int
 
     exact = True
     makes = (ops.all_reduce,)
 
-    def report(self, layer: Layer) -> str:
-        return ""
-
     def fingerprint(self) -> Any:
         return [[self.ranks, self.rank]]
 
     def apply(self, program: Program) -> None:
         for spec in map(ops.spec_of, program.attentions()):
-            if spec.heads % self.ranks or (spec.kv_heads % self.ranks and self.ranks % spec.kv_heads):
-                fitting = [
-                    n
-                    for n in range(1, spec.heads + 1)
-                    if not spec.heads % n and not (spec.kv_heads % n and n % spec.kv_heads)
-                ]
+            divisors = (n for n in range(1, spec.heads + 1) if spec.heads % n == 0)
+            fitting = [n for n in divisors if spec.kv_heads % n == 0 or n % spec.kv_heads == 0]
+            if self.ranks not in fitting:
                 raise PlanError(
                     f"layer {spec.layer} has {spec.heads} query and {spec.kv_heads} KV heads, which do not divide "
                     f"among {self.ranks} ranks. Set parallel.tensor to one of {fitting}."
                 )
         sharded: set[Node] = set()
-        partial = [
-            node
-            for node in list(program.graph.nodes)
-            if _is_projection(node) and self._shard_block(program, node, sharded)
-        ]
+        projections = filter(_is_projection, list(program.graph.nodes))
+        partial = {node for node in projections if self._shard_block(program, node, sharded)}
         for node in program.attentions():
             if node not in sharded:
                 raise PlanError(
                     f"{describe(node)} cannot be split by heads: its output does not reach a plain projection head "
                     "by head. Norms across heads and quantised weights prevent that. Remove parallel.tensor."
                 )
-        _sum_partials(program, set(partial))
+        _sum_partials(program, partial)
 
     def _shard_block(self, program: Program, closing: Node, sharded: set[Node]) -> bool:
         at_input, at_weight, at_bias, outputs = PROJECTIONS[closing.target]
@@ -110,9 +100,8 @@ class Shard(Pass, name="parallel", phase=Phase.RANKS):
         # The bias must be added once.
         if self.rank and at_bias is not None and at_bias < len(closing.args) and closing.args[at_bias] is not None:
             bias = operand(closing, at_bias)
-            closing.update_arg(
-                at_bias, Editor(program, closing).constant("no_bias", torch.zeros(shape_of(bias), dtype=dtype_of(bias)))
-            )
+            zeros = torch.zeros(shape_of(bias), dtype=dtype_of(bias))
+            closing.update_arg(at_bias, Editor(program, closing).constant("no_bias", zeros))
         return True
 
 
@@ -162,14 +151,10 @@ def _is_block(region: Region) -> bool:
     """An attention, or projections and an activation between them that nothing else reads."""
     if any(node.target is ops.attention for node in region.parts):
         return True
-    activates = any(
-        is_pointwise(node) and not is_cast(node) and varies(node) is Varies.WITH_TOKENS for node in region.parts
-    )
-    return (
-        activates
-        and any(map(_is_projection, region.parts))
-        and all(varies(node) is not Varies.WITH_TOKENS for node in region.cut)
-    )
+    by_token = (node for node in region.parts if varies(node) is Varies.WITH_TOKENS)
+    activates = any(is_pointwise(node) and not is_cast(node) for node in by_token)
+    is_closed = all(varies(node) is not Varies.WITH_TOKENS for node in region.cut)
+    return activates and is_closed and any(map(_is_projection, region.parts))
 
 
 def take(tensor: Tensor, part: Part) -> Tensor:
@@ -215,7 +200,7 @@ def _narrowed(editor: Editor, node: Node, held: Part | None, needed: Part) -> No
 
 
 def _sum_partials(program: Program, partial: set[Node]) -> None:
-    """Each sum waits as long as linear ops allow: experts are mixed first, and parallel blocks share one all-reduce."""
+    """Each sum comes as late as linear ops allow: experts are mixed first, and parallel blocks share one all-reduce."""
     for node in list(program.graph.nodes):
         taken = [used for used in node.all_input_nodes if used in partial]
         if taken and _commutes_with_the_sum(node, taken):

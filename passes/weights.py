@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Node
 
-from attnrewrite.analysis.layers import Layer
 from attnrewrite.analysis.products import Product, find_products, output_heads, routers
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
@@ -17,7 +16,7 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, Varies, aten, dtype_of, module_of
 from attnrewrite.ir.packed import Packed, pack_weight
 from attnrewrite.ir.program import Program
-from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
+from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent, Unreported
 from attnrewrite.plan import keys
 from attnrewrite.support.limits import MOST_TOKENS, check_count
 
@@ -71,16 +70,13 @@ def _matches(path: str, pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class PackWeights(Pass, name="weights", phase=Phase.WEIGHTS):
+class PackWeights(Unreported, name="weights", phase=Phase.WEIGHTS):
     format: str
     group: int
     skip: tuple[str, ...]
     fp8_max: float
 
     makes = (ops.unpack_weight, *ops.PACKED_PRODUCTS)
-
-    def report(self, layer: Layer) -> str:
-        return ""
 
     def fingerprint(self) -> Any:
         return [self.format, self.fp8_max if self.format == "fp8" else self.group, sorted(self.skip)]
@@ -164,14 +160,11 @@ class KeepPacked(Silent, name="packed", phase=Phase.WEIGHTS):
 
 
 @dataclass(frozen=True)
-class RoundInputs(Pass, name="round_inputs", phase=Phase.WEIGHTS):
+class RoundInputs(Unreported, name="round_inputs", phase=Phase.WEIGHTS):
     """Rounds what meets an FP8 weight to FP8 as well, so that hardware can multiply the two as they are."""
 
     rounds = True
     makes = (ops.round_to_fp8,)
-
-    def report(self, layer: Layer) -> str:
-        return ""
 
     def apply(self, program: Program) -> None:
         for node in [node for node in program.graph.nodes if node.target in ops.PACKED_PRODUCTS]:

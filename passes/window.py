@@ -219,24 +219,14 @@ def split_by_memory(program: Program, node: Node) -> None:
     for kv_heads in by_slots.values():
         heads = [kv_head * spec.group + member for kv_head in kv_heads for member in range(spec.group)]
         spans = tuple(spec.spans[head] for head in heads)
-        part = replace(
-            spec,
-            heads=len(heads),
-            kv_heads=len(kv_heads),
-            head_ids=tuple(spec.model_heads[head] for head in heads),
-            spans=spans,
-        )
+        head_ids = tuple(spec.model_heads[head] for head in heads)
+        part = replace(spec, heads=len(heads), kv_heads=len(kv_heads), head_ids=head_ids, spans=spans)
         if min(spans) == FULL:
             part = replace(part, spans=(), sinks=0)
         q, k, v = (pick(operand(node, index), 1, kv_heads if index else heads) for index in range(3))
         extras = map_arg(node.kwargs, lambda sink_logits: pick(sink_logits, 0, heads))  # noqa: B023
         outputs.append(editor.emit(ops.attention, q, k, v, part.dumps(), **extras))
         order += heads
-    editor.replace(_in_head_order(editor, editor.emit(aten.cat.default, outputs, 1), order))
+    joined = editor.emit(aten.cat.default, outputs, 1)
+    editor.replace(joined if order == sorted(order) else pick(joined, 1, torch.tensor(order).argsort().tolist()))
     program.graph.erase_node(node)
-
-
-def _in_head_order(editor: Editor, joined: Node, order: list[int]) -> Node:
-    if order == sorted(order):
-        return joined
-    return editor.emit(aten.index_select.default, joined, 1, editor.constant("heads", torch.tensor(order).argsort()))

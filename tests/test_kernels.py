@@ -138,7 +138,7 @@ def test_any_spec_and_chunking(name):
     ("window", "fp8"), [({}, None), ({"sinks": 4, "spans": (9, 124)}, LayerFp8())], ids=["dense", "ring, fp8"]
 )
 def test_mixed_steps_on_shuffled_pages_in_memory_full_of_nan(name, window, fp8, without_inductor):
-    """In the ring, rows wait while they fill the sinks and as they go round, some of them short and some wide."""
+    """In the ring, writes are deferred as rows fill the sinks and as they go round, both short rows and wide ones."""
     spec, chance = make_spec(2, 1, **window), random.Random(0)
     qkv = random_qkv(spec, 3, 300)
     q, k, v = qkv.split(widths(spec), -1)

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.pages import Numbers, Pages, movable, spread
+from attnrewrite.backends.pages import Numbers, Pages, Slots, spread
 from attnrewrite.cache.allocator import STATES, Copy, KvGroup, Ring
 from attnrewrite.cache.layout import Layout, Room
 from attnrewrite.ir.specs import StoreSpec
-from attnrewrite.support.devices import to_device
 
 Tensors = tuple[Tensor, ...]
 _LEAST_SHARED = 512
@@ -62,41 +61,8 @@ class PageTables:
         return placed
 
 
-class Slots:
-    """Some slots of a KV group, to read or write in any of its tensors."""
-
-    def __init__(self, ring: Ring, numbers: Numbers) -> None:
-        """`numbers` [blocks, count] are read as [blocks, heads, count, size]. One block needs no axis."""
-        self._are_states, self._numbers = ring == STATES, np.atleast_2d(numbers)
-        self._indices: dict[tuple[int, ...], Tensor] = {}
-
-    @classmethod
-    def of_pages(cls, ring: Ring, pages: Sequence[int]) -> "Slots":
-        return cls(ring, spread(pages, [ring.page_size] * len(pages))[1])
-
-    def read(self, tensor: Tensor) -> Tensor:
-        values = self._vectors(tensor).index_select(0, self._index(tensor)).view(tensor.dtype)
-        blocks, count = self._numbers.shape
-        return values if self._are_states else values.view(blocks, tensor.shape[1], count, tensor.shape[3])
-
-    def write(self, tensor: Tensor, values: Tensor) -> None:
-        self._vectors(tensor).index_copy_(0, self._index(tensor), self._vectors(values))
-
-    def clear(self, tensor: Tensor) -> None:
-        vectors, index = self._vectors(tensor), self._index(tensor)
-        vectors.index_copy_(0, index, vectors.new_zeros(()).expand(len(index), *vectors.shape[1:]))
-
-    def _vectors(self, tensor: Tensor) -> Tensor:
-        """Gaudi moves FP8 along the first axis alone."""
-        return movable(tensor if self._are_states else tensor.flatten(0, 2))
-
-    def _index(self, tensor: Tensor) -> Tensor:
-        heads, slots = key = (1, 1) if self._are_states else tuple(tensor.shape[1:3])
-        if key not in self._indices:
-            blocks, inside = np.divmod(self._numbers[:, None], max(slots, 1))
-            index = (blocks * heads + np.arange(heads)[:, None]) * slots + inside
-            self._indices[key] = to_device(index.ravel(), tensor.device)
-        return self._indices[key]
+def slots_of_pages(ring: Ring, pages: Sequence[int]) -> Slots:
+    return Slots(spread(pages, [ring.page_size] * len(pages))[1], ring == STATES)
 
 
 class Paged(NamedTuple):
@@ -125,8 +91,8 @@ class Move:
         exists &= own < np.array(old.slots)[row]
         sources = np.zeros_like(own)
         sources[exists] = old.place(row[exists], own[exists])
-        self._sources = Slots(new.ring, sources.reshape(len(new.slots) if new.is_regular else 1, -1))
-        self._added = None if exists.all() else Slots(new.ring, np.flatnonzero(~exists))
+        self._sources = Slots(sources.reshape(len(new.slots) if new.is_regular else 1, -1), new.ring == STATES)
+        self._added = None if exists.all() else Slots(np.flatnonzero(~exists), new.ring == STATES)
 
     def __call__(self, tensors: Iterable[Tensor]) -> Paged:
         with torch.inference_mode(False):
@@ -211,7 +177,7 @@ class Pool:
 
     def copy_pages(self, ring: Ring, copies: Sequence[Copy]) -> None:
         if copies:
-            sources, targets = (Slots.of_pages(ring, pages) for pages in zip(*copies, strict=True))
+            sources, targets = (slots_of_pages(ring, pages) for pages in zip(*copies, strict=True))
             # All are read before any is written: one copy's source may already be another's target.
             for tensor in self.tensors_of(ring):
                 targets.write(tensor, sources.read(tensor))

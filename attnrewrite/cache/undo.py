@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from attnrewrite.backends.base import Replay
-from attnrewrite.backends.pages import PAGE, Numbers, spread
+from attnrewrite.backends.pages import PAGE, Numbers, Slots, spread
 from attnrewrite.backends.state_rows import StateRows
-from attnrewrite.cache.allocator import STATES
-from attnrewrite.cache.pool import PageTables, Pool, Slots, Tensors
+from attnrewrite.cache.pool import PageTables, Pool, Tensors
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import without_autocast
 
@@ -76,7 +75,7 @@ class Undo:
             tables = pool.stores[indices[0]].tables
             ages = np.array(lengths)[rows] - tokens
             if len(back := np.flatnonzero((ages > 0) & (ages <= tables.ring.capacity - spec.sinks))):
-                sources, targets = Slots(tables.ring, back), _token_slots(tables, spec, rows[back], tokens[back])
+                sources, targets = Slots(back), _token_slots(tables, spec, rows[back], tokens[back])
                 for index, saved in zip(indices, stores, strict=True):
                     for tensor, values in zip(pool.stores[index].tensors, saved, strict=True):
                         targets.write(tensor, sources.read(values))
@@ -117,8 +116,8 @@ def recorded(undos: Sequence[Undo], pool: Pool, rows: StateRows, replays: Mappin
 
 
 def _token_slots(tables: PageTables, spec: StoreSpec, rows: Numbers, tokens: Numbers) -> Slots:
-    return Slots(tables.ring, tables.place(rows, spec.slots_on_host(tokens, tables.ring.capacity)))
+    return Slots(tables.place(rows, spec.slots_on_host(tokens, tables.ring.capacity)))
 
 
 def _state_slots(pool: Pool) -> Slots:
-    return Slots(STATES, np.array(pool.state_indices))
+    return Slots(np.array(pool.state_indices), are_states=True)

@@ -11,7 +11,7 @@ from attnrewrite.backends.base import Replay
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.cache.allocator import STATES, Copy, Ring
 from attnrewrite.cache.image_spans import ImageSpans
-from attnrewrite.cache.pool import PageTables, Pool, Slots
+from attnrewrite.cache.pool import PageTables, Pool, slots_of_pages
 from attnrewrite.cache.undo import Undo
 from attnrewrite.engine.page_budget import rings_of
 from attnrewrite.runtime.runner import Runner
@@ -68,7 +68,7 @@ class Executor:
         sums = []
         for ring, own in zip(self._counts, pages, strict=True):
             if own and ring != STATES:
-                slots = Slots.of_pages(ring, own)
+                slots = slots_of_pages(ring, own)
                 sums += [slots.read(x).float().sum() for x in self.pool.tensors_of(ring) if x.is_floating_point()]
         return not sums or bool(torch.stack(sums).isfinite().all())
 

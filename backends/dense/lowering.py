@@ -10,8 +10,7 @@ from torch.fx import Node, map_arg
 
 from attnrewrite.backends.dense.attention import Arithmetic, DenseAttention
 from attnrewrite.backends.dense.frame import Frame, T
-from attnrewrite.backends.lowering import Lowering, Table, as_defined
-from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
+from attnrewrite.backends.lowering import EVERY_ATTENTION, Lowering, Lowers, Table, as_defined, operands
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of, shape_of, value_of
@@ -35,8 +34,8 @@ class DenseLowerer:
             ops.decode: Lowers(self._decode),
         }
 
-    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, extras: dict[str, Any]) -> DenseAttention:
-        """What computes this node. It may change the `extras` that the call gets."""
+    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, given: dict[str, Any]) -> DenseAttention:
+        """What computes this node. It may change the operands that the call gets."""
         return self.shared(DenseAttention, spec, store, self.arithmetic, dtype_of(node))
 
     def shared(self, make: Callable[..., T], *arguments: Any) -> T:
@@ -46,7 +45,7 @@ class DenseLowerer:
         function: T = self.functions[key]
         return function
 
-    def call(self, lowering: Lowering, node: Node, function: Any, *args: Any, **kwargs: Any) -> None:
+    def call(self, lowering: Lowering, node: Node, function: Any, **given: Any) -> None:
         """The function gets the frame first, and for each store the slots that the frame reads."""
         reads: dict[Node, Node] = {}
 
@@ -57,33 +56,25 @@ class DenseLowerer:
                 lowering.from_python.add(reads[x])
             return reads.get(x, x)
 
-        lowering.call(node, function, lowering.step, *map_arg(args, read), **map_arg(kwargs, read))
+        lowering.call(node, function, lowering.step, **map_arg(given, read))
 
     def _attention(self, lowering: Lowering, node: Node) -> None:
-        given, spec = Operands(node), replace(ops.spec_of(node), layer=0)
-        extras = optional_operands(node)
-        store = lowering.store_specs.get(given.k) or self.decoded[given.k]
-        function = self.attention(node, spec, store, extras)
-        self.call(lowering, node, function, given.q, given.k, given.v, **extras)
+        given, spec = operands(node), replace(ops.spec_of(node), layer=0)
+        store = lowering.store_specs.get(given["k"]) or self.decoded[given["k"]]
+        function = self.attention(node, spec, store, given)
+        self.call(lowering, node, function, **given)
 
     def _append(self, lowering: Lowering, node: Node) -> None:
-        given = Operands(node)
-        lowering.call(
-            node, self.shared(_appender, StoreSpec.loads(given.spec)), lowering.step, given.stores, given.chunks
-        )
+        append = self.shared(_appender, StoreSpec.loads(Operands(node).spec))
+        lowering.call(node, append, lowering.step, **operands(node))
 
     def _decode(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
         if store := lowering.store_specs.get(given.parts[0]):
             self.decoded[node] = store
-            self.call(lowering, node, self.shared(_decoder, given.codec, store), given.parts)
+            self.call(lowering, node, self.shared(_decoder, given.codec, store), parts=given.parts)
         else:
             as_defined(lowering, node)
-
-
-def optional_operands(node: Node) -> dict[str, Any]:
-    """Without those that the frame stands for."""
-    return {name: x for name, x in node.kwargs.items() if x is not None and name not in ("start", "count")}
 
 
 def _reader(heads: int, spec: StoreSpec) -> Callable[..., Tensor]:

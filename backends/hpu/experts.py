@@ -11,7 +11,9 @@ from torch.nn.functional import linear
 from attnrewrite.backends.dense.attention import absmax_scale
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.ir import ops
+from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, is_cast, operand, shape_of
+from attnrewrite.ir.program import Program
 
 _ROUTED = (ops.routed_linear, ops.packed_routed_linear)
 
@@ -83,6 +85,19 @@ def _halved(node: Node, half: int, width: int) -> Node | None:
     given, size = Operands(node), shape_of(operand(node))[-1]
     is_half = range(size)[given.start : given.end : given.step] == range(half * width, (half + 1) * width)
     return operand(node) if is_half and size == 2 * width and given.dim in (1, -1) else None
+
+
+def expert_lists(program: Program, block: Block) -> list[list[Node]]:
+    """Views of the stacks, made once. Inside a region each would be a copy in every step."""
+
+    def views(stack: Node, is_scales: bool) -> list[Node]:
+        held: Tensor = program.attributes[str(stack.target)].detach()
+        editor = Editor(program, stack)
+        return [editor.constant(stack.name, part) for part in (held.squeeze(-1) if is_scales else held)]
+
+    products = block.gate_and_up, block.down
+    scales = [Operands(product).scales for product in products if product.target is ops.packed_routed_linear]
+    return [*(views(operand(product, 1), False) for product in products), *(views(stack, True) for stack in scales)]
 
 
 def fused_experts(

@@ -8,23 +8,6 @@ from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.ir.codecs import FP8
 
 
-class HpuArithmetic(Arithmetic):
-    def __init__(self, bridge: Bridge, device: torch.device) -> None:
-        self.bridge = bridge
-        self.device = device
-        self.fp8_max = bridge.fp8_max
-
-    def quantize(self, x: Tensor, scale: Scale) -> Tensor:
-        return quantize(x, scale)
-
-    def widen(self, x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
-        return widen(x, scale, dtype)
-
-    def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
-        product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, narrow(b), transpose_b, None, torch.float32)
-        return product
-
-
 def quantize(x: Tensor, scale: Scale | None = None) -> Tensor:
     """Only a number goes into the operator, where an aligned one costs nothing."""
     if isinstance(scale, Tensor):
@@ -46,6 +29,20 @@ def widen(x: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
 def narrow(x: Tensor) -> Tensor:
     """A store that the plan keeps wide holds FP8 values all the same, if its matmul takes FP8."""
     return x if x.dtype == FP8 else quantize(x)
+
+
+class HpuArithmetic(Arithmetic):
+    quantize = staticmethod(quantize)
+    widen = staticmethod(widen)
+
+    def __init__(self, bridge: Bridge, device: torch.device) -> None:
+        self.bridge = bridge
+        self.device = device
+        self.fp8_max = bridge.fp8_max
+
+    def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+        product: Tensor = torch.ops.hpu.fp8_gemm_v2(a, False, narrow(b), transpose_b, None, torch.float32)
+        return product
 
 
 def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, largest: float, terms: int) -> Tensor:

@@ -77,9 +77,8 @@ class CacheFrame(Frame):
             heads = self.arange(chunk.shape[1])[:, None]
             slots = len(store) // (self.batch * len(heads))
             # A young store can be smaller than its sinks.
-            places = (rows * len(heads) + heads) * slots + spec.slots(self.positions, slots).clamp(max=slots - 1)[
-                :, None
-            ]
+            own = spec.slots(self.positions, slots).clamp(max=slots - 1)
+            places = (rows * len(heads) + heads) * slots + own[:, None]
             new = vectors_at(chunk, (heads * self.batch + rows) * self.width + columns)
             # A row of nothing but padding writes back what is there.
             new = torch.where(self.real[:, :1, None, None], new, vectors_at(store, places))

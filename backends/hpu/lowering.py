@@ -11,17 +11,16 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Executable
 from attnrewrite.backends.dense.attention import DenseAttention, absmax_scale
-from attnrewrite.backends.dense.lowering import DenseLowerer, optional_operands
+from attnrewrite.backends.dense.lowering import DenseLowerer
 from attnrewrite.backends.dense.mixers import MIXERS
 from attnrewrite.backends.hpu import fp8
 from attnrewrite.backends.hpu.attention import HpuAttention, Observer, Sdpa, SdpaFp8, why_not_sdpa
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.compiling import HpuRegion, MixerRegion
-from attnrewrite.backends.hpu.weights import Products
-from attnrewrite.backends.lowering import COMMON, Lowering, Table
+from attnrewrite.backends.hpu.experts import expert_lists, find_block, fused_experts, routed_fp8_linear, routed_linear
+from attnrewrite.backends.lowering import COMMON, Lowering, Lowers, Table, calling, operands
 from attnrewrite.backends.mixers import mixer_operands, mixers_by
-from attnrewrite.backends.table import Lowers
-from attnrewrite.errors import BackendUnavailable
+from attnrewrite.errors import BackendUnavailable, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.editor import Editor
@@ -31,6 +30,8 @@ from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 _BASE, _DIGITS = 1024, 3
 """Enough for every position below FULL."""
+_TERMS = {torch.bfloat16: 2, torch.float32: 5}
+"""How many FP8 terms hold a number about as precisely as its own dtype does."""
 
 
 def lower_ops(program: Program, bridge: Bridge) -> tuple[Executable, list[HpuRegion]]:
@@ -42,22 +43,30 @@ def lower_ops(program: Program, bridge: Bridge) -> tuple[Executable, list[HpuReg
 
 
 class _HpuLowerer(DenseLowerer):
+    """It reads the graph before any op is lowered."""
+
     def __init__(self, program: Program, bridge: Bridge) -> None:
         super().__init__(fp8.HpuArithmetic(bridge, program.device))
         self.numbers = _shared_scales(program)
-        self.products = Products(program, bridge.fp8_max)
+        self.largest = bridge.fp8_max
+        self.rounded = {node: operand(node) for node in program.calls(ops.round_to_fp8)}
+        blocks = ((node, find_block(node)) for node in program.calls(aten.sum.dim_IntList))
+        self.blocks = {node: (block, expert_lists(program, block)) for node, block in blocks if block}
         self.regions: list[HpuRegion] = []
 
     def table(self) -> Table:
         return {
             **COMMON,
             **super().table(),
-            **self.products.table(),
             **mixers_by(self._mixer),
-            ops.observe: replace(COMMON[ops.observe], lower=self._observe),
+            ops.observe: Lowers(self._observe, COMMON[ops.observe].honours),
             ops.angles: Lowers(_angles),
-            ops.absmax_scale: Lowers(self._absmax_scale),
+            ops.absmax_scale: Lowers(calling(absmax_scale, self.largest)),
             ops.quantize: Lowers(self._quantize, "clipped"),
+            ops.round_to_fp8: Lowers(calling(fp8.round_to_fp8, self.largest)),
+            ops.routed_linear: Lowers(calling(routed_linear)),
+            **dict.fromkeys(ops.PACKED_PRODUCTS, Lowers(self._packed, "zeros bias")),
+            aten.sum.dim_IntList: Lowers(self._block),
             aten.to.dtype: Lowers(_cast),
         }
 
@@ -65,29 +74,26 @@ class _HpuLowerer(DenseLowerer):
         self.regions.append(HpuRegion(module.forward, inputs))
         return self.regions[-1].run
 
-    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, extras: dict[str, Any]) -> DenseAttention:
-        extras.update({name: self.numbers.get(x, x) for name, x in extras.items()})
+    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, given: dict[str, Any]) -> DenseAttention:
+        given.update({name: self.numbers.get(x, x) for name, x in given.items()})
         kind, scales = HpuAttention if why_not_sdpa(node) else Sdpa, []
         if kind is Sdpa and spec.fp8_scores:
-            kind, scales = SdpaFp8, [extras[f"{side}_scale"] for side in "qkv"]
+            kind, scales = SdpaFp8, [given[f"{side}_scale"] for side in "qkv"]
         return self.shared(kind, spec, store, self.arithmetic, dtype_of(node), *scales)
 
     def _observe(self, lowering: Lowering, node: Node) -> None:
         given, spec = Operands(node), replace(ops.spec_of(node), layer=0)
         observer = self.shared(Observer, spec, lowering.store_specs[given.keys], self.arithmetic, dtype_of(given.keys))
-        self.call(lowering, node, observer.observe, given.largest, given.chunks, given.keys, **optional_operands(node))
+        self.call(lowering, node, observer.observe, **operands(node))
 
     def _mixer(self, lowering: Lowering, node: Node) -> None:
-        state, *operands = mixer_operands(node)
-        key = node.target, *((shape_of(x), dtype_of(x)) if isinstance(x, Node) else x for x in operands)
+        state, *others = mixer_operands(node)
+        key = node.target, *((shape_of(x), dtype_of(x)) if isinstance(x, Node) else x for x in others)
         if key not in self.functions:
-            self.functions[key] = MixerRegion(MIXERS[node.target], operands)
+            self.functions[key] = MixerRegion(MIXERS[node.target], others)
             self.regions.append(self.functions[key].region)
         lowering.program.attributes[name := f"mixer_{node.name}"] = self.functions[key]
-        node.op, node.target, node.args, node.kwargs = "call_module", name, (lowering.step, state, *operands), {}
-
-    def _absmax_scale(self, lowering: Lowering, node: Node) -> None:
-        lowering.inline(node, absmax_scale, Operands(node).x, self.arithmetic.fp8_max)
+        node.op, node.target, node.args, node.kwargs = "call_module", name, (lowering.step, state, *others), {}
 
     def _quantize(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
@@ -96,6 +102,22 @@ class _HpuLowerer(DenseLowerer):
             lowering.inline(node, fp8.quantize, given.x, scale)
         else:
             lowering.call(node, self.arithmetic.quantize_counting, given.x, scale, given.clipped, lowering.step)
+
+    def _block(self, lowering: Lowering, node: Node) -> None:
+        if node in self.blocks:
+            block, weights = self.blocks[node]
+            routing = block.x, block.choices, block.shares, weights, block.activation
+            lowering.inline(node, fused_experts, *routing, self.largest, dtype_of(node))
+
+    def _packed(self, lowering: Lowering, node: Node) -> None:
+        given = Operands(node)
+        if dtype_of(given.codes) != FP8:
+            raise PlanError('the hpu backend has no weights of integers. Use weights.format = "fp8" on wide weights.')
+        x, terms = (self.rounded[given.x], 1) if given.x in self.rounded else (given.x, _TERMS[dtype_of(node)])
+        if node.target is ops.packed_linear:
+            lowering.inline(node, fp8.linear, x, given.codes, given.scales, given.bias, self.largest, terms)
+        else:
+            lowering.inline(node, routed_fp8_linear, x, given.codes, given.scales, given.experts, self.largest, terms)
 
 
 def _shared_scales(program: Program) -> dict[Node, float]:

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from attnrewrite.backends.lowering import Lowering, Table
+from attnrewrite.backends.lowering import Lowering, Lowers, Table
 from attnrewrite.backends.mixers.fla import FlaScan, has_fla
 from attnrewrite.backends.mixers.mixing import Convolution, Mixing
 from attnrewrite.backends.mixers.scans import Scan
-from attnrewrite.backends.table import Lowers
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, arguments, dtype_of
 

@@ -11,6 +11,9 @@ from attnrewrite.ir.reference import at_least_float
 
 
 class Mixing:
+    values: int
+    """The place of the operand whose shape the result has."""
+
     def __call__(self, step: Step, state: Tensor, *operands: Any) -> Tensor:
         if step.replays is not None:
             step.replays[id(state)] = lambda rows, into: self.run(rows, into, *operands)
@@ -32,7 +35,8 @@ class Mixing:
 
     def blank(self, *operands: Any) -> Tensor:
         """Room for the result."""
-        raise NotImplementedError
+        x: Tensor = operands[self.values]
+        return x.new_empty(x.shape)
 
     def dense(self, state: Tensor, *operands: Any) -> Tensor:
         """The op on [rows, tokens, ...]. It changes `state` [rows, ...] in place."""
@@ -45,9 +49,7 @@ def _is_packed(operand: Any) -> bool:
 
 
 class Convolution(Mixing):
-    def blank(self, *operands: Any) -> Tensor:
-        x: Tensor = operands[0]
-        return x.new_empty(x.shape)
+    values = 0
 
     def dense(self, state: Tensor, *operands: Any) -> Tensor:
         x, weight, dilation = operands

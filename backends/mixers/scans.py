@@ -23,9 +23,7 @@ Form = Callable[..., Tensor]
 
 
 class Scan(Mixing):
-    def blank(self, *operands: Any) -> Tensor:
-        v: Tensor = operands[2]
-        return v.new_empty(v.shape)
+    values = 2
 
     def dense(self, state: Tensor, *operands: Any) -> Tensor:
         _, _, v, _, beta, _ = operands

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import pad
 
-from attnrewrite.backends.lowering import Lowering, Table
+from attnrewrite.backends.lowering import Lowering, Lowers, Table
 from attnrewrite.backends.portable.functions import routed
-from attnrewrite.backends.table import Lowers
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
@@ -42,11 +41,7 @@ def refuse_other_weights(program: Program) -> None:
 
 
 def block_table() -> Table:
-    @cache
-    def converted(
-        lowering: Lowering, codes: Node, scales: Node, zeros: Node | None, bits: int, dtype: torch.dtype
-    ) -> list[Blocks]:
-        return _convert(lowering.program, codes, scales, zeros, bits, dtype)
+    converted = cache(_convert)
 
     def lower(lowering: Lowering, node: Node) -> None:
         given = Operands(node)
@@ -60,11 +55,11 @@ def block_table() -> Table:
 
 
 def _convert(
-    program: Program, codes: Node, scales: Node, zeros: Node | None, bits: int, dtype: torch.dtype
+    lowering: Lowering, codes: Node, scales: Node, zeros: Node | None, bits: int, dtype: torch.dtype
 ) -> list[Blocks]:
     """One for each expert. An embedding that shares the codes reads them from the blocks, so they are stored once."""
-    held: list[Any] = [x and program.attributes[str(x.target)].detach() for x in (codes, scales, zeros)]
-    packed, editor = Packed(held[0], held[1], bits, held[2]), Editor(program, codes)
+    held: list[Any] = [x and lowering.program.attributes[str(x.target)].detach() for x in (codes, scales, zeros)]
+    packed, editor = Packed(held[0], held[1], bits, held[2]), Editor(lowering.program, codes)
     matrices = [packed] if packed.codes.dim() == 2 else map(packed.part, range(len(packed.codes)))
     found = []
     for matrix in matrices:

@@ -30,7 +30,7 @@ def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
 
 
 def packed_routed_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, bits: int, experts: Tensor, zeros: Tensor | None
+    x: Tensor, codes: Tensor, scales: Tensor, bits: int, experts: Tensor, zeros: Tensor | None = None
 ) -> Tensor:
     return routed_linear(x, unpack_weight(codes, scales, bits, x.dtype, zeros), experts)
 

@@ -13,11 +13,10 @@ from attnrewrite.backends.dense.attention import Arithmetic, Scale
 from attnrewrite.backends.dense.frame import Frame
 from attnrewrite.backends.dense.lowering import DenseLowerer
 from attnrewrite.backends.dense.mixers import MIXERS
-from attnrewrite.backends.lowering import Lowering, Table, as_defined
+from attnrewrite.backends.lowering import COMMON, Lowering, Lowers, Table, as_defined, calling, refuse_the_unlisted
 from attnrewrite.backends.mixers import mixer_operands, mixers_by
 from attnrewrite.backends.portable import functions
 from attnrewrite.backends.portable.frame import Carried
-from attnrewrite.backends.table import Lowers, refuse_the_unlisted
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.expr.expressions import Expr
 from attnrewrite.expr.formula import Formula
@@ -55,22 +54,20 @@ class _PortableArithmetic(Arithmetic):
 
 def _table() -> Table:
     return {
+        **{op: entry for op, entry in COMMON.items() if op not in (ops.all_reduce, ops.observe)},
         **DenseLowerer(_PortableArithmetic()).table(),
         **mixers_by(_mixer),
-        ops.rope: Lowers(as_defined),
-        ops.expand_heads: Lowers(as_defined),
-        ops.absmax_scale: Lowers(as_defined),
-        ops.angles: _calling(functions.angles, "positions", "frequencies"),
-        # An export has no state beside its cache, so it does not count what is clipped.
-        ops.quantize: _calling(codecs.quantize, "x", "scale", honours="clipped"),
-        ops.routed_linear: _calling(functions.routed_linear, "x", "weight", "experts"),
-        ops.unpack_weight: Lowers(as_defined, "zeros"),
-        ops.round_to_fp8: Lowers(as_defined),
+        ops.angles: Lowers(calling(functions.angles)),
+        ops.quantize: Lowers(_quantize, "clipped"),
+        ops.routed_linear: Lowers(calling(functions.routed_linear)),
         ops.packed_linear: Lowers(as_defined, "zeros bias"),
-        ops.packed_routed_linear: _calling(
-            functions.packed_routed_linear, "x", "codes", "scales", "bits", "experts", "zeros", honours="zeros"
-        ),
+        ops.packed_routed_linear: Lowers(calling(functions.packed_routed_linear), "zeros"),
     }
+
+
+def _quantize(lowering: Lowering, node: Node) -> None:
+    """An export has no state beside its cache, so it does not count what is clipped."""
+    lowering.call(node, codecs.quantize, Operands(node).x, Operands(node).scale)
 
 
 def _mixer(lowering: Lowering, node: Node) -> None:
@@ -80,13 +77,6 @@ def _mixer(lowering: Lowering, node: Node) -> None:
 def _mix(mixer: Callable[..., tuple[Tensor, Tensor]], frame: Frame, state: Carried, *operands: Any) -> Tensor:
     out, state.present = mixer(frame, state.past, *operands)
     return out
-
-
-def _calling(function: Callable[..., Any], *operands: str, honours: str = "") -> Lowers[Lowering]:
-    def lower(lowering: Lowering, node: Node) -> None:
-        lowering.call(node, function, *(getattr(Operands(node), name) for name in operands))
-
-    return Lowers(lower, honours)
 
 
 class Portable(nn.Module):
@@ -103,14 +93,13 @@ class Portable(nn.Module):
         self.nodes = tuple(lowered.graph.nodes)
         _, *others = lowered.graph.find_nodes(op="placeholder")
         self.carried_names = [node.name for node in others if node.target not in _OWN_INPUTS]
-        self.weight_names: dict[str, str] = {}
         first_names: dict[Any, str] = {}
         for node in lowered.graph.find_nodes(op="get_attr"):
             weight = lowered.attributes[node.target]
             # Tied weights have two names, and are stored under the first.
             identity = (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype)
-            self.weight_names[node.name] = first_names.setdefault(identity, node.name)
-            if first_names[identity] == node.name:
+            node.target = first_names.setdefault(identity, node.name)
+            if node.target == node.name:
                 self.register_buffer(node.name, weight.detach().cpu().contiguous())
 
     def forward(self, tokens: Tensor, positions: Tensor, keep: Tensor, frame: Frame, carried: Sequence[Carried]) -> Any:
@@ -128,7 +117,7 @@ class Portable(nn.Module):
             if node.op == "placeholder" and target in inputs:
                 values[node.name] = inputs[target]
             elif node.op == "get_attr":
-                values[node.name] = getattr(self, self.weight_names[node.name])
+                values[node.name] = getattr(self, target)
             elif node.op == "call_function":
                 args, kwargs = map_aggregate((node.args, node.kwargs), resolve)
                 values[node.name] = target(*args, **kwargs)

@@ -5,19 +5,11 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.decoding import decode_first
-from attnrewrite.backends.lowering import COMMON, Lowering, Table, as_defined, from_python, later
+from attnrewrite.backends.lowering import COMMON, EVERY_ATTENTION, Lowering, Lowers, Table, as_defined, later, operands
 from attnrewrite.backends.mixers import mixer_table
-from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
 from attnrewrite.backends.toolchain import obstacle
-from attnrewrite.backends.torch.attention import TiledAttention
-from attnrewrite.backends.torch.latent import TiledLatent
-from attnrewrite.backends.torch.native import (
-    NativeAppend,
-    NativeAttention,
-    NativeConvolution,
-    NativeScan,
-    has_native_decode,
-)
+from attnrewrite.backends.torch.attention import TiledAttention, TiledLatent
+from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, NativeConvolution, NativeScan
 from attnrewrite.backends.torch.products import is_native_dtype, product_kernel
 from attnrewrite.backends.torch.projections import lower_projections
 from attnrewrite.backends.torch.replay import RecordedDecode
@@ -31,16 +23,12 @@ from attnrewrite.ir.specs import StoreSpec
 
 
 def _attention(lowering: Lowering, node: Node) -> None:
-    spec, given, device = ops.spec_of(node), Operands(node), lowering.program.device
-    kind = NativeAttention if _is_native(lowering) and has_native_decode(spec, dtype_of(node)) else TiledAttention
-    extras = {name: value for name, value in node.kwargs.items() if name not in ("start", "count")}
-    step, store = decode_first(lowering, node), lowering.store_specs[given.k]
-    if spec.latent_size:
-        lowering.call(node, TiledLatent(kind, spec, store, device), step, given.q, given.k, **extras)
-    else:
-        lowering.call(
-            node, kind(spec, store, device, lowering.codecs.get(node)), given.q, given.k, given.v, step, **extras
-        )
+    spec, device, step = ops.spec_of(node), lowering.program.device, decode_first(lowering, node)
+    is_native = _is_native(lowering) and NativeAttention.computes(spec, dtype_of(node))
+    kind = NativeAttention if is_native else TiledAttention
+    store, codec = lowering.store_specs[Operands(node).k], lowering.codecs.get(node)
+    attend = TiledLatent(kind, spec, store, device) if spec.latent_size else kind(spec, store, device, codec)
+    lowering.call(node, attend, step=step, **operands(node))
 
 
 def _append(lowering: Lowering, node: Node) -> None:
@@ -50,7 +38,8 @@ def _append(lowering: Lowering, node: Node) -> None:
 
 def _unpack_weight(lowering: Lowering, node: Node) -> None:
     """Unfused, the definition would hold all of a weight in float32, which the op itself does not."""
-    (as_defined if lowering.fuse else from_python)(lowering, node)
+    if lowering.fuse:
+        as_defined(lowering, node)
 
 
 def _is_native(lowering: Lowering) -> bool:
@@ -95,6 +84,3 @@ class TorchBackend(Backend):
         execute = lowering.finish()
         needs_host = any(ops.waits_for_host(node) and node.target not in ops.MIXERS for node in program.graph.nodes)
         return RecordedDecode(execute, program) if _is_native(lowering) and not needs_host else execute
-
-    def describe(self, attention: Node) -> str:
-        return ""

@@ -1,17 +1,20 @@
 """Attention tile by tile, merged through each tile's log-sum-exp. Slots that no query sees are never read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.latent import Chosen, Given, RaggedLatent
 from attnrewrite.backends.torch.rows import Rows, rows_of
 from attnrewrite.backends.torch.tiles import Cover, Tile, Tiler
 from attnrewrite.expr.expressions import SCORE, Expr, number
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.variants import split_bias
+from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import Codec, Integers
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
@@ -26,17 +29,18 @@ _QUERY_BLOCK = 512
 _BANDED_QUERY_BLOCK = 256
 
 _flash = cpu_flash_attention()
+Stores = list[Tensor | None]
+"""Keys, values and their scales."""
 
 
 class Inputs(NamedTuple):
     queries: list[Tensor]
     """The query, and then the sink query if there is one."""
-    stores: list[Tensor | None]
-    """The keys, the values and their scales."""
+    stores: Stores
     sink_logits: Tensor | None
-    weights: tuple[Tensor, ...] = ()
+    weights: tuple[Tensor, ...]
     """Those that expand a latent."""
-    exact: tuple[Tensor, ...] = ()
+    exact: tuple[Tensor, ...]
     """Beside codes, the keys and the values of the exact store."""
 
 
@@ -62,37 +66,26 @@ class TiledAttention:
         self.block = _QUERY_BLOCK if spec.reach > 4 * _QUERY_BLOCK else _BANDED_QUERY_BLOCK
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Tensor | None
+        self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Tensor
     ) -> Tensor:
         """With `groups`, the result is written for those rows only."""
-        given, groups = self._inputs(q, k, v, **extras), groups or rows_of(step, self.store, exact=self.exact_store)
+        given, groups = self._inputs(q, k, v, extras), groups or rows_of(step, self.store, exact=self.exact_store)
         if groups[0].count == q.shape[2] <= self.block:
             return self._block(given, groups[0], groups[0].start, step).to(q.dtype)
         out = q.new_empty(1, q.shape[2], self.spec.heads, self.spec.value_size).transpose(1, 2)
-        self.fill(out, given, groups, step)
+        self._fill(out, given, groups, step)
         return out
 
-    def _inputs(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sink_query: Tensor | None = None,
-        sink_logits: Tensor | None = None,
-        q_scale: Tensor | None = None,
-        k_scale: Tensor | None = None,
-        v_scale: Tensor | None = None,
-        clipped: Tensor | None = None,
-        k_exact: Tensor | None = None,
-        v_exact: Tensor | None = None,
-    ) -> Inputs:
-        queries = [q] if sink_query is None else [q, sink_query]
-        if self.spec.fp8_scores:
-            queries = [through_fp8(x, q_scale, clipped if x is q else None) for x in queries]
-        exact = () if k_exact is None or v_exact is None else (k_exact, v_exact)
-        return Inputs(queries, [k, v, k_scale, v_scale], sink_logits, exact=exact)
+    def _inputs(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Tensor]) -> Inputs:
+        spec, get = self.spec, extras.get
+        queries = [q, extras["sink_query"]] if "sink_query" in extras else [q]
+        if spec.fp8_scores:
+            queries = [through_fp8(x, get("q_scale"), get("clipped") if x is q else None) for x in queries]
+        weights = (extras["key_weight"], extras["value_weight"]) if spec.latent_size else ()
+        exact = (extras["k_exact"], extras["v_exact"]) if spec.exact else ()
+        return Inputs(queries, [k, v, get("k_scale"), get("v_scale")], get("sink_logits"), weights, exact)
 
-    def fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
+    def _fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
         """Write what these rows attend to into their part of the packed output."""
         for rows in groups:
             into, *queries = map(rows.unpacked, [out, *given.queries])
@@ -123,7 +116,7 @@ class TiledAttention:
         for tile in tiles:
             parts = self._read(given, rows, tile, step)
             bias = self._bias(first, stop, tile, step, wide)
-            part, weight = self._tile(queries[tile.sink], first, tile, bias, *parts)
+            part, weight = self._tile(queries[tile.sink], first, tile, bias, parts)
             if out is None or total is None:
                 out, total = part, weight
             else:
@@ -135,7 +128,7 @@ class TiledAttention:
             out = out.masked_fill((total < _HIDDEN / 2).unsqueeze(-1), 0)
         return out if sink_logits is None else out * torch.sigmoid(total - sink_logits[:, None]).unsqueeze(-1)
 
-    def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> list[Tensor | None]:
+    def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> Stores:
         """A tile's keys and values, and the FP8 scales that have yet to be applied."""
         if tile.is_exact and rows.exact:
             k, v = (rows.exact.read(x, tile, step) for x in given.exact)
@@ -182,18 +175,9 @@ class TiledAttention:
             changed = torch.where(self.mask(*places), changed, 0)  # It may be NaN for a hidden key.
         return changed.contiguous() if changed.shape == scores.shape else scores.copy_(changed)
 
-    def _tile(
-        self,
-        q: Tensor,
-        first: int,
-        tile: Tile,
-        bias: Tensor | None,
-        k: Tensor | None,
-        v: Tensor | None,
-        k_scale: Tensor | None,
-        v_scale: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+    def _tile(self, q: Tensor, first: int, tile: Tile, bias: Tensor | None, parts: Stores) -> tuple[Tensor, Tensor]:
         """The output [rows, heads, queries, size] and the log-sum-exp [rows, heads, queries] over one tile."""
+        k, v, k_scale, v_scale = parts
         assert k is not None and v is not None
         spec = self.spec
         rows, heads, count, _ = q.shape
@@ -222,6 +206,36 @@ class TiledAttention:
         else:
             out = weights @ _widened(v, v_scale, q.dtype)
         return (out / mass).view(rows, heads, count, -1), (peak + mass.log()).view(rows, heads, count)
+
+
+class TiledLatent(RaggedLatent):
+    """Through the usual tiles and the C++ decode. Long rows expand the latent a tile at a time."""
+
+    def __init__(self, kind: type[TiledAttention], spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.store = store
+        # The whole of a latent serves as its value, since flash needs equal sizes. The surplus is dropped afterwards.
+        self.absorbing = kind(replace(spec.absorbed, value_size=spec.absorbed.key_size), store, device)
+        self.expanding = _Expanding(spec, store, device)
+
+    def _absorbed(self, step: Step, given: Given, rows: Chosen | None) -> Tensor:
+        return self.absorbing(step=step, groups=() if rows is None else self._groups(step, rows), **given)
+
+    def _expanded(self, step: Step, given: Given, weights: tuple[Tensor, Tensor], rows: Chosen) -> Tensor:
+        # Many processors multiply slowly in half precision.
+        given = given | {"key_weight": at_least_float(weights[0]), "value_weight": at_least_float(weights[1])}
+        return self.expanding(step=step, groups=self._groups(step, rows), **given)
+
+    def _groups(self, step: Step, rows: Chosen) -> list[Rows]:
+        return [group for group in rows_of(step, self.store) if rows[group.first]]
+
+
+class _Expanding(TiledAttention):
+    def _read(self, given: Inputs, rows: Rows, tile: Tile, step: Step) -> Stores:
+        assert given.stores[0] is not None
+        key_weight, value_weight = given.weights
+        latents = rows.read(given.stores[0], tile, step).to(key_weight.dtype)
+        return [*latent.expand(latents, key_weight, value_weight, self.spec), None, None]
 
 
 def _by_dtype(expression: Expr, device: torch.device) -> dict[torch.dtype, Formula]:

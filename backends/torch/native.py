@@ -25,10 +25,6 @@ _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
-def has_native_decode(spec: AttentionSpec, dtype: torch.dtype) -> bool:
-    return dtype in _NATIVE_DTYPES and not (spec.fp8_scores or spec.fp8_values)
-
-
 class NativeConvolution(Convolution):
     def run_alike(self, rows: StateRows, count: int, state: Tensor, out: Tensor, *operands: Any) -> None:
         x, weight, dilation = operands
@@ -47,8 +43,7 @@ class NativeScan(Scan):
         tensors = [out if x is None else x.contiguous() for x in operands]  # One that is absent is not read.
         sizes = len(rows.indices), k.shape[2], *state.shape[1:], log_decay.shape[3]
         flags = int(beta is not None), int(rates is not None)
-        kernel = build("scan.cpp")
-        kernel(*tensors, state, out, rows.on_device, *sizes, *flags, torch.get_num_threads())
+        build("scan.cpp")(*tensors, state, out, rows.on_device, *sizes, *flags, torch.get_num_threads())
 
 
 class NativeAppend(TorchAppend):
@@ -68,6 +63,10 @@ class NativeAttention(TiledAttention):
         self.kernel: Callable[..., None] | None = None
         self.prefill: Prefill | Literal[False] | None = None
 
+    @staticmethod
+    def computes(spec: AttentionSpec, dtype: torch.dtype) -> bool:
+        return dtype in _NATIVE_DTYPES and not (spec.fp8_scores or spec.fp8_values)
+
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Any
     ) -> Tensor:
@@ -75,12 +74,8 @@ class NativeAttention(TiledAttention):
             return super().__call__(q, k, v, step, groups, **extras)
         out = self._decode(q.contiguous(), k, v, step, extras)
         if step.width > 1:
-            wider = (
-                [rows for rows in groups if rows.count > 1]
-                if groups
-                else rows_of(step, self.store, 2, self.exact_store)
-            )
-            self.fill(out, self._inputs(q, k, v, **extras), wider, step)
+            wider = [rows for rows in groups or rows_of(step, self.store, 2, self.exact_store) if rows.count > 1]
+            self._fill(out, self._inputs(q, k, v, extras), wider, step)
         return out if q.dtype == torch.float32 else out.to(q.dtype)
 
     def _decode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, extras: dict[str, Any]) -> Tensor:

@@ -67,13 +67,13 @@ class Prefill:
 
 
 def _sources(stores: Sequence[Tensor], rows: Rows, step: Step) -> list[Any]:
-    """The kernel's arguments for a store, and for the chunk that waits to go into it."""
+    """The kernel's arguments for a store, and for its deferred chunk."""
 
     def source(tensors: Sequence[Tensor], pages: Tensor) -> list[Any]:
         return [*tensors[:2], *tensors[-2:], pages, pages.shape[1], tensors[0].shape[2]]
 
     stored = source(stores, rows.table.on_device[rows.first :])
-    if not rows.table.waits[rows.first]:
+    if not rows.table.is_deferred[rows.first]:
         return stored * 2
     firsts = rows.offset + rows.count * torch.arange(rows.size, device="cpu")[:, None]
     pages = firsts + torch.arange(0, rows.count, PAGE, device="cpu")

@@ -19,13 +19,14 @@ _ALLOCATIONS = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Recording:
+class Recording(TorchDispatchMode):
     """Calls of kernels, which one native loop makes again, with any of torch's own ops between them.
 
     It keeps every tensor of the step alive but the stores, whose addresses are filled in anew each time.
     """
 
     def __init__(self, stores: Sequence[Tensor]) -> None:
+        super().__init__()
         self.is_whole = True
         """False once the step has done something that cannot be repeated blindly."""
         self._stores = {_memory(store): (index, store.data_ptr()) for index, store in enumerate(stores)}
@@ -46,7 +47,7 @@ class Recording:
     def running(self) -> Iterator[None]:
         token = listener.set(self._add_kernel)
         try:
-            with _HostReads(self), _OpRecorder(self):
+            with _HostReads(self), self:
                 yield
         finally:
             listener.reset(token)
@@ -60,7 +61,8 @@ class Recording:
             call()
 
     def _native(self, words: range) -> Callable[[], Any]:
-        return partial(_replay_kernel(), self._array.ctypes.data + self._array.itemsize * words.start, len(words))
+        address = self._array.ctypes.data + self._array.itemsize * words.start
+        return partial(build("replay.cpp", with_torch=False), address, len(words))
 
     def _add_kernel(self, kernel: Kernel | None, arguments: tuple[Any, ...]) -> None:
         if kernel is None:
@@ -76,7 +78,19 @@ class Recording:
             self._words.append(word)
         self._steps.append(range(first, len(self._words)))
 
-    def add_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is PROJECT:
+            with _HostReads(self), self:
+                return project(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # In spite of its schema, a view such as `reshape` may have made a copy.
+        is_view = func.is_view and all(_memory(x) == _memory(args[0]) for x in tree_leaves(result))
+        if not is_view and func.overloadpacket.__name__ not in _ALLOCATIONS:
+            self._add_op(func, args, kwargs, result)
+        return result
+
+    def _add_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
         if not _READS_VALUES.isdisjoint(op.tags) or any(_memory(x) in self._stores for x in tensors):
             return self.spoil()
@@ -97,24 +111,6 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class _OpRecorder(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
-        super().__init__()
-        self.recording = recording
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is PROJECT:
-            with _HostReads(self.recording), self:
-                return project(*args, **kwargs)
-        result = func(*args, **kwargs)
-        # In spite of its schema, a view such as `reshape` may have made a copy.
-        is_view = func.is_view and all(_memory(x) == _memory(args[0]) for x in tree_leaves(result))
-        if not is_view and func.overloadpacket.__name__ not in _ALLOCATIONS:
-            self.recording.add_op(func, args, kwargs, result)
-        return result
-
-
 class _HostReads(TorchFunctionMode):
     """On a CPU these never reach the dispatcher."""
 
@@ -126,7 +122,3 @@ class _HostReads(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             self.recording.spoil()
         return func(*args, **kwargs or {})
-
-
-def _replay_kernel() -> Kernel:
-    return build("replay.cpp", with_torch=False)

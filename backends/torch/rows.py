@@ -49,7 +49,7 @@ class Rows:
     def __post_init__(self) -> None:
         self.start = self.table.starts[self.first]
         self.count = self.table.counts[self.first]
-        self.stored = self.start if self.table.waits[self.first] else self.start + self.count
+        self.stored = self.start if self.table.is_deferred[self.first] else self.start + self.count
         """Tokens from this one on are in the chunk alone."""
 
     @property

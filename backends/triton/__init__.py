@@ -1,6 +1,7 @@
 """The Triton backend: one generated kernel for each attention spec, so a feature that is off costs nothing."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,21 +9,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
-from attnrewrite.backends.decoding import decode_first
-from attnrewrite.backends.lowering import COMMON, Lowering, Table, later
+from attnrewrite.backends.lowering import COMMON, EVERY_ATTENTION, Lowering, Lowers, Table, later
 from attnrewrite.backends.mixers import mixer_table
-from attnrewrite.backends.table import EVERY_ATTENTION, Lowers
-from attnrewrite.backends.torch.rows import TorchAppend
-from attnrewrite.backends.triton.operands import append_call, attention_call
+from attnrewrite.backends.triton.operands import lower_append, lower_attention
 from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.replay import CudaGraphs, replayed_rows
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Integers, ScaledFp8
-from attnrewrite.ir.nodes import Operands, arguments
+from attnrewrite.ir.nodes import Operands, arguments, operand
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import StoreSpec
 
 _NATIVE_CODECS = ScaledFp8, Integers
 
@@ -57,32 +54,16 @@ class TritonBackend(Backend):
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
             **{op: Lowers(later, entry.honours) for op, entry in COMMON.items()},
             **mixer_table(),
-            ops.attention: Lowers(self._attention, EVERY_ATTENTION, _NATIVE_CODECS),
-            ops.append: Lowers(self._append),
-            ops.routed_linear: Lowers(self._routed_linear),
-            **dict.fromkeys(ops.PACKED_PRODUCTS, Lowers(self._packed_product, "zeros bias")),
+            ops.attention: Lowers(partial(lower_attention, self.target), EVERY_ATTENTION, _NATIVE_CODECS),
+            ops.append: Lowers(partial(lower_append, self.target)),
+            **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(self._product, "zeros bias")),
         }
 
-    def _attention(self, lowering: Lowering, node: Node) -> None:
-        step = decode_first(lowering, node)
-        launcher, pointers = attention_call(lowering, node, self.target)
-        lowering.call(node, launcher, step, **pointers)
-
-    def _append(self, lowering: Lowering, node: Node) -> None:
-        if call := append_call(lowering, node, self.target):
-            lowering.call(node, call[0], lowering.step, **call[1])
-        else:
-            given = Operands(node)
-            lowering.call(node, TorchAppend(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
-
-    def _routed_linear(self, lowering: Lowering, node: Node) -> None:
-        lowering.call(node, TritonProduct(self.target), lowering.step, *node.args)
-
-    def _packed_product(self, lowering: Lowering, node: Node) -> None:
+    def _product(self, lowering: Lowering, node: Node) -> None:
         given = arguments(node)
+        product = TritonProduct(self.target, given.get("bits", 0))
         parts = {name.title(): given[name] for name in ("scales", "zeros", "bias") if given.get(name)}
-        operands = given["x"], given["codes"], given.get("experts")
-        lowering.call(node, TritonProduct(self.target, given["bits"]), lowering.step, *operands, **parts)
+        lowering.call(node, product, lowering.step, given["x"], operand(node, 1), given.get("experts"), **parts)
 
     def describe(self, attention: Node) -> str:
         if self.target.interpreted:
@@ -98,10 +79,10 @@ class TritonBackend(Backend):
         stores = {part for node in attentions for x in node.all_input_nodes for part in ops.stored(x).parts}
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
         lowering.read_natively(_NATIVE_CODECS)
-        for node in attentions:
-            decode_first(lowering, node)
-        calls: list[Any] = [*filter(None, (append_call(lowering, node, self.target) for node in appends))]
-        return "\n\n".join(x.source for x, _ in calls + [attention_call(lowering, x, self.target) for x in attentions])
+        for node in appends + attentions:
+            self._table()[node.target].lower(lowering, node)
+        called: list[Any] = [node.target for node in sorted(lowering.from_python)]
+        return "\n\n".join(function.source for function in called if hasattr(function, "source"))
 
 
 @dataclass

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.decoding import side_by_side
-from attnrewrite.backends.latent import Chosen, RaggedLatent
+from attnrewrite.backends.latent import Chosen, Given, RaggedLatent
 from attnrewrite.backends.pages import PAGE, StepTable, gather, spread
-from attnrewrite.backends.triton.launch import Side, TritonAttention
+from attnrewrite.backends.triton.launch import POINTERS, Side, TritonAttention
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import latent
@@ -44,30 +44,20 @@ class TritonLatent(RaggedLatent):
         )
         self.source = f"{self.absorbing.source}\n\n{self.expanding.source}"
 
-    def _absorbed(
-        self, queries: list[Tensor], latents: Tensor, sink_logits: Tensor | None, step: Step, rows: Chosen | None
-    ) -> Tensor:
-        kernel, out = self.absorbing, self.absorbing.new_output(queries[0], step)
-        arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents})
+    def _absorbed(self, step: Step, given: Given, rows: Chosen | None) -> Tensor:
+        kernel, out = self.absorbing, self.absorbing.new_output(given["q"], step)
+        arguments = kernel.arguments(step, {POINTERS[name]: x for name, x in given.items() if name != "v"})
         kernel.launch_absorbed(step, arguments, out, rows)
         return kernel.packed(out)
 
-    def _expanded(
-        self,
-        queries: list[Tensor],
-        latents: Tensor,
-        weights: tuple[Tensor, Tensor],
-        sink_logits: Tensor | None,
-        step: Step,
-        rows: Chosen,
-    ) -> Tensor:
-        spec, kernel, out = self.spec, self.expanding, self.expanding.new_output(queries[0], step)
+    def _expanded(self, step: Step, given: Given, weights: tuple[Tensor, Tensor], rows: Chosen) -> Tensor:
+        spec, kernel, latents, out = self.spec, self.expanding, given["k"], self.expanding.new_output(given["q"], step)
         if (key := (_compacted, self.store, rows.tobytes())) not in step.memo:
             step.memo[key] = _compacted(step.tables[self.store], rows)
         slots, pages = step.memo[key]
         held = gather(latents, slots)
-        waiting = step.deferred(latents) if step.tables[self.store].has_deferred else None
-        arguments = kernel.arguments(step, _named(queries, sink_logits) | {"K": latents, "V": latents})
+        deferred = step.deferred(latents) if step.tables[self.store].has_deferred else None
+        arguments = kernel.arguments(step, {POINTERS[name]: x for name, x in given.items()})
         arguments |= {"Pages": pages, "slots": len(slots)}
 
         head_bytes = (len(slots) + len(out)) * (2 * spec.key_size + spec.value_size) * latents.itemsize
@@ -75,23 +65,18 @@ class TritonLatent(RaggedLatent):
         for first in range(0, spec.kv_heads, at_once):
             some = [weight[first : first + at_once] for weight in weights]
             arguments |= {"lowest_head": first * spec.group, "heads": len(some[0]) * spec.group}
-            kernel.launch(step, False, arguments | self._heads(held, waiting, *some), out, rows)
+            kernel.launch(step, False, arguments | self._heads(held, deferred, *some), out, rows)
         return kernel.packed(out)
 
     def _heads(
-        self, held: Tensor, waiting: Tensor | None, key_weight: Tensor, value_weight: Tensor
+        self, held: Tensor, deferred: Tensor | None, key_weight: Tensor, value_weight: Tensor
     ) -> dict[str, Tensor]:
-        """The kernel's stores for the heads of these weights. In a ring, new tokens may be waiting in the chunk."""
+        """The kernel's stores for the heads of these weights. In a ring, new tokens may be in the chunk alone."""
         k, v = latent.expand(held, key_weight, value_weight, self.spec)
-        if not self.expanding.may_wait:
+        if not self.expanding.deferrable:
             return {"K": k, "V": v}
-        new_k, new_v = (k, v) if waiting is None else latent.expand(waiting, key_weight, value_weight, self.spec)
+        new_k, new_v = (k, v) if deferred is None else latent.expand(deferred, key_weight, value_weight, self.spec)
         return {"K": k, "V": v, "KChunk": new_k, "VChunk": new_v}
-
-
-def _named(queries: list[Tensor], sink_logits: Tensor | None) -> dict[str, Tensor]:
-    named = dict(zip(("Q", "SinkQ"), queries, strict=False))
-    return named if sink_logits is None else named | {"SinkLogits": sink_logits}
 
 
 def _compacted(table: StepTable, rows: Chosen) -> tuple[Tensor, Tensor]:

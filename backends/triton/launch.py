@@ -18,8 +18,23 @@ from attnrewrite.backends.triton.printer import GATHERS, table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
 from attnrewrite.backends.triton.tuning import best_tiles, work_of
 from attnrewrite.backends.triton.variant import VariantSource
-from attnrewrite.ir.codecs import FP8, RANGE_DTYPE
+from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+
+POINTERS = {
+    "q": "Q",
+    "sink_query": "SinkQ",
+    "k": "K",
+    "v": "V",
+    "k_scale": "KScale",
+    "v_scale": "VScale",
+    "q_scale": "QScale",
+    "sink_logits": "SinkLogits",
+    "clipped": "Clipped",
+    "k_exact": "ExactK",
+    "v_exact": "ExactV",
+}
+"""The kernel's name for each of attention's operands."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +112,7 @@ class TritonAttention:
         stores = _stores(["K"] if has_one_store else ["K", "V"], keys, values)
         exact = ["ExactK", "ExactV"] if spec.exact else []
         self.stores = stores + exact
-        self.may_wait = self.stores if store.reach < FULL else exact
+        self.deferrable = self.stores if store.reach < FULL else exact
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, not target.runs_assembly)
         self.needs = Needs(
@@ -119,17 +134,12 @@ class TritonAttention:
             exact_sides=(Side(keys.size), Side(values.size)),
             keys=keys,
             values=values,
-            key_block=keys.block,
-            value_block=values.block,
             q_pairing=q_pairing,
-            pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait), *self.tables, "Out", "Parts", "Totals"],
+            pointers=[*pointers, *(f"{name}Chunk" for name in self.deferrable), *self.tables, "Out", "Parts", "Totals"],
             variant=variant,
             ops=variant.printer.ops,
             interpreted=not target.runs_assembly,
             gather=GATHERS["tl.int64"],
-            sink_query=self.needs.sink_query,
-            sink_logits="SinkLogits" in pointers,
-            q_scale="QScale" in pointers,
             dot_dtype="tl.float16" if rescales else target.dot_dtype(dtype),
             rescales=rescales,
             native_fp8=target.native_fp8,
@@ -159,7 +169,7 @@ class TritonAttention:
         arguments = _strided("Q", "q", q) | move_arguments(step, {name: tensors[name] for name in self.stores})
         if "SinkQ" in tensors:
             arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
-        arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.may_wait})
+        arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.deferrable})
         if self.spec.exact:
             exact = step.tables[self.spec.exact_store]
             arguments |= {"ExactPages": exact.on_device, "ExactSlots": exact.slots, "exact_capacity": exact.capacity}
@@ -171,19 +181,16 @@ class TritonAttention:
         self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None = None
     ) -> None:
         """With the tiles of short rows or of wide ones, for `rows` or else for all of that kind."""
-        # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
-        with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
-            self._launch(step, is_short, arguments, out, rows)
+        usual = self.target.tiles(is_short, self.size, self.dtype, self.needs)
+        if work_of(step, is_short, self.spec.group if is_short else 1, usual.pairs, rows) is not None:
+            run = partial(self._launch_with, step, is_short, arguments, out, rows)
+            # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
+            with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
+                run(best_tiles(self.target, self.source, is_short, usual, run, out))
 
     def launch_absorbed(self, step: Step, arguments: dict[str, Any], out: Tensor, rows: Chosen | None = None) -> None:
         """The heads share a tile however long the row is, since a tile of one head would need far more registers."""
         self.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
-
-    def _launch(self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None) -> None:
-        usual = self.target.tiles(is_short, self.size, self.dtype, self.needs)
-        if work_of(step, is_short, self.spec.group if is_short else 1, usual.pairs, rows) is not None:
-            run = partial(self._launch_with, step, is_short, arguments, out, rows)
-            run(best_tiles(self.target, self.source, is_short, usual, run, out))
 
     def _launch_with(
         self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None, tiles: Tiles
@@ -235,7 +242,7 @@ class TritonAppend:
         self.spec = spec
         self.names = "KV"[: len(sides)]
         self.stores = _stores([f"{name}Store" for name in self.names], *sides)
-        self.may_wait = self.stores if spec.reach < FULL else []
+        self.deferrable = self.stores if spec.reach < FULL else []
         self.block = 128 if target.interpreted else max(4, 2048 // max(side.block for side in sides))
         self.source = render(
             "append",
@@ -243,7 +250,7 @@ class TritonAppend:
             stores=self.stores,
             NO_TOKEN=NO_TOKEN,
             sides=dict(zip(self.names.lower(), sides, strict=True)),
-            pointers=[*pointers, *(f"{name}Chunk" for name in self.may_wait)],
+            pointers=[*pointers, *(f"{name}Chunk" for name in self.deferrable)],
             native_fp8=target.native_fp8,
             round_bfloat16=target.output_dtype(dtype) != dtype,
         )
@@ -254,7 +261,7 @@ class TritonAppend:
         chunks: dict[str, Any] = {}
         for name in self.names:
             chunks |= _strided(name, name.lower(), tensors.pop(name))
-        for name in self.may_wait:
+        for name in self.deferrable:
             store = tensors[name]
             if table.has_deferred:
                 step.defer(table, store, store.new_empty(1, heads, tokens, store.shape[3]))
@@ -268,17 +275,3 @@ class TritonAppend:
             slots=slots,
             BLOCK_T=self.block,
         )
-
-
-class AppendCodes:
-    """The graph has made the codes and their ranges, so each is a plain copy."""
-
-    def __init__(self, spec: StoreSpec, sizes: list[int], target: Target) -> None:
-        pointers = ["K", "KStore", "V", "VStore"]
-        self.codes = TritonAppend(spec, list(map(Side, sizes)), pointers, torch.uint8, target)
-        self.ranges = TritonAppend(spec, [Side(2), Side(2)], pointers, RANGE_DTYPE, target)
-        self.source = f"{self.codes.source}\n\n{self.ranges.source}"
-
-    def __call__(self, step: Step, stores: list[Tensor], chunks: list[Tensor]) -> None:
-        for append, at in ((self.codes, 0), (self.ranges, 2)):
-            append(step, K=chunks[at], KStore=stores[at], V=chunks[at + 1], VStore=stores[at + 1])

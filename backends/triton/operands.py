@@ -7,27 +7,48 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attnrewrite.backends.lowering import Lowering
+from attnrewrite.backends.decoding import decode_first
+from attnrewrite.backends.lowering import Lowering, operands
+from attnrewrite.backends.torch.rows import TorchAppend
 from attnrewrite.backends.triton.latent import TritonLatent
-from attnrewrite.backends.triton.launch import AppendCodes, Side, TritonAppend, TritonAttention
+from attnrewrite.backends.triton.launch import POINTERS, Side, TritonAppend, TritonAttention
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import FP8, Integers
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 
 LARGEST_HEAD = 512
 LARGEST_LATENT = 512 + 64
 
 
-def attention_call(
-    lowering: Lowering, node: Node, target: Target
-) -> tuple[TritonAttention | TritonLatent, dict[str, Node]]:
-    program = lowering.program
-    spec = ops.spec_of(node)
-    dtype = dtype_of(node)
+def lower_attention(target: Target, lowering: Lowering, node: Node) -> None:
+    spec, dtype, device = ops.spec_of(node), dtype_of(node), lowering.program.device
+    _refuse_unsupported(spec, dtype, target)
+    step, given = decode_first(lowering, node), operands(node)
+    store = lowering.store_specs[given["k"]]
+    if spec.latent_size:
+        _check_latent(spec.latent_size, spec.shared_size)
+        extras = [POINTERS[name] for name in ("sink_query", "sink_logits") if name in given]
+        return lowering.call(node, TritonLatent(spec, store, extras, dtype, target, device), step, **given)
+    editor = Editor(lowering.program, node)
+    pairing, pointers = _unrotated(editor, given.pop("q"), "Q")
+    if "sink_query" in given:
+        pointers |= _unrotated(editor, given.pop("sink_query"), "SinkQ")[1]
+    pointers |= {pointer: given[name] for name, pointer in POINTERS.items() if name in given}
+    keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
+    if isinstance(codec := lowering.codecs.get(node), Integers):
+        keys, values = (Side(size, scales="ranges", bits=codec.bits) for size in (spec.held_key_size, spec.value_size))
+    elif codec and spec.values_in_keys:
+        keys, values = (replace(side, scales="on load") for side in (keys, values))
+    form: Any = "absorbed" if spec.values_in_keys else "plain"
+    kernel = TritonAttention(spec, store, keys, values, pairing, [*pointers], dtype, target, device, form)
+    lowering.call(node, kernel, step, **pointers)
+
+
+def _refuse_unsupported(spec: AttentionSpec, dtype: torch.dtype, target: Target) -> None:
     if spec.values_in_keys:
         _check_latent(spec.value_size, spec.held_key_size)
     elif max(spec.key_size, spec.value_size) > LARGEST_HEAD:
@@ -41,34 +62,6 @@ def attention_call(
             f"fp8.attention needs FP8 matmuls, which came with sm_89, and this card is sm_{target.capability}. "
             "fp8.kv alone works here."
         )
-    if spec.latent_size:
-        return _latent_call(lowering, node, target)
-    extras: Any = node.kwargs
-    given = Operands(node)
-    editor = Editor(program, node)
-    pairing, pointers = _unrotated(editor, given.q, "Q")
-    if "sink_query" in extras:
-        pointers |= _unrotated(editor, extras["sink_query"], "SinkQ")[1]
-    pointers |= {"K": given.k, "V": given.v}
-    names = {
-        "k_scale": "KScale",
-        "v_scale": "VScale",
-        "q_scale": "QScale",
-        "sink_logits": "SinkLogits",
-        "clipped": "Clipped",
-        "k_exact": "ExactK",
-        "v_exact": "ExactV",
-    }
-    pointers |= {pointer: extras[name] for name, pointer in names.items() if name in extras}
-    keys, values = (_side(pointers[name], pointers.get(f"{name}Scale")) for name in "KV")
-    if isinstance(codec := lowering.codecs.get(node), Integers):
-        keys, values = (Side(size, scales="ranges", bits=codec.bits) for size in (spec.held_key_size, spec.value_size))
-    elif codec and spec.values_in_keys:
-        keys, values = (replace(side, scales="on load") for side in (keys, values))
-    store = lowering.store_specs[given.k]
-    form: Any = "absorbed" if spec.values_in_keys else "plain"
-    kernel = TritonAttention(spec, store, keys, values, pairing, [*pointers], dtype, target, program.device, form)
-    return kernel, pointers
 
 
 def _check_latent(size: int, shared: int) -> None:
@@ -79,27 +72,21 @@ def _check_latent(size: int, shared: int) -> None:
         )
 
 
-def _latent_call(lowering: Lowering, node: Node, target: Target) -> tuple[TritonLatent, dict[str, Node]]:
-    spec, given = ops.spec_of(node), Operands(node)
-    _check_latent(spec.latent_size, spec.shared_size)
-    operands = {name: getattr(given, name) for name in node.kwargs if name not in ("start", "count")}
-    extras = [pointer for name, pointer in (("sink_query", "SinkQ"), ("sink_logits", "SinkLogits")) if name in operands]
-    store, device = lowering.store_specs[given.k], lowering.program.device
-    return TritonLatent(spec, store, extras, dtype_of(node), target, device), operands | {
-        "q": given.q,
-        "latents": given.k,
-    }
-
-
-def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Any, dict[str, Any]] | None:
-    """None for the parts of a user's codec, whose bits a kernel that computes in float32 might not keep."""
+def lower_append(target: Target, lowering: Lowering, node: Node) -> None:
     given = Operands(node)
-    stores, chunks, spec = given.stores, given.chunks, StoreSpec.loads(given.spec)
-    if chunks[0].target is operator.getitem and operand(chunks[0]).target is ops.encode:
-        if type(ops.codec_of(operand(chunks[0]))) is not Integers:
-            return None
-        sizes = [shape_of(store)[-1] for store in stores[:2]]
-        return AppendCodes(spec, sizes, target), {"stores": stores, "chunks": chunks}
+    stores, chunks = given.stores, given.chunks
+    if chunks[0].target is not operator.getitem or operand(chunks[0]).target is not ops.encode:
+        _call_append(target, lowering, node, stores, chunks)
+    elif type(ops.codec_of(operand(chunks[0]))) is Integers:
+        # The graph has made the codes and their ranges, so each is a plain copy.
+        codes = Editor(lowering.program, node).emit_known(None, ops.append, *node.args)
+        _call_append(target, lowering, codes, stores[:2], chunks[:2])
+        _call_append(target, lowering, node, stores[2:], chunks[2:])
+    else:  # A kernel that computes in float32 might not keep the bits of a user's codec.
+        lowering.call(node, TorchAppend(StoreSpec.loads(given.spec)), stores, chunks, lowering.step)
+
+
+def _call_append(target: Target, lowering: Lowering, node: Node, stores: list[Node], chunks: list[Any]) -> None:
     pointers: dict[str, Any] = {}
     sides = []
     scale_stores = iter(stores[2:])
@@ -112,7 +99,8 @@ def append_call(lowering: Lowering, node: Node, target: Target) -> tuple[Any, di
         pairing, sources = _unrotated(Editor(lowering.program, node), chunk, name)
         pointers |= sources | {f"{name}Store": store}
         sides.append(replace(_side(store, pointers.get(f"{name}Scale")), pairing=pairing))
-    return TritonAppend(spec, sides, [*pointers], dtype_of(chunk), target), pointers
+    kernel = TritonAppend(lowering.store_specs[stores[0]], sides, [*pointers], dtype_of(chunk), target)
+    lowering.call(node, kernel, lowering.step, **pointers)
 
 
 def _side(store: Node, scale: Node | None) -> Side:
