@@ -56,7 +56,9 @@ class Kv(Section, section="kv", phase=Phase.PACKING):
                 + ", ".join(f"layer {at} {'in int8' if own else 'unrounded'}" for at, own in widened.items())
                 + "."
             )
-        return [Pack(bits, _USUALLY_EXACT[self.format] if self.exact is None else self.exact, (*widened.items(),))]
+        return [
+            IntegerCache(bits, _USUALLY_EXACT[self.format] if self.exact is None else self.exact, (*widened.items(),))
+        ]
 
 
 def _enough_bits(bits: int, gain: float) -> int:
@@ -65,7 +67,7 @@ def _enough_bits(bits: int, gain: float) -> int:
 
 
 @dataclass(frozen=True)
-class Pack(ThroughCodec, name="kv"):
+class IntegerCache(ThroughCodec, name="kv"):
     bits: int
     recent: int
     widened: tuple[tuple[int, int], ...] = ()

@@ -23,7 +23,7 @@ from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup
 from attnrewrite.ir.packed import pack_weight
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once
 from tests.single_layer import make_spec, random_qkv, single_layer, with_latent
@@ -60,7 +60,7 @@ VARIANTS = {
     "fp8 matmuls": (make_spec(8, 2, 128, **STREAMING), {"rope": "half", "fp8": LayerFp8(True, True, True, True)}),
     "static fp8 matmuls": (make_spec(8, 2, 64), {"fp8": LayerFp8(False, True, True, True, **STATIC)}),
     "latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {}),
-    "int4": (make_spec(8, 2, 128), {"kv": Pack(4, 32)}),
+    "int4": (make_spec(8, 2, 128), {"kv": IntegerCache(4, 32)}),
     "dilated": (make_spec(8, 2, 64, mask=((Q - K) % 3).equals(0)), {}),
     "relative bias": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {}),
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
@@ -90,10 +90,10 @@ SIZES = (
     | {
         "heads of 512": (make_spec(8, 2, 512), {"rope": "half"}),
         "dense fp8": (make_spec(8, 2, 128), {"rope": "half", "fp8": LayerFp8()}),
-        "int8 128": (make_spec(8, 2, 128), {"kv": Pack(8, 0)}),
-        "int4 64 streaming": (make_spec(8, 2, 64, **STREAMING), {"kv": Pack(4, 32), "rope": "half"}),
-        "int4 256": (make_spec(8, 2, 256), {"kv": Pack(4, 32)}),
-        "int4 latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {"kv": Pack(4, 32)}),
+        "int8 128": (make_spec(8, 2, 128), {"kv": IntegerCache(8, 0)}),
+        "int4 64 streaming": (make_spec(8, 2, 64, **STREAMING), {"kv": IntegerCache(4, 32), "rope": "half"}),
+        "int4 256": (make_spec(8, 2, 256), {"kv": IntegerCache(4, 32)}),
+        "int4 latent": (with_latent(make_spec(16, 16, 192, 128), 512, 64), {"kv": IntegerCache(4, 32)}),
     }
 )
 

@@ -15,7 +15,7 @@ from attnrewrite.backends.triton.replay import CudaGraphs
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.expr.expressions import SCORE, H, K, Q, lookup
 from attnrewrite.model import parts_of
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
 from tests.batching import Caller, tokens
 from tests.helpers import DEVICE, assert_close, byte_tokenizer, in_chunks, mean_kl, own_logits, random_ids
@@ -35,8 +35,8 @@ VARIANTS = {
     "dilated with a bias": ({"mask": ((Q - K) % 3).equals(0), "score": SCORE + lookup([0.1, 0.02], H) * (K - Q)}, {}),
     "fp8 ring": (RING, {"fp8": LayerFp8()}),
     "fp8 matmuls": ({}, {"fp8": LayerFp8(True, True, True, True)}),
-    "int8": ({}, {"kv": Pack(8, 0)}),
-    "int4": ({}, {"kv": Pack(4, 32)}),
+    "int8": ({}, {"kv": IntegerCache(8, 0)}),
+    "int4": ({}, {"kv": IntegerCache(4, 32)}),
 }
 
 

@@ -10,7 +10,7 @@ from attnrewrite.backends.dense.frame import Frame
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.expr.expressions import K, Q
 from attnrewrite.passes import Codec, Encode
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
 from examples.own_codec import Bell
 from tests import test_codecs, test_kv
@@ -41,13 +41,13 @@ def test_integers_and_exact_tokens(run, case):
 
 
 def test_exact_tokens_under_a_mask_with_gaps_and_sink_logits(run):
-    spec, kv, logits = make_spec(mask=((Q - K) % 3).equals(1)), Pack(4, 10), torch.tensor([0.0, 1.0, -2.0, 3.0])
+    spec, kv, logits = make_spec(mask=((Q - K) % 3).equals(1)), IntegerCache(4, 10), torch.tensor([0.0, 1.0, -2.0, 3.0])
     wanted = expected(spec, kv, inputs(spec), sink_logits=logits, mask_mod=lambda b, h, q, k: (q - k) % 3 == 1)
     assert_close(run(spec, inputs(spec), kv=kv, sink_logits=logits), wanted, 2e-5)
 
 
 def test_exact_sinks_at_cache_positions(run):
-    spec, options = make_spec(sinks=2, span=50, cache_positions=True), {"kv": Pack(8, 12), "rope": "half"}
+    spec, options = make_spec(sinks=2, span=50, cache_positions=True), {"kv": IntegerCache(8, 12), "rope": "half"}
     wanted = feed(single_layer(spec, ReferenceBackend(), **options), inputs(spec), CHUNKS)
     assert_close(run(spec, inputs(spec), **options), wanted, 2e-5)
 

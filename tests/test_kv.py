@@ -13,7 +13,7 @@ from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.expr.expressions import K, Q
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import DEVICE, assert_close, in_chunks, mean_kl, own_logits, random_ids, shared_model
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
@@ -23,13 +23,13 @@ pytestmark = pytest.mark.usefixtures("capture_each_model_once")
 CHUNKS = [3, 1, 1, 40, 1, 90, 1, 7, 1]
 """The exact ring goes round in a chunk and in single steps."""
 CASES = {
-    "int8": (make_spec(size=64), Pack(8, 0)),
-    "int4": (make_spec(size=64), Pack(4, 32)),
-    "odd sizes, all rounded": (make_spec(3, 1, 24, 10), Pack(4, 0)),
-    "spans, two sinks": (make_spec(sinks=2, spans=(9, 70, 50, 50), softcap=5.0), Pack(4, 20)),
-    "window, many sinks": (make_spec(sinks=9, span=60, slopes=(0.1, 0.2, 0.0, 0.05)), Pack(8, 1)),
-    "own window": (make_spec(native_window=40), Pack(4, 5)),
-    "latent": (with_latent(make_spec(4, 4, 24, 16), 40, 8), Pack(4, 32)),
+    "int8": (make_spec(size=64), IntegerCache(8, 0)),
+    "int4": (make_spec(size=64), IntegerCache(4, 32)),
+    "odd sizes, all rounded": (make_spec(3, 1, 24, 10), IntegerCache(4, 0)),
+    "spans, two sinks": (make_spec(sinks=2, spans=(9, 70, 50, 50), softcap=5.0), IntegerCache(4, 20)),
+    "window, many sinks": (make_spec(sinks=9, span=60, slopes=(0.1, 0.2, 0.0, 0.05)), IntegerCache(8, 1)),
+    "own window": (make_spec(native_window=40), IntegerCache(4, 5)),
+    "latent": (with_latent(make_spec(4, 4, 24, 16), 40, 8), IntegerCache(4, 32)),
 }
 INT4 = {"kv": {"format": "int4", "exact": 8}}
 
@@ -96,14 +96,14 @@ def test_so_do_the_native_kernels(case, only_our_kernels):
 
 @pytest.mark.parametrize("backend", ["torch", TRITON])
 def test_a_mask_with_gaps_and_sink_logits(backend):
-    spec, kv, logits = make_spec(mask=((Q - K) % 3).equals(1)), Pack(4, 10), torch.tensor([0.0, 1.0, -2.0, 3.0])
+    spec, kv, logits = make_spec(mask=((Q - K) % 3).equals(1)), IntegerCache(4, 10), torch.tensor([0.0, 1.0, -2.0, 3.0])
     wanted = expected(spec, kv, inputs(spec), sink_logits=logits, mask_mod=lambda b, h, q, k: (q - k) % 3 == 1)
     assert_close(run(backend, spec, inputs(spec), kv=kv, sink_logits=logits), wanted, 2e-5)
 
 
 @pytest.mark.parametrize("backend", ["torch", TRITON])
 def test_fewer_sinks_than_exact_first_tokens_under_cache_positions(backend):
-    spec, options = make_spec(sinks=2, span=50, cache_positions=True), {"kv": Pack(8, 12), "rope": "half"}
+    spec, options = make_spec(sinks=2, span=50, cache_positions=True), {"kv": IntegerCache(8, 12), "rope": "half"}
     got, wanted = (run(name, spec, inputs(spec), **options) for name in (backend, "reference"))
     # Until the window is full a real sink query equals the usual one, and this one does not.
     assert_close(got[:, 52:], wanted[:, 52:], 2e-3)
@@ -198,7 +198,7 @@ def test_bad_sections(plan, message):
 
 def test_an_odd_head_names_the_way_out():
     with pytest.raises(PlanError, match=r'heads of 5\. Use kv\.format = "int8"'):
-        single_layer(make_spec(size=5), TorchBackend(), kv=Pack(4, 0))
+        single_layer(make_spec(size=5), TorchBackend(), kv=IntegerCache(4, 0))
 
 
 @pytest.mark.parametrize("outlier", ["key bias", "quick key bias", "value bias", "norm"])

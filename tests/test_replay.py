@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from attnrewrite.backends.pages import PAGE, Pages
 from attnrewrite.backends.triton import TritonBackend, replay
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
 from tests.helpers import DEVICE, assert_close, unwritten
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
@@ -67,7 +67,7 @@ def replaying(monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("options", [{}, {"fp8": LayerFp8()}, {"kv": Pack(4, 2)}], ids=["plain", "fp8", "int4"])
+@pytest.mark.parametrize("options", [{}, {"fp8": LayerFp8()}, {"kv": IntegerCache(4, 2)}], ids=["plain", "fp8", "int4"])
 def test_one_graph_for_each_bucket_serves_every_cache(replaying, options):
     spec = make_spec(sinks=2, span=30)
     runner, eager = replaying(spec, size=4, **options), single_layer(spec, TritonBackend(Target(None)), **options)

@@ -22,7 +22,7 @@ from attnrewrite.ir.program import Program, Store
 from attnrewrite.ir.specs import ring_slots
 from attnrewrite.passes.buckets import KeepVisible
 from attnrewrite.passes.codecs import Encode, rotated
-from attnrewrite.passes.kv import Pack
+from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.passes.latent import CacheLatent
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.plan.planner import Planned
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
 def writer_of(planned: Planned, version: int, tensors: Mapping[str, Tensor]) -> Program:
     """The program that wrote a file of this version with these tensors, if the file belongs to this plan."""
     passes = [x for x in planned.passes if version > 4 or not isinstance(x, KeepVisible)]
-    passes = [replace(x, widened=()) if isinstance(x, Pack) and version < 4 else x for x in passes]
+    passes = [replace(x, widened=()) if isinstance(x, IntegerCache) and version < 4 else x for x in passes]
     expanded = [CacheLatent() if isinstance(x, CacheLatent) else x for x in passes]
     for candidate in (passes, expanded):
         kept = next((at for at, own in enumerate(planned.passes) if candidate[at : at + 1] != [own]), None)
@@ -130,7 +130,7 @@ class Migration:
         attention = next(node for node in program.attentions() if ops.spec_of(node).layer == layer)
         spec, given, evaluate = ops.spec_of(attention), Operands(attention), Evaluator(program, 1)
         weights = torch.cat([evaluate(given.key_weight), evaluate(given.value_weight)], 1)
-        rotates = any(isinstance(x, Pack) or (isinstance(x, Encode) and x.rotate) for x in self.planned.passes)
+        rotates = any(isinstance(x, IntegerCache) or (isinstance(x, Encode) and x.rotate) for x in self.planned.passes)
         latents = torch.zeros(len(tokens), spec.absorbed.key_size, dtype=torch.float64)
         heads, vectors, holds = zip(*(self._heads(x, spec.model_heads, rows, tokens) for x in sources), strict=True)
         patterns, of_token = torch.stack(holds, 1).unique(dim=0, return_inverse=True)
