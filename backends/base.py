@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from attnrewrite.backends.pages import Pages, StepTable, gather, scatter
 from attnrewrite.backends.state_rows import StateRows
+from attnrewrite.ir.codecs import FP8_MAX
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import to_device
 

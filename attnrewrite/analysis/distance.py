@@ -16,12 +16,14 @@ from attnrewrite.ir.nodes import (
     Operands,
     Varies,
     ancestors,
-    arguments,
     descendants,
     describe,
     dtype_of,
+    inputs_of,
+    is_activation,
     is_cast,
     is_tensor,
+    named_axes,
     op_name,
     operand,
     shape_of,
@@ -65,14 +67,13 @@ def why_positions_are_absolute(program: Program, kept: int) -> str | None:
         moving |= {x for x in position_tables(program) if x not in moving and not torch.equal(here(x), first(x))}
     placed: set[Node] = set()
     for table in sorted(moving):
-        for user in (user for user in table.users if varies(user) is Varies.WITH_TOKENS):
+        for user in filter(is_activation, table.users):
             reached = descendants([user], stop=lambda node: node.target is ops.attention)
             placed |= reached
             # A query's position never changes, so anything may depend on it. A key's does, as older ones leave.
             forbidden = [2] if user.target is ops.rope else [1, 2]
-            if any(node.args[index] in reached for node in program.attentions() for index in forbidden):
-                return f"{describe(user)} gives each token an absolute position"
-            if program.logits in reached:
+            feeds_cache = any(node.args[index] in reached for node in program.attentions() for index in forbidden)
+            if feeds_cache or program.logits in reached:
                 return f"{describe(user)} gives each token an absolute position"
     if bent := _first_nonlinear(program):
         return f"{describe(bent)} follows RoPE, and does not commute with the rotation"
@@ -134,7 +135,8 @@ def _first_nonlinear(program: Program) -> Node | None:
     """Between RoPE and the scores, an op must be linear in the rotated vectors, or read only their norms."""
     rotated, squares = set[Node](), set[Node]()
     for node in sorted(descendants(program.calls(ops.rope), stop=lambda node: node.target is ops.attention)):
-        name, turning = op_name(node), [x for x in tree_leaves((node.args, node.kwargs)) if _is_among(x, rotated)]
+        name = op_name(node)
+        turning = [x for x in tree_leaves((node.args, node.kwargs)) if isinstance(x, Node) and x in rotated]
         if squares.intersection(node.all_input_nodes):
             if name in ("mean", "sum") and _is_along_channels(node):
                 continue
@@ -155,19 +157,15 @@ def _first_nonlinear(program: Program) -> Node | None:
     return None
 
 
-def _is_among(value: object, nodes: set[Node]) -> bool:
-    return isinstance(value, Node) and value in nodes
-
-
 def _is_along_channels(node: Node) -> bool:
-    return arguments(node).get("dim") in ([-1], [len(shape_of(operand(node))) - 1])
+    return named_axes(node) in ([-1], [len(shape_of(operand(node))) - 1])
 
 
 def _shift_changes_nothing(program: Program, attention: Node, placed: set[Node], longest: int) -> bool:
     """For linear ops one random input decides."""
     q, k = operand(attention, 0), operand(attention, 1)
     region = ancestors([q, k], stop=lambda node: node not in placed)
-    inputs = {used for node in region for used in node.all_input_nodes if used not in region} | ({q, k} - region)
+    inputs = inputs_of(region) | ({q, k} - region)
     positions = torch.tensor([0, 1, 3])
     # Weights are random too, so that the answer holds for the architecture and not just for these weights.
     given = {

@@ -6,7 +6,6 @@ Nothing here reads a weight, so what is found holds for any weights, and for a m
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import networkx
 import torch
@@ -17,7 +16,6 @@ from attnrewrite.analysis.layers import shared_group
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import (
-    TOKENS,
     Operands,
     Varies,
     ancestors,
@@ -25,11 +23,14 @@ from attnrewrite.ir.nodes import (
     aten,
     describe,
     dtype_of,
+    inputs_of,
+    is_activation,
     is_tensor,
     module_of,
     operand,
     shape_at,
     shape_of,
+    sole_token_axis,
     token_axes,
     varies,
 )
@@ -103,7 +104,7 @@ def _narrowest_cut(attention: Node, previous: Node) -> int | None:
     given = Operands(attention)
 
     def is_outside(node: Node) -> bool:
-        return node <= previous or varies(node) is not Varies.WITH_TOKENS
+        return node <= previous or not is_activation(node)
 
     for_queries = ancestors([given.q], stop=is_outside)
     region = ancestors([given.k, given.v], stop=lambda node: is_outside(node) or node in for_queries)
@@ -116,7 +117,7 @@ def _narrowest_cut(attention: Node, previous: Node) -> int | None:
     for node in region:
         flow.add_edge((node, "in"), (node, "out"), **({"capacity": _width(node)} if is_tensor(node) else {}))
         for used in node.all_input_nodes:
-            if varies(used) is Varies.WITH_TOKENS:
+            if is_activation(used):
                 flow.add_edge((used, "out") if used in region else "hidden", (node, "in"))
     return int(networkx.minimum_cut_value(flow, "hidden", "cache"))
 
@@ -156,14 +157,13 @@ class _Origins:
 
     def __init__(self, program: Program, root: Node) -> None:
         def only_copies(node: Node) -> bool:
-            is_move = node.target in _MOVES and varies(node) is Varies.WITH_TOKENS
+            is_move = node.target in _MOVES and is_activation(node)
             return is_move and all(dtype_of(x) == dtype_of(node) for x in node.all_input_nodes if is_tensor(x))
 
         moves = ancestors([root], stop=lambda node: not only_copies(node))
-        inputs = {root, *(used for node in moves for used in node.all_input_nodes if is_tensor(used))}
-        self.sources = sorted(inputs - moves)
+        self.sources = sorted(filter(is_tensor, inputs_of(moves))) if moves else [root]
         for source in self.sources:
-            if [shape_of(source)[axis] for axis in token_axes(shape_of(source))] != [TOKENS]:
+            if sole_token_axis(source) is None:
                 raise NotProved(f"{describe(source)} does not give each token numbers of its own")
         self.span = max(map(_width, self.sources))
         """A number's label is `span` times its source's place in `sources`, plus its own among the token's."""
@@ -214,9 +214,8 @@ def _check_projection(node: Node) -> None:
         raise NotProved(f"its heads come from {module_of(node)}, which is an opaque call")
     if node.target not in _PROJECTIONS:
         raise NotProved(f"its heads come from {describe(node)}, which is not a plain projection")
-    given: dict[str, Any] = arguments(node)
     x, weight = operand(node), operand(node, 1)
-    if given.get("bias") is not None:
+    if arguments(node).get("bias") is not None:
         raise NotProved(f"{describe(node)} has a bias")
     if varies(weight) > Varies.WITH_WEIGHTS or len(shape_of(weight)) != 2 or _width(x) != shape_of(x)[-1]:
         raise NotProved(f"{describe(node)} is not one fixed matrix applied to one vector a token")

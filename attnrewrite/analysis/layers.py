@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands, Varies, ancestors, dtype_of, module_of, operand, shape_of, varies
+from attnrewrite.ir.nodes import Operands, ancestors, dtype_of, is_activation, module_of, operand, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 
@@ -28,9 +28,7 @@ def find_layers(program: Program) -> list[Layer]:
     for node in program.attentions():
         spec = ops.spec_of(node)
         # The walk ends at the projection: a rope further back belongs to another layer.
-        near = ancestors(
-            [operand(node)], stop=lambda used: varies(used) is not Varies.WITH_TOKENS or used.target is ops.attention
-        )
+        near = ancestors([operand(node)], stop=lambda used: not is_activation(used) or used.target is ops.attention)
         ropes = [used for used in near if used.target is ops.rope]
         rope = None
         if ropes:

@@ -13,7 +13,19 @@ from torch.fx import Node, map_arg
 from attnrewrite.analysis.products import find_products
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
-from attnrewrite.ir.nodes import Varies, ancestors, aten, is_tensor, op_name, operand, shape_of, value_of, varies
+from attnrewrite.ir.nodes import (
+    Varies,
+    ancestors,
+    aten,
+    inputs_of,
+    is_activation,
+    is_tensor,
+    op_name,
+    operand,
+    shape_of,
+    value_of,
+    varies,
+)
 from attnrewrite.ir.program import Program
 from attnrewrite.support.torch_private import tree_map_only
 
@@ -27,23 +39,21 @@ def rounding_gains(program: Program) -> list[float | None]:
     for attention in program.attentions():
         q, k, v = (operand(attention, place) for place in range(3))
         after = ancestors([k, v], stop=lambda node: node in products or _is_source(node))
-        read = {used for node in after for used in node.all_input_nodes} | {k, v}
-        has_bias = any(
-            products[node].bias or op_name(products[node].x) == "layer_norm" for node in read & products.keys()
-        )
+        read = [products[node] for node in (*inputs_of(after), k, v) if node in products]
+        has_bias = any(product.bias or op_name(product.x) == "layer_norm" for product in read)
         # The bias of an opaque projection cannot be seen.
         if not has_bias and not any(varies(node) is Varies.WITH_WEIGHTS or node.op == "call_module" for node in after):
             gains.append(1.0)
             continue
         region = ancestors([q, k, v], stop=_is_source)
-        held = (program.attributes[str(node.target)] for node in region if node.op == "get_attr")
+        held = program.read_by(region).values()
         gains.append(None if any(x.is_meta for x in held) else _measured(program, region, q, k, v))
     return gains
 
 
 def _is_source(node: Node) -> bool:
     """Whether it is the residual stream, or mixes tokens."""
-    if varies(node) is not Varies.WITH_TOKENS or not is_tensor(node):
+    if not is_activation(node) or not is_tensor(node):
         return False
     if node.target is aten.add.Tensor:
         return len(shape_of(node)) == 3 and [*map(varies, node.all_input_nodes)] == [Varies.WITH_TOKENS] * 2
@@ -60,8 +70,7 @@ class _WithModules(Evaluator):
 
 def _measured(program: Program, region: set[Node], *operands: Node) -> float:
     """On random tokens that all stand at position 0, so that RoPE does not pass a bias off as a difference."""
-    sources = sorted({used for node in region for used in node.all_input_nodes if used not in region})
-    given = {node: random_like(value_of(node), _TOKENS, seed) for seed, node in enumerate(sources)}
+    given = {node: random_like(value_of(node), _TOKENS, seed) for seed, node in enumerate(sorted(inputs_of(region)))}
     evaluate = _WithModules(program, _TOKENS, given | {program.input("positions"): torch.zeros(_TOKENS).long()})
     q, k, v = (evaluate(node)[0].double() for node in operands)
     k = k.repeat_interleave(len(q) // len(k), 0)

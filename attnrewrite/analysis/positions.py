@@ -20,12 +20,14 @@ from attnrewrite.ir.nodes import (
     ancestors,
     aten,
     describe,
+    inputs_of,
+    is_activation,
     is_tensor,
-    shape_of,
-    token_axes,
+    sole_token_axis,
+    token_axes_of,
     varies,
 )
-from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.ir.specs import FULL
 
@@ -47,7 +49,7 @@ def position_tables(program: Program) -> list[Node]:
         if node.op != "output"
         and varies(node) is Varies.WITH_POSITION
         and is_tensor(node)
-        and any(user.op != "output" and varies(user) is Varies.WITH_TOKENS for user in node.users)
+        and any(user.op != "output" and is_activation(user) for user in node.users)
     ]
 
 
@@ -57,8 +59,7 @@ def lift_positions(program: Program) -> None:
     own_tables = dict(zip(position_tables(program), position_tables(original), strict=True))
     positions = Editor(program, program.logits).add_input("positions", [TOKENS], torch.int64, Varies.WITH_POSITION)
     needed = ancestors(own_tables, stop=lambda node: varies(node) is not Varies.WITH_POSITION or _is_summary(node))
-    summaries = {used for node in needed for used in node.all_input_nodes if _is_summary(used)}
-    summaries |= set(filter(_is_summary, own_tables))
+    summaries = set(filter(_is_summary, (*inputs_of(needed), *own_tables)))
 
     # Both are worked out before the first edit, while the graph still counts from 0.
     replacements = {node: _frozen(program, node) for node in summaries}
@@ -68,7 +69,7 @@ def lift_positions(program: Program) -> None:
 
     lifted_tables = {replacements.get(node, node): own for node, own in own_tables.items()}
     # A table that ends where the model's code branches may be one that the branch rebuilds, so the branch goes first.
-    program.limit = min(program.limit, _table_end(program, list(lifted_tables)))
+    _limit_to_tables(program, list(lifted_tables))
     _compare(program, Evaluator(original, min(program.traced_length, program.limit.tokens)), lifted_tables)
     _fold_constants(program)
     simplify(program)
@@ -80,19 +81,19 @@ def lift_positions(program: Program) -> None:
 
 def _is_summary(node: Node) -> bool:
     """A tensor with no entry for each token that still depends on their number, such as the largest position."""
-    return varies(node) is Varies.WITH_POSITION and is_tensor(node) and not token_axes(shape_of(node))
+    return varies(node) is Varies.WITH_POSITION and is_tensor(node) and not token_axes_of(node)
 
 
 def _frozen(program: Program, node: Node) -> Node:
     if program.fixed:
         program.consult([node])
-        program.limit = min(program.limit, Limit(program.traced_length, "the plan fixed the model's arithmetic there"))
+        program.limit_to(program.traced_length, "the plan fixed the model's arithmetic there")
     else:
         narrow_to_steady(program, node, describe(node))
     return Editor(program, node).constant("frozen", Evaluator(program, program.traced_length)(node))
 
 
-def _table_end(program: Program, tables: list[Node]) -> Limit:
+def _limit_to_tables(program: Program, tables: list[Node]) -> None:
     failed: list[Node] = []
 
     def fits(length: int) -> bool:
@@ -105,12 +106,11 @@ def _table_end(program: Program, tables: list[Node]) -> Limit:
                 return False
         return True
 
-    last = last_holding(fits, [1, FULL])
+    last = last_holding(fits, 1, FULL)
     if last == 0:
         raise Unexplained(failed[-1], "it cannot be computed for one token by itself")
-    return (
-        Limit() if last is None else Limit(last, f"the model's table of positions ends there ({describe(failed[-1])})")
-    )
+    if failed:
+        program.limit_to(last, f"the model's table of positions ends there ({describe(failed[-1])})")
 
 
 def _compare(program: Program, own: Evaluator, tables: dict[Node, Node]) -> None:
@@ -120,10 +120,9 @@ def _compare(program: Program, own: Evaluator, tables: dict[Node, Node]) -> None
     lifted = at_positions(program, positions)
     for table, own_table in tables.items():
         expected, got = own(own_table), lifted(table)
-        axes = token_axes(shape_of(own_table))
-        if len(axes) == 1 and shape_of(own_table)[axes[0]] == TOKENS:
-            expected = expected.index_select(axes[0], positions)
-        elif axes:
+        if (axis := sole_token_axis(own_table)) is not None:
+            expected = expected.index_select(axis, positions)
+        elif token_axes_of(own_table):
             expected, got = expected.unique(), got.unique()
             expected = expected[:1] if len(expected) == 1 else expected[:0]
         if not _close(got, expected):

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, descendants, operand, shape_of, varies
+from attnrewrite.ir.nodes import (
+    Operands,
+    Varies,
+    ancestors,
+    aten,
+    descendants,
+    is_activation,
+    operand,
+    shape_of,
+    varies,
+)
 from attnrewrite.ir.program import Program
 
 
@@ -47,7 +57,7 @@ def _as_product(node: Node) -> Product | None:
     else:
         return None
     rank, is_transposed = 2 if experts is None else 3, node.target in (aten.addmm.default, aten.matmul.default)
-    if varies(x) is not Varies.WITH_TOKENS or varies(weight) > Varies.WITH_WEIGHTS or len(shape_of(weight)) != rank:
+    if not is_activation(x) or varies(weight) > Varies.WITH_WEIGHTS or len(shape_of(weight)) != rank:
         return None
     if bias is not None and shape_of(bias) != shape_of(node)[-1:]:
         return None

@@ -121,8 +121,7 @@ def _recognize(request: TraceRequest, rules: Sequence[Rule]) -> Program:
 def _hide(request: TraceRequest, path: str, refusal: str, cause: Exception | None) -> dict[str, Stub]:
     """Make opaque the smallest token-wise module around `path`, along with all others of its type."""
     model, stubs, faults = request.model, request.stubs, []
-    has_weights = not any(weight.is_meta for weight in model.parameters())
-    if not has_weights:
+    if any(weight.is_meta for weight in model.parameters()):
         raise UnsupportedModel(f"{refusal} With its weights, a module around it may stay opaque. Pass --weights.")
     while path:
         kind = type(dict(model.named_modules(remove_duplicate=False)).get(path))

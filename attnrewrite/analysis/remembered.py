@@ -4,7 +4,6 @@ A graph can rest on anything that Python code can read. So it is kept only in a 
 ours and the installed libraries', where the model follows from its config.
 """
 
-import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -19,10 +18,10 @@ from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.errors import Error
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.saved_tensors import as_bytes
 from attnrewrite.ir.serialisation import load_program, save_program
 from attnrewrite.patterns.rules import Rule
 from attnrewrite.support import disk_cache
+from attnrewrite.support.identity import full_digest
 
 _LIBRARY_SETTINGS = ("HF_", "TRANSFORMERS_", "USE_", "TORCH_", "PYTORCH_")
 """How the environment variables begin that the libraries read."""
@@ -58,10 +57,7 @@ def _path(request: TraceRequest) -> Path | None:
 def _tensors(model: nn.Module) -> list[Any]:
     """A weight's values count only if a proof consulted them, which the saved program checks."""
     weights = [(name, str((x.dtype, x.device, x.shape, x.stride()))) for name, x in model.named_parameters()]
-    return weights + [
-        (name, str((x.dtype, x.device, x.shape)), hashlib.sha256(as_bytes(x).numpy().data).hexdigest())
-        for name, x in model.named_buffers()
-    ]
+    return weights + [(name, str(x.device), full_digest([x])) for name, x in model.named_buffers()]
 
 
 def _installed(model: nn.Module) -> list[Any]:

@@ -15,11 +15,13 @@ from attnrewrite.ir.nodes import (
     descendants,
     describe,
     dtype_of,
+    inputs_of,
+    is_activation,
     is_tensor,
-    module_of,
     shape_of,
     varies,
 )
+from attnrewrite.ir.printing import module_nodes
 from attnrewrite.ir.program import Program
 
 _PROBED_POSITION = 97
@@ -37,8 +39,8 @@ def hidden_input(program: Program, layer: str) -> Node:
 def rope_tables(program: Program) -> list[Node]:
     """The cos and sin of every rope. Raises if anything else reads the positions, since that has no axes."""
     tables: set[Node] = set()
-    for node in descendants([program.input("positions")], stop=lambda node: varies(node) is Varies.WITH_TOKENS):
-        for user in (user for user in node.users if varies(user) is Varies.WITH_TOKENS):
+    for node in descendants([program.input("positions")], stop=is_activation):
+        for user in filter(is_activation, node.users):
             if user.target is not ops.rope:
                 raise UnsupportedModel(f"images are not carried: they move positions that {describe(user)} reads")
             tables.add(node)
@@ -70,9 +72,5 @@ def channel_axes(program: Program, rotary: str, count: int) -> tuple[int, ...]:
 
 
 def _entering(program: Program, path: str, kind: Varies) -> list[Node]:
-    def is_inside(node: Node) -> bool:
-        return f"{module_of(node)}.".startswith(f"{path}.")
-
-    used = {used for node in program.graph.nodes if is_inside(node) for used in node.all_input_nodes}
-    outside = (node for node in used if node.op != "placeholder" and not is_inside(node))
-    return sorted(node for node in outside if is_tensor(node) and varies(node) is kind)
+    entering = inputs_of(set(module_nodes(program, path)))
+    return sorted(node for node in entering if node.op != "placeholder" and is_tensor(node) and varies(node) is kind)

@@ -18,6 +18,7 @@ from attnrewrite.ir.nodes import (
     grows,
     is_pointwise,
     is_tensor,
+    named_axes,
     op_name,
     operand,
     shape_at,
@@ -84,25 +85,18 @@ def demands(node: Node, part: Part) -> Demands | None:
 
 def _by_head(node: Node, part: Part, inputs: list[Node]) -> Demands | None:
     """Each operand is [1, heads, tokens, size], perhaps with fewer heads than the result, or has a number a head."""
-    needs: Demands = {}
-    for used in inputs:
-        if len(shape_of(used)) == 1:
-            needs[used] = part.along(-1)
-        else:
-            needs[used] = _groups(part, shape_of(node)[-3] // shape_of(used)[-3])
+    heads = shape_of(node)[-3]
+    needs = {x: part.along(-1) if len(shape_of(x)) == 1 else _groups(part, heads // shape_of(x)[-3]) for x in inputs}
     return needs if all(needs.values()) else None
 
 
 def _along_an_axis(node: Node, part: Part, inputs: list[Node]) -> Demands | None:
     name = op_name(node)
     given = arguments(node)
-    rank = len(shape_of(inputs[0]))
-    dims = given.get("dim")
-    dims = [dims] if isinstance(dims, int) else dims
-    if not dims or not given.get("keepdim", True):
+    rank = len(shape_of(inputs[0])) + (name == "stack")
+    own = [axis % rank - rank for axis in named_axes(node)] if rank else []
+    if not own or not given.get("keepdim", True):
         return None
-    rank += name == "stack"
-    own = [dim % rank - rank for dim in dims]
     if name == "select":
         return {inputs[0]: part.along(part.axis - (part.axis <= own[0]))}
     if part.axis not in own:
@@ -119,11 +113,9 @@ def _spans(node: Node, axis: int) -> bool:
 
 def _groups(part: Part, size: int) -> Part | None:
     """The KV heads of some query heads, provided that each serves equally many."""
-    groups = tuple(sorted({head // size for head in part.kept}))
-    even = [head // size for head in part.kept] == [
-        group for group in groups for _ in range(len(part.kept) // len(groups))
-    ]
-    return Part(part.axis, groups) if even else None
+    served = [head // size for head in part.kept]
+    groups = tuple(sorted(set(served)))
+    return Part(part.axis, groups) if served == sorted(groups * (len(served) // len(groups))) else None
 
 
 def _before_reshape(node: Node, part: Part) -> Part | None:

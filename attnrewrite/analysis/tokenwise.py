@@ -21,21 +21,23 @@ from attnrewrite.ir.nodes import (
     describe,
     grows,
     is_pointwise,
+    is_random,
     is_tensor,
+    named_axes,
     op_name,
     operand,
     shape_of,
     size_at,
     token_axes,
+    token_axes_of,
     value_of,
     varies,
 )
 from attnrewrite.ir.program import Program
-from attnrewrite.support.torch_private import schema_of, tree_leaves
+from attnrewrite.support.torch_private import tree_leaves
 
 _SHAPES = ("reshape", "permute", "expand", "repeat", "tile", "repeat_interleave", "slice", "cat", "stack", "full")
 """These lay values out, so they may be given the length as a size, and may join or part the entries of tokens."""
-_TRIED_ANYWAY = ("scaled_dot_product_attention",)
 _ROUTING = ("sort", "argsort", "histc", "bincount", "index", "index_add", "index_put", "index_copy", "one_hot")
 _TOKEN_OPERAND = {
     aten.linear.default: "input",
@@ -58,7 +60,7 @@ def check_tokenwise(program: Program, kind: Varies = Varies.WITH_TOKENS) -> None
     for node in program.graph.nodes:
         if node.op == "output":
             continue
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and op_name(node) not in _TRIED_ANYWAY:
+        if is_random(node) and op_name(node) != "scaled_dot_product_attention":
             raise Unexplained(node, "it draws random numbers")
         shapes = [tuple(tensor.shape) for tensor in _tensors(value_of(node))]
         if varies(node) is not kind or (kind is Varies.WITH_POSITION and not shapes):
@@ -128,16 +130,9 @@ def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
     return None
 
 
-def _named_axes(node: Node) -> list[int] | None:
-    """The axes along which an op works, if it names them."""
-    given = arguments(node) if schema_of(node.target) else {}
-    axes = given.get("dim", given.get("dims"))
-    return [axes] if isinstance(axes, int) else axes or None
-
-
 def _works_along_tokens(node: Node) -> bool:
     first = shape_of(node.all_input_nodes[0]) if node.all_input_nodes else ()
-    return bool(first) and any(grows(first[axis]) for axis in _named_axes(node) or ())
+    return bool(first) and any(grows(first[axis]) for axis in named_axes(node))
 
 
 def _trial_length(program: Program, node: Node) -> int:
@@ -146,7 +141,7 @@ def _trial_length(program: Program, node: Node) -> int:
     if getattr(node.target, "namespace", "aten") != "aten":
         program.limit_to_trial(program.trial_length, describe(node))  # Nothing is known of another library's op.
         return int(sympy.nextprime(program.trial_length))
-    if op_name(node) in (*_SHAPES, "layer_norm", "rms_norm", "one_hot", "embedding") or _named_axes(node):
+    if op_name(node) in (*_SHAPES, "layer_norm", "rms_norm", "one_hot", "embedding") or named_axes(node):
         divides_none = (n for n in sympy.primerange(7, 2**10) if all(number % n for number in numbers if number))
         return int(next(divides_none))
     if (farthest := max(numbers, default=0)) > program.trial_length:
@@ -156,7 +151,7 @@ def _trial_length(program: Program, node: Node) -> int:
 
 def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
     """Run the op on random inputs, whole and then one token at a time, and find the run for which both agree."""
-    if not all(_has_one_token_axis(shape_of(used)) for used in node.all_input_nodes if _follows_tokens(used)):
+    if not all(_has_one_token_axis(shape_of(used)) for used in node.all_input_nodes if token_axes_of(used)):
         return None
     length = _trial_length(program, node)
     tokens = sorted({*range(0, length, length // 32 + 1), length - 1})
@@ -171,9 +166,7 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
 
     def call(tensors: dict[Node, Tensor], length: int) -> list[Tensor]:
         sizes = Evaluator(program, length)
-        return _tensors(
-            call_on_cpu(node, *map_arg((node.args, node.kwargs), lambda n: tensors[n] if n in tensors else sizes(n)))
-        )
+        return _tensors(call_on_cpu(node, lambda used: tensors[used] if used in tensors else sizes(used)))
 
     try:
         together = call(whole, length)
@@ -193,10 +186,6 @@ def _trial(program: Program, node: Node, runs: dict[Node, Run]) -> Run | None:
         ):
             return run
     return None
-
-
-def _follows_tokens(node: Node) -> bool:
-    return is_tensor(node) and bool(token_axes(shape_of(node)))
 
 
 def _token(tensor: Tensor, shape: Sequence[int], run: Run, token: int, length: int) -> Tensor:

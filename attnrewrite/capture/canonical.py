@@ -22,7 +22,7 @@ from attnrewrite.ir.nodes import (
     operand,
     shape_of,
     size_at,
-    token_axes,
+    token_axes_of,
     value_of,
 )
 from attnrewrite.ir.program import Program
@@ -116,7 +116,7 @@ def restore_all_logits(program: Program) -> None:
             f"the model adds {size_at(tokens, 0)} virtual tokens to its input, as a tuned prompt does, and a cache has "
             "no place for them. Compile the base model, and give it the prompt's embeddings first as inputs_embeds."
         )
-    head = ancestors([program.logits], stop=lambda node: is_tensor(node) and bool(token_axes(shape_of(node))))
+    head = ancestors([program.logits], stop=lambda node: bool(token_axes_of(node)))
     picks = [node for node in head if set(node.all_input_nodes) - head]
     if len(picks) == 1:
         pick, hidden = picks[0], operand(picks[0])
@@ -124,7 +124,7 @@ def restore_all_logits(program: Program) -> None:
         if torch.equal(Evaluator(program, program.traced_length, {hidden: probe})(pick), probe[:, -1:]):
             after = descendants(pick.users) & head
             pick.replace_all_uses_with(hidden)
-            for node in [node for node in program.graph.nodes if node in after]:
+            for node in sorted(after):
                 editor = Editor(program, node)
                 editor.replace(editor.emit(node.target, *node.args, **node.kwargs))
             program.prune()

@@ -1,6 +1,7 @@
 """Copies an exported program into a flat graph of our own, bound to the model's weights."""
 
 import operator
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,15 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from attnrewrite.capture.formulas import Assumption, shown, slope_near
 from attnrewrite.capture.guards import length_guards, module_path, one_length_only
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import (
-    TOKENS,
-    Varies,
-    aten,
-    describe,
-    grows,
-    op_name,
-    value_of,
-)
+from attnrewrite.ir.nodes import TOKENS, Varies, aten, describe, grows, op_name, value_of
 from attnrewrite.ir.program import Program, varies_from_inputs
 from attnrewrite.support.torch_private import formula_of, traced_value
 
@@ -37,11 +30,6 @@ class Unexplained(Exception):
         self.node, self.reason, self.routing = node, reason, routing
 
 
-def _token_input(exported: ExportedProgram) -> Node:
-    found: Node = exported.graph.find_nodes(op="placeholder", target=exported.graph_signature.user_inputs[0])[0]
-    return found
-
-
 class Converter:
     def __init__(self, model: nn.Module, program: Program) -> None:
         """Fills `program`, which starts empty."""
@@ -50,10 +38,11 @@ class Converter:
         self.assumptions: dict[Any, Assumption] = {}
         """The trace holds for the lengths that meet these."""
         self.formulas: dict[Node, Any] = {}
-        self.slopes: dict[Any, int | None] = {}
+        self._slope = cache(partial(slope_near, length=program.traced_length))
 
     def convert(self, exported: ExportedProgram) -> Program:
-        graph, source = self.program.graph, _token_input(exported)
+        graph = self.program.graph
+        source = exported.graph.find_nodes(op="placeholder", target=exported.graph_signature.user_inputs[0])[0]
         tokens = graph.placeholder("inputs_embeds" if source.meta["val"].is_floating_point() else "input_ids")
         length = source.meta["val"].shape[1]
         if not isinstance(length, torch.SymInt) or formula_of(length).is_number:
@@ -144,11 +133,6 @@ class Converter:
             self._assume_straight(formula_of(size), slope, f"the shape of {describe(node)}")
         return found
 
-    def _slope(self, formula: Any) -> int | None:
-        if formula not in self.slopes:
-            self.slopes[formula] = slope_near(formula, self.program.traced_length)
-        return self.slopes[formula]
-
     def _assume_straight(self, formula: Any, slope: int, what: str) -> bool:
         """Whether there was anything to assume: `min(length, 512)` is straight only so far, and `2 * length` always."""
         rest = formula - slope * self.symbol if slope else formula
@@ -158,17 +142,12 @@ class Converter:
 
     def _straighten_numbers(self) -> None:
         """Write a number such as `max(80, length // 2)` as the constant or straight line that it is hereabouts."""
-        length = self.program.length
         for node, formula in self.formulas.items():
             users = [user for user in node.users if user not in self.formulas]
             if not users or (slope := self._slope(formula)) is None:
                 continue
             if self._assume_straight(formula, slope, f"a number for {describe(users[0])}") or not slope:
-                editor, straight = Editor(self.program, node), value_of(node)
-                if slope:
-                    rise = editor.emit(operator.mul, length, slope) if slope != 1 else length
-                    straight = (
-                        editor.emit(operator.add, rise, offset) if (offset := straight - slope * TOKENS) else rise
-                    )
+                editor, value = Editor(self.program, node), value_of(node)
+                straight = editor.linear_in_length(slope, value - slope * TOKENS) if slope else value
                 for user in users:
                     user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: straight if x is node else x)  # noqa: B023

@@ -24,7 +24,7 @@ _TORCH_NAMES = {
     "And": "logical_and",
     "Or": "logical_or",
     "Not": "logical_not",
-    "ToFloat": "same",
+    "ToFloat": "sym_float",
     "TruncToInt": "trunc",
     "CeilToInt": "ceil",
     "FloorToInt": "floor",

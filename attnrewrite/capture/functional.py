@@ -7,7 +7,7 @@ from torch.fx import Node, map_arg
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import Varies, aten, dtype_of, op_name, operand, shape_of, value_of, varies
+from attnrewrite.ir.nodes import aten, dtype_of, is_activation, op_name, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.support.torch_private import overload_name, schema_of
 
@@ -67,7 +67,7 @@ class _Rewriter:
 
     def _write(self, node: Node, value: Node, editor: Editor) -> None:
         if node not in self.viewed:
-            if node.op != "call_function" and varies(value) is Varies.WITH_TOKENS:
+            if node.op != "call_function" and is_activation(value):
                 raise Unexplained(editor.anchor, f"it keeps state between calls in {node.target}")
             self.latest[node] = value
             return

@@ -8,13 +8,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite.capture.guards import calling_site
-from attnrewrite.ir.evaluate import Evaluator
-from attnrewrite.ir.nodes import operand
-from attnrewrite.ir.program import Program
 from attnrewrite.support.torch_private import ASSERT, symbolic_log2, tree_map_only, without_export_verifier
 
 
@@ -33,16 +29,6 @@ class Branches(TorchFunctionMode):
         guess = self.guesses.setdefault(self.latest, False)
         ASSERT(args[0] != 0 if guess else args[0] == 0, self.latest)
         return guess
-
-    def flip(self, site: str) -> None:
-        self.guesses[site] = not self.guesses[site]
-
-    def assertions(self, program: Program) -> list[Node]:
-        return [node for node in program.calls(ASSERT) if node.args[1] in self.guesses]
-
-
-def holds(program: Program, assertion: Node, length: int) -> bool:
-    return bool(Evaluator(program, length)(operand(assertion)))
 
 
 class DataAssignments(TorchFunctionMode):

@@ -12,7 +12,7 @@ from attnrewrite.capture.formulas import Assumption, bounds_of, value_at
 from attnrewrite.expr.bounds import Bounds, exactly
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator
-from attnrewrite.ir.nodes import ancestors, is_tensor, shape_of, token_axes
+from attnrewrite.ir.nodes import ancestors, token_axes_of
 from attnrewrite.ir.program import Limit, Program
 
 _MOST_STEPS = 8192
@@ -40,7 +40,7 @@ def narrow_to_steady(program: Program, node: Node, what: str) -> None:
     program.consult([node])
     constants = Evaluator(program, program.traced_length)
     value = constants(node)
-    rank = max((len(token_axes(shape_of(used))) for used in ancestors([node]) if is_tensor(used)), default=0)
+    rank = max(len(token_axes_of(used)) for used in ancestors([node]))
 
     def is_steady(lengths: Bounds) -> bool:
         return Elements(constants, lengths).steady(node) is not None

@@ -104,14 +104,10 @@ class Stub(nn.Module):
 
 
 def _token_axis(short: Tensor, long: Tensor) -> int | None:
-    if short.dim() != long.dim():
+    changed = {axis: (a, b) for axis, (a, b) in enumerate(zip(short.shape, long.shape, strict=False)) if a != b}
+    if short.dim() != long.dim() or list(changed.values()) not in ([], [_TRIAL_LENGTHS]):
         raise NotTokenwise(_NOT_AN_ENTRY_EACH)
-    changed = [
-        (axis, sizes) for axis, sizes in enumerate(zip(short.shape, long.shape, strict=True)) if len(set(sizes)) > 1
-    ]
-    if changed and [sizes for _, sizes in changed] != [_TRIAL_LENGTHS]:
-        raise NotTokenwise(_NOT_AN_ENTRY_EACH)
-    return changed[0][0] if changed else None
+    return next(iter(changed), None)
 
 
 def make_stubs(model: nn.Module, paths: Collection[str], trial_length: int) -> dict[str, Stub]:

@@ -13,6 +13,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from functools import cache, partial
+from operator import length_hint
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -130,7 +131,7 @@ class Reachable:
             self._add_namespace(path, value, attribute)
         elif isinstance(value, type):
             self._add_class(value, is_called=not issubclass(value, nn.Module))
-        elif _is_transparent(kind) and not (kind.__module__ == "builtins" and _length(value) > _LONGEST):
+        elif _is_transparent(kind) and not (kind.__module__ == "builtins" and length_hint(value) > _LONGEST):
             self._add_object(path, value, attribute)
         elif callable(value) and kind.__module__.partition(".")[0] in ("torch", "numpy"):
             self.values[path] = value  # Such as an op or a ufunc.
@@ -275,10 +276,6 @@ def _is_transparent(kind: type) -> bool:
         if x.__flags__ & _WRITTEN_IN_C or isinstance(vars(x).get("__new__"), BuiltinFunctionType)
     )
     return _TRANSPARENT.issuperset(in_c)
-
-
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, Collection) else 0
 
 
 def _is_special(name: str) -> bool:

@@ -18,7 +18,7 @@ from attnrewrite.capture.canonical import canonicalize, restore_all_logits
 from attnrewrite.capture.convert import Converter, Unexplained
 from attnrewrite.capture.formulas import Assumption
 from attnrewrite.capture.functional import remove_mutations
-from attnrewrite.capture.habits import Branches, DataAssignments, holds, symbolic_math
+from attnrewrite.capture.habits import Branches, DataAssignments, symbolic_math
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import CatalogueEntry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
@@ -27,7 +27,8 @@ from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code
 from attnrewrite.hf.own_code import transformers_4_advice
-from attnrewrite.ir.nodes import Varies, describe, operand, varies
+from attnrewrite.ir.evaluate import Evaluator
+from attnrewrite.ir.nodes import describe, is_activation, operand
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.support.torch_private import ASSERT
@@ -76,7 +77,7 @@ def capture(request: TraceRequest) -> Program:
     for _ in range(_MOST_GUESSES):
         try:
             with swaps.active():
-                exported = _export(request, branches, length)
+                exported = _export(request, branches)
         except Untraceable as error:
             # A wrong guess can run into the model's own assertion.
             if branches.latest is None or branches.latest in flipped:
@@ -84,13 +85,13 @@ def capture(request: TraceRequest) -> Program:
             failure, wrong = error, [branches.latest]
         else:
             program, assumptions = _to_program(request, exported)
-            assertions = branches.assertions(program)
+            assertions = [node for node in program.calls(ASSERT) if node.args[1] in branches.guesses]
             for node in assertions:
-                if varies(node) is Varies.WITH_TOKENS:
+                if is_activation(node):
                     raise Unexplained(
                         operand(node), "Python branches on it, and it depends on the tokens", routing=True
                     )
-            wrong = [str(node.args[1]) for node in assertions if not holds(program, node, length)]
+            wrong = [str(node.args[1]) for node in assertions if not Evaluator(program, length)(operand(node))]
             if not wrong:
                 swaps.check(program)
                 narrow_to_assumptions(program, assumptions)
@@ -100,13 +101,13 @@ def capture(request: TraceRequest) -> Program:
                     program.graph.erase_node(node)
                 program.prune()
                 return program
-        branches.flip(wrong[0])
+        branches.guesses[wrong[0]] = not branches.guesses[wrong[0]]
         flipped.add(wrong[0])
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
 
 
-def _export(request: TraceRequest, branches: Branches, length: int) -> ExportedProgram:
-    model = request.model
+def _export(request: TraceRequest, branches: Branches) -> ExportedProgram:
+    model, length = request.model, request.length
     clone = shallow_copy(model, shared=[model.get_submodule(path) for path in request.stubs])
     choose_traceable_code(clone)
     for path, stub in request.stubs.items():

@@ -17,10 +17,6 @@ from attnrewrite.support.torch_private import MEMBER_TABLES, TRACING, TorchDispa
 _LARGEST_COPY = 2**16
 
 
-def _entries(container: Any) -> list[tuple[Any, Any]]:
-    return list(container.items() if isinstance(container, dict) else enumerate(container))
-
-
 def _quantised(model: nn.Module) -> list[nn.Module]:
     """Such a layer may repack itself on its first call, and half of that cannot be undone."""
     return [model.get_submodule(path) for path in quantised_modules(model)]
@@ -68,7 +64,8 @@ class ModuleState:
                     yield f"{path}.{name}", value
                     continue
                 prefix = path if name in MEMBER_TABLES else f"{path}.{name}"
-                yield from ((f"{prefix}.{key}", item) for key, item in _entries(value))
+                entries = list(value.items() if isinstance(value, dict) else enumerate(value))
+                yield from ((f"{prefix}.{key}", item) for key, item in entries)
 
 
 class UndoneWrites(TorchDispatchMode):

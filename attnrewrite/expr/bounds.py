@@ -41,7 +41,7 @@ class Bounds:
     def __add__(self, other: "Bounds | float") -> "Bounds":
         other = exactly(other)
         with np.errstate(all="ignore"):
-            return _checked(self.low + other.low, self.high + other.high, self.rounded or other.rounded)
+            return between(self.low + other.low, self.high + other.high, self.rounded or other.rounded)
 
     def __neg__(self) -> "Bounds":
         return Bounds(-self.high, -self.low, self.rounded)
@@ -56,27 +56,26 @@ class Bounds:
             for varying, factor in ((self, other.constant), (other, self.constant)):
                 if factor is not None:
                     low, high = (varying.low, varying.high) if factor >= 0 else (varying.high, varying.low)
-                    return _checked(low * factor, high * factor, rounded)
+                    return between(low * factor, high * factor, rounded)
             products = np.outer([self.least, self.most], [other.least, other.most])
-            return _checked(products.min(), products.max(), rounded)
+            return between(products.min(), products.max(), rounded)
+
+    def __floordiv__(self, other: float) -> "Bounds":
+        return floor_divide(self, exactly(other))
 
 
 def exactly(value: Bounds | ArrayLike) -> Bounds:
     """A number, or a linear function with these values at the corners."""
-    return value if isinstance(value, Bounds) else _checked(value, value)
+    return value if isinstance(value, Bounds) else between(value, value)
 
 
-def _checked(low: ArrayLike, high: ArrayLike, rounded: bool = False) -> Bounds:
+def between(low: ArrayLike, high: ArrayLike, rounded: bool = False) -> Bounds:
     low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
     return ANYTHING if np.isnan(low).any() or np.isnan(high).any() else Bounds(low, high, rounded)
 
 
 ANYTHING = Bounds(np.asarray(-math.inf), np.asarray(math.inf))
-FALSE, TRUE, MAYBE = exactly(0), exactly(1), _checked(0, 1)
-
-
-def between(least: float, most: float) -> Bounds:
-    return _checked(least, most)
+FALSE, TRUE, MAYBE = exactly(0), exactly(1), between(0, 1)
 
 
 def either(values: Iterable[Bounds]) -> Bounds:
@@ -113,8 +112,8 @@ def divide(a: Bounds, b: Bounds) -> Bounds:
         return ANYTHING
     if b.constant is not None and b.constant > 0:
         with np.errstate(all="ignore"):
-            return _checked(a.low / b.constant, a.high / b.constant, a.rounded or b.rounded)
-    return a * _checked(1 / b.most, 1 / b.least, b.rounded)
+            return between(a.low / b.constant, a.high / b.constant, a.rounded or b.rounded)
+    return a * between(1 / b.most, 1 / b.least, b.rounded)
 
 
 def rising(function: Callable[[Any], Any]) -> Callable[[Bounds], Bounds]:
@@ -189,7 +188,7 @@ FUNCTIONS: dict[str, Callable[..., Bounds]] = {
     "logical_or": lambda *values: maximum(*map(unequal, values)),
     "logical_xor": lambda a, b: unequal(unequal(a), unequal(b)),
     "where": choose,
-    "same": lambda x: x,
+    "sym_float": lambda x: x,
     **{name: rising(getattr(np, name)) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "log2", "tanh")},
 }
 """By their names in torch."""

@@ -200,7 +200,9 @@ def apply(op: str, *given: Like) -> Expr:
     simpler = _on_integers(op, args) if kind == "int" else None
     if simpler is not None:
         return simpler
-    if args[-1].op == "number" and args[-1].value == {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op):
+    if args[-1].op == "number" and args[-1].value == {"add": 0, "sub": 0, "mul": 1, "div": 1, "floor_divide": 1}.get(
+        op
+    ):
         return args[0]
     if op == "add" and args[0].op == "number" and args[0].value == 0:
         return args[1]
@@ -239,8 +241,6 @@ def _on_integers(op: str, args: list[Expr]) -> Expr | None:
     first, last = args[0], args[-1]
     if all(x.op == "number" for x in args):
         return number(_IN_PYTHON[op](*(x.value for x in args)))
-    if op in ("mul", "floor_divide") and last is number(1):
-        return first
     if op in (*COMPARISONS, "minimum", "maximum") and not (gap := Sum.of(first) - Sum.of(last)).terms:
         if op in COMPARISONS:
             return number(_IN_PYTHON[op](gap.constant, 0))

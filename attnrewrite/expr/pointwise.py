@@ -42,7 +42,7 @@ class Translator:
 
     def call(self, name: str, given: Mapping[str, Any], dtype: torch.dtype) -> Value:
         """The result, of `dtype`, of the aten op `name`. Its arguments are in `given`, in the order of its schema."""
-        name = _SYNONYMS.get(name, name)
+        name = usual_name(name, dtype)
         if name in _CASTS:
             return self.held_in(dtype, given["self"].expr)
         if name in _FILLS:
@@ -54,11 +54,9 @@ class Translator:
         alpha = options.pop("alpha", 1)
         if mode := options.pop("rounding_mode", None):
             name = f"{mode}_divide"
-        if dtype == torch.bool:
-            name = _ON_TRUTH_VALUES.get(name, name)
         if name in ("where", "masked_fill") or name.startswith("logical"):
             return self.held_in(dtype, _FUNCTIONS[name](*(_as(None, x) for x in options.values())))
-        if name in _COMPARISONS:
+        if name in COMPARING:
             examples = (torch.zeros((), dtype=x.dtype) if isinstance(x, Value) else x for x in options.values())
             common = torch.result_type(*examples)
             return Value(_FUNCTIONS[name](*(_as(common, x) for x in options.values())), torch.bool)
@@ -104,6 +102,12 @@ class Translator:
         if name in ("mul", "pow", "__lshift__"):
             in_floats = _FUNCTIONS[name](cast(args[0], "float"), cast(args[1], "int" if "shift" in name else "float"))
             self.conditions.append(Condition(apply("abs", in_floats) < 2.0**62, f"overflows {dtype}"))
+
+
+def usual_name(name: str, dtype: torch.dtype | None) -> str:
+    """One of the names that torch has for an op whose result is of `dtype`."""
+    name = _SYNONYMS.get(name, name)
+    return _ON_TRUTH_VALUES.get(name, name) if dtype == torch.bool else name
 
 
 def _kind_of(dtype: torch.dtype) -> Kind:
@@ -190,7 +194,7 @@ def _power_of_two(bits: Expr) -> int:
     return int(2**bits.value)
 
 
-_COMPARISONS: dict[str, Callable[..., Expr]] = {
+COMPARING: dict[str, Callable[..., Expr]] = {
     "lt": Expr.__lt__,
     "le": Expr.__le__,
     "gt": Expr.__gt__,
@@ -202,7 +206,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ("add", "sub", "mul", "abs", "minimum", "maximum", *ON_FLOATS)},
     **{f"logical_{name}": partial(apply, name) for name in ("and", "or", "not")},
     **{f"bitwise_{name}": partial(apply, f"bit_{name}") for name in ("and", "or", "xor")},
-    **_COMPARISONS,
+    **COMPARING,
     "logical_xor": lambda a, b: ~cast(a, "bool").equals(cast(b, "bool")),
     "bitwise_not": lambda x: -x - 1,
     "__lshift__": lambda x, bits: x * _power_of_two(bits),

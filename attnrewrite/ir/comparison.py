@@ -13,7 +13,7 @@ from attnrewrite.expr.expressions import TRUE
 from attnrewrite.expr.intervals import Intervals
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import at_positions
-from attnrewrite.ir.nodes import Varies, ancestors, varies
+from attnrewrite.ir.nodes import ancestors, is_activation
 from attnrewrite.ir.program import Program
 
 
@@ -32,7 +32,7 @@ class Comparison:
 
     def agrees(self) -> bool:
         old, new = (
-            [node for node in program.graph.nodes if node.op == "output" or varies(node) is Varies.WITH_TOKENS]
+            [node for node in program.graph.nodes if node.op == "output" or is_activation(node)]
             for program in (self.old, self.new)
         )
         if len(old) != len(new) or self.old.padding_id != self.new.padding_id:
@@ -42,7 +42,7 @@ class Comparison:
         def same_input(a: Node, b: Node) -> bool:
             if a in partners:
                 return partners[a] is b
-            return varies(b) is not Varies.WITH_TOKENS and (self._same_code(a, b) or self._same_value(a, b))
+            return not is_activation(b) and (self._same_code(a, b) or self._same_value(a, b))
 
         return all(self._same_step(a, b, same_input) for a, b in partners.items())
 
@@ -63,14 +63,9 @@ class Comparison:
 
     def _same_value(self, a: Node, b: Node) -> bool:
         """For a table that has grown since, or a weight that the model has normalised in place."""
-        read = (node for node in ancestors([a]) if node.op == "get_attr")
-        self.fixed += [self.old.attributes[str(node.target)] for node in read]
+        self.fixed += self.old.read_by(ancestors([a])).values()
         old, new = self._old_value(a), self._new_value(b)
-        if (
-            not isinstance(old, Tensor)
-            or not isinstance(new, Tensor)
-            or (old.shape, old.dtype) != (new.shape, new.dtype)
-        ):
+        if not _are_tensors(old, new) or (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
         if not (old.is_floating_point() or old.is_complex()):
             return torch.equal(old, new)
@@ -81,16 +76,16 @@ class Comparison:
             return self.same_module(old, new)
         if old is new:
             return True
-        if (
-            not isinstance(old, Tensor)
-            or not isinstance(new, Tensor)
-            or (old.device, old.dtype) != (new.device, new.dtype)
-        ):
+        if not _are_tensors(old, new) or (old.device, old.dtype) != (new.device, new.dtype):
             return False
         if old.is_set_to(new):
             return True
         self.fixed.append(old)
         return torch.equal(old, new)
+
+
+def _are_tensors(*values: Any) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
 
 
 def _split(node: Node, length: int) -> tuple[str, list[Node]]:

@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import networkx
+import numpy as np
 from torch.fx import Node
 
 from attnrewrite.ir import ops
@@ -105,16 +106,11 @@ def _width(item: Any) -> int:
 
 def _spaced(row: list[Any], wanted: Mapping[Any, float]) -> dict[Any, float]:
     """Places in this order, as near to the wanted ones as they can be without touching."""
-    offsets = [0.0]
-    for one, other in pairwise(row):
-        offsets.append(offsets[-1] + (_width(one) + _width(other)) / 2 + _GAP)
-    runs: list[list[float]] = []
-    for item, offset in zip(row, offsets, strict=True):
-        runs.append([wanted[item] - offset])
-        while len(runs) > 1 and fmean(runs[-2]) > fmean(runs[-1]):  # Neighbours that collide move as one.
-            runs[-2:] = [runs[-2] + runs[-1]]
-    shifts = [fmean(run) for run in runs for _ in run]
-    return {item: shift + offset for item, shift, offset in zip(row, shifts, offsets, strict=True)}
+    offsets = np.cumsum([0, *((_width(one) + _width(other)) / 2 + _GAP for one, other in pairwise(row))])
+    shifts = np.array([wanted[item] for item in row]) - offsets
+    # Midway between pushing all that collide to the right, and pushing them to the left.
+    places = offsets + (np.maximum.accumulate(shifts) + np.minimum.accumulate(shifts[::-1])[::-1]) / 2
+    return dict(zip(row, places.tolist(), strict=True))
 
 
 def _curve(route: list[Point]) -> str:

@@ -65,12 +65,11 @@ class Editor:
 
     def size(self, size: int) -> Node | int:
         """An axis size as an argument: a node where it follows the length."""
-        if not grows(size):
-            return size
-        node = self.program.length
-        if (factor := round(size / TOKENS)) != 1:
-            node = self.emit(operator.mul, node, factor)
-        return self.emit(operator.add, node, offset) if (offset := size_at(size, 0)) else node
+        return self.linear_in_length(round(size / TOKENS), size_at(size, 0)) if grows(size) else size
+
+    def linear_in_length(self, factor: int, offset: int) -> Node:
+        node = self.program.length if factor == 1 else self.emit(operator.mul, self.program.length, factor)
+        return self.emit(operator.add, node, offset) if offset else node
 
     def sizes(self, shape: Sequence[int]) -> list[Node | int]:
         return [self.size(size) for size in shape]

@@ -8,23 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from attnrewrite.expr import bounds
 from attnrewrite.expr.bounds import ANYTHING, FALSE, FUNCTIONS, Bounds, either, exactly, less, maximum, minimum
-from attnrewrite.ir.evaluate import Evaluator, call_on_cpu
+from attnrewrite.expr.pointwise import COMPARING, usual_name
+from attnrewrite.ir.evaluate import Evaluator, call_on_cpu, call_on_numbers
 from attnrewrite.ir.nodes import (
     Varies,
     arguments,
     describe,
     dtype_of,
     is_pointwise,
+    is_random,
     is_tensor,
+    named_axes,
     op_name,
     operand,
     shape_of,
-    size_at,
-    token_axes,
+    token_axes_of,
     value_of,
     varies,
 )
@@ -33,31 +35,11 @@ from attnrewrite.support.torch_private import schema_of, tree_leaves
 
 Index = tuple[Bounds, ...]
 
-_SYNONYMS = {
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "truediv": "div",
-    "max": "maximum",
-    "min": "minimum",
-    "sym_max": "maximum",
-    "sym_min": "minimum",
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
-    "sym_float": "same",
-}
-_ON_TRUTH_VALUES = {
-    "__and__": "logical_and",
-    "__or__": "logical_or",
-    "__xor__": "logical_xor",
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "bitwise_not": "logical_not",
-}
+_ON_NUMBERS = {"floordiv": "floor_divide", "mod": "remainder", "truediv": "div", "sym_max": "max", "sym_min": "min"}
+"""What a trace does with the length, by the names of the same ops on tensors."""
 _SELECTING = {"where", "masked_fill", "neg", "abs", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
 _KEEP_WHOLE = {"add", "sub", "rsub", "mul", "to", "remainder", "sym_float"}
 _MAKE_WHOLE = {"floor", "ceil", "trunc", "floor_divide"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _REDUCTIONS = {"max": maximum, "amax": maximum, "any": maximum, "min": minimum, "amin": minimum, "all": minimum}
 
 
@@ -81,10 +63,10 @@ class Elements(Walk[Bounds]):
         return self._known[node]
 
     def _steady(self, node: Node) -> Any:
-        if node is self.constants.program.length or (is_tensor(node) and token_axes(shape_of(node))):
+        if node is self.constants.program.length or token_axes_of(node):
             return None
         if all(self.steady(used) is not None for used in node.all_input_nodes):
-            return call_on_cpu(node, *map_arg((node.args, node.kwargs), self.steady))
+            return call_on_cpu(node, self.steady)
         if not is_tensor(node) or not math.prod(shape_of(node)):
             return None
         try:
@@ -138,17 +120,11 @@ class Elements(Walk[Bounds]):
     def _number(self, value: Any) -> Bounds:
         return exactly(value)
 
-    def _size(self, size: int) -> Bounds:
-        return self.length * (size_at(size, 1) - size_at(size, 0)) + size_at(size, 0)
-
     def _from_the_start(self, place: Bounds, size: int) -> Bounds:
         if place.least >= 0:
             return place
         wrapped = maximum(place + self._size(size), FALSE)
         return wrapped if place.most < 0 else either([place, wrapped])
-
-    def _divided(self, place: Bounds, size: int) -> Bounds:
-        return bounds.floor_divide(place, exactly(size))
 
     def _wrapped(self, place: Bounds, size: int) -> Bounds:
         return FALSE if size == 1 else place if place.most < size else bounds.remainder(place, exactly(size))
@@ -158,13 +134,12 @@ class Elements(Walk[Bounds]):
 
     def _pointwise(self, node: Node, index: Index) -> Bounds:
         name = op_name(node)
-        if name == "getitem" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if name == "getitem" or is_random(node):
             raise UnknownOp(describe(node))
         inputs = {used: self.broadcast(used, index) for used in node.all_input_nodes}
         if is_tensor(node) and all(is_tensor(used) and x.constant is not None for used, x in inputs.items()):
-            args, kwargs = map_arg((node.args, node.kwargs), lambda used: _one_element(used, inputs[used]))
-            return exactly(call_on_cpu(node, args, kwargs).item())
-        options: dict[Any, Any] = arguments(node) if is_tensor(node) else dict(enumerate(node.args))
+            return exactly(call_on_numbers(node, {used: x.least for used, x in inputs.items()}))
+        options = arguments(node)
         mode, alpha = options.pop("rounding_mode", None), options.pop("alpha", 1)
         if name == "to":
             x = inputs[operand(node)]
@@ -173,7 +148,7 @@ class Elements(Walk[Bounds]):
         if alpha != 1 or not all(isinstance(value, Node | int | float | None) for value in options.values()):
             return ANYTHING
         values: list[Any] = [None if value is None else self.broadcast(value, index) for value in options.values()]
-        if name in _COMPARISONS and is_tensor(node) and isinstance(node.args[1], float | int):
+        if name in COMPARING and is_tensor(node) and isinstance(node.args[1], float | int):
             common = torch.result_type(value_of(operand(node)), node.args[1])
             values = [_held_in(common, value) if common.is_floating_point else value for value in values]
         if name == "masked_fill":
@@ -186,9 +161,7 @@ class Elements(Walk[Bounds]):
             name = "floor_divide"
         elif mode:
             return ANYTHING
-        if is_tensor(node) and dtype_of(node) == torch.bool:
-            name = _ON_TRUTH_VALUES.get(name, name)
-        name = _SYNONYMS.get(name, name)
+        name = usual_name(_ON_NUMBERS.get(name, name), dtype_of(node) if is_tensor(node) else None)
         return FUNCTIONS[name](*values) if name in FUNCTIONS else ANYTHING
 
     def _along(self, node: Node, index: list[Bounds], axes: Sequence[int]) -> Bounds:
@@ -209,19 +182,15 @@ class Elements(Walk[Bounds]):
         return either([first, Bounds(low, high, rest.rounded)])
 
     def _reduced(self, node: Node, index: Index) -> Bounds:
-        source, given = operand(node), arguments(node).get("dim")
-        shape = shape_of(source)
-        axes = sorted(axis % len(shape) for axis in np.atleast_1d(range(len(shape)) if given in (None, []) else given))
+        source, shape = operand(node), shape_of(operand(node))
+        axes = sorted(axis % len(shape) for axis in named_axes(node) or range(len(shape)))
         places = list(index)
         for axis in axes if len(index) < len(shape) else ():
             places.insert(axis, FALSE)
-        ends = [
-            self.at(
-                source, tuple((self._size(shape[at]) - 1) * end if at in axes else x for at, x in enumerate(places))
-            )
-            for end in (0, 1)
-        ]
-        found = [*ends, self._along(source, places, axes)]
+        first, last = list(places), list(places)
+        for axis in axes:
+            first[axis], last[axis] = FALSE, self._size(shape[axis]) - 1
+        found = [self.at(source, tuple(first)), self.at(source, tuple(last)), self._along(source, places, axes)]
         return _REDUCTIONS[op_name(node)](*(map(bounds.unequal, found) if dtype_of(node) == torch.bool else found))
 
     def _joined(self, pieces: Sequence[Node], index: list[Bounds], axis: int) -> Bounds:
@@ -238,11 +207,6 @@ class Elements(Walk[Bounds]):
     def _op_cumsum(self, node: Node, index: list[Bounds], given: dict[str, Any]) -> Bounds:
         step = self._along(operand(node), index, [given["dim"]]).constant
         return ANYTHING if step is None else (index[given["dim"]] + 1) * step
-
-
-def _one_element(node: Node, value: Bounds) -> Tensor:
-    # A tensor with no axes takes less part in choosing the result's dtype.
-    return torch.full((1,) * bool(shape_of(node)), value.least, dtype=torch.float64).to(dtype_of(node))
 
 
 def _held_in(dtype: torch.dtype, value: Bounds, rounds: bool = False) -> Bounds:

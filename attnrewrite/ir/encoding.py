@@ -36,8 +36,8 @@ class NotSerialisable(Error):
     """A program holds something that a file cannot."""
 
 
-def encode(value: Any, other: Callable[[Any], Any]) -> Any:
-    """A plain value or list as itself, and all else as {tag: content}. `other` does that for nodes and tensors."""
+def encode(value: Any, others: Mapping[type, Callable[[Any], Any]]) -> Any:
+    """A plain value or list as itself, and all else as {tag: content}. `others` give that of nodes and tensors."""
     if isinstance(value, Varies):
         return {"varies": value.name}
     if value is None or type(value) in (bool, int, str):
@@ -45,21 +45,24 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     if type(value) is float:
         return value if math.isfinite(value) else {"float": str(value)}
     if type(value) is complex:
-        return {"complex": encode([value.real, value.imag], other)}
+        return {"complex": encode([value.real, value.imag], others)}
     if isinstance(value, list):
-        return [encode(item, other) for item in value]
+        return [encode(item, others) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": encode(list(value), other)}
+        return {"tuple": encode(list(value), others)}
     if isinstance(value, dict):
-        return {"dict": [encode([key, item], other) for key, item in value.items()]}
+        return {"dict": [encode([key, item], others) for key, item in value.items()]}
     if isinstance(value, _TORCH_CONSTANTS):
         return {"constant": str(value)}
     if isinstance(value, torch.device):
         return {"device": str(value)}
     if type(value) in _RECORDS.values():
         content = {field.name: getattr(value, field.name) for field in fields(value)}
-        return {type(value).__name__: encode(content, other)}
-    return other(value)
+        return {type(value).__name__: encode(content, others)}
+    for kind, content_of in others.items():
+        if isinstance(value, kind):
+            return {kind.__name__.lower(): encode(content_of(value), {})}
+    raise NotSerialisable(f"a saved program cannot hold a {type(value).__name__}. Add it to ir/encoding.py.")
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -120,10 +123,7 @@ def _is_of(value: Any, hint: Any) -> bool:
 
 def function_name(function: Any) -> str:
     name = next((name for name, known in _FUNCTIONS.items() if known is function), str(function))
-    try:
-        find_function(name)
-    except ValueError as error:
-        raise NotSerialisable(str(error)) from None
+    find_function(name)
     return name
 
 
@@ -135,5 +135,5 @@ def find_function(name: str) -> Any:
     for part in name.split(".") if _OP.fullmatch(name) else ():
         found = getattr(found, part, None)
     if not isinstance(found, type(aten.add.Tensor)) or str(found) != name or name.startswith(_TOUCH_FILES):
-        raise ValueError(f"{name!r:.80} is not a registered op or a function that a saved program may call")
+        raise NotSerialisable(f"{name!r:.80} is not a registered op or a function that a saved program may call")
     return found

@@ -1,14 +1,18 @@
 """Runs small parts of a graph on the CPU, to prove things about them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from attnrewrite.ir.nodes import aten, dtype_of, shape_at
+from attnrewrite.ir.nodes import aten, dtype_of, is_tensor, shape_at, shape_of
 from attnrewrite.ir.program import Program
+
+HOST = torch.device("cpu")
 
 
 class Evaluator:
@@ -29,19 +33,32 @@ class Evaluator:
         if node.op == "get_attr":
             tensor = self.program.attributes[str(node.target)]
             return random_like(tensor, self.length) if tensor.is_meta else tensor.detach().cpu()
-        return call_on_cpu(node, map_arg(node.args, self), map_arg(node.kwargs, self))
+        return call_on_cpu(node, self)
 
 
 def at_positions(program: Program, positions: Tensor, given: Mapping[Node, Any] | None = None) -> Evaluator:
     return Evaluator(program, len(positions), {program.input("positions"): positions, **(given or {})})
 
 
-def call_on_cpu(node: Node, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_on_cpu(node: Node, value_of_input: Callable[[Node], Any]) -> Any:
     assert callable(node.target), f"{node} has no value"
+    args, kwargs = map_arg((node.args, node.kwargs), value_of_input)
     if node.target in (aten.mm.dtype, aten.addmm.dtype, aten.bmm.dtype):  # Only a card has these.
         operands = [x.to(dtype_of(node)) for x in args if isinstance(x, Tensor)]
         return node.target.overloadpacket(*operands, **{name: x for name, x in kwargs.items() if name != "out_dtype"})  # type: ignore[attr-defined]
     return node.target(*args, **({**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
+
+
+def call_on_numbers(node: Node, numbers: Mapping[Node, Any]) -> Any:
+    """One element of a pointwise op's result, from one of each input."""
+
+    def element(used: Node) -> Any:
+        if not is_tensor(used):
+            return numbers[used]
+        # A tensor with no axes takes less part in choosing the result's dtype.
+        return torch.from_numpy(np.full([1] if shape_of(used) else [], numbers[used])).to(dtype_of(used))
+
+    return call_on_cpu(node, element).item()
 
 
 def random_like(value: Tensor, length: int, seed: int = 0) -> Tensor:
@@ -55,15 +72,8 @@ def random_like(value: Tensor, length: int, seed: int = 0) -> Tensor:
     return torch.randint(2, shape, generator=generator).to(value.dtype)
 
 
-def last_holding(holds: Callable[[int], bool], lengths: Iterable[int]) -> int | None:
-    """The length just before the first that fails, bisecting between the `lengths` tried; None if none fails."""
-    good = None
-    for bad in sorted(set(lengths)):
-        if not holds(bad):
-            good = bad - 1 if good is None else good
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                good, bad = (middle, bad) if holds(middle) else (good, middle)
-            return good
-        good = bad
-    return None
+def last_holding(holds: Callable[[int], bool], first: int, last: int) -> int:
+    """`last` if both ends hold. Otherwise the length just before one that fails, found by bisection."""
+    if not holds(first):
+        return first - 1
+    return last if holds(last) else bisect_left(range(last), True, first + 1, key=lambda n: not holds(n)) - 1

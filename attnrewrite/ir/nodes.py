@@ -1,6 +1,6 @@
 """What is known about each node: its shape, what it varies with, and where it came from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -50,6 +50,10 @@ def varies(node: Node) -> Varies:
     return Varies(node.meta["varies"])
 
 
+def is_activation(node: Node) -> bool:
+    return varies(node) is Varies.WITH_TOKENS
+
+
 def module_of(node: Node) -> str:
     return str(node.meta.get("module", ""))
 
@@ -61,6 +65,16 @@ def grows(size: int) -> bool:
 
 def token_axes(shape: Iterable[int]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if grows(size)]
+
+
+def token_axes_of(node: Node) -> list[int]:
+    return token_axes(shape_of(node)) if is_tensor(node) else []
+
+
+def sole_token_axis(node: Node) -> int | None:
+    """The node's token axis, if it has just one, with one entry a token."""
+    axes = token_axes_of(node)
+    return axes[0] if len(axes) == 1 and shape_of(node)[axes[0]] == TOKENS else None
 
 
 def size_at(size: int, length: int) -> int:
@@ -78,13 +92,19 @@ def op_name(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", node.target).__name__)  # type: ignore[union-attr]
 
 
-def arguments(node: Node) -> dict[str, Any]:
-    """An op's arguments by their names in its schema, defaults included."""
-    named = {}
-    for index, argument in enumerate(schema_of(node.target).arguments):
-        given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
-        named[argument.name] = given
-    return named
+def arguments(node: Node) -> dict[Any, Any]:
+    """An op's arguments by their names in its schema, defaults included. Those of any other call, by their places."""
+    if (schema := schema_of(node.target)) is None:
+        return dict(enumerate(node.args))
+    named = {argument.name: node.kwargs.get(argument.name, argument.default_value) for argument in schema.arguments}
+    return named | dict(zip(named, node.args, strict=False))
+
+
+def named_axes(node: Node) -> list[int]:
+    """The axes along which an op works, if it names them."""
+    given = arguments(node)
+    axes = given.get("dim", given.get("dims"))
+    return [axes] if isinstance(axes, int) else list(axes or ())
 
 
 class Operands:
@@ -130,6 +150,10 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in _UNTAGGED_POINTWISE
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_cast(node: Node) -> bool:
     return (
         node.target is aten.to.dtype and dtype_of(node).is_floating_point and dtype_of(operand(node)).is_floating_point
@@ -156,6 +180,11 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
 
 def descendants(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
     return _reachable(roots, lambda node: node.users, stop)
+
+
+def inputs_of(region: Collection[Node]) -> set[Node]:
+    """What these nodes read from outside."""
+    return {used for node in region for used in node.all_input_nodes if used not in region}
 
 
 def describe(node: Node) -> str:

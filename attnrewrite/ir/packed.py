@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from attnrewrite.ir import reference
-from attnrewrite.ir.reference import FP8, SMALLEST_SCALE
+from attnrewrite.ir.codecs import FP8, SMALLEST_SCALE
 
 _SCALE_DTYPE = torch.bfloat16
 """It cannot overflow, and its rounding costs little, since the codes are chosen for the rounded scale."""

@@ -121,7 +121,7 @@ class Program:
         """The attributes that a run of the graph writes into."""
         calls = (node for node in self.graph.nodes if node.target in ops.TRAITS)
         written = (getattr(Operands(node), name) for node in calls for name in ops.TRAITS[node.target].writes)
-        return list(dict.fromkeys(str(x.target) for x in written if isinstance(x, Node) and x.op == "get_attr"))
+        return list(self.read_by(x for x in written if isinstance(x, Node)))
 
     @contextmanager
     def counters_restored(self) -> Iterator[None]:
@@ -158,14 +158,20 @@ class Program:
         assert isinstance(result, Node)
         return result
 
+    def read_by(self, nodes: Iterable[Node]) -> dict[str, Any]:
+        """The tensors that are among these nodes, by their names."""
+        return {str(node.target): self.attributes[str(node.target)] for node in nodes if node.op == "get_attr"}
+
     def consult(self, roots: Iterable[Node]) -> None:
         """Record that a conclusion rests on the present values of these nodes."""
-        read = (self.attributes[str(node.target)] for node in ancestors(roots) if node.op == "get_attr")
-        self.consulted += tuple(tensor for tensor in read if isinstance(tensor, torch.nn.Parameter))
+        self.consulted += tuple(x for x in self.read_by(ancestors(roots)).values() if isinstance(x, torch.nn.Parameter))
+
+    def limit_to(self, tokens: int, reason: str) -> None:
+        self.limit = min(self.limit, Limit(tokens, reason))
 
     def limit_to_trial(self, tokens: int, what: str) -> None:
         longer = f" (buckets.max_length extends that, up to {LONGEST_TRIAL:,})" if tokens == self.trial_length else ""
-        self.limit = min(self.limit, Limit(tokens, f"{what} has been checked no further{longer}"))
+        self.limit_to(tokens, f"{what} has been checked no further{longer}")
 
     def classify(self) -> None:
         """Work out again what each node varies with."""

@@ -13,11 +13,7 @@ from torch import Tensor
 
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import latent
-from attnrewrite.ir.codecs import FP8 as FP8
-from attnrewrite.ir.codecs import FP8_MAX as FP8_MAX
-from attnrewrite.ir.codecs import SMALLEST_SCALE as SMALLEST_SCALE
-from attnrewrite.ir.codecs import absmax_scale as absmax_scale
-from attnrewrite.ir.codecs import quantize as quantize
+from attnrewrite.ir.codecs import absmax_scale, quantize
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
 from attnrewrite.support import ranks
 

@@ -1,6 +1,5 @@
 """The tensors of a saved program. A model's weights are named, and all others are stored."""
 
-import hashlib
 from collections import defaultdict
 from typing import Any
 
@@ -10,16 +9,7 @@ from torch import Tensor, nn
 from attnrewrite.errors import InputError
 from attnrewrite.ir.encoding import NotSerialisable
 from attnrewrite.ir.program import Program
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A copy. safetensors takes neither every dtype nor two tensors that share memory."""
-    plain = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
-    return plain.flatten().view(torch.uint8)
-
-
-def _digest(tensor: Tensor) -> str:
-    return hashlib.sha256(as_bytes(tensor).numpy().data).hexdigest()
+from attnrewrite.support.identity import full_digest
 
 
 class TensorWriter:
@@ -53,12 +43,14 @@ class TensorWriter:
     def _entry(self, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = {"shape": tuple(tensor.shape), "dtype": tensor.dtype, "device": tensor.device}
         if id(tensor) in self._names:
-            digest = _digest(tensor) if id(tensor) in self._consulted else None
+            digest = full_digest([tensor]) if id(tensor) in self._consulted else None
             return entry | {"names": self._names[id(tensor)], "part": self._parts.get(id(tensor)), "digest": digest}
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout is not torch.strided:
             raise NotSerialisable(f"a constant {type(tensor).__name__} on {tensor.device} has no plain values to store")
         key = str(len(self.entries))
-        self.stored[key] = as_bytes(tensor)
+        # A copy of its bytes, since safetensors takes neither every dtype nor two tensors that share memory.
+        plain = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+        self.stored[key] = plain.flatten().view(torch.uint8)
         return entry | {"key": key, "is_parameter": isinstance(tensor, nn.Parameter)}
 
 
@@ -85,6 +77,6 @@ def _bound(entry: dict[str, Any], weights: dict[str, nn.Parameter]) -> Tensor:
     found = f"{weight.dtype} {list(weight.shape)} on {weight.device}"
     if found != (expected := f"{entry['dtype']} {list(entry['shape'])} on {entry['device']}"):
         raise InputError(f"{name} was {expected}, and in this model it is {found}")
-    if entry["digest"] and entry["digest"] != _digest(weight):
+    if entry["digest"] and entry["digest"] != full_digest([weight]):
         raise InputError(f"the graph was decided by the values of {name}, and this model has others")
     return weight

@@ -42,17 +42,14 @@ _PATH_PART = re.compile(r"(?!__)[\w-]+", re.ASCII)
 def save_program(program: Program, model: nn.Module, path: PathLike) -> None:
     """Weights of `model`, from which the program was made, are saved by name only."""
     writer = TensorWriter(program, model)
-
-    def tensor(value: Any) -> Any:
-        return {"tensor": writer.place_of(value)} if isinstance(value, Tensor) else _refuse(value)
-
     for name, value in program.attributes.items():
         if isinstance(value, nn.Module):
             raise NotSerialisable(f"the graph calls the opaque module {name}, whose code a file cannot hold")
     content = {field.name: getattr(program, field.name) for field in fields(program) if field.name != "graph"}
     places = {node: place for place, node in enumerate(program.graph.nodes)}
-    description = {"fields": encode(content, tensor), "nodes": [_encoded(node, places) for node in places]}
-    description["tensors"] = encode(writer.entries, _refuse)
+    description = {"fields": encode(content, {Tensor: writer.place_of})}
+    description["nodes"] = [_encoded(node, places) for node in places]
+    description["tensors"] = encode(writer.entries, {})
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
     header = {"format": FORMAT, "version": str(FORMAT_VERSION), "program": text}
     with replacing(path) as scratch:
@@ -75,13 +72,9 @@ def load_program(path: PathLike, model: nn.Module) -> Program:
         program: Program = record(Program, content | {"graph": _graph(description["nodes"], content["attributes"])})
     except InputError as error:
         raise InputError(f"the program {path} belongs to another model: {error}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+    except (NotSerialisable, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise InputError(f"the program {path} cannot be loaded: {error!s:.300}") from None
     return program
-
-
-def _refuse(value: Any) -> Any:
-    raise NotSerialisable(f"a saved program cannot hold a {type(value).__name__}. Add it to ir/encoding.py.")
 
 
 def _checksum(text: str, stored: dict[str, Tensor]) -> str:
@@ -111,28 +104,19 @@ def _read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
 
 
 def _encoded(node: Node, places: dict[Node, int]) -> dict[str, Any]:
-    def operand(value: Any) -> Any:
-        return {"node": places[value]} if isinstance(value, Node) else _refuse(value)
-
-    def shape(value: Any) -> Any:
-        return (
-            {"shape": encode([[*value.shape], value.dtype], _refuse)} if isinstance(value, Tensor) else _refuse(value)
-        )
-
+    operands: Any = {Node: places.__getitem__}
+    shapes: Any = {Tensor: lambda x: [[*x.shape], x.dtype]}
     if unknown := sorted(node.meta.keys() - META_KEYS):
         raise NotSerialisable(f"{node.name} keeps {', '.join(unknown)} in its meta. Put that in the graph or a field.")
     target = function_name(node.target) if node.op == "call_function" else node.target
-    try:
-        _check_names(node.op, node.name, target)
-    except ValueError as error:
-        raise NotSerialisable(str(error)) from None
+    _check_names(node.op, node.name, target)
     return {
         "op": node.op,
         "name": node.name,
         "target": target,
-        "args": encode(list(node.args), operand),
-        "kwargs": {name: encode(value, operand) for name, value in node.kwargs.items()},
-        "meta": {key: encode(value, shape) for key, value in sorted(node.meta.items())},
+        "args": encode(list(node.args), operands),
+        "kwargs": {name: encode(value, operands) for name, value in node.kwargs.items()},
+        "meta": {key: encode(value, shapes) for key, value in sorted(node.meta.items())},
     }
 
 
@@ -140,7 +124,7 @@ def _graph(entries: list[dict[str, Any]], attributes: dict[str, Any]) -> fx.Grap
     graph = fx.Graph()
     nodes: dict[int, Node] = {}
     operands = {"node": nodes.__getitem__}
-    shapes = {"shape": lambda given: torch.empty(given[0], dtype=given[1], device="meta")}
+    shapes = {"tensor": lambda given: torch.empty(given[0], dtype=given[1], device="meta")}
     for place, entry in enumerate(entries):
         op = entry["op"]
         _check_names(op, entry["name"], entry["target"])
@@ -165,7 +149,7 @@ def _graph(entries: list[dict[str, Any]], attributes: dict[str, Any]) -> fx.Grap
 
 def _check_names(op: str, name: str, target: Any) -> None:
     if op not in ("placeholder", "get_attr", "call_function", "output"):
-        raise ValueError(f"a saved graph has no nodes of the kind {op!r:.80}")
+        raise NotSerialisable(f"a saved graph has no nodes of the kind {op!r:.80}")
     _check_name(name)
     if op == "get_attr":
         _check_path(target)
@@ -173,17 +157,17 @@ def _check_names(op: str, name: str, target: Any) -> None:
         _check_name(target)
         # An input becomes a parameter of `forward`. fx renames a node, but no parameter, that would hide `torch`.
         if op == "placeholder" and (target == "self" or fx.Graph().placeholder(target).name != target):
-            raise ValueError(f"an input cannot be called {target}")
+            raise NotSerialisable(f"an input cannot be called {target}")
 
 
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name) or keyword.iskeyword(name):
-        raise ValueError(f"{name!r:.80} is not a plain name")
+        raise NotSerialisable(f"{name!r:.80} is not a plain name")
 
 
 def _check_path(path: str) -> None:
     if not all(map(_PATH_PART.fullmatch, path.split("."))):
-        raise ValueError(f"{path!r:.80} is not a plain path of attributes")
+        raise NotSerialisable(f"{path!r:.80} is not a plain path of attributes")
 
 
 def _check_text(node: Node) -> None:

@@ -43,18 +43,16 @@ def _copied(node: Node) -> Node | None:
     """The operand that `node` equals, if it does nothing."""
     if node.target is aten.slice_scatter.default and dtype_of(node) == dtype_of(operand(node, 1)):
         return operand(node, 1) if shape_of(node) == shape_of(operand(node, 1)) else None
-    return operand(node) if _is_identity(node) else None
-
-
-def _is_identity(node: Node) -> bool:
     if node.target in _SHAPE_ONLY:
-        return shape_of(node) == shape_of(operand(node))
-    if node.target is aten.permute.default:
-        return node.args[1] == list(range(len(shape_of(node))))
-    if node.target in (aten.to.dtype, aten.mul.Tensor) and isinstance(node.args[0], Node):
+        is_identity = shape_of(node) == shape_of(operand(node))
+    elif node.target is aten.permute.default:
+        is_identity = node.args[1] == list(range(len(shape_of(node))))
+    elif node.target in (aten.to.dtype, aten.mul.Tensor) and isinstance(node.args[0], Node):
         keeps_values = node.target is aten.to.dtype or bool(node.args[1] == 1)
-        return keeps_values and dtype_of(node) == dtype_of(operand(node))
-    return node.target in (aten.alias.default, aten.clone.default)
+        is_identity = keeps_values and dtype_of(node) == dtype_of(operand(node))
+    else:
+        is_identity = node.target in (aten.alias.default, aten.clone.default)
+    return operand(node) if is_identity else None
 
 
 def _hashable(argument: Any) -> Any:

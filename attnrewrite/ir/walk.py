@@ -4,25 +4,32 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.fx import Node
 
-from attnrewrite.ir.nodes import arguments, describe, dtype_of, grows, is_tensor, op_name, operand, shape_of, token_axes
+from attnrewrite.expr.bounds import Bounds
+from attnrewrite.expr.expressions import Expr
+from attnrewrite.ir.nodes import (
+    arguments,
+    describe,
+    dtype_of,
+    grows,
+    is_tensor,
+    op_name,
+    operand,
+    shape_of,
+    size_at,
+    token_axes,
+)
 
 
 class UnknownOp(Exception):
     """An op moves values about in a way that is not written down here."""
 
 
-class Numeric(Protocol):
-    def __add__(self, other: Self | int, /) -> Self: ...
-    def __sub__(self, other: Self | int, /) -> Self: ...
-    def __mul__(self, other: Self | int, /) -> Self: ...
-
-
-Value = TypeVar("Value", bound=Numeric)
+Value = TypeVar("Value", Bounds, Expr)
 
 
 class Walk(ABC, Generic[Value]):
@@ -30,6 +37,8 @@ class Walk(ABC, Generic[Value]):
 
     Each method `_op_NAME` gives one element of that op's result. It may change the list of indices that it is given.
     """
+
+    length: Value
 
     @abstractmethod
     def at(self, node: Node, index: tuple[Value, ...] = ()) -> Value:
@@ -39,15 +48,8 @@ class Walk(ABC, Generic[Value]):
     def _number(self, value: Any) -> Value: ...
 
     @abstractmethod
-    def _size(self, size: int) -> Value:
-        """The size of an axis, which may follow the length."""
-
-    @abstractmethod
     def _from_the_start(self, place: Value, size: int) -> Value:
         """An index that counts from the end if it is negative."""
-
-    @abstractmethod
-    def _divided(self, place: Value, size: int) -> Value: ...
 
     @abstractmethod
     def _wrapped(self, place: Value, size: int) -> Value: ...
@@ -60,6 +62,11 @@ class Walk(ABC, Generic[Value]):
     def _joined(self, pieces: Sequence[Node], index: list[Value], axis: int) -> Value:
         """An element of the pieces, put end to end along `axis`."""
 
+    def _size(self, size: int) -> Value:
+        """The size of an axis, which may follow the length."""
+        offset = size_at(size, 0)
+        return self.length * (size_at(size, 1) - offset) + offset if grows(size) else self._number(size)
+
     def broadcast(self, value: Any, index: tuple[Value, ...]) -> Value:
         """The element of a node or number that meets `index` of a larger tensor."""
         if not isinstance(value, Node):
@@ -70,8 +77,7 @@ class Walk(ABC, Generic[Value]):
 
     def unravel(self, flat: Value, sizes: Sequence[int]) -> list[Value]:
         """The index, in a tensor of these sizes, of the element that is number `flat`."""
-        quotients = (self._divided(flat, math.prod(sizes[axis + 1 :])) for axis in range(len(sizes)))
-        return [self._wrapped(quotient, size) for quotient, size in zip(quotients, sizes, strict=True)]
+        return [self._wrapped(flat // math.prod(sizes[axis + 1 :]), size) for axis, size in enumerate(sizes)]
 
     def _moved(self, node: Node, index: tuple[Value, ...]) -> Value | None:
         """The element, or None if no method is written for the node's op."""
@@ -83,13 +89,9 @@ class Walk(ABC, Generic[Value]):
         return start + index[0] * step
 
     def _op_full(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
-        return self.broadcast(given["fill_value"], ())
+        return self.broadcast(next(given[name] for name in ("fill_value", "value", "s") if name in given), ())
 
-    def _op_scalar_tensor(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
-        return self.broadcast(given["s"], ())
-
-    def _op_fill(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
-        return self.broadcast(given["value"], ())
+    _op_fill = _op_scalar_tensor = _op_full
 
     def _op_eye(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
         return self._unless_positive(index[0] - index[1], self._unless_positive(index[1] - index[0], self._number(1)))
@@ -161,7 +163,7 @@ class Walk(ABC, Generic[Value]):
             self._chosen(self.broadcast(lookup, tuple(index[first:stop])), size)
             for lookup, size in zip(lookups[first:], shape[first:], strict=False)
         ]
-        return self.at(operand(node), (*index[:first], *chosen, *index[stop:]))
+        return self.at(operand(node), tuple(index[:first] + chosen + index[stop:]))
 
     def _chosen(self, place: Value, size: int) -> Value:
         """An index that the model has computed, so that the shapes do not keep it in range."""
@@ -169,12 +171,15 @@ class Walk(ABC, Generic[Value]):
 
     def _op_tril(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
         above = index[-1] - index[-2] - self.broadcast(given["diagonal"], ())
-        return self._unless_positive(above * (1 if op_name(node) == "tril" else -1), self.at(operand(node), (*index,)))
+        return self._unless_positive(above if op_name(node) == "tril" else -above, self.at(operand(node), tuple(index)))
 
     _op_triu = _op_tril
 
     def _op_cat(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
-        return self._joined(_of_one_rank(given["tensors"], len(index)), index, given["dim"])
+        for piece in given["tensors"]:
+            if len(shape_of(piece)) != len(index):
+                raise UnknownOp(describe(piece))
+        return self._joined(given["tensors"], index, given["dim"])
 
     def _op_diff(self, node: Node, index: list[Value], given: dict[str, Any]) -> Value:
         if given["n"] != 1:
@@ -189,13 +194,6 @@ def with_place(index: Sequence[Value], axis: int, place: Value) -> list[Value]:
     changed = list(index)
     changed[axis] = place
     return changed
-
-
-def _of_one_rank(pieces: Sequence[Node], rank: int) -> Sequence[Node]:
-    for piece in pieces:
-        if len(shape_of(piece)) != rank:
-            raise UnknownOp(describe(piece))
-    return pieces
 
 
 def _groups(shape: Sequence[int]) -> list[tuple[int, int]]:

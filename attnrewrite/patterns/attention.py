@@ -12,24 +12,24 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import (
     TOKENS,
-    Varies,
     ancestors,
     aten,
     dtype_of,
+    inputs_of,
+    is_activation,
     is_cast,
     op_name,
     operand,
     shape_of,
-    token_axes,
+    sole_token_axis,
     value_of,
-    varies,
 )
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.patterns.lifting import Lifter
 from attnrewrite.patterns.matcher import (
-    Elementwise,
     activation,
     anything,
+    elementwise,
     named,
     one_of,
     op,
@@ -44,7 +44,7 @@ from attnrewrite.patterns.scoring import lift_scoring
 _REPEATS = ("expand", "repeat", "repeat_interleave")
 
 _product = named("product", activation("q") @ activation("keys"))
-_scores = named("scores", Elementwise(_product))
+_scores = named("scores", elementwise(_product))
 _sink_logits = named("sink_column", one_of(op.expand(weight("sinks")), op.repeat(weight("sinks"))))
 _logits = named("logits", one_of(_scores, op.cat([_scores, _sink_logits], -1)))
 _peak = one_of(op.getitem(op.max(tensor("logits"), -1, True), 0), op.amax(tensor("logits"), [-1], True))
@@ -112,28 +112,24 @@ def _spelled_out(match: Match) -> Node:
         if math.prod(shape_of(sinks)) != math.prod(outer) or per_head[-len(shape_of(sinks)) :] != shape_of(sinks):
             raise Mismatch("there is not one sink logit for each head")
         sinks = match.reshape(sinks, [math.prod(outer)])
-    steps = ancestors([match["scores"]], stop=lambda node: node is match["product"] or not _has_tokens(node))
-    _consult(match, [used for step in steps for used in step.all_input_nodes if not _has_tokens(used)])
+    steps = ancestors([match["scores"]], stop=lambda node: node is match["product"] or not is_activation(node))
+    _consult(match, [used for used in inputs_of(steps) if not is_activation(used)])
     qkv = [q, k, _heads(match, match["v"], outer)]
     return _attention(match, qkv, lambda lifter: lifter.at(match["scores"]), sinks)
 
 
-def _has_tokens(node: Node) -> bool:
-    return varies(node) is Varies.WITH_TOKENS
-
-
 def _consult(match: Match, tables: list[Node]) -> None:
     """The values of the tables go into the spec, so they must be known, and a later change must be noticed."""
-    for node in ancestors(tables, stop=_has_tokens):
-        if node.op == "get_attr" and match.program.attributes[str(node.target)].is_meta:
-            raise Mismatch(f"the mask or bias reads {node.target}, whose values are not loaded")
+    for name, values in match.program.read_by(ancestors(tables, stop=is_activation)).items():
+        if values.is_meta:
+            raise Mismatch(f"the mask or bias reads {name}, whose values are not loaded")
     match.program.consult(tables)
 
 
 def _heads(match: Match, node: Node, outer: Sequence[int]) -> Node:
     """`node`, broadcast over the `outer` axes, as [1, heads, tokens, size]."""
     size = shape_of(node)[-1]
-    if token_axes(shape_of(node)) != [len(shape_of(node)) - 2] or shape_of(node)[-2] != TOKENS:
+    if sole_token_axis(node) != len(shape_of(node)) - 2:
         raise Mismatch("q, k and v must each have one row a token")
     return match.reshape(match.expand(node, [*outer, TOKENS, size]), [1, math.prod(outer), TOKENS, size])
 
@@ -143,14 +139,7 @@ def _attention(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr], s
     _, heads, _, key_size = shape_of(q)
     scoring = lift_scoring(match, heads, dtype_of(v), logit, shifts_matter=sinks is not None)
     spec = AttentionSpec(
-        layer=0,
-        heads=heads,
-        kv_heads=heads,
-        key_size=key_size,
-        value_size=shape_of(v)[-1],
-        scale=scoring.scale,
-        mask=scoring.mask,
-        score=scoring.score,
+        layer=0, heads=heads, kv_heads=heads, key_size=key_size, value_size=shape_of(v)[-1], **scoring._asdict()
     )
     # Models widen q and k to keep their scores precise. Our backends do that themselves, and the cache stays narrow.
     q, k = (match.cast(x, dtype_of(v)) for x in (q, k))
@@ -182,7 +171,7 @@ def _repeated_tensors(node: Node) -> list[Node]:
     """What each repeat on the way to `node` was applied to, nearest first."""
     found = []
     while op_name(node) in (*_REPEATS, "reshape", "permute") or is_cast(node):
-        if any(varies(other) is Varies.WITH_TOKENS for other in node.all_input_nodes[1:]):
+        if any(map(is_activation, node.all_input_nodes[1:])):
             break
         if op_name(node) in _REPEATS:
             found.append(operand(node))

@@ -28,17 +28,16 @@ from attnrewrite.expr.expressions import (
     where,
 )
 from attnrewrite.expr.intervals import Intervals
-from attnrewrite.expr.pointwise import Condition, Inexpressible, Translator, Value
+from attnrewrite.expr.pointwise import COMPARING, Condition, Inexpressible, Translator, Value
 from attnrewrite.expr.variants import follows_distance
 from attnrewrite.ir.elements import Elements
-from attnrewrite.ir.evaluate import Evaluator, call_on_cpu, last_holding
+from attnrewrite.ir.evaluate import Evaluator, call_on_numbers, last_holding
 from attnrewrite.ir.nodes import (
-    TOKENS,
-    Varies,
     arguments,
     describe,
     dtype_of,
     grows,
+    is_activation,
     is_cast,
     is_tensor,
     op_name,
@@ -46,7 +45,6 @@ from attnrewrite.ir.nodes import (
     shape_of,
     size_at,
     value_of,
-    varies,
 )
 from attnrewrite.ir.program import SHORTEST, Program
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
@@ -60,8 +58,7 @@ COUNTS_IN_HALF = "counts positions in half precision"
 _COMPUTING = ("arange", "full", "scalar_tensor", "fill", "eye", "outer", "diff", "cumsum", "cat", "stack")
 """These steps of the walk may give a value that their dtype does not hold."""
 _ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_ORDERING = (*_COMPARISONS, "abs", "neg", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum")
+_ORDERING = (*COMPARING, "abs", "neg", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum")
 _SUMS = ("add", "sub", "rsub")
 _DIVISIONS = ("remainder", "fmod", "floor_divide")
 _ROUNDING = ("floor", "ceil", "trunc", "round", "sign", *_DIVISIONS)
@@ -86,6 +83,7 @@ class Lifter(Walk[Expr]):
         self.dtype = dtype
         self.later = later
         self.pair = (K, Q + 1) if later else (Q, K)
+        self.length = Q + (1 + later) + FOLLOWING
         self.translator = Translator()
         self._intervals = intervals_for(heads)
         self._elements = Elements(Evaluator(program, program.traced_length), bounds.exactly([1, program.limit.tokens]))
@@ -103,7 +101,7 @@ class Lifter(Walk[Expr]):
         return substitute(root, {x: number(bool(low)) for x, (low, high) in ranges.items() if low == high})
 
     def at(self, node: Node, index: tuple[Expr, ...] = ()) -> Expr:
-        if varies(node) is Varies.WITH_TOKENS:
+        if is_activation(node):
             index = self.index(shape_of(node)[:-2])
         index = tuple(Sum.of(place).expression() for place in index)
         if (node, index) not in self._known:
@@ -114,10 +112,10 @@ class Lifter(Walk[Expr]):
         return self._known[node, index]
 
     def _derived(self, node: Node, index: tuple[Expr, ...]) -> Expr:
-        if varies(node) is Varies.WITH_TOKENS:
+        if is_activation(node):
             return self._step(node, index)
         if node is self.program.length:
-            return self._size(value_of(node))
+            return self.length
         if (value := self._elements.steady(node)) is not None:
             return read_stored(value, index) if isinstance(value, Tensor) else number(value)
         if node.target in _ON_SIZES and isinstance(value_of(node), int):
@@ -159,16 +157,14 @@ class Lifter(Walk[Expr]):
         return result
 
     def _translated(self, node: Node, inputs: dict[Node, Expr], typed: Callable[[torch.dtype], torch.dtype]) -> Expr:
-        def value(x: Any) -> Any:
-            if not isinstance(x, Node):
-                return x
+        def value(x: Node) -> Any:
             return Value(inputs[x], typed(dtype_of(x))) if is_tensor(x) else inputs[x]
 
         name = op_name(node)
         dtype = typed(dtype_of(node))
-        given = {key: value(x) for key, x in arguments(node).items()}
+        given = {key: value(x) if isinstance(x, Node) else x for key, x in arguments(node).items()}
         on_cpu = self.program.device.type == "cpu"
-        if name in _COMPARISONS:
+        if name in COMPARING:
             # Only the shapes say which operand has its way with the dtype.
             examples: Any = map_arg(node.args, value_of)
             common = typed(torch.result_type(*examples))
@@ -191,10 +187,8 @@ class Lifter(Walk[Expr]):
         name = op_name(node)
         dtypes = {dtype_of(x) for x in (node, *inputs) if is_tensor(x)} - {torch.bool, torch.int64}
         is_cut = name == "to" and dtype_of(node) == torch.int64
-        if not (is_cut or name in (*_ORDERING, *_SUMS, *_DIVISIONS)) or dtypes not in (
-            {torch.float32},
-            {torch.float64},
-        ):
+        keeps_whole = is_cut or name in (*_ORDERING, *_SUMS, *_DIVISIONS)
+        if not keeps_whole or dtypes not in ({torch.float32}, {torch.float64}):
             return None
         (dtype,) = dtypes
         largest = int(2 / torch.finfo(dtype).eps)
@@ -207,19 +201,19 @@ class Lifter(Walk[Expr]):
         if name in _SUMS and all(map(follows_distance, moving)):
             return None
         given = operands | {key: Value(x, torch.int64) for key, x in whole.items() if x is not None}
-        result = self.translator.call(name, given, torch.bool if name in _COMPARISONS else torch.int64).expr
+        result = self.translator.call(name, given, torch.bool if name in COMPARING else torch.int64).expr
         # Rounding keeps the order of one value and small numbers, so that alone sets no limit.
         if name not in _ORDERING or len(moving) > 1:
             for x in (*moving, result):
                 self._require(apply("abs", x) <= largest, f"rounds positions to {dtype}")
-        return result if is_cut or name in _COMPARISONS else cast(result, "float")
+        return result if is_cut or name in COMPARING else cast(result, "float")
 
     def _summary(self, node: Node) -> Expr:
         """For an op that reads many elements, such as the last position or whether a query sees any key."""
         elements = self._elements_up_to(self.program.limit.tokens)
         offset = None if shape_of(node) else (elements.at(node) - elements.length).constant
         if offset is not None and offset.is_integer():
-            return self._size(TOKENS) + int(offset)
+            return self.length + int(offset)
         return number(self._uniform(node))
 
     def _uniform(self, node: Node, first_along: int | None = None) -> float:
@@ -233,7 +227,7 @@ class Lifter(Walk[Expr]):
         shortest, longest = sorted((self.program.traced_length, self.program.limit.tokens))
         if (found := value(shortest)) is None:
             raise UnknownOp(describe(node))
-        if last := last_holding(lambda length: value(length) == found, [shortest, longest]):
+        if (last := last_holding(lambda length: value(length) == found, shortest, longest)) < longest:
             self._require(Q + int(self.later) < last, f"may get another result from {describe(node)}")
         return found
 
@@ -251,10 +245,6 @@ class Lifter(Walk[Expr]):
     def _number(self, value: Any) -> Expr:
         return number(value)
 
-    def _size(self, size: int) -> Expr:
-        length = Q + (1 + self.later) + FOLLOWING
-        return length * (size_at(size, 1) - size_at(size, 0)) + size_at(size, 0) if grows(size) else number(size)
-
     def _from_the_start(self, place: Expr, size: int) -> Expr:
         wrapped = place + self._size(size)
         shortest_and_longest = (ZERO, number(self.program.limit.tokens - 1 - self.later) - Q)
@@ -268,9 +258,6 @@ class Lifter(Walk[Expr]):
         if not grows(size):
             self._require((place >= -size) & (place < size), f"reads past the end of a table of {size:,} entries")
         return self.decided(where(place < 0, place + self._size(size), place))
-
-    def _divided(self, place: Expr, size: int) -> Expr:
-        return place // size
 
     def _wrapped(self, place: Expr, size: int) -> Expr:
         least, most = self._intervals(place)
@@ -386,12 +373,4 @@ def _case_by_case(node: Node, inputs: dict[Node, Expr]) -> Expr:
         if x.op != "number":
             condition, *cases = x.args if x.op == "where" else (x, TRUE, FALSE)
             return where(condition, *(_case_by_case(node, inputs | {used: case}) for case in cases))
-
-    def element(used: Node) -> Any:
-        if not is_tensor(used):
-            return inputs[used].value
-        # A tensor with no axes takes less part in choosing the result's dtype.
-        value = torch.tensor(inputs[used].value, dtype=dtype_of(used), device="cpu")
-        return value[None] if shape_of(used) else value
-
-    return number(call_on_cpu(node, *map_arg((node.args, node.kwargs), element)).item())
+    return number(call_on_numbers(node, {used: x.value for used, x in inputs.items()}))

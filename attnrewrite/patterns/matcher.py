@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from attnrewrite.ir.nodes import (
@@ -13,15 +13,17 @@ from attnrewrite.ir.nodes import (
     arguments,
     aten,
     describe,
+    inputs_of,
+    is_activation,
     is_cast,
     is_pointwise,
+    is_random,
     is_tensor,
     op_name,
     operand,
     shape_of,
     varies,
 )
-from attnrewrite.support.torch_private import schema_of
 
 _COMMUTATIVE = ("add", "mul")
 _NEUTRAL_OPTIONS = {"alpha": 1, "beta": 1, "rounding_mode": None}
@@ -57,11 +59,12 @@ class Progress:
         return f"expected {' or '.join(self.expected)}, found {found}"
 
 
+@dataclass(frozen=True)
 class Pattern:
     """Build these with `tensor`, `scalar`, `op`, `one_of`, `named` and the arithmetic operators."""
 
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        raise NotImplementedError
+    match: Callable[[Any, Bindings, Progress], Iterator[Bindings]]
+    """Gives each way in which a value matches, and tells the progress of each that fails."""
 
     def __add__(self, other: Any) -> "Pattern":
         return op.add(self, other)
@@ -92,7 +95,8 @@ def _match(pattern: Any, value: Any, state: Bindings, progress: Progress) -> Ite
     elif pattern is ... or pattern == value:
         yield state
     else:
-        progress.fail(state, repr(pattern), value)
+        has_patterns = isinstance(pattern, list | tuple) and any(isinstance(item, Pattern) for item in pattern)
+        progress.fail(state, f"a list of {len(pattern)}" if has_patterns else repr(pattern), value)
 
 
 def _match_all(pairs: list[tuple[Any, Any]], state: Bindings, progress: Progress) -> Iterator[Bindings]:
@@ -112,8 +116,7 @@ def _is_transparent(node: Node) -> bool:
 
 def is_elementwise(node: Node) -> bool:
     """Whether each element of the result is a fixed function of the operands' elements at the same place."""
-    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return (is_pointwise(node) and not draws) or node.target in (aten.max.other, aten.min.other)
+    return (is_pointwise(node) and not is_random(node)) or node.target in (aten.max.other, aten.min.other)
 
 
 def look_through(value: Any) -> Any:
@@ -122,53 +125,43 @@ def look_through(value: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True)
-class Capture(Pattern):
-    name: str
-    kind: str
-    accepts: Callable[[Any], bool]
-
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        if self.name in state.captures:
-            if look_through(value) == look_through(state.captures[self.name]):
+def _capture(name: str, kind: str, accepts: Callable[[Any], bool]) -> Pattern:
+    def match(value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
+        if name in state.captures:
+            if look_through(value) == look_through(state.captures[name]):
                 yield state
             else:
-                progress.fail(state, f"{self.name} again", value)
-        elif self.accepts(value):
-            yield state.bind(self.name, value)
+                progress.fail(state, f"{name} again", value)
+        elif accepts(value):
+            yield state.bind(name, value)
         else:
-            progress.fail(state, self.kind, value)
+            progress.fail(state, kind, value)
+
+    return Pattern(match)
 
 
-@dataclass(frozen=True)
-class Call(Pattern):
-    name: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        while isinstance(value, Node) and op_name(value) != self.name and _is_transparent(value):
+def _call(name: str, /, *args: Any, **kwargs: Any) -> Pattern:
+    def match(value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
+        while isinstance(value, Node) and op_name(value) != name and _is_transparent(value):
             value = operand(value)
-        if not isinstance(value, Node) or op_name(value) != self.name:
-            progress.fail(state, self.name, value)
+        if not isinstance(value, Node) or op_name(value) != name:
+            progress.fail(state, name, value)
             return
-        given: dict[Any, Any] = arguments(value) if schema_of(value.target) else dict(enumerate(value.args))
+        given = arguments(value)
+        if len(args) > len(given):
+            progress.fail(state, f"{name} with {len(args)} arguments", value)
+            return
         if "dim" in given and is_tensor(first := value.all_input_nodes[0]):
-            rank = len(shape_of(first)) + (self.name == "stack")
-            given["dim"] = _from_the_end(given["dim"], rank)
-        unmentioned = {
-            key: neutral for key, neutral in _NEUTRAL_OPTIONS.items() if key in list(given)[len(self.args) :]
-        }
-        options = [(pattern, given.get(key)) for key, pattern in (unmentioned | dict(self.kwargs)).items()]
-        if len(self.args) > len(given):
-            progress.fail(state, f"{self.name} with {len(self.args)} arguments", value)
-            return
-        swapped = [(self.args[1], self.args[0], *self.args[2:])] if self.name in _COMMUTATIVE and self.args[1:] else []
-        for args in (self.args, *swapped):
-            pairs = list(zip(args, given.values(), strict=False))
-            if args is not self.args:  # Captures bind in the order in which the pattern was written.
-                pairs[:2] = pairs[1::-1]
+            given["dim"] = _from_the_end(given["dim"], len(shape_of(first)) + (name == "stack"))
+        unmentioned = {key: neutral for key, neutral in _NEUTRAL_OPTIONS.items() if key in list(given)[len(args) :]}
+        options = [(pattern, given.get(key)) for key, pattern in (unmentioned | kwargs).items()]
+        values = list(given.values())
+        orders = [values, [*values[1::-1], *values[2:]]] if name in _COMMUTATIVE and args[1:] else [values]
+        for order in orders:
+            pairs = list(zip(args, order, strict=False))
             yield from _match_all(pairs + options, replace(state, ops=state.ops + 1), progress)
+
+    return Pattern(match)
 
 
 def _from_the_end(axis: Any, rank: int) -> Any:
@@ -177,57 +170,36 @@ def _from_the_end(axis: Any, rank: int) -> Any:
     return axis - rank if isinstance(axis, int) and axis >= 0 else axis
 
 
-@dataclass(frozen=True)
-class OneOf(Pattern):
-    alternatives: tuple[Any, ...]
-
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        for alternative in self.alternatives:
-            yield from _match(alternative, value, state, progress)
-
-
-@dataclass(frozen=True)
-class Named(Pattern):
-    name: str
-    pattern: Any
-
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        for matched in _match(self.pattern, value, state, progress):
-            yield matched.bind(self.name, value)
-
-
-@dataclass(frozen=True)
-class Elementwise(Pattern):
+def elementwise(start: Pattern) -> Pattern:
     """Any elementwise steps on the result of `start`, whose other operands do not depend on the tokens."""
 
-    start: Pattern
+    def is_step(node: Node) -> bool:
+        return is_activation(node) and (is_elementwise(node) or _is_transparent(node))
 
-    def match(self, value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
-        def is_step(node: Node) -> bool:
-            return varies(node) is Varies.WITH_TOKENS and (is_elementwise(node) or _is_transparent(node))
-
+    def match(value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
         steps = ancestors([value], stop=lambda node: not is_step(node)) if isinstance(value, Node) else set()
-        sources = {used for step in steps for used in step.all_input_nodes if varies(used) is Varies.WITH_TOKENS}
-        sources -= steps
+        sources = set(filter(is_activation, inputs_of(steps)))
         state = replace(state, ops=state.ops + sum(not _is_transparent(step) for step in steps))
         if len(sources) == 1:
-            yield from self.start.match(sources.pop(), state, progress)
+            yield from start.match(sources.pop(), state, progress)
         elif sources:
             progress.fail(state, "elementwise steps on one tensor made from the tokens", max(sources))
+
+    return Pattern(match)
 
 
 class _Ops:
     """`op.softmax(x, -1)` matches any overload of that op. Axes count from the end, and `...` matches anything."""
 
     def __getattr__(self, name: str) -> Callable[..., Pattern]:
-        return lambda *args, **kwargs: Call(name, args, kwargs)
+        return partial(_call, name)
 
 
 op = _Ops()
 
 
 def _tensor_capture(name: str, kind: str, accepts: Callable[[Varies], bool]) -> Pattern:
-    return Capture(name, kind, lambda value: isinstance(value, Node) and is_tensor(value) and accepts(varies(value)))
+    return _capture(name, kind, lambda value: isinstance(value, Node) and is_tensor(value) and accepts(varies(value)))
 
 
 def tensor(name: str) -> Pattern:
@@ -255,18 +227,28 @@ def scalar(name: str) -> Pattern:
             return varies(value) is Varies.NEVER and is_tensor(value) and set(shape_of(value)) <= {1}
         return isinstance(value, int | float)
 
-    return Capture(name, "a number", accepts)
+    return _capture(name, "a number", accepts)
 
 
 def anything(name: str) -> Pattern:
-    return Named(name, ...)
+    return named(name, ...)
 
 
 def one_of(*alternatives: Any) -> Pattern:
     """The first alternative with which the whole rule succeeds."""
-    return OneOf(alternatives)
+
+    def match(value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
+        for alternative in alternatives:
+            yield from _match(alternative, value, state, progress)
+
+    return Pattern(match)
 
 
-def named(name: str, pattern: Pattern) -> Pattern:
+def named(name: str, pattern: Any) -> Pattern:
     """Capture the result of a part of the pattern."""
-    return Named(name, pattern)
+
+    def match(value: Any, state: Bindings, progress: Progress) -> Iterator[Bindings]:
+        for matched in _match(pattern, value, state, progress):
+            yield matched.bind(name, value)
+
+    return Pattern(match)

@@ -4,9 +4,8 @@ Kernels, reports and saved caches know these forms. Their ALiBi differs from the
 model's dtype, and by the bias of the query's own key, which the softmax ignores.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,23 +17,16 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import for_heads
 from attnrewrite.expr.variants import HIDDEN, Standard
 from attnrewrite.ir.domain import domain_of
-from attnrewrite.ir.evaluate import last_holding
-from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.evaluate import HOST, last_holding
+from attnrewrite.ir.program import Program
 from attnrewrite.patterns.hiding import MaskedScore
 from attnrewrite.patterns.lifting import FOLLOWING
 
-_HOST = torch.device("cpu")
 _FLOAT32 = torch.finfo(torch.float32).eps
 _STEPS = {"round_bfloat16": torch.finfo(torch.bfloat16).eps, "round_float16": torch.finfo(torch.float16).eps}
 _ROUNDED_CORRECTLY = ("add", "sub", "mul", "div", "abs", "minimum", "maximum", "where", "floor")
 _LEAST_CONTEXT = 512
 """A mask that changes with the length is of no use unless it stays as it is for this long."""
-
-
-class NormalForm(NamedTuple):
-    scale: float
-    standard: Standard
-    limit: Limit
 
 
 @dataclass(frozen=True)
@@ -79,12 +71,13 @@ class Normalizer:
 
     def __init__(self, program: Program, heads: int, dtype: torch.dtype, shifts_matter: bool) -> None:
         self.program = program
+        self.wanted = program.limit.tokens
         self.heads = heads
         self.rounding = max(torch.finfo(dtype).eps, _FLOAT32)
         self.shifts_matter = shifts_matter
 
-    def normal_form(self, past: MaskedScore, later_fills: Sequence[Expr]) -> NormalForm | None:
-        """None unless both the mask and the score have one."""
+    def normal_form(self, past: MaskedScore, later_fills: Sequence[Expr]) -> tuple[float, Standard] | None:
+        """The scale and the rest, to whose lengths the program is then limited. None unless all of it is standard."""
         score, fills = past.score, past.fills
         # A floor under the scores changes only those that it leaves hidden, if it is as low as a fill.
         if score.op == "maximum" and score.args[1].op == "number":
@@ -96,23 +89,19 @@ class Normalizer:
         bias = sum((x * times for x, times in biases.items()), number(0.0))
         if (mask := self._mask(past.mask)) is None or (alibi := self._alibi(bias, biases)) is None:
             return None
-        hidden = self._longest(lambda length: self._fills_hide(fills, later_fills, bias, length))
-        if hidden < min(self.program.limit.tokens, self.program.trial_length):
+        hidden = last_holding(lambda length: self._fills_hide(fills, later_fills, bias, length), 2, self.wanted)
+        if hidden < min(self.wanted, self.program.trial_length):
             return None
-        (scale, softcap), (seen, limit) = capped, mask
-        standard = replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
-        return NormalForm(
-            scale, standard, min(limit, Limit(hidden, "past it, a bias may undo the fill that hides a key"))
-        )
+        (scale, softcap), (seen, steady) = capped, mask
+        self.program.limit_to(steady, "past it, the model's mask may change with the length")
+        self.program.limit_to(hidden, "past it, a bias may undo the fill that hides a key")
+        return scale, replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
 
-    def _longest(self, holds: Callable[[int], bool]) -> int:
-        last = last_holding(holds, [2, self.program.limit.tokens])
-        return self.program.limit.tokens if last is None else last
-
-    def _mask(self, mask: Expr) -> tuple[Standard, Limit] | None:
-        """The first query that loses key 0 gives the size of the window or the blocks, if there are any."""
-        wanted, follows_length = self.program.limit.tokens, FOLLOWING in steps(mask)
-        size = self._longest(_shows_the_first_key(mask))
+    def _mask(self, mask: Expr) -> tuple[Standard, int] | None:
+        """And the length up to which it holds. The first query that loses key 0 gives the window or the block."""
+        wanted, follows_length = self.wanted, FOLLOWING in steps(mask)
+        shown, zero = _for_the_last_query(mask), torch.tensor(0, device=HOST)
+        size = last_holding(lambda length: bool(shown(zero, zero + (length - 1), zero)), 2, wanted)
         for form in [Standard()] if size == wanted else [Standard(window=size), Standard(block=size)]:
 
             def agrees(length: int, form: Standard = form) -> bool:
@@ -120,18 +109,18 @@ class Normalizer:
                 return all(x.constant == is_seen for is_seen, pairs in sets for x in self._by_head(mask, pairs))
 
             if agrees(wanted):
-                return form, self.program.limit
-            if follows_length and (longest := self._longest(agrees)) >= _LEAST_CONTEXT:
-                return form, Limit(longest, "past it, the model's mask may change with the length")
+                return form, wanted
+            if follows_length and (longest := last_holding(agrees, 2, wanted)) >= _LEAST_CONTEXT:
+                return form, longest
             # Bounds cannot follow a stored mask, but that is short enough to compute.
             is_short = wanted <= self.program.trial_length and not follows_length
             if is_short and domain_of(mask.equals(form.mask), TRUE, self.heads, wanted, wanted).tokens == wanted:
-                return form, self.program.limit
+                return form, wanted
         return None
 
     def _alibi(self, bias: Expr, terms: dict[Expr, float]) -> Standard | None:
         slopes = self._slopes(bias)
-        pairs = _Pairs.of(_triangle(self.program.limit.tokens - 1), self.program.limit.tokens)
+        pairs = _Pairs.of(_triangle(self.wanted - 1), self.wanted)
         by_head = zip(slopes, self._by_head(bias, pairs), self._shifts(bias, replace(pairs, k=pairs.q)), strict=True)
         if all(self._is_close(x, shift, (pairs.k - pairs.q) * slope) for slope, x, shift in by_head):
             return Standard(slopes=slopes if any(slopes) else ())
@@ -139,16 +128,13 @@ class Normalizer:
             return None
         ((product, gain),) = terms.items()
         rounded = Standard(slopes=self._slopes(product), rounded_slopes_gain=1.0)
-        return (
-            replace(rounded, rounded_slopes_gain=gain)
-            if rounded.score is SCORE + for_heads(product, self.heads)
-            else None
-        )
+        is_the_same = rounded.score is SCORE + for_heads(product, self.heads)
+        return replace(rounded, rounded_slopes_gain=gain) if is_the_same else None
 
     def _slopes(self, bias: Expr) -> tuple[float, ...]:
         """What the bias gains from the first key to the second, in a context of those two."""
-        heads, keys = torch.arange(self.heads, device=_HOST)[:, None], torch.arange(2, device=_HOST)
-        found = Formula(substitute(bias, {FOLLOWING: number(0)}), _HOST)(heads, keys[1], keys).expand(self.heads, 2)
+        heads, keys = torch.arange(self.heads, device=HOST)[:, None], torch.arange(2, device=HOST)
+        found = _for_the_last_query(bias)(heads, keys[1], keys).expand(self.heads, 2)
         return tuple((found[:, 1] - found[:, 0]).tolist())
 
     def _is_close(self, bias: Bounds, shift: Bounds, alibi: Bounds) -> bool:
@@ -160,12 +146,10 @@ class Normalizer:
         """Whether every fill lies far below the score of the query's own key."""
         earlier, later = (_Pairs.of(_triangle(end - 1), end) for end in (length, length - 1))
         own_of_later = _Pairs(later.k, later.k, later.following + later.q + 1 - later.k)
+        sides = (fills, earlier, replace(earlier, k=earlier.q)), (later_fills, later, own_of_later)
         return all(
             (x - shift).most < HIDDEN
-            for some, pairs, own in (
-                (fills, earlier, replace(earlier, k=earlier.q)),
-                (later_fills, later, own_of_later),
-            )
+            for some, pairs, own in sides
             for fill in some
             for x, shift in zip(self._by_head(fill, pairs), self._shifts(bias, own), strict=True)
         )
@@ -200,15 +184,12 @@ class Normalizer:
             return FUNCTIONS[x.op](*args, blocks)
         function = FUNCTIONS.get(f"logical_{x.op}" if x.op in ON_TRUTH else x.op)
         found = function(*args) if function else ANYTHING
-        return (
-            found.widened(_FLOAT32 / 2 if x.op in _ROUNDED_CORRECTLY else 4 * _FLOAT32) if x.kind == "float" else found
-        )
+        share = _FLOAT32 / 2 if x.op in _ROUNDED_CORRECTLY else 4 * _FLOAT32
+        return found.widened(share) if x.kind == "float" else found
 
 
-def _shows_the_first_key(mask: Expr) -> Callable[[int], bool]:
-    """To the last query of a context of some length."""
-    formula, zero = Formula(substitute(mask, {FOLLOWING: number(0)}), _HOST), torch.tensor(0, device=_HOST)
-    return lambda length: bool(formula(zero, zero + (length - 1), zero))
+def _for_the_last_query(root: Expr) -> Formula:
+    return Formula(substitute(root, {FOLLOWING: number(0)}), HOST)
 
 
 def _terms(x: Expr) -> dict[Expr, float]:

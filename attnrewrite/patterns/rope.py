@@ -7,19 +7,18 @@ from torch.fx import Node
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import (
-    Varies,
     ancestors,
-    arguments,
     aten,
     dtype_of,
     grows,
+    is_activation,
     is_cast,
+    named_axes,
     op_name,
     operand,
     shape_of,
-    token_axes,
+    token_axes_of,
     value_of,
-    varies,
 )
 from attnrewrite.ir.reference import swap_pairs
 from attnrewrite.ir.specs import Pairing
@@ -80,12 +79,9 @@ def complex_rope(match: Match) -> Node:
 
 
 def _check_tables(match: Match, cos: Node, sin: Node) -> None:
-    axes = token_axes(shape_of(cos))
-    if (
-        len(axes) != 1
-        or shape_of(cos) != shape_of(sin)
-        or shape_of(cos)[-1] * shape_of(cos)[axes[0]] != value_of(cos).numel()
-    ):
+    axes = token_axes_of(cos)
+    has_rows = len(axes) == 1 and shape_of(cos)[-1] * shape_of(cos)[axes[0]] == value_of(cos).numel()
+    if not has_rows or shape_of(cos) != shape_of(sin):
         raise Mismatch("cos and sin are not tables of one row a position")
     if match.probe(sin).select(axes[0], 0).norm() > match.probe(cos).select(axes[0], 0).norm():
         raise Mismatch("cos and sin have changed places")
@@ -99,7 +95,7 @@ def _source(node: Node) -> Node:
 
 def _probe(match: Match, source: Node, *nodes: Node) -> list[Tensor]:
     """The nodes' values for a random `source`, provided that they only move its values about."""
-    between = ancestors(nodes, stop=lambda node: node is source or varies(node) is not Varies.WITH_TOKENS)
+    between = ancestors(nodes, stop=lambda node: node is source or not is_activation(node))
     if any(op_name(node) not in _MOVES for node in between):
         raise Mismatch("the two terms do not come from one tensor")
     if any(map(_moves_between_tokens, between)):
@@ -110,10 +106,10 @@ def _probe(match: Match, source: Node, *nodes: Node) -> list[Tensor]:
 
 def _moves_between_tokens(node: Node) -> bool:
     """A short probe could miss it: a roll by the probe's length does nothing."""
-    shape, given = shape_of(node.all_input_nodes[0]), arguments(node)
-    if op_name(node) in ("flip", "roll"):
-        return any(grows(shape[axis]) for axis in given["dims"] or range(len(shape)))
-    return op_name(node) in ("slice", "select", "cat") and grows(shape[given["dim"]])
+    if op_name(node) not in ("flip", "roll", "slice", "select", "cat"):
+        return False
+    shape = shape_of(node.all_input_nodes[0])
+    return any(grows(shape[axis]) for axis in named_axes(node) or range(len(shape)))
 
 
 def _join(match: Match, first: Node, second: Node, pairing: Pairing) -> Node:
@@ -128,11 +124,8 @@ def _join(match: Match, first: Node, second: Node, pairing: Pairing) -> Node:
 def _rejoin(match: Match, first: Node, second: Node, pairing: Pairing) -> Node:
     """The joined halves, without a copy where they were cut from just that tensor."""
     joined = _join(match, first, second, pairing)
-    if (
-        op_name(first) in ("slice", "select")
-        and op_name(second) == op_name(first)
-        and operand(first) is operand(second)
-    ):
+    are_cut_alike = op_name(first) in ("slice", "select") and op_name(second) == op_name(first)
+    if are_cut_alike and operand(first) is operand(second):
         whole, rebuilt = _probe(match, operand(first), operand(first), joined)
         if torch.equal(whole.flatten(), rebuilt.flatten()):
             return match.reshape(operand(first), shape_of(joined))

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.evaluate import Evaluator
-from attnrewrite.ir.nodes import Varies, is_tensor, op_name, varies
+from attnrewrite.ir.nodes import is_activation, is_tensor, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
 from attnrewrite.patterns.matcher import Bindings, Pattern, Progress, look_through
@@ -90,7 +90,7 @@ def forget_matching(program: Program) -> tuple[dict[Node, str], list[Miss]]:
 
 def _can_be_root(node: Node) -> bool:
     is_result = node.op == "call_function" and is_tensor(node) and look_through(node) is node
-    return is_result and varies(node) is Varies.WITH_TOKENS
+    return is_result and is_activation(node)
 
 
 def _apply(program: Program, current: Rule, root: Node, memo: dict[Any, Any]) -> bool:

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from attnrewrite.expr.expressions import FULL, SCORE, TRUE, ZERO, Expr, H, K, Q, number, steps, substitute
-from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
 from attnrewrite.expr.key_ranges import reach_of
 from attnrewrite.expr.pointwise import Condition
 from attnrewrite.expr.variants import HIDDEN, Standard
-from attnrewrite.ir.domain import domain_of
+from attnrewrite.ir.domain import domain_of, first_query
 from attnrewrite.ir.evaluate import last_holding
-from attnrewrite.ir.program import Limit, Program
+from attnrewrite.ir.program import Program
 from attnrewrite.ir.walk import UnknownOp
 from attnrewrite.patterns.hiding import MaskedScore, score_range, take_apart
 from attnrewrite.patterns.lifting import COUNTS_IN_HALF, FOLLOWING, Lifter
@@ -23,8 +22,6 @@ from attnrewrite.patterns.normal_form import Normalizer
 from attnrewrite.patterns.rules import Match, Mismatch
 from attnrewrite.patterns.tables import tabulated
 
-_HOST = torch.device("cpu")
-_AT_ONCE = 2**18
 _WHAT = "the model's mask or bias"
 
 
@@ -47,7 +44,7 @@ def lift_scoring(
     match: Match, heads: int, dtype: torch.dtype, logit: Callable[[Lifter], Expr], shifts_matter: bool
 ) -> Scoring:
     """`logit` lifts what enters the softmax, in which SCORE stands for the product of q and k."""
-    memo: dict[Any, Any] = match.memo
+    memo = match.memo
     # Layers share their masks, so they share the lifters, which remember what they have lifted.
     if (heads, dtype) not in memo:
         memo[heads, dtype] = [Lifter(match.program, heads, dtype, later) for later in (False, True)]
@@ -88,15 +85,17 @@ class _Proof:
             # How the model rounds its positions is no part of the normal form of ALiBi, though it is of a mask.
             if not any(x.op.startswith("round") for x in steps(past.mask, future.mask)):
                 conditions = [(x, ahead) for x, ahead in conditions if x.problem != COUNTS_IN_HALF]
-            self.program.limit = min(self.program.limit, normal.limit)
             self._is_causal(future.mask, conditions)
-            return Scoring(scale * normal.scale, normal.standard.mask, normal.standard.score)
+            last_scale, standard = normal
+            return Scoring(scale * last_scale, standard.mask, standard.score)
 
         _refuse_the_length(past.mask, past.score)
         past = MaskedScore(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
         self._is_causal(future.mask, conditions)
-        highest_fill = cache(partial(_highest, self._by_head((*past.fills, *future.fills))))
-        self._fills_stay_low(highest_fill)
+        fills = self._by_head((*past.fills, *future.fills))
+        highest_fill = cache(lambda length: max((score_range(x, 1, length)[1] for x in fills), default=-math.inf))
+        hidden = self._longest(lambda length: highest_fill(length) < HIDDEN)
+        self._limit(hidden, "a bias may undo the fill that hides a key")
         self._each_query_sees_a_key(past, highest_fill)
         last_scale, (score,) = _without_scale(past.score)
         mask = self._as_a_window(for_heads(past.mask, self.heads))
@@ -111,13 +110,12 @@ class _Proof:
         return list(dict.fromkeys(_for_head(root, head) for root in roots for head in range(self.heads)))
 
     def _longest(self, holds: Callable[[int], bool]) -> int:
-        last = last_holding(holds, [1, self._wanted])
-        return self._wanted if last is None else last
+        return last_holding(holds, 1, self._wanted)
 
     def _limit(self, tokens: int, problem: str) -> None:
         if tokens < min(self.program.traced_length, self._wanted):
             raise Mismatch(f"at a length of {tokens + 1:,}, {problem}")
-        self.program.limit = min(self.program.limit, Limit(tokens, f"past it, {problem}"))
+        self.program.limit_to(tokens, f"past it, {problem}")
 
     def _is_causal(self, seen_later: Expr, conditions: Sequence[tuple[Condition, int]]) -> None:
         """No query sees a later key, and the conditions hold on which the expressions rest."""
@@ -139,10 +137,6 @@ class _Proof:
         else:
             self.program.limit_to_trial(domain.tokens + ahead, _WHAT)
 
-    def _fills_stay_low(self, highest_fill: Callable[[int], float]) -> None:
-        longest = self._longest(lambda length: highest_fill(length) < HIDDEN)
-        self._limit(longest, "a bias may undo the fill that hides a key")
-
     def _each_query_sees_a_key(self, past: MaskedScore, highest_fill: Callable[[int], float]) -> None:
         """One that sees none would average over all keys, later ones too. So would one whose scores near the fill."""
 
@@ -154,14 +148,14 @@ class _Proof:
             return self._longest(lambda length: Intervals(1, length)(is_seen)[0] == 1 and stands_out(its_score, length))
 
         by_head = ((_for_head(past.mask, head), _for_head(past.score, head)) for head in range(self.heads))
-        first_blind_query = cache(_first_blind_query)
+        first_blind_query = cache(partial(first_query, heads=1, start=0, has_a_key=False))
         for mask, score in dict.fromkeys(by_head):
             if (proved := served_by(Q, mask, score)) < self._wanted:
                 proved = max(proved, served_by(ZERO, mask, score))
             if proved == self._wanted:
                 continue
             tried = min(self._wanted, self.program.trial_length)
-            if proved < tried and (query := first_blind_query(mask, tried)) is not None:
+            if proved < tried and (query := first_blind_query(mask, stop=tried)) is not None:
                 raise Mismatch(f"query {query:,} sees no key")
             checked = min(tried, self._longest(partial(stands_out, score)))
             if proved <= checked == tried:
@@ -180,22 +174,8 @@ def _refuse_the_length(*roots: Expr) -> None:
         raise Mismatch("the mask or bias depends on the length, so it changes for tokens that a cache holds")
 
 
-def _highest(fills: list[Expr], length: int) -> float:
-    return max((score_range(fill, 1, length)[1] for fill in fills), default=-math.inf)
-
-
 def _for_head(root: Expr, head: int) -> Expr:
     return substitute(root, {H: number(head)}) if "h" in root.variables else root
-
-
-def _first_blind_query(mask: Expr, length: int) -> int | None:
-    seen = Formula((K <= Q) & mask, _HOST)
-    for queries in torch.arange(length, device=_HOST).split(max(_AT_ONCE // length, 1)):
-        keys = torch.arange(int(queries[-1]) + 1, device=_HOST)
-        is_blind = ~seen(None, queries[:, None], keys).expand(len(queries), len(keys)).any(1)
-        if is_blind.any():
-            return int(queries[is_blind][0])
-    return None
 
 
 def _without_scale(*roots: Expr) -> tuple[float, tuple[Expr, ...]]:

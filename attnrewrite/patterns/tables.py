@@ -11,10 +11,10 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals
 from attnrewrite.expr.pointwise import MOST_TABLE_ENTRIES, Translator
 from attnrewrite.expr.variants import HIDDEN, follows_distance
+from attnrewrite.ir.evaluate import HOST
 from attnrewrite.ir.program import LONGEST_TRIAL, Program
 
 _INEXACT = {"div", "exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "sin", "cos"}
-_HOST = torch.device("cpu")
 
 
 def read_stored(table: Tensor, index: Sequence[Expr]) -> Expr:
@@ -77,7 +77,7 @@ def _by_row(table: Tensor, index: list[Expr]) -> Expr | None:
     """For a mask in which each query sees one run of keys, as in blocks."""
     if table.dim() != 2 or not _has_two_values(table):
         return None
-    seen, columns = table == table[0, 0], torch.arange(table.shape[1], device=_HOST)
+    seen, columns = table == table[0, 0], torch.arange(table.shape[1], device=HOST)
     first = seen.byte().argmax(1, keepdim=True)
     stop = first + seen.sum(1, keepdim=True)
     if not torch.equal(seen, (first <= columns) & (columns < stop)):
@@ -150,8 +150,8 @@ def _table(program: Program, x: Expr) -> Expr:
     if last is None:
         program.limit_to_trial(program.trial_length, "the model's mask or bias")
         last = program.limit.tokens - 1
-    distances = torch.arange(last + 1, device=_HOST)
-    values = Formula(x, _HOST)(None, distances, torch.zeros_like(distances))
+    distances = torch.arange(last + 1, device=HOST)
+    values = Formula(x, HOST)(None, distances, torch.zeros_like(distances))
     if x.kind == "bool":
         return read_stored(values, [Q - K])
     return lookup(values.numpy(), apply("minimum", apply("maximum", Q - K, 0), last))

@@ -18,8 +18,8 @@ from attnrewrite.errors import Error, PlanError, UnsupportedModel
 from attnrewrite.hf.internals import trained_length
 from attnrewrite.hf.kinds import refuse_other_kinds
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import FP8_MAX
 from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
-from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
 from attnrewrite.passes.pipeline import FIRST_STAGE, checked_passes, run_passes

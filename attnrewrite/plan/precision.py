@@ -10,7 +10,7 @@ from torch import nn
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
-from attnrewrite.ir.reference import SMALLEST_SCALE
+from attnrewrite.ir.codecs import SMALLEST_SCALE
 from attnrewrite.plan.calibration import Magnitudes, load_calibration
 from attnrewrite.plan.quant_config import FUSED, OPS, QuantConfig
 

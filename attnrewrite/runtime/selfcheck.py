@@ -13,9 +13,9 @@ from attnrewrite.capture.reachable import Reachable
 from attnrewrite.capture.shallow_copy import plain_logits, quantised_modules
 from attnrewrite.capture.untouched import ModuleState, trial_copy
 from attnrewrite.errors import BackendUnavailable, PlanError, UnsupportedModel
+from attnrewrite.ir.codecs import FP8_MAX
 from attnrewrite.ir.nodes import dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.reference import FP8_MAX
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.pipeline import apply_passes

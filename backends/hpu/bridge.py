@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attnrewrite.errors import BackendUnavailable
-from attnrewrite.ir.reference import FP8
+from attnrewrite.ir.codecs import FP8
 
 _FP8_MAX = {"GAUDI2": 240.0, "GAUDI3": 448.0}
 

@@ -10,10 +10,10 @@ from attnrewrite.backends.lowering import Lowering, Table
 from attnrewrite.backends.table import Lowers
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
+from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.reference import FP8
 
 _TERMS = {torch.bfloat16: 2, torch.float32: 5}
 """How many FP8 terms hold a number about as precisely as its own dtype does."""

@@ -10,7 +10,7 @@ from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton.generate import load, render
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
-from attnrewrite.ir.reference import FP8
+from attnrewrite.ir.codecs import FP8
 
 
 class TritonProduct:
