@@ -166,6 +166,8 @@ LIFTED = {
     ),
     "line of distances": (lambda: causal(from_a_line_of_distances), FULL, None),
     "clamped": (lambda: causal(lambda m, s, t, j: s.clamp(-1.5, 2)), FULL, None),
+    "negated": (lambda: causal(lambda m, s, t, j: -s), FULL, None),
+    "cancelled": (lambda: causal(lambda m, s, t, j: s - s), FULL, None),
     "two caps and a bias": (
         lambda: causal(lambda m, s, t, j: 3 * (4 * (s / 4).tanh() + (j - t) / 9).tanh()),
         FULL,
@@ -252,8 +254,9 @@ def test_near_miss_is_refused(name):
     [
         lambda m, s, t, j: s + (j - t).clamp(min=0) * 50 - 1e4 * ~dilated(t, j),
         lambda m, s, t, j: (s - 50 * t).masked_fill(~dilated(t, j), -1e4),
+        lambda m, s, t, j: torch.where(j <= t, s, s * t * 8 - 1e6),
     ],
-    ids=["hidden keys rise", "seen keys sink"],
+    ids=["hidden keys rise", "seen keys sink", "hidden scores grow"],
 )
 def test_the_context_ends_before_a_finite_fill_stops_hiding(logits):
     model = Model(logits)

@@ -4,6 +4,7 @@ Kernels, reports and saved caches know these forms. Their ALiBi differs from the
 model's dtype, and by the bias of the query's own key, which the softmax ignores.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -85,6 +86,10 @@ class Normalizer:
         terms = _terms(score)
         if (capped := _scale_and_cap({x: times for x, times in terms.items() if "score" in x.variables})) is None:
             return None
+        scale, softcap = capped
+        # Kernels scale after they mask, so a scale that is not positive has to stay in the score's expression.
+        if not 0 < scale < math.inf or any(map(_weighs_the_score, steps(*fills, *later_fills))):
+            return None
         biases = {x: times for x, times in terms.items() if "score" not in x.variables}
         bias = sum((x * times for x, times in biases.items()), number(0.0))
         if (mask := self._mask(past.mask)) is None or (alibi := self._alibi(bias, biases)) is None:
@@ -92,7 +97,7 @@ class Normalizer:
         hidden = last_holding(lambda length: self._fills_hide(fills, later_fills, bias, length), 2, self.wanted)
         if hidden < min(self.wanted, self.program.trial_length):
             return None
-        (scale, softcap), (seen, steady) = capped, mask
+        seen, steady = mask
         self.program.limit_to(steady, "past it, the model's mask may change with the length")
         self.program.limit_to(hidden, "past it, a bias may undo the fill that hides a key")
         return scale, replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
@@ -190,6 +195,11 @@ class Normalizer:
 
 def _for_the_last_query(root: Expr) -> Formula:
     return Formula(substitute(root, {FOLLOWING: number(0)}), HOST)
+
+
+def _weighs_the_score(x: Expr) -> bool:
+    """Fills are bounded at a score of 0, which would hide a factor that grows with the positions."""
+    return x.op in ("mul", "div") and "score" in x.variables and all(arg.variables for arg in x.args)
 
 
 def _terms(x: Expr) -> dict[Expr, float]:
