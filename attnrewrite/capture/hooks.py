@@ -45,7 +45,7 @@ def refuse_dropped_effects(model: nn.Module) -> None:
 class _HookTrial:
     def __init__(self, clone: nn.Module) -> None:
         self.clone = clone
-        self.snapshot = self._take()
+        self.snapshot = Snapshot(self.clone, with_values=False)
 
     def run(self, first: Tensor, second: Tensor) -> None:
         tables = [("every module", global_hooks(table)) for table in HOOK_TABLES]
@@ -79,11 +79,8 @@ class _HookTrial:
         """Since the last time."""
         if self.snapshot.is_current(thorough=False):
             return []
-        before, self.snapshot = self.snapshot, self._take()
+        before, self.snapshot = self.snapshot, Snapshot(self.clone, with_values=False)
         return [path for path, _, _ in before.differences(self.snapshot)]
-
-    def _take(self) -> Snapshot:
-        return Snapshot(self.clone, with_values=False)
 
 
 class _Uses(TorchFunctionMode):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from attnrewrite.expr.expressions import (
@@ -87,15 +87,10 @@ def _least(holds: Callable[[int], bool], first: int) -> int:
 class _Solver:
     def __init__(self, heads: int) -> None:
         self.intervals = Intervals(heads)
-        self.known: dict[tuple[Expr, bool], KeyRange] = {}
-
-    def solve(self, x: Expr, wanted: bool) -> KeyRange:
-        """The range of the keys for which `x` equals `wanted`."""
-        if (x, wanted) not in self.known:
-            self.known[x, wanted] = self._solve(x, wanted)
-        return self.known[x, wanted]
+        self.solve = cache(self._solve)
 
     def _solve(self, x: Expr, wanted: bool) -> KeyRange:
+        """The range of the keys for which `x` equals `wanted`."""
         least, most = self.intervals(x)
         if least == most or "k" not in x.variables:
             first = where(bool(least) == wanted if least == most else x if wanted else ~x, ZERO, Q + 1)

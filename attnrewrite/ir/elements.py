@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,21 +49,17 @@ class Elements(Walk[Bounds]):
 
     def __init__(self, constants: Evaluator, length: Bounds) -> None:
         self.constants, self.length = constants, length
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Any, Bounds] = {}
+        self.steady, self._is_whole = cache(self._steady), cache(self._holds_whole_numbers)
 
     def at(self, node: Node, index: Index = ()) -> Bounds:
         value = self.steady(node)
         return self._derived(node, index) if value is None else _look_up(value, index)
 
-    def steady(self, node: Node) -> Any:
+    def _steady(self, node: Node) -> Any:
         """The node's value if that is the same at every length of the region, else None."""
         if varies(node) < Varies.WITH_POSITION:
             return self.constants(node)
-        if node not in self._known:
-            self._known[node] = self._steady(node)
-        return self._known[node]
-
-    def _steady(self, node: Node) -> Any:
         if node is self.constants.program.length or token_axes_of(node):
             return None
         if all(self.steady(used) is not None for used in node.all_input_nodes):
@@ -92,8 +89,7 @@ class Elements(Walk[Bounds]):
             if is_tensor(node):
                 value = _held_in(dtype_of(node), value, value.constant is None and self._rounds(node))
             self._known[key] = value
-        found: Bounds = self._known[key]
-        return found
+        return self._known[key]
 
     def _rounds(self, node: Node) -> bool:
         """Whether its exact result may lie between two of its dtype's numbers, even where those are all whole."""
@@ -102,20 +98,17 @@ class Elements(Walk[Bounds]):
         computes = op_name(node) == "cumsum" or (is_pointwise(node) and op_name(node) not in _SELECTING)
         return computes and not self._is_whole(node)
 
-    def _is_whole(self, value: Any) -> bool:
+    def _holds_whole_numbers(self, value: Any) -> bool:
         if not isinstance(value, Node):
             return not isinstance(value, float) or math.isinf(value) or value.is_integer()
-        if (key := ("whole", value)) not in self._known:
-            if not isinstance(value_of(value), float) and not (is_tensor(value) and dtype_of(value).is_floating_point):
-                self._known[key] = True
-            elif varies(value) < Varies.WITH_POSITION:
-                constant = torch.as_tensor(self.constants(value))
-                self._known[key] = torch.equal(constant, constant.round())
-            else:
-                keeps = op_name(value) in _SELECTING | _KEEP_WHOLE or (is_tensor(value) and not is_pointwise(value))
-                given = tree_leaves((value.args, value.kwargs))
-                self._known[key] = op_name(value) in _MAKE_WHOLE or (keeps and all(map(self._is_whole, given)))
-        return bool(self._known[key])
+        if not isinstance(value_of(value), float) and not (is_tensor(value) and dtype_of(value).is_floating_point):
+            return True
+        if varies(value) < Varies.WITH_POSITION:
+            constant = torch.as_tensor(self.constants(value))
+            return torch.equal(constant, constant.round())
+        keeps = op_name(value) in _SELECTING | _KEEP_WHOLE or (is_tensor(value) and not is_pointwise(value))
+        given = tree_leaves((value.args, value.kwargs))
+        return op_name(value) in _MAKE_WHOLE or (keeps and all(map(self._is_whole, given)))
 
     def _number(self, value: Any) -> Bounds:
         return exactly(value)
