@@ -11,8 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnrewrite.capture.formulas import Assumption, shown, slope_near
-from attnrewrite.capture.guards import length_guards, module_path, one_length_only
+from attnrewrite.capture.guards import Assumption, length_guards, module_path, one_length_only, shown, slope_near
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, aten, describe, grows, op_name, value_of
 from attnrewrite.ir.program import Program, varies_from_inputs

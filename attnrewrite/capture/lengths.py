@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from attnrewrite.capture.formulas import Assumption, bounds_of, value_at
+from attnrewrite.capture.guards import Assumption, bounds_of, value_at
 from attnrewrite.expr.bounds import Bounds, exactly
 from attnrewrite.ir.elements import Elements
 from attnrewrite.ir.evaluate import Evaluator

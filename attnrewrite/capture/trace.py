@@ -16,8 +16,8 @@ from torch.fx import Graph
 
 from attnrewrite.capture.canonical import canonicalize, restore_all_logits
 from attnrewrite.capture.convert import Converter, Unexplained
-from attnrewrite.capture.formulas import Assumption
 from attnrewrite.capture.functional import remove_mutations
+from attnrewrite.capture.guards import Assumption
 from attnrewrite.capture.habits import Branches, DataAssignments, symbolic_math
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import CatalogueEntry, Swaps
