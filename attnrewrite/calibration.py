@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnrewrite.compiler import prepare
-from attnrewrite.hf.corpus import Progress, no_progress, token_ids
+from attnrewrite.errors import UnsupportedModel
+from attnrewrite.hf.corpus import token_ids
 from attnrewrite.passes import Pass
 from attnrewrite.passes.latent import EXPANDED
 from attnrewrite.passes.observe import Observe, save_calibration
@@ -19,6 +20,7 @@ from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.support.files import PathLike, check_writable
 from attnrewrite.support.limits import MOST_SAMPLES, MOST_TOKENS, check_count
+from attnrewrite.support.progress import Progress, no_progress, tracked
 
 
 def calibrate(
@@ -52,11 +54,10 @@ def plan_to_measure(plan: Plan) -> Plan:
 
 
 def measure(planned: Planned, checked: Runner, ids: Tensor, length: int, out: PathLike, progress: Progress) -> None:
+    if not planned.layers:
+        raise UnsupportedModel("calibrate measures attention, and this model has none. It needs no FP8 scales.")
     program = apply_passes(planned.program, [Observe()])
     runner = Runner(program, checked.backend, planned.plan.buckets)
-    pieces = ids.split(min(length, runner.layout.most_tokens))
-    for done, piece in enumerate(pieces):
-        progress("Calibrating", done, len(pieces))
-        runner(piece[None], None, runner.new_cache(1), keep=1)
-    progress("Calibrating", len(pieces), len(pieces))
+    for piece in tracked(ids.split(min(length, runner.layout.most_tokens)), "Calibrating", progress):
+        runner.logits(piece, keep=1)
     save_calibration(planned, program, out)

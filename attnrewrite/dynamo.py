@@ -94,7 +94,9 @@ def _convert(cache: Any, fast: CompiledModel, rows: int) -> None:
     ours = next(filter(None, held), None)
     if ours is None and cache.get_seq_length():
         raise InputError(f"this {type(cache).__name__} was not filled under the plan. Begin with an empty one.")
-    vars(cache).update(vars((ours or fast.new_cache(rows)).fork()))
+    source = ours.fork() if ours else fast.new_cache(rows)
+    vars(cache).update(vars(source))
+    vars(source).clear()  # Otherwise, as it is dropped, it would offer its tensors to the next cache.
     cache.__class__ = Cache
 
 

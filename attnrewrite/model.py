@@ -182,15 +182,8 @@ class CompiledModel(Generator):
         with torch.no_grad(), without_autocast(self.device):
             embed = self.get_input_embeddings()
             embedded = embed(torch.zeros(1, 1, dtype=torch.long, device=self.device))
-            again = plan_model(
-                planned.model,
-                planned.plan,
-                planned.rules,
-                runner.backend.fp8_max,
-                embedded,
-                planned.rank,
-                planned.given,
-            )
+            plan, rules, passes = planned.plan, planned.rules, planned.given
+            again = plan_model(planned.model, plan, rules, planned.fp8_max, embedded, planned.rank, passes)
         program, again.fusion = again.program, planned.fusion
         for own, shared in zip(program.counters(), planned.program.counters(), strict=True):
             program.attributes[own] = planned.program.attributes[shared]
@@ -283,11 +276,7 @@ def _refuse_the_rest(others: dict[str, Any], tokens: Tensor, mask: Tensor | None
         if value is None or value is False or name == "tokenizer":  # generate passes on the one for stop strings.
             continue
         if name == "position_ids" and cache.batch_size == len(tokens):
-            real = (
-                torch.ones(tokens.shape[:2], dtype=torch.bool)
-                if mask is None
-                else mask[:, -tokens.shape[1] :].cpu() != 0
-            )
+            real = (torch.ones(tokens.shape[:2]) if mask is None else mask[:, -tokens.shape[1] :].cpu()) != 0
             ours = real.cumsum(1) - 1 + torch.tensor(cache.lengths)[:, None]
             if value.shape[-1] == tokens.shape[1] and ((value.cpu() == ours) | ~real).all():
                 continue

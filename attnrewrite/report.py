@@ -60,9 +60,8 @@ class Report:
         self.max_tokens = program.limit.tokens if program.limit.tokens < FULL else None
         """The longest context for which the model is defined, whatever the cache could hold."""
         self.fused, self.fuse_reason = planned.fusion or choose_fusion(planned.plan, planned.model, backend)
-        self.notes = [*filter(None, [backend.note]), *planned.notes] + (
-            [f"At most {self.max_tokens:,} tokens: {program.limit.reason}."] if self.max_tokens else []
-        )
+        limit = f"At most {self.max_tokens:,} tokens: {program.limit.reason}." if self.max_tokens else ""
+        self.notes = list(filter(None, [backend.note, *planned.notes, limit]))
         self.passes = list(planned.stages)[1:]
         self.layers = [self._layer(planned, layer, backend) for layer in planned.layers]
         self._found = planned.layers
@@ -132,12 +131,8 @@ class Report:
         for layer, original_bytes in zip(self.layers, self._original_bytes(length, batch), strict=True):
             stores = [store for store in self._layout.stores if store.layer == layer.index]
             slots = [self._layout.slots(store.spec, length) for store in stores]
-            sizes = {
-                "slots": max(slots, default=0),
-                "cache_bytes": batch
-                * sum(store.slot_bytes * count for store, count in zip(stores, slots, strict=True)),
-                "original_cache_bytes": original_bytes,
-            }
+            nbytes = batch * sum(store.slot_bytes * count for store, count in zip(stores, slots, strict=True))
+            sizes = {"slots": max(slots, default=0), "cache_bytes": nbytes, "original_cache_bytes": original_bytes}
             layers.append(asdict(layer) | sizes)
         states = self._layout.state_bytes
         in_states = {"cache_bytes": states, "original_cache_bytes": (self._own_cache or self._layout).state_bytes}

@@ -24,8 +24,8 @@ class Filled(StaticCompiled):
     """Its cache is filled with noise, since only its decoding is timed."""
 
     def start(self, ids: torch.Tensor, room: int) -> tuple[torch.Tensor, object]:
-        self.batch, config = len(ids), self.model.config
-        cache = self._cache(ids.shape[1] + room)
+        config = self.model.config
+        cache = self._cache(len(ids), ids.shape[1] + room)
         noise = torch.randn(
             len(ids), config.num_key_value_heads, ids.shape[1], config.head_dim, dtype=DTYPE, device=DEVICE
         )

@@ -1,6 +1,7 @@
 """One attention with no model around it: q, k and v come in side by side, as the graph's embeddings."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from torch import fx
@@ -95,6 +96,11 @@ def single_layer(
 
 def random_qkv(spec, batch, length, dtype=torch.float32):
     return torch.randn(batch, length, sum(widths(spec)), generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+def pool_of(stores, pages):
+    """What a step reads of a pool."""
+    return SimpleNamespace(tensors=stores, pages=pages, state_indices=[])
 
 
 def feed(runner, qkv, sizes, cache=None):

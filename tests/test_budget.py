@@ -141,14 +141,10 @@ def test_the_least_cost_that_fits_and_a_real_run_peaks_inside_it(share, kind, fo
 
 
 @pytest.mark.usefixtures("capture_each_model_once")
-def test_a_backend_without_codes_gets_fp8():
+def test_gaudi_gets_the_integer_formats_too():
     with gaudi():
         options = options_for(LENGTH * DENSE // 2, backend=load_backend("hpu", torch.device("cpu")))
-    assert [(option.format, bool(option.window)) for option in options] == [
-        ("dense", False),
-        ("fp8", False),
-        ("dense", True),
-    ]
+    assert [option.format for option in options if not option.window] == ["dense", "int8", "int4"]
 
 
 def test_the_command_writes_a_plan_that_inspect_agrees_with(model_folder, tmp_path):

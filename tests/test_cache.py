@@ -371,7 +371,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
     ring_model().new_cache(2).save(path := tmp_path / "cache")
     old = path.read_bytes()
-    monkeypatch.setattr("attnrewrite.cache.storage.save_file", full_disk)
+    monkeypatch.setattr("attnrewrite.support.tensor_files.save_file", full_disk)
     with pytest.raises(InputError, match="No space"):
         ring_model().new_cache().save(path)
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("cache", old)]

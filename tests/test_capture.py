@@ -12,9 +12,9 @@ from transformers import AttentionInterface
 import attnrewrite
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import TraceRequest
-from attnrewrite.hf.corpus import no_progress
 from attnrewrite.ir import ops
 from attnrewrite.passes.window import SlideWindow
+from attnrewrite.support.progress import no_progress
 from attnrewrite.verification.checks import verify_compiled
 from tests.helpers import assert_close, default_dtype, in_chunks, own_logits, random_ids
 from tests.plain_gpt import PlainGPT, future

@@ -99,7 +99,7 @@ def test_a_prompt_with_experts_never_waits():
     fast, ids = attnrewrite.compile(on_card("mixtral")), random_ids(1, 40)
     runner = parts_of(fast).runner
     state, given = runner.new_cache(1)._prepare([40]), ids[0].to(DEVICE)
-    arguments = given, [0], [40], [39], state.tensors, state.pages(runner.layout)
+    arguments = state, given, [0], [40], [39]
     expected = runner.step(*arguments)
     try:
         torch.cuda.set_sync_debug_mode("error")

@@ -6,6 +6,7 @@ from transformers import DynamicCache
 
 import attnrewrite
 from attnrewrite import InputError, UnsupportedModel
+from attnrewrite.dynamo import _convert
 from attnrewrite.hf.internals import CACHE_KEY
 from tests.helpers import assert_close, kept_tokens_logits, random_ids
 from tests.plain_gpt import PlainGPT
@@ -51,6 +52,15 @@ def test_a_cache_is_carried_from_call_to_call(given):
         assert_close(got[0, 0], kept_tokens_logits(llama(), IDS[0], 19, 2, 5))
     with pytest.raises(InputError, match="not filled under the plan"):
         model(IDS[:, 19:], **{CACHE_KEY: llama()(IDS[:, :19])[CACHE_KEY]})
+
+
+def test_two_static_caches_share_no_memory():
+    fast, caches = attnrewrite.compile(llama(), {"buckets": {"max_length": 32}}), [DynamicCache(), DynamicCache()]
+    for cache in caches:
+        _convert(cache, fast, 1)
+    fast(IDS[:, :19], cache=caches[0])
+    fast(random_ids(1, 19, seed=1), cache=caches[1])
+    assert_close(fast(IDS[:, 19:], cache=caches[0]).logits, fast(IDS).logits[:, 19:])
 
 
 def test_two_models_of_one_class_each_get_their_own_logits():

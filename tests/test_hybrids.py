@@ -211,6 +211,18 @@ def test_inspect_counts_the_states(tmp_path):
     assert content["cache_bytes"] == fast(random_ids(2, 256), logits_to_keep=1).past_key_values.nbytes
 
 
+def test_each_command_copes_with_a_model_that_has_no_attention(tmp_path):
+    folder = save_with_tokenizer(tiny_hybrid("mamba", vocab_size=259), tmp_path / "model")
+    (text := tmp_path / "text").write_text("Some words to read. " * 40)
+    assert "causal_conv" in run_cli("inspect", folder).out
+    table = run_cli("plan", folder, "--memory", "1MiB", "--length", "1k").out
+    assert "chosen" in table and "int8" not in table
+    assert run_cli("verify", folder, "--length", 20).code == 0
+    for command in (["calibrate"], ["search", "--length", 256]):
+        outcome = run_cli(*command, folder, "--text", text, "--out", tmp_path / "out.json")
+        assert outcome.code == 2 and "has none" in outcome.err
+
+
 def test_a_state_cannot_be_split_among_ranks():
     model, mixer = model_of(DELTA), r"causal_conv in model\.layers\.0\.linear_attn"
     planned = parts_of(compiled(DELTA)).planned

@@ -27,7 +27,7 @@ from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model, through_fp8, unwritten
 from tests.hpu.standin import running
 from tests.portable import PortableBackend
-from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, widths, with_latent
+from tests.single_layer import dense, feed, make_spec, pool_of, random_qkv, single_layer, widths, with_latent
 
 pytestmark = pytest.mark.gpu
 on_each_backend = pytest.mark.parametrize("name", ["torch", "triton"])
@@ -154,7 +154,7 @@ def test_mixed_steps_on_shuffled_pages_in_memory_full_of_nan(name, window, fp8, 
             own = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
             tokens, wanted = (torch.cat([x[row, part] for row, part in enumerate(own)]) for x in (qkv, expected))
             keep = chance.sample(range(len(tokens)), len(tokens))
-            assert_close(runner.step(tokens, starts, counts, keep, stores, pages), wanted[keep])
+            assert_close(runner.step(pool_of(stores, pages), tokens, starts, counts, keep), wanted[keep])
             starts = [part.stop for part in own]
 
 

@@ -10,7 +10,7 @@ from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.backends.torch.prefill import Prefill
 from attnrewrite.ir.specs import FULL
 from tests.helpers import assert_close
-from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
+from tests.single_layer import dense, feed, make_spec, pool_of, random_qkv, single_layer
 
 SHAPE = {"heads": 6, "kv_heads": 2, "size": 10}
 """One for all tests, since each needs a build. Neither the group nor the size fills vectors evenly."""
@@ -57,5 +57,5 @@ def test_it_reads_scattered_pages_and_no_slot_beyond_a_row(uses):
     for starts, counts in (([0, 0], [5, 67]), ([5, 67], [145, 2])):
         parts = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
         packed, expected = (torch.cat([x[0, parts[0]], x[1, parts[1]]]) for x in (qkv, dense(spec, qkv)))
-        assert_close(runner.step(packed, starts, counts, range(len(packed)), stores, pages), expected)
+        assert_close(runner.step(pool_of(stores, pages), packed, starts, counts, range(len(packed))), expected)
     assert uses.call_count == 4

@@ -14,7 +14,7 @@ from attnrewrite.backends.triton.target import Target
 from attnrewrite.passes.kv import Pack
 from attnrewrite.plan.precision import LayerFp8
 from tests.helpers import DEVICE, assert_close, unwritten
-from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer
+from tests.single_layer import dense, feed, make_spec, pool_of, random_qkv, single_layer
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
 
@@ -93,7 +93,9 @@ def test_a_graph_serves_any_jobs_of_a_pool(replaying):
         tokens, wanted = (torch.cat([x[job, part] for job, part in own.items()]) for x in (qkv, expected))
         pages = {store.spec: Pages(runner.layout.capacity(store.spec), [tables[job] for job in own])}
         starts = [lengths[job] for job in own]
-        assert_close(runner.step(tokens, starts, [*counts.values()], range(len(tokens)), stores, pages), wanted)
+        assert_close(
+            runner.step(pool_of(stores, pages), tokens, starts, [*counts.values()], range(len(tokens))), wanted
+        )
         for job, part in own.items():
             lengths[job] = part.stop
 

@@ -148,7 +148,7 @@ def test_sizes_in_a_file_are_checked(counts, message, tmp_path):
     with safe_open(path_of("dense", 2), "pt") as file:
         header = file.metadata()
     header["counts"] = json.dumps(json.loads(header["counts"]) | counts)
-    save_file(tensors, tmp_path / "cache", header | {"checksum": storage._checksum(tensors, header)})
+    save_file(tensors, tmp_path / "cache", header | {"checksum": storage.FORMAT.checksum(header, tensors)})
     with pytest.raises(InputError, match=message):
         reader("dense").load_cache(tmp_path / "cache")
 

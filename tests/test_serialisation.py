@@ -182,7 +182,7 @@ def test_an_edited_file_is_refused(old, new, message, file):
     def change(text, stored):
         assert old in text
         text = json.dumps(json.loads(text.replace(old, new, 1)))
-        return {"program": text, "checksum": serialisation._checksum(text, stored)}
+        return {"program": text, "checksum": serialisation.FORMAT.checksum({"program": text}, stored)}
 
     rewrite(saved("llama", file), change)
     with pytest.raises(InputError, match=f"cannot be loaded: .*{message}"):

@@ -59,9 +59,8 @@ class LlamaCpp:
     def cache_bytes(self, cache: Any) -> int:
         """It keeps keys and values in float16."""
         config = self.model.config
-        return int(
-            self.context.n_ctx() * config.num_hidden_layers * config.num_key_value_heads * _head_size(config) * 4
-        )
+        heads = config.num_hidden_layers * config.num_key_value_heads
+        return int(self.context.n_ctx() * heads * _head_size(config) * 4)
 
     def _check(self, ids: Tensor) -> None:
         got, expected = self.step(ids, None)[0, 0], original_logits(self.model, ids)[0, -1].float()
@@ -115,9 +114,8 @@ def _tensors(model: Any) -> list[tuple[str, Tensor]]:
         name = names.get_name(path.replace(".mlp.gate.", ".block_sparse_moe.gate."), (".weight", ".bias"))
         if name is None:
             raise InputError(f"its Llama has no place for {path}")
-        if (
-            ".attn_q." in name or ".attn_k." in name
-        ):  # It rotates neighbouring channels, and transformers a head's halves.
+        # It rotates neighbouring channels, and transformers a head's halves.
+        if ".attn_q." in name or ".attn_k." in name:
             weight = weight.unflatten(0, (-1, 2, _head_size(model.config) // 2)).transpose(1, 2).flatten(0, 2)
         found.append((name, weight))
     return found

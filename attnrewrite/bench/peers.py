@@ -17,11 +17,11 @@ class Eager:
         self.model: Any = model
         self.decode: Any = model
 
-    def _cache(self, length: int) -> Any:
+    def _cache(self, batch: int, length: int) -> Any:
         return DynamicCache(config=self.model.config)
 
     def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
-        cache = self._cache(ids.shape[1] + room)
+        cache = self._cache(len(ids), ids.shape[1] + room)
         return self.model(ids, use_cache=True, logits_to_keep=1, **{CACHE_KEY: cache}).logits, cache
 
     def step(self, token: Tensor, cache: Any) -> Tensor:
@@ -39,18 +39,13 @@ class StaticCompiled(Eager):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.decode = torch.compile(
-            model.__call__, mode="reduce-overhead" if self.model.device.type == "cuda" else None
-        )
+        mode = "reduce-overhead" if self.model.device.type == "cuda" else None
+        self.decode = torch.compile(model.__call__, mode=mode)
         self.kept: dict[tuple[int, ...], Any] = {}
 
-    def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
-        self.batch = len(ids)
-        return super().start(ids, room)
-
-    def _cache(self, length: int) -> Any:
+    def _cache(self, batch: int, length: int) -> Any:
         # Its CUDA graphs hold the cache's addresses, so generate reuses the cache too.
-        if (key := (self.batch, length)) not in self.kept:
+        if (key := (batch, length)) not in self.kept:
             self.kept = {key: StaticCache(config=self.model.config, max_cache_len=length)}
         self.kept[key].reset()
         return self.kept[key]

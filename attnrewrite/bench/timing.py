@@ -22,10 +22,10 @@ from torch.fx import Node
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.llama_cpp import LlamaCpp
 from attnrewrite.bench.peers import Eager, StaticCompiled
-from attnrewrite.hf.corpus import Progress, no_progress
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, operand, shape_at, shape_of, varies
 from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.support.progress import Progress, no_progress, tracked
 
 FORMAT_VERSION = 1
 OURS, EAGER = "attnrewrite", Eager.name
@@ -129,8 +129,7 @@ def bench(
     batch, context = ids.shape
     runs: dict[str, list[Run]] = {entrant.name: [] for entrant in entrants}
     failures, stage = [], f"{batch} x {context:,} tokens"
-    for repeat in range(repeats + 1):
-        progress(stage, repeat, repeats + 1)
+    for _ in tracked(range(repeats + 1), stage, progress):
         for entrant in (entrant for entrant in entrants if entrant.name in runs):
             try:
                 runs[entrant.name].append(_run(entrant, ids, steps))
@@ -139,7 +138,6 @@ def bench(
                     raise
                 failures.append(f"{entrant.name} failed at {stage}: {type(error).__name__}: {str(error)[:200]}")
                 del runs[entrant.name]
-    progress(stage, repeats + 1, repeats + 1)
 
     def median(timed: list[Run], field: str) -> float:
         return float(statistics.median(getattr(run, field) for run in timed))

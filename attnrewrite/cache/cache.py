@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import gt, le
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -23,11 +23,6 @@ from attnrewrite.support.files import PathLike
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
 Result = TypeVar("Result")
-
-
-class _GoingBack(NamedTuple):
-    undo: Undo
-    room: Room
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class CacheState:
     """That of the model's weights when the first token came."""
     recording: tuple[Undo, ...] = ()
     """While drafts are being checked, the ways back that `crop` has, the longest first."""
-    going_back: _GoingBack | None = None
+    going_back: tuple[Undo, Room] | None = None
     """What the pool still needs to be as this state says. If that is interrupted, the next reader takes it up."""
 
     @property
@@ -89,10 +84,8 @@ class Cache:
 
     def reset(self) -> None:
         """Forget everything."""
-        layout, lengths = self._layout, (0,) * self.batch_size
-        self._latest = (
-            CacheState(self._state.pool, lengths) if layout.buckets.max_length else empty(layout, len(lengths))
-        )
+        rows, is_static = self.batch_size, self._layout.buckets.max_length
+        self._latest = CacheState(self._state.pool, (0,) * rows) if is_static else empty(self._layout, rows)
 
     def fork(self) -> "Cache":
         """An independent copy."""
@@ -106,11 +99,10 @@ class Cache:
 
         save_with_notes(path, self, None)
 
-    def __copy__(self) -> "Cache":
+    def __deepcopy__(self, memo: Any = None) -> "Cache":
         return self.fork()
 
-    def __deepcopy__(self, memo: Any) -> "Cache":
-        return self.fork()
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self.lengths}, nbytes={self.nbytes})"
@@ -162,7 +154,7 @@ class Cache:
             real_columns=state.real_columns - removed,
             image_spans=remembered(state.image_spans, lengths),
             recording=state.recording and (Undo(lengths),),
-            going_back=None if undo is None else _GoingBack(undo, state.pool.room),
+            going_back=None if undo is None else (undo, state.pool.room),
         )
 
     def _way_back(self, lengths: Sequence[int]) -> Undo | None:
@@ -185,9 +177,10 @@ class Cache:
 
     @property
     def _state(self) -> CacheState:
-        if going_back := (state := self._latest).going_back:
-            state.pool.resize(going_back.room)
-            going_back.undo.truncate(state.pool, state.lengths)
+        if (state := self._latest).going_back:
+            undo, room = state.going_back
+            state.pool.resize(room)
+            undo.truncate(state.pool, state.lengths)
             self._latest = replace(state, going_back=None)
         return self._latest
 
@@ -222,9 +215,8 @@ class Cache:
         while (starts < ends).any():
             stops, is_near = np.minimum(starts + chunk, ends), (ends - starts).max() <= LONGEST_CROP
             if is_recording:  # A token that its own step replaces never reaches the ring, and could not come back.
-                stops = stops.clip(
-                    max=starts + layout.least_turn if is_near else np.maximum(ends - LONGEST_CROP, starts)
-                )
+                most = starts + layout.least_turn if is_near else np.maximum(ends - LONGEST_CROP, starts)
+                stops = stops.clip(max=most)
             if image_spans:
                 stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
             now, replays = stops - starts, dict[int, Replay]()
@@ -284,7 +276,7 @@ class CacheCheckpoint:
         cache._checkpoints = [*(alive for alive in cache._checkpoints if alive()), weakref.ref(self)]
 
     def restore(self) -> None:
-        self.cache._latest = replace(self.state, going_back=_GoingBack(self.undo, self.room))
+        self.cache._latest = replace(self.state, going_back=(self.undo, self.room))
         _ = self.cache._state  # Now, so that the memory is given back.
 
 

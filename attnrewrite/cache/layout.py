@@ -23,6 +23,7 @@ class Layout:
     """What the caches of one compiled model have in common."""
 
     stores: tuple[Store, ...]
+    mixers: tuple[Mixer, ...]
     buckets: Buckets
     limit: Limit
     device: torch.device
@@ -32,7 +33,6 @@ class Layout:
     """Under `max_length`, the tensors of a dropped cache stay here for the next one."""
     provenance: Any = None
     """The Provenance whose digests a saved cache carries."""
-    mixers: tuple[Mixer, ...] = ()
 
     @property
     def state_bytes(self) -> int:
@@ -126,9 +126,7 @@ class Layout:
     def room(self, lengths: Sequence[int]) -> Room:
         """What rows of these lengths need."""
         buckets = [self._bucket(max(lengths))] * len(lengths) if self.is_regular else list(map(self._bucket, lengths))
-        return {
-            ring: tuple(1 if ring == STATES else min(x, ring.capacity) for x in buckets) for ring in set(self.rings)
-        }
+        return {ring: tuple(min(x, ring.capacity) if ring != STATES else 1 for x in buckets) for ring in {*self.rings}}
 
     def check_room(self, room: Room, lengths: Sequence[int]) -> None:
         needed = sum(size * sum(room[ring]) for ring, size in zip(self.rings, self.slot_bytes, strict=True))

@@ -6,14 +6,14 @@ needs only some. Before version 4 it has the plan's bits in a layer that needs m
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.backends.pages import Numbers, gather, spread
+from attnrewrite.backends.pages import Numbers
+from attnrewrite.cache.pool import Paged, PageTables
 from attnrewrite.errors import InputError
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator
@@ -30,13 +30,6 @@ from attnrewrite.plan.planner import Planned
 _TOKENS_AT_ONCE = 512
 _LEAST_ERROR, _ROUNDINGS = 1e-4, 4
 _ROUNDED_NOISE, _ROUNDED_ERROR = 2**-6, 0.25
-
-
-class Contents(NamedTuple):
-    """A store in a file. Its rows follow each other, each with as many slots as its length, up to the capacity."""
-
-    tensors: tuple[Tensor, ...]
-    capacity: int
 
 
 def writer_of(planned: Planned, version: int, tensors: Mapping[str, Tensor]) -> Program:
@@ -57,15 +50,15 @@ def writer_of(planned: Planned, version: int, tensors: Mapping[str, Tensor]) -> 
 class Migration:
     planned: Planned
     writer: Program
-    saved: Sequence[Contents]
+    saved: Sequence[Paged]
     lengths: Sequence[int]
     overwritten: bool
     """Then a ring is sure to hold only the tokens that the next query sees."""
     precision: float
 
-    def contents(self) -> list[Contents]:
-        """Those of the stores that the plan has now."""
-        program, made = self.planned.program, dict[int, Contents]()
+    def stores(self) -> list[Paged]:
+        """Those that the plan has now."""
+        program, made = self.planned.program, dict[int, Paged]()
         if program.stores == self.writer.stores:
             return list(self.saved)
         for layer in dict.fromkeys(program.layers_in_order()):
@@ -76,13 +69,15 @@ class Migration:
                     made[index] = made.get(index) or self._store(program.stores[index], bool(is_exact), node, sources)
         return [made[index] for index in range(len(made))]
 
-    def _store(self, store: Store, is_exact: bool, attention: Node, sources: list[Node]) -> Contents:
+    def _store(self, store: Store, is_exact: bool, attention: Node, sources: list[Node]) -> Paged:
         main = [_stores_of(self.writer, source)[0] for source in sources]
-        capacity = min(ring_slots(store.spec.sinks, store.spec.reach), max(self.saved[at].capacity for at in main))
-        rows, tokens = self._tokens_in(store.spec.sinks, capacity)
+        held = max(self.saved[at].tables.ring.capacity for at in main)
+        capacity = min(ring_slots(store.spec.sinks, store.spec.reach), held)
+        tables = PageTables.tight(store.spec.sinks, capacity, self.lengths)
+        rows, tokens = tables.tokens(self.lengths)
         old = self.writer.stores[main[0]]
         if len(main) == 1 and (old.heads, old.parts) == (store.heads, store.parts):
-            return Contents(tuple(self._read(main[0], rows, tokens)[0]), capacity)
+            return Paged(tuple(self._read(main[0], rows, tokens)[0]), tables)
         spec, old_spec = ops.spec_of(attention), ops.spec_of(sources[0])
         if spec.latent_size or spec.values_in_keys > old_spec.values_in_keys:
             vectors = self._as_latents(spec.layer, sources, rows, tokens, in_two_parts=spec.values_in_keys)
@@ -91,23 +86,15 @@ class Migration:
         if not is_exact and (codec := ops.stored(Operands(attention).k).codec):
             (k, *k_rest), (v, *v_rest) = (codec.encode(x.float()) for x in vectors)
             vectors = [k, v, *k_rest, *v_rest]
-        return Contents(tuple(x.to(dtype) for x, (*_, dtype) in zip(vectors, store.parts, strict=True)), capacity)
-
-    def _tokens_in(self, sinks: int, capacity: int) -> tuple[Numbers, Numbers]:
-        """The row and the token that each slot of such a store holds."""
-        rows, slots = spread([0] * len(self.lengths), np.minimum(self.lengths, capacity))
-        last = np.array(self.lengths)[rows] - 1
-        return rows, np.where(slots < sinks, slots, last - (last - slots) % max(capacity - sinks, 1))
+        return Paged(tuple(x.to(dtype) for x, (*_, dtype) in zip(vectors, store.parts, strict=True)), tables)
 
     def _read(self, index: int, rows: Numbers, tokens: Numbers) -> tuple[list[Tensor], Tensor]:
         """A saved store's parts for these tokens, and which of the tokens it really holds."""
-        retention, (tensors, capacity) = self.writer.stores[index].spec, self.saved[index]
+        retention, (tensors, tables) = self.writer.stores[index].spec, self.saved[index]
         lengths = np.array(self.lengths)[rows]
-        is_whole = lengths <= capacity * (not self.overwritten)
+        is_whole = lengths <= tables.ring.capacity * (not self.overwritten)
         is_held = is_whole | (tokens < retention.sinks) | (tokens > lengths - retention.reach)
-        firsts = np.cumsum([0, *np.minimum(self.lengths, capacity)])
-        slots = torch.from_numpy(firsts[rows] + retention.slots_on_host(tokens, capacity))
-        return [gather(x, slots) for x in tensors], torch.from_numpy(is_held)
+        return list(map(tables.slots_of(rows, tokens).read, tensors)), torch.from_numpy(is_held)
 
     def _vectors(self, attention: Node, rows: Numbers, tokens: Numbers) -> tuple[list[Tensor], Tensor]:
         """The keys and the values that a saved attention has of these tokens, as exact as it has them."""

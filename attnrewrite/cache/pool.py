@@ -39,6 +39,11 @@ class PageTables:
         rows = [range(*ends, ring.page_size) for ends in pairwise(accumulate(slots, initial=0))]
         return cls(ring, rows, tuple(slots), is_regular)
 
+    @classmethod
+    def tight(cls, sinks: int, capacity: int, lengths: Sequence[int]) -> "PageTables":
+        """As in a file, where the rows have no slot to spare."""
+        return cls.side_by_side(Ring(sinks, max(capacity, 1)), [min(length, capacity) for length in lengths])
+
     @cached_property
     def pages(self) -> Pages:
         return Pages(self.ring.capacity, self.rows, self.is_regular)
@@ -60,6 +65,15 @@ class PageTables:
         offsets = np.cumsum([0, *map(len, self.rows)])
         placed: Numbers = np.fromiter(chain.from_iterable(self.rows), np.int64)[offsets[rows] + pages] + inside
         return placed
+
+    def slots_of(self, rows: Numbers, tokens: Numbers) -> "Slots":
+        return Slots(self.ring, self.place(rows, StoreSpec(self.ring.sinks).slots_on_host(tokens, self.ring.capacity)))
+
+    def tokens(self, lengths: Sequence[int]) -> tuple[Numbers, Numbers]:
+        """For each slot, its row and the token that it holds, or else the first that it will."""
+        rows, slots = spread([0] * len(self.slots), self.slots)
+        later, turn = (np.array(lengths)[rows] - 1 - slots).clip(min=0), max(self.ring.capacity - self.ring.sinks, 1)
+        return rows, slots + (slots >= self.ring.sinks) * later // turn * turn
 
 
 class Slots:
@@ -117,10 +131,9 @@ class Move:
         row, own = spread([0] * len(new.slots), new.slots)
         exists = np.ones(len(own), np.bool_)
         if old.ring != new.ring:
-            sinks, turn = new.ring.sinks, max(new.ring.capacity - new.ring.sinks, 1)
-            later = np.array(lengths)[row] - 1 - own
-            exists, tokens = later >= 0, own + (own >= sinks) * later // turn * turn
-            own = StoreSpec(sinks).slots_on_host(tokens, old.ring.capacity)
+            _, tokens = new.tokens(lengths)
+            exists = tokens < np.array(lengths)[row]
+            own = StoreSpec(new.ring.sinks).slots_on_host(tokens, old.ring.capacity)
         row = np.array(rows)[row] if rows else row
         exists &= own < np.array(old.slots)[row]
         sources = np.zeros_like(own)
@@ -139,6 +152,12 @@ class Move:
         if self._added is not None:
             self._added.clear(moved)
         return moved
+
+
+def tables_for(layout: Layout, room: Room, lengths: Sequence[int]) -> dict[Ring, PageTables]:
+    """Those of a new pool, if the device has the memory for it."""
+    layout.check_room(room, lengths)
+    return {ring: PageTables.side_by_side(ring, slots, layout.is_regular) for ring, slots in room.items()}
 
 
 class Pool:
@@ -169,8 +188,7 @@ class Pool:
 
     @classmethod
     def for_rows(cls, layout: Layout, lengths: Sequence[int]) -> "Pool":
-        layout.check_room(room := layout.room(lengths), lengths)
-        tables = {ring: PageTables.side_by_side(ring, slots, layout.is_regular) for ring, slots in room.items()}
+        tables = tables_for(layout, room := layout.room(lengths), lengths)
         with suppress(IndexError):  # Another thread may take the spare first.
             if (spare := cls(layout, layout.spares.pop())).room == room:
                 return spare.with_tables(tables)
@@ -249,11 +267,7 @@ class Pool:
     def selected(self, rows: Sequence[int], lengths: Sequence[int]) -> "Pool":
         """A copy whose row i, of `lengths[i]` tokens, is row `rows[i]` of this one."""
         room = {ring: tuple(slots[row] for row in rows) for ring, slots in self.room.items()}
-        self.layout.check_room(room, lengths)
-        moves = {
-            ring: Move(old, PageTables.side_by_side(ring, room[ring], old.is_regular), rows)
-            for ring, old in self.tables.items()
-        }
+        moves = {x: Move(self.tables[x], new, rows) for x, new in tables_for(self.layout, room, lengths).items()}
         return Pool(self.layout, (moves[tables.ring](tensors) for tensors, tables in self.stores))
 
     def sharing(self, rows: Sequence[int]) -> "Pool | None":
@@ -269,7 +283,6 @@ class Pool:
         rows = list(map(list, tables.rows))
         group = KvGroup(tables.ring, sum(map(len, rows)), chain.from_iterable(rows))
         writes = ((row, start, end) for row, start, end in zip(rows, starts, ends, strict=True) if start < end)
-        self.copy_pages(
-            tables.ring, [copy for row, start, end in writes for copy in group.prepare(row, start, end, end)]
-        )
+        copies = [copy for row, start, end in writes for copy in group.prepare(row, start, end, end)]
+        self.copy_pages(tables.ring, copies)
         self.stores = self.with_tables(self.tables | {tables.ring: replace(tables, rows=rows)}).stores

@@ -65,17 +65,14 @@ class Provenance:
         return full_digest(saved_buffers(self.planned.model))
 
     def plan_digests(self, version: int) -> list[str]:
-        """Those that a file of this version may hold. Version 1 held a length where later ones hold an probe."""
+        """Those that a file of this version may hold. Version 1 held a length where later ones hold a probe."""
         found = [(current.name, current.fingerprint()) for current in self.planned.passes]
         window, fp8, shard = (dict(found).get(name, []) for name in _PLACED_FINGERPRINTS)
         others = [pair for pair in found if pair[0] not in _PLACED_FINGERPRINTS and pair[1] is not None]
-        # Version 1 also fixed the length for a table that grows with use, which changes no key.
-        fixed_lengths = (self.planned.fixed_length, self.planned.fixed_length or self.planned.wanted_length)
-        plans = (
-            [[window, fp8, fixed_length, shard] for fixed_length in fixed_lengths]
-            if version == 1
-            else [[window, fp8, shard]]
-        )
+        plans = [[window, fp8, shard]]
+        if version == 1:  # It also fixed the length for a table that grows with use, which changes no key.
+            fixed = self.planned.fixed_length
+            plans = [[window, fp8, length, shard] for length in (fixed, fixed or self.planned.wanted_length)]
         return [hashlib.sha256(json.dumps(plan + others, default=plain_value).encode()).hexdigest() for plan in plans]
 
     def attention(self) -> list[dict[str, Any]]:
@@ -92,9 +89,6 @@ class Provenance:
             }
             for spec in (layer.spec for layer in self.planned.layers)
         ]
-
-    def probe(self, length: int) -> Tensor:
-        return take_probe(self.planned.program, self.known_ids, length)
 
     def precision(self) -> float:
         """The rounding of the coarsest arithmetic in use."""

@@ -15,7 +15,7 @@ from attnrewrite.backends.base import Replay
 from attnrewrite.backends.pages import PAGE, Numbers, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.cache.allocator import STATES
-from attnrewrite.cache.pool import PageTables, Pool, Slots, Tensors
+from attnrewrite.cache.pool import Pool, Slots, Tensors
 from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.support.devices import without_autocast
 
@@ -76,7 +76,7 @@ class Undo:
             tables = pool.stores[indices[0]].tables
             ages = np.array(lengths)[rows] - tokens
             if len(back := np.flatnonzero((ages > 0) & (ages <= tables.ring.capacity - spec.sinks))):
-                sources, targets = Slots(tables.ring, back), _token_slots(tables, spec, rows[back], tokens[back])
+                sources, targets = Slots(tables.ring, back), tables.slots_of(rows[back], tokens[back])
                 for index, saved in zip(indices, stores, strict=True):
                     for tensor, values in zip(pool.stores[index].tensors, saved, strict=True):
                         targets.write(tensor, sources.read(values))
@@ -104,7 +104,7 @@ class Undo:
         ahead = PAGE if spec in self.unsaved else 0  # So that a long answer copies seldom.
         stops: Numbers = np.maximum(firsts, np.minimum(np.add(lost, ahead), written))
         rows, tokens = spread(firsts, stops - firsts)
-        slots = _token_slots(tables, spec, rows, tokens)
+        slots = tables.slots_of(rows, tokens)
         saved = _Overwritten(spec, rows, tokens, [tuple(map(slots.read, pool.stores[x].tensors)) for x in indices])
         return replace(self, unsaved={**self.unsaved, spec: stops.tolist()}, overwritten=(*self.overwritten, saved))
 
@@ -114,10 +114,6 @@ def recorded(undos: Sequence[Undo], pool: Pool, rows: StateRows, replays: Mappin
     if max(np.subtract(rows.starts, undos[-1].lengths)) >= LONGEST_CROP:
         undos = undos[-1], Undo(rows.starts)
     return tuple(undo.recording(pool, rows, replays) for undo in undos)
-
-
-def _token_slots(tables: PageTables, spec: StoreSpec, rows: Numbers, tokens: Numbers) -> Slots:
-    return Slots(tables.ring, tables.place(rows, spec.slots_on_host(tokens, tables.ring.capacity)))
 
 
 def _state_slots(pool: Pool) -> Slots:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, whole_number
+from attnrewrite.cli.options import Json, file_option, whole_number
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
@@ -48,7 +48,7 @@ def bench(
     ] = Peers.all,
     random_weights: Annotated[bool, Option("--random-weights", help="Build the model from its config alone.")] = False,
     tune: Annotated[bool, Option("--tune", help="On a CUDA card, first find and keep the best tiles.")] = False,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
+    plot: Annotated[Path | None, file_option("Draw the results, as PNG, SVG or PDF.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time a plan beside transformers and llama.cpp."""
@@ -66,22 +66,18 @@ def bench(
 
     from attnrewrite.bench import timing as tool
     from attnrewrite.bench.llama_cpp import is_installed
-    from attnrewrite.bench.timing import read_bytes_per_second, step_bytes
     from attnrewrite.model import parts_of
     from attnrewrite.runtime.selfcheck import random_ids
 
-    if tune and (source.torch_device().type != "cuda" or plan.backend not in ("auto", "triton")):
+    device, dtype = source.torch_device(), source.torch_dtype()
+    if tune and (device.type != "cuda" or plan.backend not in ("auto", "triton")):
         raise InputError("--tune is for the triton backend on a CUDA card. A CPU's products are timed without it.")
     if peers is Peers.llama_cpp and not is_installed():
         raise InputError("--peers llama.cpp needs two more packages: pip install llama-cpp-python gguf")
-    every = ["eager", "compiled", *["llama.cpp"] * (is_installed() and source.torch_device().type == "cpu")]
+    every = ["eager", "compiled", *["llama.cpp"] * (is_installed() and device.type == "cpu")]
     chosen = {Peers.all: every, Peers.none: []}.get(peers, [peers])
 
-    model = (
-        source.checkpoint().random_model(source.torch_device(), source.torch_dtype())
-        if random_weights
-        else source.load_model()
-    )
+    model = source.checkpoint().random_model(device, dtype) if random_weights else source.load_model()
     began = time.perf_counter()
     fast = source.compile(plan, model)
     setup = time.perf_counter() - began
@@ -106,15 +102,9 @@ def bench(
             results += found
             failures += failed
 
-    bandwidth = read_bytes_per_second(fast.device)
-    shares = {
-        result: step_bytes(fast, result.batch, result.context)
-        * result.decode_tokens_per_second
-        / result.batch
-        / bandwidth
-        for result in results
-        if result.contender == tool.OURS
-    }
+    bandwidth = tool.read_bytes_per_second(fast.device)
+    steps_a_second = {x: x.decode_tokens_per_second / x.batch for x in results if x.contender == tool.OURS}
+    shares = {x: tool.step_bytes(fast, x.batch, x.context) * rate / bandwidth for x, rate in steps_a_second.items()}
     title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
     if plot:
         with replacing(plot, PICTURES[plot.suffix.lower()]) as scratch:

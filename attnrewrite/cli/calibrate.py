@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, progress
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import check_writable, read_text
 from attnrewrite.support.limits import MOST_SAMPLES, MOST_TOKENS
 
-Text = Annotated[Path, Option(metavar="FILE", help="Text like that which the model will read.", show_default=False)]
+Text = Annotated[Path, file_option("Text like that which the model will read.")]
 
 
 def read_corpus(path: Path) -> str:
@@ -24,15 +24,15 @@ def read_corpus(path: Path) -> str:
 def calibrate(
     source: Source,
     text: Text,
-    out: Annotated[
-        Path | None, Option(metavar="FILE", help="The file to write. Default: where a MEASURE file says.")
-    ] = None,
+    out: Annotated[Path | None, file_option("The file to write. Default: where a MEASURE file says.")] = None,
     length: Annotated[int, length_option("Tokens in each sample.", MOST_TOKENS)] = 1024,
     samples: Annotated[int, Option(min=1, max=MOST_SAMPLES, help="The most samples to read.")] = 8,
 ) -> None:
     """Measure the ranges that static FP8 scales need."""
     plan, content = source.load_plan(), read_corpus(text)
 
+    from attnrewrite.calibration import measure, plan_to_measure
+    from attnrewrite.hf.corpus import token_ids
     from attnrewrite.plan.calibration import CALIBRATION_FILE
     from attnrewrite.plan.quant_config import read_quant_config
 
@@ -44,9 +44,6 @@ def calibrate(
     if not out:
         raise InputError("say where to write the scales: --out FILE")
     check_writable(out, unlike=text, kind=CALIBRATION_FILE)
-
-    from attnrewrite.calibration import measure, plan_to_measure
-    from attnrewrite.hf.corpus import token_ids
 
     tokenizer = source.load_tokenizer()
     planned, runner = source.prepare(plan_to_measure(plan))

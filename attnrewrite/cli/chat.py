@@ -10,7 +10,7 @@ from typer import Option
 
 from attnrewrite.cli.console import note
 from attnrewrite.cli.generate import Images, Seed, Temperature, TopP, compile_to_reply, report_clipping, sampling
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.support.files import read_text
@@ -27,9 +27,7 @@ _USUAL_LENGTH = 512
 def chat(
     source: Source,
     system: Annotated[str | None, Option(help="A system prompt, kept for good as sinks.")] = None,
-    chat_template: Annotated[
-        Path | None, Option(metavar="FILE", help="A Jinja template, for a model that has none.")
-    ] = None,
+    chat_template: Annotated[Path | None, file_option("A Jinja template, for a model that has none.")] = None,
     images: Images = None,
     max_new_tokens: Annotated[
         int | None, length_option(f"The longest reply. Default: the checkpoint's, or {_USUAL_LENGTH}.", MOST_NEW_TOKENS)

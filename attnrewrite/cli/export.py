@@ -1,11 +1,11 @@
 """`attnrewrite export`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -14,11 +14,6 @@ from attnrewrite.cli.options import Dtype, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.limits import MOST_TOKENS
-
-if TYPE_CHECKING:
-    from attnrewrite.exporting.checking import StageError
-
-FAILED_CHECK = 1
 
 
 class Format(StrEnum):
@@ -41,8 +36,7 @@ def export(
     if check_only:
         if (format, opset, max_length) != (None, None, None):
             raise InputError("--check-only reads the format, opset and length from the manifest; leave them out")
-        check_existing(source, out)
-        return
+        return _check_existing(source, out)
     plan = source.load_plan()
 
     from attnrewrite.exporting.formats import format_named
@@ -52,13 +46,11 @@ def export(
     if target.name == "onnx":  # On a card the default would be the checkpoint's, which is often bfloat16.
         source = replace(source, dtype=source.dtype or Dtype.float32)
     tokenizer, fast = _tokenizer(source), source.compile(plan)
-    with _checking("Exporting and checking", f"Nothing was written to {out}."):
-        comparisons = write_folder(fast, target, out, tokenizer)
-    _show(comparisons, f"Exported to {out}.")
+    writing = partial(write_folder, fast, target, out, tokenizer)
+    _show(writing, "Exporting and checking", f"Exported to {out}.", f"Nothing was written to {out}.")
 
 
-def check_existing(source: Source, folder: Path) -> None:
-    """Print how the export in `folder` compares with the model, or exit with 1 if it is wrong."""
+def _check_existing(source: Source, folder: Path) -> None:
     plan = source.load_plan()
 
     from attnrewrite.exporting.steps import check_folder, plan_to_check
@@ -66,22 +58,25 @@ def check_existing(source: Source, folder: Path) -> None:
     given = plan if source.plan or source.settings or plan.fp8 else None
     plan = plan_to_check(given, folder, source.trust_remote_code)
     fast = source.compile(replace(plan, backend=source.backend) if source.backend else plan)
-    with _checking("Checking", f"Do not use the export in {folder} with this model."):
-        comparisons = check_folder(fast, folder)
-    _show(comparisons, f"The export in {folder} matches.")
+    verdicts = f"The export in {folder} matches.", f"Do not use the export in {folder} with this model."
+    _show(partial(check_folder, fast, folder), "Checking", *verdicts)
 
 
-@contextmanager
-def _checking(status: str, on_failure: str) -> Iterator[None]:
+def _show(check: Callable[[], list[Any]], status: str, on_success: str, on_failure: str) -> None:
+    """Prints the comparisons that `check` makes, or exits with 1 if one fails."""
     from attnrewrite.exporting import ExportMismatch
 
     try:
         with stderr.status(status):
-            yield
+            comparisons = check()
     except ExportMismatch as error:
-        note(f"check failed: {error}", style="red")
-        note(on_failure, style="red")
-        raise Exit(FAILED_CHECK) from None
+        note(f"check failed: {error}\n{on_failure}", style="red")
+        raise Exit(1) from None
+    rows = table("stage", "against", "measure", "found", "allowed", numbers=2)
+    for each in comparisons:
+        rows.add_row(each.stage, each.against, each.measure, f"{each.value:.1e}", f"{each.allowed:.1e}")
+    stdout.print(rows)
+    stdout.print(on_success, soft_wrap=True)
 
 
 def _tokenizer(source: Source) -> Any:
@@ -93,11 +88,3 @@ def _tokenizer(source: Source) -> Any:
             raise
         note(f"Exporting without a tokenizer: {error}")
         return None
-
-
-def _show(comparisons: list["StageError"], conclusion: str) -> None:
-    rows = table("stage", "against", "measure", "found", "allowed", numbers=2)
-    for each in comparisons:
-        rows.add_row(each.stage, each.against, each.measure, f"{each.value:.1e}", f"{each.allowed:.1e}")
-    stdout.print(rows)
-    stdout.print(conclusion, soft_wrap=True)

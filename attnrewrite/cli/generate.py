@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, write
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
@@ -68,10 +68,9 @@ def report_clipping(fast: "CompiledModel") -> None:
 def generate(
     source: Source,
     prompt: Annotated[str | None, Option(help="The text to answer or continue.")] = None,
-    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    prompt_file: Annotated[Path | None, file_option("Read the prompt from a file.")] = None,
     prompts: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Answer many at once: JSON Lines, each with a `prompt` or `messages`."),
+        Path | None, file_option("Answer many at once: JSON Lines, each with a `prompt` or `messages`.")
     ] = None,
     images: Images = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,

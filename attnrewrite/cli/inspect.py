@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, length_option
+from attnrewrite.cli.options import Json, file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import check_writable, replacing
@@ -28,7 +28,7 @@ def inspect(
     diff: Annotated[bool, Option("--diff", help="Show its graph, and what each pass changed.")] = False,
     mask: Annotated[bool, Option("--mask", help="Draw its mask.")] = False,
     kernel: Annotated[bool, Option("--kernel", help="Print its generated Triton kernels.")] = False,
-    svg: Annotated[Path | None, Option(metavar="FILE", help="Draw it before and after the passes, as SVG.")] = None,
+    svg: Annotated[Path | None, file_option("Draw it before and after the passes, as SVG.")] = None,
     module: Annotated[
         str | None, Option(metavar="PATH", help="With --captured, show this module in place of a layer.")
     ] = None,
@@ -125,9 +125,8 @@ def _print_table(content: dict[str, Any]) -> None:
         f"{size(ours)}, {ours / own:.3f} of {whose} {size(own)}"
     )
     ours, own = content["weight_bytes"], content["original_weight_bytes"]
-    stdout.print(
-        f"weights: {size(ours)}" + (f", {ours / own:.3f} of the original's {size(own)}" if ours != own else "")
-    )
+    share = f", {ours / own:.3f} of the original's {size(own)}" if ours != own else ""
+    stdout.print(f"weights: {size(ours)}{share}")
     if content["compilations"]:
         stdout.print(f"compilations in a warm-up to that length: {content['compilations']:,}")
     for text in content["notes"]:

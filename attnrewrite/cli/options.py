@@ -40,6 +40,10 @@ def length_option(text: str, most: int, least: int = 1) -> Any:
     return Option(help=text, metavar="TOKENS", parser=parse)
 
 
+def file_option(text: str) -> Any:
+    return Option(help=text, metavar="FILE")
+
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -9,17 +9,16 @@ from typer import Option
 
 from attnrewrite.cli.calibrate import read_corpus
 from attnrewrite.cli.console import note, plain, progress, size, stderr, stdout, table
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.support.files import check_writable
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS, MOST_ROWS, MOST_TOKENS, check_bytes
 
 if TYPE_CHECKING:
     from attnrewrite.plan.plan import Plan
     from attnrewrite.search import budget
 
-_ROUNDING = {"int8": "little precision", "int4": "some precision", "fp8": "some precision"}
+_ROUNDING = {"int8": "little precision", "int4": "some precision"}
 
 
 def plan(
@@ -27,10 +26,8 @@ def plan(
     memory: Annotated[str, Option(metavar="SIZE", help="The most that the cache may take, such as 2GiB.")],
     length: Annotated[int, length_option("The longest prompt with its answer, such as 32k.", MOST_TOKENS)],
     batch: Annotated[int, Option(min=1, max=MOST_ROWS, help="How many such rows the cache holds.")] = 1,
-    out: Annotated[Path | None, Option(metavar="FILE", help="The plan to write, as TOML or JSON.")] = None,
-    text: Annotated[
-        Path | None, Option(metavar="FILE", help="Load the weights, and measure each option on this text.")
-    ] = None,
+    out: Annotated[Path | None, file_option("The plan to write, as TOML or JSON.")] = None,
+    text: Annotated[Path | None, file_option("Load the weights, and measure each option on this text.")] = None,
     weights: Annotated[bool, Option("--weights", help="Load the weights, if the config cannot tell.")] = False,
 ) -> None:
     """Find the plan of least cost whose cache fits in memory. It needs only the config."""
@@ -40,12 +37,11 @@ def plan(
 
     from attnrewrite.analysis.recognize import all_rules
     from attnrewrite.hf.corpus import token_ids
-    from attnrewrite.plan.plan import PLAN_FILE, check_plan_name
+    from attnrewrite.plan.plan import check_plan_writable
     from attnrewrite.search.budget import Budget, Options, measured
 
     if out:
-        check_plan_name(out)
-        check_writable(out, unlike=text, kind=PLAN_FILE)
+        check_plan_writable(out, text)
     budget, backend = Budget(nbytes, length, batch), source.backend_to_describe(base)
     rules, passes = source.load_rules(), source.load_passes()
     tokenizer = source.load_tokenizer() if content else None
@@ -70,10 +66,7 @@ def plan(
     _print_table(options, chosen, nbytes)
     if search.unsized:
         formats = " and ".join(search.unsized)
-        note(
-            f"The keys have a bias or a norm, so the size of {formats} is not known. Pass --weights.",
-            "yellow",
-        )
+        note(f"The keys have a bias or a norm, so the size of {formats} is not known. Pass --weights.", "yellow")
     if chosen is None:
         raise InputError(_nothing_fits(options, budget))
     if chosen.window is None and length > (trained := search.dense.trained_length or length):
@@ -94,17 +87,14 @@ def _check_base(base: "Plan", is_measured: bool) -> None:
 
 
 def _name(option: "budget.Option") -> str:
-    return (
-        option.format if option.window is None else f"{option.format}, window {option.window:,}".removeprefix("dense, ")
-    )
+    return f"{option.format}, window {option.window:,}".removeprefix("dense, ") if option.window else option.format
 
 
 def _print_table(options: list["budget.Option"], chosen: "budget.Option | None", nbytes: int) -> None:
     has_kl = options[0].kl is not None
     rows = table("option", "gives up", *["KL"] * has_kl, "cache", "peak", "", numbers=3 + has_kl)
     for option in options:
-        losses = [_ROUNDING.get(option.format)]
-        losses += ["older tokens"] if option.window else []
+        losses = _ROUNDING.get(option.format), "older tokens" if option.window else None
         verdict = "chosen" if option is chosen else "fits" if option.peak <= nbytes else "too big"
         rows.add_row(
             _name(option),

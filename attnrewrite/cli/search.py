@@ -8,17 +8,16 @@ from typer import Option
 
 from attnrewrite.cli.calibrate import Text, read_corpus
 from attnrewrite.cli.console import note, progress, stdout, table
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import PlanError
-from attnrewrite.support.files import check_writable
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS
 
 
 def search(
     source: Source,
     text: Text,
-    out: Annotated[Path, Option(metavar="FILE", help="The plan to write, as TOML or JSON.", show_default=False)],
+    out: Annotated[Path, file_option("The plan to write, as TOML or JSON.")],
     length: Annotated[int, length_option("The context length to plan for.", MOST_COMPARED_TOKENS, 128)] = 1024,
     budget: Annotated[float, Option(min=0, max=1, help="The share of the dense cache to spend.")] = 0.25,
 ) -> None:
@@ -29,19 +28,14 @@ def search(
     if base.parallel.tensor > 1:
         raise PlanError("search runs in one process. Add parallel.tensor to the plan that it writes.")
 
-    from attnrewrite.plan.plan import PLAN_FILE, check_plan_name
-
-    check_plan_name(out)
-    check_writable(out, unlike=text, kind=PLAN_FILE)
-
+    from attnrewrite.plan.plan import check_plan_writable
     from attnrewrite.search.spans import SINKS, check_budget, search
 
+    check_plan_writable(out, text)
     check_budget(length, budget)
-    tokenizer, model = source.load_tokenizer(), source.load_model()
+    tokenizer, model, rules = source.load_tokenizer(), source.load_model(), source.load_rules()
     with progress() as update:
-        found = search(
-            model, content, length, budget, base, tokenizer, source.load_rules(), update, source.load_passes()
-        )
+        found = search(model, content, length, budget, base, tokenizer, rules, source.load_passes(), update)
     found.plan.save(out)
 
     stdout.print(f"Spans by layer and KV head, beside {SINKS} sinks", style="bold")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, stderr
-from attnrewrite.cli.options import length_option
+from attnrewrite.cli.options import file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support.files import read_json
@@ -42,12 +42,10 @@ def serve(
         str | None, Option(metavar="NAME", help="What clients call the model. Default: MODEL.")
     ] = None,
     response_template: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="JSON that finds tool calls and reasoning in a reply. Default: worked out."),
+        Path | None, file_option("JSON that finds tool calls and reasoning in a reply. Default: worked out.")
     ] = None,
     fuse: Annotated[
-        bool | None,
-        Option(help="Start more slowly, and run faster. Default: the plan's.", show_default=False),
+        bool | None, Option(help="Start more slowly, and run faster. Default: the plan's.", show_default=False)
     ] = None,
     max_length: Annotated[
         int | None,

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
 
 from attnrewrite.cli.console import print_json, progress, stdout
-from attnrewrite.cli.options import Json, length_option
+from attnrewrite.cli.options import Json, file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
@@ -17,9 +16,7 @@ from attnrewrite.support.limits import MOST_COMPARED_TOKENS
 
 def verify(
     source: Source,
-    text: Annotated[
-        Path | None, Option(metavar="FILE", help="Take the cost on this text, not the built-in one.")
-    ] = None,
+    text: Annotated[Path | None, file_option("Take the cost on this text, not the built-in one.")] = None,
     length: Annotated[
         int | None,
         length_option("Tokens of it to use. Default: 1024, or twice the window.", MOST_COMPARED_TOKENS, 2),

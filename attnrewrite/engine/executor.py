@@ -54,8 +54,8 @@ class Executor:
         replays: dict[int, Replay] = {}
         self._drafted = self._before_drafts(work, replays) if work.drafting else None
         tokens, rows = to_device(work.tokens, self._runner.device), self._rows(work.tables)
-        options = {"replays": replays if work.drafting else None, "image_spans": work.image_spans}
-        return self._runner.run(rows, tokens, work.starts, work.counts, work.keep, **options)
+        recorded = replays if work.drafting else None
+        return self._runner.step(rows, tokens, work.starts, work.counts, work.keep, recorded, work.image_spans)
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Takes the drafting rows of the last step back to these lengths."""

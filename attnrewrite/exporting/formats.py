@@ -172,9 +172,7 @@ def format_named(name: str, opset: int | None) -> Format:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """torch's exporters talk of packages and deprecations that do not concern the user."""
-    levels = {
-        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch.export", "torch._export"))
-    }
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "torch.export", "torch._export"))}
     try:
         for logger in levels:
             logger.setLevel(logging.ERROR)

@@ -1,17 +1,22 @@
 """manifest.json: all that a program needs in order to run an export."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from attnrewrite.errors import InputError
-from attnrewrite.support.files import read_json
+from attnrewrite.passes import Pass
+from attnrewrite.support.files import check_version, read_json, write_json
 
 FORMAT_VERSION = 2
 """It adds `states`. An export that has none is written as version 1, so that earlier programs run it."""
 MANIFEST = "manifest.json"
 _KIND = "attnrewrite-export"
+_PASSES, _PASSES_VERSION = "passes.json", 1
+"""The names of the user's passes. A file of its own, since the first release refuses a manifest with unknown keys."""
 
 
 @dataclass(frozen=True)
@@ -24,21 +29,17 @@ class Port:
 
 
 @dataclass(frozen=True)
-class CacheEntry:
+class StateEntry:
     """An input that takes what an output gave in the call before."""
 
     input: str
     output: str
-    capacity: int
-    """Its slots are the smaller of this and the bucket."""
 
 
 @dataclass(frozen=True)
-class StateEntry:
-    """The same for a mixer's state, whose shape never changes."""
-
-    input: str
-    output: str
+class CacheEntry(StateEntry):
+    capacity: int
+    """Its slots are the smaller of this and the bucket."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,8 @@ class Manifest:
         content = read_json(path, "the export's manifest")
         if content.pop("kind", None) != _KIND:
             raise InputError(f"{path} was not written by attnrewrite export. Name another folder.")
-        if (version := content.pop("version", None)) not in (1, FORMAT_VERSION):
-            raise InputError(
-                f"{path} has format version {version!r}, and this release reads 1 and {FORMAT_VERSION}. "
-                "Use the release that wrote it, or export to another folder."
-            )
+        advice = "Use the release that wrote it, or export to another folder."
+        check_version(path, content.pop("version", None), FORMAT_VERSION, advice=advice)
         try:
             inputs, outputs = ([Port(**port) for port in content.pop(key)] for key in ("inputs", "outputs"))
             cache = [CacheEntry(**entry) for entry in content.pop("cache")]
@@ -98,3 +96,24 @@ class Manifest:
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged ({error!r}). Export again, to another folder.") from None
         return manifest
+
+
+def record_passes(passes: Sequence[Pass], folder: Path) -> None:
+    if passes:
+        write_json(folder / _PASSES, {"version": _PASSES_VERSION, "passes": [current.name for current in passes]})
+
+
+def require_recorded_passes(given: Sequence[Pass], manifest: Manifest, folder: Path) -> None:
+    """Without them the check would blame the export. Whether they compute the same is left to the logits."""
+    if _PASSES not in manifest.files:
+        return
+    content = read_json(folder / _PASSES, "the list of the export's passes")
+    check_version(folder / _PASSES, content.get("version"), _PASSES_VERSION)
+    names = content.get("passes")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{folder / _PASSES} is damaged. Export again, to another folder.")
+    if missing := Counter(names) - Counter(current.name for current in given):
+        raise InputError(
+            f"the export was made with passes that were not given: {', '.join(missing.elements())}. "
+            "Give the same ones with --passes FILE (in Python, passes=[...])."
+        )

@@ -12,10 +12,8 @@ from attnrewrite.errors import Error, InputError, PlanError, UnsupportedModel
 from attnrewrite.exporting.checking import ExportMismatch, StageError, compare, refuse_a_long_check, summary
 from attnrewrite.exporting.folder import Destination
 from attnrewrite.exporting.formats import Format, format_named
-from attnrewrite.exporting.interface import interface_of
-from attnrewrite.exporting.manifest import Interface, Manifest
-from attnrewrite.exporting.passes import record_passes, require_recorded_passes
-from attnrewrite.exporting.tracing import trace
+from attnrewrite.exporting.manifest import Interface, Manifest, record_passes, require_recorded_passes
+from attnrewrite.exporting.tracing import interface_of, trace
 from attnrewrite.hf.endings import reply_ending
 from attnrewrite.hf.loading import Checkpoint
 from attnrewrite.hf.text import message
@@ -92,17 +90,17 @@ def write_folder(fast: CompiledModel, target: Format, folder: Path, tokenizer: A
 
 
 def check_folder(fast: CompiledModel, folder: Path) -> list[StageError]:
-    planned = parts_of(fast).planned
+    planned, folder = parts_of(fast).planned, folder.expanduser()
     _refuse_to_export(planned.program)
-    manifest = Manifest.load(folder.expanduser())
-    require_recorded_passes(planned.given, manifest, folder.expanduser())
+    manifest = Manifest.load(folder)
+    require_recorded_passes(planned.given, manifest, folder)
     target = format_named(manifest.format, manifest.opset)
     expected = interface_of(planned, target)
     names = (field.name for field in fields(Interface))
     if unlike := [name for name in names if getattr(manifest.interface, name) != getattr(expected, name)]:
         raise ExportMismatch(f"the export is not of this model, dtype and plan: they differ in {', '.join(unlike)}")
     try:
-        run = target.load(folder.expanduser())
+        run = target.load(folder)
     except Exception as error:  # Each runtime has errors of its own.
         raise ExportMismatch(f"{target.files[0]} does not load: {summary(error)}") from error
     with torch.autocast("cpu", enabled=False), without_autocast(fast.device):

@@ -1,6 +1,5 @@
 """The text that a tool works on, as token ids."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +9,8 @@ from attnrewrite.errors import InputError
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.hf.text import encode
 
-Progress = Callable[[str, int, int], None]
-"""Called with a stage's name, the steps done and their total."""
-
 _CHARACTERS_A_TOKEN = 16
 """More than any tokenizer averages, so that a huge text is cut before it is tokenized."""
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    pass
 
 
 def token_ids(text: str | Tensor, model: nn.Module, tokenizer: Any, most: int) -> Tensor:

@@ -5,17 +5,13 @@ and number that they would write is checked first. The file does not say whether
 that was traced: that is for the caller to know.
 """
 
-import hashlib
 import json
 import keyword
 import re
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
@@ -26,11 +22,11 @@ from attnrewrite.ir.nodes import arguments
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.saved_tensors import TensorWriter, read_tensor
 from attnrewrite.ir.specs import AttentionSpec, StoreSpec
-from attnrewrite.support.files import PathLike, replacing
+from attnrewrite.support.files import PathLike
+from attnrewrite.support.tensor_files import TensorFormat
 from attnrewrite.support.torch_private import schema_of
 
-FORMAT = "attnrewrite-program"
-FORMAT_VERSION = 1
+FORMAT = TensorFormat("program", 1, ("program",), "save_program()")
 
 META_KEYS = frozenset({"val", "varies", "module"})
 """All that `node.meta` may hold: two facts that follow from the graph, and where in the model the node came from."""
@@ -54,20 +50,15 @@ def save_program(program: Program, model: nn.Module, path: PathLike) -> None:
     description = {"fields": encode(content, tensor), "nodes": [_encoded(node, places) for node in places]}
     description["tensors"] = encode(writer.entries, _refuse)
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
-    header = {"format": FORMAT, "version": str(FORMAT_VERSION), "program": text}
-    with replacing(path) as scratch:
-        try:
-            save_file(writer.stored, scratch, header | {"checksum": _checksum(text, writer.stored)})
-        except SafetensorError as error:
-            raise InputError(f"cannot write {path}: {error}") from None
+    FORMAT.write(path, {"program": text}, writer.stored)
 
 
 def load_program(path: PathLike, model: nn.Module) -> Program:
     """The saved program, reading the weights of `model`."""
-    text, stored = _read(path)
+    header, stored = FORMAT.read(path)
     weights = dict(model.named_parameters(remove_duplicate=False))
     try:
-        description = json.loads(text)
+        description = json.loads(header["program"])
         tensors = [read_tensor(entry, stored, weights) for entry in decode(description["tensors"], {})]
         content = decode(description["fields"], {"tensor": tensors.__getitem__})
         for name in content["attributes"]:
@@ -82,32 +73,6 @@ def load_program(path: PathLike, model: nn.Module) -> Program:
 
 def _refuse(value: Any) -> Any:
     raise NotSerialisable(f"a saved program cannot hold a {type(value).__name__}. Add it to ir/encoding.py.")
-
-
-def _checksum(text: str, stored: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for key in sorted(stored):
-        digest.update(stored[key].flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
-    try:
-        with safe_open(Path(path).expanduser(), "pt") as file:
-            header: dict[str, str] = file.metadata() or {}
-            if header.get("format") != FORMAT:
-                raise InputError(f"{path} is not a saved program")
-            if (version := header.get("version")) != str(FORMAT_VERSION):
-                raise InputError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
-            stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except OSError as error:
-        raise InputError(f"cannot read the program {path}: {error}") from None
-    except SafetensorError as error:
-        raise InputError(f"the program {path} is cut off, damaged or not a safetensors file ({error})") from None
-    text = header.get("program", "")
-    if header.get("checksum") != _checksum(text, stored):
-        raise InputError(f"the program {path} is damaged: its contents do not match its checksum")
-    return text, stored
 
 
 def _encoded(node: Node, places: dict[Node, int]) -> dict[str, Any]:

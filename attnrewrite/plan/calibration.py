@@ -1,14 +1,14 @@
 """The calibration file: the largest magnitudes seen in each layer and head."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 import torch
 from torch import Tensor, nn
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import InputError, PlanError
-from attnrewrite.support.files import FileKind, PathLike, read_json, write_json
+from attnrewrite.support.files import FileKind, PathLike, check_version, read_json, write_json
 from attnrewrite.support.identity import model_name, sketches_agree, weights_sketch
 
 FORMAT, FORMAT_VERSION = "attnrewrite-calibration", 1
@@ -51,17 +51,13 @@ def load_calibration(path: PathLike, model: nn.Module, layers: Sequence[Layer]) 
     again = "Make one with `attnrewrite calibrate`."
     if content.get("format") != FORMAT:
         raise PlanError(f"{path} is not a calibration file. {again}")
-    if content.get("version") != FORMAT_VERSION:
-        raise PlanError(
-            f"{path} has format version {content.get('version')!r}, and this release reads {FORMAT_VERSION}"
-        )
+    check_version(path, content.get("version"), FORMAT_VERSION, PlanError)
     try:
         measured = [Magnitudes(**layer) for layer in content["layers"]]
         found = Calibration(str(content["model"]), [float(value) for value in content["sketch"]], measured)
-        sizes = [[len(values) for values in asdict(layer).values()] for layer in measured]
-        intact = all(
-            0 <= value <= _LARGEST for layer in measured for values in asdict(layer).values() for value in values
-        )
+        tables = list(map(astuple, measured))
+        sizes = [list(map(len, layer)) for layer in tables]
+        intact = all(0 <= value <= _LARGEST for layer in tables for values in layer for value in values)
     except (KeyError, TypeError, ValueError, OverflowError):
         intact = False
     if not intact:

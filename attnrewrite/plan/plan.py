@@ -22,7 +22,16 @@ from attnrewrite.passes.window import Window
 from attnrewrite.plan import keys
 from attnrewrite.plan.presets import PRESETS
 from attnrewrite.support import disk_cache
-from attnrewrite.support.files import FileKind, PathLike, read_json, read_text, replacing, write_json
+from attnrewrite.support.files import (
+    FileKind,
+    PathLike,
+    check_version,
+    check_writable,
+    read_json,
+    read_text,
+    replacing,
+    write_json,
+)
 from attnrewrite.support.limits import MOST_SETTINGS_BYTES
 
 FORMAT_VERSION = 1
@@ -79,8 +88,7 @@ class Plan:
             return source or cls()
         if isinstance(source, Mapping):
             given = dict(source)
-            if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-                raise PlanError(f"the plan has format version {version!r}, and this release reads {FORMAT_VERSION}")
+            check_version("the plan", given.pop("version", 1), FORMAT_VERSION, PlanError)
             settings = {key: given.pop(key) for key in ("backend", "fuse") if key in given}
             return cls(**settings, sections=filter(None, starmap(_section, given.items())))
         if not isinstance(source, str | os.PathLike):
@@ -121,11 +129,9 @@ def anchored(plan: Plan, folder: Path | None) -> Plan:
 
     def moved(path: Path) -> Path:
         whole = path.parent.resolve() / path.name
-        return (
-            whole
-            if folder is None or folder.resolve().drive != whole.drive
-            else Path(os.path.relpath(whole, folder.resolve()))
-        )
+        if folder is None or folder.resolve().drive != whole.drive:
+            return whole
+        return Path(os.path.relpath(whole, folder.resolve()))
 
     return _with_paths(plan, moved)
 
@@ -136,9 +142,10 @@ def as_toml(plan: Plan) -> str:
     return tomli_w.dumps({"version": FORMAT_VERSION, **plan.to_dict()})
 
 
-def check_plan_name(path: Path) -> None:
+def check_plan_writable(path: Path, unlike: Path | None) -> None:
     if path.suffix.lower() not in (".toml", ".json"):
         raise InputError(f"cannot write a plan to {path}; end the name in .toml or .json")
+    check_writable(path, unlike, PLAN_FILE)
 
 
 def _plain(value: Any) -> Any:
@@ -154,9 +161,8 @@ def _section(name: str, given: Any) -> Section | None:
     if isinstance(given, Mapping):
         for key in given:
             keys.known(key, [f.name for f in fields(kind)], f"{name}.")
-        if needed := [
-            f.name for f in fields(kind) if f.default is f.default_factory is MISSING and f.name not in given
-        ]:
+        required = [f.name for f in fields(kind) if f.default is f.default_factory is MISSING]
+        if needed := [key for key in required if key not in given]:
             raise PlanError(f"{name}.{needed[0]} is missing")
         given = kind(**given)
     if not isinstance(given, Section) or given.section != name:

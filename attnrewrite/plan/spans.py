@@ -73,9 +73,8 @@ def _moa(path: Path, window: SpanFile) -> tuple[Any, int]:
     if alphas.shape != betas.shape:
         raise PlanError(f"{path} has alphas of shape {list(alphas.shape)} and betas of shape {list(betas.shape)}")
     layers = zip(alphas.tolist(), betas.tolist(), strict=True)
-    return [
-        [moa_span(*head, window.length) - _MOA_BLOCK for head in zip(*layer, strict=True)] for layer in layers
-    ], _MOA_BLOCK
+    sizes = [[moa_span(*head, window.length) - _MOA_BLOCK for head in zip(*layer, strict=True)] for layer in layers]
+    return sizes, _MOA_BLOCK
 
 
 def _duo(folder: Path, window: SpanFile) -> tuple[Any, int]:

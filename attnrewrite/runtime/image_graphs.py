@@ -35,10 +35,8 @@ class _Form(NamedTuple):
     is_two_way: bool
 
 
-class _CutGraph(NamedTuple):
-    embed: fx.GraphModule
-    """From token ids [1, N] to the first layer's input."""
-    execute: Executable
+_CutGraph = tuple[fx.GraphModule, Executable]
+"""From token ids [1, N] to the first layer's input, and from there on."""
 
 
 class SpanPart(NamedTuple):
@@ -99,7 +97,7 @@ class ImageGraphs:
             if form.axes:
                 _turn_by_axes(program, form.axes)
             # Prefill gains little from fusing, and a server would stall while it compiled for its first image.
-            self._graphs[form] = _CutGraph(embed, backend.lower(program, fuse=False))
+            self._graphs[form] = embed, backend.lower(program, fuse=False)
         return self._graphs[form]
 
     def _two_way_backend(self) -> Backend:
@@ -144,7 +142,7 @@ def _open_layers(program: Program, layers: Sequence[str]) -> fx.GraphModule:
         editor = Editor(program, hidden)
         editor.replace(editor.emit(aten.add.Tensor, hidden, addition))
     program.prune()
-    for reader in sorted(set(tokens.users) - {program.length, *given}):
+    if reader := min(set(tokens.users) - {program.length, *given}, default=None):
         raise UnsupportedModel(f"images are not carried: {describe(reader)} reads the token ids beside the embedding")
     return embed
 

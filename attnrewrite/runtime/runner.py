@@ -1,15 +1,14 @@
 """Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Backend, Replay, Step
-from attnrewrite.backends.pages import Numbers, Pages, spread
+from attnrewrite.backends.pages import Numbers, spread
 from attnrewrite.cache.cache import Cache, empty
 from attnrewrite.cache.image_spans import ImageSpans, block_around, joined, text_positions
 from attnrewrite.cache.layout import Layout
@@ -17,11 +16,9 @@ from attnrewrite.cache.pool import Pool
 from attnrewrite.errors import InputError
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import StoreSpec
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
-from attnrewrite.runtime.inputs import check_absent, wanted_columns
-from attnrewrite.runtime.inputs import real_tokens as real_tokens
+from attnrewrite.runtime.inputs import check_absent, real_tokens, wanted_columns
 from attnrewrite.support.devices import to_device, without_autocast
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
@@ -37,9 +34,7 @@ class Sizing:
 
     def __init__(self, program: Program, backend: Backend, buckets: Buckets) -> None:
         self.backend, self.device = backend, program.device
-        self.layout = Layout(
-            program.stores, buckets, program.limit, program.device, backend.pads, mixers=program.mixers
-        )
+        self.layout = Layout(program.stores, program.mixers, buckets, program.limit, program.device, backend.pads)
         self.chunk = buckets.chunk or usual_chunk(self.device)
 
     def bucket(self, length: int) -> int:
@@ -67,6 +62,10 @@ class Runner(Sizing):
 
     def new_cache(self, batch_size: int) -> Cache:
         return Cache(empty(self.layout, check_count("batch_size", batch_size, MOST_ROWS)))
+
+    def logits(self, ids: Tensor, keep: int = 0) -> Tensor:
+        """Of one row of tokens, on a cache of its own."""
+        return self(ids[None], None, self.new_cache(1), keep)[0]
 
     @torch.no_grad()
     def __call__(
@@ -114,7 +113,7 @@ class Runner(Sizing):
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
         state, offsets = cache._state, np.array([0, *accumulate(counts[:-1])])
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk and not state.recording:
-            return self.run(state.pool, tokens, state.lengths, counts, offsets + wanted[:, 0], image_spans=spans)
+            return self.step(state.pool, tokens, state.lengths, counts, offsets + wanted[:, 0], image_spans=spans)
         logits = None
         for starts, now, replays in cache._steps(counts, self.chunk, spans):
             done = starts - state.lengths
@@ -122,7 +121,7 @@ class Runner(Sizing):
             in_row = wanted - done[:, None]
             inside = (in_row >= 0) & (in_row < now[:, None])
             keep, sources = np.unique((in_row + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
-            kept = self.run(state.pool, own, starts.tolist(), now.tolist(), keep, replays=replays, image_spans=spans)
+            kept = self.step(state.pool, own, starts.tolist(), now.tolist(), keep, replays, spans)
             if np.array_equal(sources, np.arange(wanted.size)):
                 logits = kept
             elif len(keep):
@@ -134,40 +133,22 @@ class Runner(Sizing):
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
 
-    def run(
+    @torch.no_grad()
+    def step(
         self,
         pool: Pool,
         tokens: Tensor,
         starts: Sequence[int],
         counts: Sequence[int],
         keep: Sequence[int] | Numbers,
-        **options: Any,
-    ) -> Tensor:
-        """A `step` on the rows of a pool."""
-        indices = pool.state_indices
-        return self.step(tokens, starts, counts, keep, pool.tensors, pool.pages, state_indices=indices, **options)
-
-    @torch.no_grad()
-    def step(
-        self,
-        tokens: Tensor,
-        starts: Sequence[int],
-        counts: Sequence[int],
-        keep: Sequence[int] | Numbers,
-        stores: Sequence[Tensor],
-        pages: Mapping[StoreSpec, Pages],
-        *,
-        state_indices: Sequence[int] | None = None,
         replays: dict[int, Replay] | None = None,
         image_spans: ImageSpans = (),
     ) -> Tensor:
-        """Append packed tokens [N], and return the logits [len(keep), vocabulary] of those whose indices are `keep`.
-
-        `stores` ends with the mixers' states.
-        """
+        """Append packed tokens [N] to a pool's rows, and return the logits of those whose indices are `keep`."""
+        stores, state_indices = pool.tensors, pool.state_indices
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
-        step = Step(starts, counts, width, self.bucket(longest), self.device, pages, state_indices=state_indices)
+        step = Step(starts, counts, width, self.bucket(longest), self.device, pool.pages, state_indices=state_indices)
         step.revision, step.replays = self.layout.revision, replays if state_indices else None
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)

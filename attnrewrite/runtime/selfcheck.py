@@ -68,7 +68,9 @@ class SelfCheck:
             self._compare(tokens, got, lambda: self._check_kernels(tokens, got))
         else:
             self.run_exact_part(min(max(planned.kept_tokens, _SHORTEST), _LENGTH))
-            self._compare_while_exact(tokens, self._check_kernels(tokens, got))
+            got = self._check_kernels(tokens, got)
+            if (kept := planned.exact_tokens) > 1:  # A small cache must agree with the model until it is full.
+                self._compare(tokens[:, :kept], got[:, :kept])
         if Reachable(planned.model).has_own_code:
             self._run_longer()
 
@@ -109,7 +111,7 @@ class SelfCheck:
             self._has_clipped |= (clipped := program.clip_counter()) is not None and bool(clipped)
             # For few logits there are other kernels, and a mixer after the last attention must still get every token.
             if is_fused or program.mixers:
-                logits[:, -1:] = runner(tokens, None, runner.new_cache(1), keep=1)
+                logits[0, -1:] = runner.logits(tokens[0], keep=1)
         return tokens, logits
 
     def _check_kernels(self, tokens: Tensor, got: Tensor) -> Tensor:
@@ -127,11 +129,6 @@ class SelfCheck:
                 'of their size. `attnrewrite verify` finds the layer. Use backend = "torch" and fuse = false.'
             )
         return expected
-
-    def _compare_while_exact(self, tokens: Tensor, got: Tensor) -> None:
-        """A small cache must agree with the model until it is full."""
-        if not self.planned.fixed_length and (kept := self.planned.exact_tokens) > 1:
-            self._compare(tokens[:, :kept], got[:, :kept])
 
     def _compare(self, tokens: Tensor, got: Tensor, if_far: Callable[[], object] = lambda: None) -> None:
         with trial_copy(self.planned.model) as clone:
@@ -165,12 +162,9 @@ class SelfCheck:
         A router can tip either way, which changes single tokens a lot. In half precision that is common, and in a long
         input it happens anyway. There each part between the cuts goes by its median, or by its least if it is short.
         """
-        dtypes = (
-            product_dtype(dtype_of(node), errors.device)
-            for node in self.planned.found.attentions() or [self.planned.found.logits]
-        )
+        nodes = self.planned.found.attentions() or [self.planned.found.logits]
         is_rough = rounds or self.planned.has_packed_weights or bool(quantised_modules(self.planned.model))
-        is_rough |= any(dtype.itemsize < 4 for dtype in dtypes)
+        is_rough |= any(product_dtype(dtype_of(node), errors.device).itemsize < 4 for node in nodes)
         parts = errors.tensor_split([*cuts]) if is_rough or len(errors) >= _LEAST_LONGER else errors.split(1)
         typical = [part.median() if len(part) > len(_CUTS) else part.min() for part in parts if len(part)]
         error = float(torch.stack(typical).max().nan_to_num(torch.inf))

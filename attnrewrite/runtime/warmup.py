@@ -51,7 +51,7 @@ def warm_up_step(runner: Runner, pool: Pool, starts: Sequence[int], counts: Sequ
     lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
     many = range(min(len(tokens), len(counts) * PAGE))
     for keep in dict.fromkeys([lasts, (0,), many]) if max(counts) > 1 else [lasts] * _DECODE_STEPS:
-        runner.run(pool, tokens, starts, counts, keep)
+        runner.step(pool, tokens, starts, counts, keep)
 
 
 def engine_steps(runner: Runner, most_running: int, most_tokens: int) -> Iterator[tuple[int, list[int]]]:

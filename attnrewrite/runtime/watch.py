@@ -9,7 +9,7 @@ anything that cannot be watched.
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ from attnrewrite.support.identity import TensorSamples, quick_digest
 from attnrewrite.support.torch_private import HOOK_TABLES, TRACING
 
 _MOST_NAMED = 3
-_UNDO = "Undo that, or compile the model again."
+_UNDO, _AGAIN = "Undo that, or compile the model again.", "Compile the model again."
 
 _EVERY_POSITION_UP_TO = 2**15
 _FURTHER_POSITIONS = 256
@@ -90,7 +90,7 @@ class Watch:
         if thorough and self._samples.first_changed():
             self._note_new_weights()
         if thorough and (written := self._packed_samples.first_changed()):
-            _refuse(f"{written} has other values than its packed copy", "Compile the model again.")
+            raise _changed(f"{written} has other values than its packed copy", _AGAIN)
 
     def check_every_weight(self) -> None:
         """`check` reads only a sample of each."""
@@ -131,28 +131,29 @@ class Watch:
         """False where only a new trace can tell. Raises where it is plain that the graph is out of date."""
         if path[-1:] == ("training",) and old is not MISSING and new is not MISSING:
             if new:
-                _refuse(f"{path_name(path[:-1])} is in training mode", "Call model.eval(), or compile the model again.")
+                advice = "Call model.eval(), or compile the model again."
+                raise _changed(f"{path_name(path[:-1])} is in training mode", advice)
             return True
         # transformers adds hooks of its own when it is first asked for hidden states.
         if len(path) > 1 and path[-2] in HOOK_TABLES and not any(map(_is_from_transformers, (old, new))):
-            _refuse(f"a hook was {'removed from' if new is MISSING else 'added to'} {path_name(path[:-2])}")
+            raise _changed(f"a hook was {'removed from' if new is MISSING else 'added to'} {path_name(path[:-2])}")
         if not isinstance(old, Held) or not isinstance(new, Held):
             return False
         if old.form[:2] != new.form[:2] and (_is_weight(old) or old.tensor is new.tensor):
-            _refuse(f"{path_name(path)} is now {new.tensor.dtype} on {new.tensor.device}", "Compile the model again.")
+            raise _changed(f"{path_name(path)} is now {new.tensor.dtype} on {new.tensor.device}", _AGAIN)
         if id(old.tensor) in self._followed:
             if old.tensor is not new.tensor:
                 return False
             if any(old.tensor is weight for weight in self._packed.values()):
-                _refuse(f"{path_name(path)} has other values than its packed copy", "Compile the model again.")
+                raise _changed(f"{path_name(path)} has other values than its packed copy", _AGAIN)
             # Compiled code has the strides written in, and a card's recorded graphs the addresses too.
             if old.form != new.form or (old.address != new.address and not new.tensor.is_cpu):
-                _refuse(f"{path_name(path)} has moved to other memory", "Compile the model again.")
+                raise _changed(f"{path_name(path)} has moved to other memory", _AGAIN)
             return True
         if old.form == new.form and old.has_the_values_of(new) and old.has_its_values():
             return True
         if old.address in self._stale and (old.tensor is new.tensor or not old.has_its_values()):
-            _refuse(f"{path_name(path)} has other values")
+            raise _changed(f"{path_name(path)} has other values")
         return False
 
     def _trace_again(self, paths: list[Path]) -> list[Tensor]:
@@ -162,9 +163,9 @@ class Watch:
         try:
             fixed = trace_again(self.planned)
         except Exception as error:  # The changed model's own code can raise anything.
-            raise _error(what) from error
+            raise _changed(what) from error
         if fixed is None:
-            _refuse(what)
+            raise _changed(what)
         return fixed
 
 
@@ -180,12 +181,8 @@ def _is_from_transformers(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
-def _error(what: str, advice: str = _UNDO) -> ModelChanged:
+def _changed(what: str, advice: str = _UNDO) -> ModelChanged:
     return ModelChanged(f"the model has changed since it was compiled: {what}. {advice}")
-
-
-def _refuse(what: str, advice: str = _UNDO) -> NoReturn:
-    raise _error(what, advice)
 
 
 def trace_again(planned: Planned) -> list[Tensor] | None:
@@ -208,9 +205,8 @@ def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
         )
 
     request = TraceRequest(model, trial_length=planned.found.trial_length)
-    new = recognize(
-        replace(request, length=planned.fixed_length, fixed=True) if planned.fixed_length else request, planned.rules
-    )
+    request = replace(request, length=planned.fixed_length, fixed=True) if planned.fixed_length else request
+    new = recognize(request, planned.rules)
     needed = planned.fixed_length or planned.found.limit.tokens
     if new.limit.tokens < needed:
         return None

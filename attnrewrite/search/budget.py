@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +12,19 @@ from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.layout import Layout
 from attnrewrite.compiler import compile
 from attnrewrite.errors import ContextOverflow, PlanError
-from attnrewrite.hf.corpus import Progress
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL, StoreSpec
 from attnrewrite.passes import Pass
+from attnrewrite.passes.kv import Kv
+from attnrewrite.passes.window import Window
 from attnrewrite.patterns import Rule
 from attnrewrite.plan.plan import Plan
 from attnrewrite.plan.planner import Planned, plan_model
-from attnrewrite.runtime.runner import usual_chunk
+from attnrewrite.runtime.runner import Sizing, usual_chunk
+from attnrewrite.support.progress import Progress, tracked
 from attnrewrite.verification.quality import divergences
 
 SINKS = 4
-_FORMATS: dict[str, dict[str, Any]] = {
-    "dense": {},
-    "int8": {"kv": {"format": "int8"}},
-    "int4": {"kv": {"format": "int4"}},
-    "fp8": {"fp8": {"kv": True}},
-}
-"""FP8 is as large as int8 and rounds more coarsely, so it is only for a backend that has no [kv]."""
 _SHARE_FOR_A_CHUNK = 8
 """Chunks are halved until a step needs at most one byte in this many of the budget beside the cache."""
 _COMPARED_TOKENS = 1024
@@ -70,7 +64,6 @@ class Options:
     ) -> None:
         self.budget = budget
         self.backend = backend
-        self.chunk = base.buckets.chunk
         self.device = device
         # A cache of one fixed length never grows, and cannot be filled past its budget.
         self.base = replace(base, buckets=replace(base.buckets, max_length=budget.length))
@@ -81,8 +74,11 @@ class Options:
 
     def all(self) -> list[Option]:
         """From the least cost to the most: every format whole, and then the widest windows that fit."""
+        if not self.dense.layers:  # No format and no window changes a mixer's state.
+            return [self._option("dense", None, self.dense)]
         whole, windows, refusals = [], [], []
-        for name in ("dense", "fp8") if self.backend.pads else ("dense", "int8", "int4"):
+        # FP8 is as large as int8, and rounds more coarsely.
+        for name in ("dense", "int8", "int4"):
             try:
                 planned = self._planned(name, None)
             except PlanError:  # The model's heads do not suit this format.
@@ -109,13 +105,12 @@ class Options:
         return whole
 
     def _planned(self, name: str, size: int | None) -> Planned:
-        dense = self.dense
-        window = {"window": {"size": size, "sinks": SINKS}} if size else {}
-        plan = Plan.load(self.base.to_dict() | _FORMATS[name] | window)
+        dense, window = self.dense, Window(size, sinks=SINKS) if size else None
+        plan = replace(self.base, window=window, kv=None if name == "dense" else Kv(name))
         return plan_model(dense.model, plan, dense.rules, dense.fp8_max, passes=self.passes, found=dense.found)
 
     def _option(self, name: str, size: int | None, planned: Planned) -> Option:
-        layout, budget = self._layout(planned, planned.program.stores), self.budget
+        layout, budget = self._layout(planned), self.budget
         layout.check_fits(budget.length)
         chunk = self._chunk(layout)
         plan = planned.plan
@@ -128,15 +123,14 @@ class Options:
         """In whole pages, and no wider than the model was trained for. One page if not even that fits."""
 
         def peak(pages: int) -> int:
-            stores = [_within(store, pages * PAGE - SINKS) for store in planned.program.stores]
-            return self._peak(self._layout(planned, stores))
+            stores = tuple(_within(store, pages * PAGE - SINKS) for store in planned.program.stores)
+            return self._peak(replace(self._layout(planned), stores=stores))
 
         most = min(self.budget.length - 1, planned.trained_length or FULL) // PAGE
         return max(bisect_right(range(1, most + 1), self.budget.nbytes, key=peak), 1) * PAGE - SINKS
 
-    def _layout(self, planned: Planned, stores: Sequence[Store]) -> Layout:
-        program = planned.program
-        return Layout(tuple(stores), planned.plan.buckets, program.limit, program.device, mixers=program.mixers)
+    def _layout(self, planned: Planned) -> Layout:
+        return Sizing(planned.program, self.backend, planned.plan.buckets).layout
 
     def _peak(self, layout: Layout) -> int:
         return layout.nbytes(self.budget.length, self.budget.batch) + self._beside(layout, self._chunk(layout))
@@ -145,14 +139,14 @@ class Options:
         chunk, allowed = usual_chunk(self.device), self._beside(layout, 1) + self.budget.nbytes // _SHARE_FOR_A_CHUNK
         while chunk > PAGE and self._beside(layout, chunk) > allowed:
             chunk //= 2
-        return self.chunk or chunk
+        return self.base.buckets.chunk or chunk
 
     def _beside(self, layout: Layout, chunk: int) -> int:
         """What a step holds beside the cache: the chunk that waits for a ring, and copies to undo the step with."""
         total = layout.state_bytes
         for store in layout.stores:
             if (slots := layout.capacity(store.spec)) < self.budget.length:
-                copied = slots if self.backend.pads else 0
+                copied = slots if layout.is_regular else 0
                 total += store.slot_bytes * (chunk + min(chunk, slots) + copied)
         return self.budget.batch * total
 
@@ -173,11 +167,9 @@ def measured(
     """The options with their KL from the first, at tokens that are spread evenly over `ids`."""
     kept = torch.linspace(0, len(ids) - 1, min(len(ids), _COMPARED_TOKENS), device="cpu").round().long()
     results, first = list[Option](), None
-    for option in options:
-        progress("Measuring each option", len(results), len(options))
+    for option in tracked(options, "Measuring each option", progress):
         fast = compile(model, replace(option.plan, fuse=False), rules=rules, passes=passes)
         logits = fast(ids[None].to(fast.device), logits_to_keep=kept).logits[0].cpu()
         first = logits if first is None else first
         results.append(replace(option, kl=float(divergences(first, logits).mean().nan_to_num(torch.inf))))
-    progress("Measuring each option", len(options), len(options))
     return results

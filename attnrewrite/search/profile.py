@@ -1,6 +1,6 @@
 """What each KV head would lose at each candidate span, measured on the model's own attention graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ _QUERIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Probe:
+class RecallProbe:
     """Text whose last `passage` tokens repeat those that start at `source`."""
 
     ids: Tensor
@@ -28,16 +28,6 @@ class Probe:
         return len(self.ids) - self.passage
 
 
-@dataclass
-class Losses:
-    """Sums over probes, with a tensor [kv_heads, spans] for each layer."""
-
-    text: list[Tensor]
-    """The KL that ordinary text would gain, to second order."""
-    recall: list[Tensor]
-    """The attention that the repeated passage pays to its source, and that the span would cut off."""
-
-
 class Profiler(fx.Interpreter):
     """Runs the graph with gradients. Recall needs a measure of its own: a model that copies is so sure of each token
     that the gradient there says little about which heads it relies on."""
@@ -47,8 +37,10 @@ class Profiler(fx.Interpreter):
         self.device = program.device
         self.sinks = sinks
         self.spans = torch.tensor(spans, device=self.device)
-        blanks = [torch.zeros(ops.spec_of(node).kv_heads, len(spans)) for node in program.attentions()]
-        self.losses = Losses(blanks, [blank.clone() for blank in blanks])
+        self.text = [torch.zeros(ops.spec_of(node).kv_heads, len(spans)) for node in program.attentions()]
+        """For each layer, the KL that ordinary text would gain, to second order. It is summed over the probes."""
+        self.recall = list(map(torch.zeros_like, self.text))
+        """Likewise, the attention that the repeated passage pays to its source, and that the span would cut off."""
         self.seen: list[tuple[AttentionSpec, Tensor, Tensor, Tensor, Tensor | None, Tensor]] = []
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -70,7 +62,7 @@ class Profiler(fx.Interpreter):
         self.seen.append((AttentionSpec.loads(spec), q.detach(), k.detach(), v.detach(), sink_logits, out))
         return out
 
-    def measure(self, probe: Probe, generator: torch.Generator) -> None:
+    def measure(self, probe: RecallProbe, generator: torch.Generator) -> None:
         ids = probe.ids.to(self.device)
         self.seen = []
         with torch.enable_grad():
@@ -90,7 +82,7 @@ class Profiler(fx.Interpreter):
         self.seen = []
 
     def _add(
-        self, spec: AttentionSpec, probe: Probe, queries: Tensor, keys: Tensor, weights: Tensor, pull: Tensor
+        self, spec: AttentionSpec, probe: RecallProbe, queries: Tensor, keys: Tensor, weights: Tensor, pull: Tensor
     ) -> None:
         """`pull` is the gradient of the loss for each weight."""
         first_kept = torch.searchsorted(keys, queries[:, None] - self.spans + 1).expand(spec.heads, -1, -1)
@@ -103,20 +95,14 @@ class Profiler(fx.Interpreter):
         lost = cut_off(weights)
         change = (whole * lost - cut_off(weights * pull)) / (1 - lost).clamp(min=1e-3)
         by_kv_head = (spec.kv_heads, spec.group)
-        self.losses.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (
-            2 * probe.repeat
-        )
-        if queries[-1] >= probe.repeat:
-            at_source = (
-                (keys >= probe.source) & (keys < probe.source + probe.passage) & (queries[:, None] >= probe.repeat)
-            )
+        self.text[spec.layer] += change.unflatten(0, by_kv_head).sum(1).square().sum(1).cpu() / (2 * probe.repeat)
+        if (repeats := queries[:, None] >= probe.repeat).any():
+            at_source = repeats & (keys >= probe.source) & (keys < probe.source + probe.passage)
             recall = cut_off(weights * at_source).sum(1) / probe.passage
-            self.losses.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
+            self.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
 
 
-def _blocks(q: Tensor) -> list[tuple[Tensor, tuple[Tensor, Tensor]]]:
+def _blocks(q: Tensor) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor]]]:
     """Queries in blocks, each with its start and count."""
-    blocks = zip(range(0, q.shape[2], _QUERIES_AT_ONCE), q.split(_QUERIES_AT_ONCE, 2), strict=True)
-    return [
-        (block, (torch.tensor([first], device=q.device), torch.tensor([block.shape[2]]))) for first, block in blocks
-    ]
+    for index, block in enumerate(q.split(_QUERIES_AT_ONCE, 2)):
+        yield block, (torch.tensor([index * _QUERIES_AT_ONCE], device=q.device), torch.tensor([block.shape[2]]))

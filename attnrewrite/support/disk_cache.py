@@ -119,8 +119,6 @@ def _software() -> str:
     """Our source stands for our version, since a checkout changes under one."""
     import torch
 
-    paths = (
-        path for folder in _own_folders() for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".jinja")
-    )
+    paths = (x for folder in _own_folders() for x in folder.rglob("*") if x.suffix in (".py", ".cpp", ".jinja"))
     source = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()
     return digest(source, sys.version, torch.__version__, torch.version.git_version, version("transformers"))

@@ -73,6 +73,13 @@ def parse_object(text: str, where: str, error: type[Error] = InputError) -> dict
     return content
 
 
+def check_version(name: PathLike, found: Any, newest: int, error: type[Error] = InputError, advice: str = "") -> None:
+    """Every earlier version of a format stays readable."""
+    if found not in range(1, newest + 1):
+        known = f"1 to {newest}" if newest > 1 else 1
+        raise error(f"{name} has format version {found!r}, and this release reads {known}. {advice}".rstrip())
+
+
 def check_writable(path: PathLike, unlike: Path | None = None, kind: FileKind | None = None) -> None:
     """For commands that work for minutes before they write."""
     target = _followed(path)

@@ -103,9 +103,8 @@ def _plain_parts(weight: Tensor) -> list[Tensor]:
 def _hashed(weight: Tensor, words: Tensor) -> str:
     digest = hashlib.sha256(f"{tuple(weight.shape)}{weight.dtype}".encode())
     for piece in words.split(_HASHED_AT_ONCE):
-        digest.update(
-            piece.to("cpu", copy=True).numpy().data
-        )  # numpy would leave the weight's own storage unresizable.
+        # Without a copy, numpy would leave the weight's own storage unresizable.
+        digest.update(piece.to("cpu", copy=True).numpy().data)
     return digest.hexdigest()
 
 

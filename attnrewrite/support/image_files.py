@@ -1,7 +1,6 @@
 """Decodes images from files and from `data:` URLs, within limits. Nothing here fetches anything."""
 
 import base64
-import binascii
 import io
 import re
 import warnings
@@ -95,7 +94,7 @@ def _content_of(url: str, name: str) -> bytes:
         raise InputError(f"{name} is not a URL such as data:image/png;base64,... Nothing is fetched, so send it so.")
     try:
         content = base64.b64decode(url[header.end() :], validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InputError(f"{name} is not valid base64") from None
     if len(content) > limits.MOST_IMAGE_BYTES:
         raise InputError(f"{name} is larger than the limit of {limits.MOST_IMAGE_BYTES // 2**20} MiB")

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -53,26 +53,24 @@ def talking() -> Iterator[None]:
         ) from None
 
 
-def summed(x: Tensor) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
+def _collective(op: Callable[..., object], x: Tensor, *options: object) -> Tensor:
+    result = x.clone(memory_format=torch.contiguous_format)
     with talking():
-        distributed.all_reduce(total)
-    return total
+        op(result, *options)
+    return result
+
+
+def summed(x: Tensor) -> Tensor:
+    return _collective(distributed.all_reduce, x)
 
 
 def largest(x: Tensor) -> Tensor:
-    most = x.clone(memory_format=torch.contiguous_format)
-    with talking():
-        distributed.all_reduce(most, distributed.ReduceOp.MAX)
-    return most
+    return _collective(distributed.all_reduce, x, distributed.ReduceOp.MAX)
 
 
 def from_first(x: Tensor) -> Tensor:
     """Rank 0's value of a tensor that has the same shape everywhere."""
-    shared = x.clone(memory_format=torch.contiguous_format)
-    with talking():
-        distributed.broadcast(shared, 0)
-    return shared
+    return _collective(distributed.broadcast, x, 0)
 
 
 class Channel:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.compiler import prepare
-from attnrewrite.hf.corpus import Progress, built_in_text, no_progress, token_ids
+from attnrewrite.hf.corpus import built_in_text, token_ids
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
 from attnrewrite.ir.specs import FULL, ring_slots
@@ -24,6 +24,7 @@ from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import original_logits, random_ids
 from attnrewrite.support.devices import product_dtype
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS, check_count
+from attnrewrite.support.progress import Progress, no_progress, tracked
 from attnrewrite.verification.quality import Quality, compare, divergences
 from attnrewrite.verification.taps import with_taps
 
@@ -112,17 +113,15 @@ class Verification:
             verdict = " It should cost nothing, but DIFFERS."
         else:
             verdict = f" The first {cost.exact_tokens:,} tokens should stay as they are, but it DIFFERS there."
-        return "\n".join(
-            [
-                *lines,
-                f"What does the plan cost?{verdict}",
-                f"  against the original, on {cost.tokens:,} tokens of {cost.text}",
-                f"  KL                {cost.kl:.4f}",
-                *(f"    {step.name:<14} {step.added_kl:+.4f}" for step in cost.steps if len(cost.steps) > 1),
-                f"  same first choice {cost.agreement:.1%}",
-                f"  perplexity        {cost.perplexity:.2f} (original {cost.original_perplexity:.2f})",
-            ]
-        )
+        lines += [
+            f"What does the plan cost?{verdict}",
+            f"  against the original, on {cost.tokens:,} tokens of {cost.text}",
+            f"  KL                {cost.kl:.4f}",
+            *(f"    {step.name:<14} {step.added_kl:+.4f}" for step in cost.steps if len(cost.steps) > 1),
+            f"  same first choice {cost.agreement:.1%}",
+            f"  perplexity        {cost.perplexity:.2f} (original {cost.original_perplexity:.2f})",
+        ]
+        return "\n".join(lines)
 
 
 def verify(
@@ -149,17 +148,12 @@ def verify(
 def verify_compiled(
     fast: CompiledModel, text: str | Tensor | None, tokenizer: Any, length: int | None, progress: Progress
 ) -> Verification:
-    parts = parts_of(fast)
-    planned = parts.planned
-    runner = parts.runner
+    planned, runner = parts_of(fast).planned, parts_of(fast).runner
     specs = [ops.spec_of(node) for node in planned.program.attentions()]
-    windows = {
-        spec.sinks + min(span, spec.reach) for spec in specs for span in spec.head_spans if min(span, spec.reach) < FULL
-    }
+    spans = ((spec.sinks, min(span, spec.reach)) for spec in specs for span in spec.head_spans)
+    windows = {sinks + span for sinks, span in spans if span < FULL}
     wanted = length or min(max(1024, 2 * max(windows, default=0) if planned.kept_tokens < FULL else 0), _LONGEST_RUN)
-    wanted = min(
-        wanted, runner.layout.most_tokens, planned.found.limit.tokens if planned.fixed_length is None else FULL
-    )
+    wanted = min(wanted, runner.layout.most_tokens, FULL if planned.fixed_length else planned.found.limit.tokens)
     tokenizer = tokenizer or tokenizer_on_disk(planned.model)
     if text is None and tokenizer is None:
         ids, source = random_ids(runner, 1, wanted)[0], "random ids"
@@ -169,16 +163,13 @@ def verify_compiled(
 
     logits_bytes = len(ids) * runner.vocabulary * runner.logits_dtype.itemsize
     runner.layout.check_memory(2 * logits_bytes + runner.layout.nbytes(len(ids), 1), len(ids), 1)
-    lowering = _check_lowering(fast, windows, progress)
+    lowering = _check_lowering(planned, runner, windows, progress)
     progress("Comparing with the original", 0, 1)
-    got = runner(ids[None], None, runner.new_cache(1))[0]
-    expected = original_logits(planned.model, ids[None].to(fast.device))[0]
+    got, given = runner.logits(ids), ids[None].to(fast.device)
+    expected = original_logits(planned.model, given)[0]
     if len(expected) < len(ids):  # The model gives logits for its last token only.
-        ids = ids[:64]
-        got = got[: len(ids)]
-        expected = torch.cat(
-            [original_logits(planned.model, ids[None, : end + 1].to(fast.device))[0] for end in range(len(ids))]
-        )
+        ids, got = ids[:64], got[:64]
+        expected = torch.cat([original_logits(planned.model, given[:, : end + 1])[0] for end in range(len(ids))])
     quality = compare(expected, got, ids)
     progress("Comparing with the original", 1, 1)
     exact = min(planned.exact_tokens, len(ids))
@@ -200,15 +191,13 @@ def _lossy_steps(
     stages = zip(list(planned.stages)[1:], planned.passes, strict=True)
     lossy = [(name, current) for name, current in stages if current.exact_tokens < FULL]
     steps: list[LossyStep] = []
-    for index, (name, _) in enumerate(lossy):
-        progress("Weighing each lossy step", index, len(lossy))
+    for name, _ in tracked(lossy, "Weighing each lossy step", progress) if lossy else ():
         kl = whole_kl
-        if later := [id(current) for _, current in lossy[index + 1 :]]:
+        if later := [id(current) for _, current in lossy[len(steps) + 1 :]]:
             passes = [current for current in planned.passes if id(current) not in later]
             partly = Runner(apply_passes(planned.stages[FIRST_STAGE], passes), runner.backend, planned.plan.buckets)
-            kl = float(divergences(expected, partly(ids[None], None, partly.new_cache(1))[0]).mean())
+            kl = float(divergences(expected, partly.logits(ids)).mean())
         steps.append(LossyStep(name, kl, kl - (steps[-1].kl if steps else 0)))
-        progress("Weighing each lossy step", index + 1, len(lossy))
     return steps
 
 
@@ -225,39 +214,30 @@ def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
     return sorted(cut for cut in cuts if 0 < cut <= most + _AROUND_AN_EDGE), ["prefill", "decode", *edges]
 
 
-def _check_lowering(fast: CompiledModel, windows: set[int], progress: Progress) -> LoweringCheck:
-    parts = parts_of(fast)
-    planned = parts.planned
-    runner = parts.runner
+def _check_lowering(planned: Planned, runner: Runner, windows: set[int], progress: Progress) -> LoweringCheck:
     cuts, covered = _schedule(runner, windows)
     ids = random_ids(runner, 2, cuts[-1])
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     tapped, taps = with_taps(planned.program)
-    runners = [
-        Runner(planned.program, ReferenceBackend(), planned.plan.buckets),
-        runner,
-        Runner(tapped, runner.backend, planned.plan.buckets),
-    ]
+    plain = Runner(planned.program, ReferenceBackend(), planned.plan.buckets)
 
-    logits: list[Tensor] = []
-    for current in runners:
-        cache, pieces = current.new_cache(2), list[Tensor]()
-        for first, stop in zip([0, *cuts], cuts, strict=False):
-            progress("Checking the lowering", len(logits) * len(cuts) + len(pieces), len(runners) * len(cuts))
-            pieces.append(current(ids[:, first:stop], mask[:, first:stop], cache, keep=1)[:, 0].cpu())
-        logits.append(torch.cat(pieces))
-    kl = float(divergences(logits[0], logits[1]).nan_to_num(torch.inf, torch.inf).mean())
-    progress("Checking the lowering", len(runners) * len(cuts), len(runners) * len(cuts))
+    def logits(current: Runner, stage: str) -> Tensor:
+        cache, chunks = current.new_cache(2), tracked(list(map(slice, [0, *cuts], cuts)), stage, progress)
+        return torch.cat([current(ids[:, chunk], mask[:, chunk], cache, keep=1)[:, 0].cpu() for chunk in chunks])
 
-    specs = [tap.spec for tap in taps]
+    expected, got = logits(plain, "Running the reference"), logits(runner, "Checking the lowering")
+    kl = float(divergences(expected, got).nan_to_num(torch.inf, torch.inf).mean())
+    logits(Runner(tapped, runner.backend, planned.plan.buckets), "Checking each layer")
+
+    specs, dtype = [tap.spec for tap in taps], product_dtype(planned.dtype, runner.device)
     # A tap sees the very codes that the backend reads, so they add nothing to a layer's error.
     has_fp8 = bool(planned.program.calls(ops.quantize)) or any(spec.fp8_scores or spec.fp8_values for spec in specs)
-    allowed = _LAYER_TOLERANCE[product_dtype(fast.dtype, fast.device)] + has_fp8 * _FP8_LAYER_TOLERANCE
-    allowed_kl = _KL_TOLERANCE[product_dtype(fast.dtype, fast.device)] + planned.rounds * _ROUNDED_KL_TOLERANCE
+    allowed = _LAYER_TOLERANCE[dtype] + has_fp8 * _FP8_LAYER_TOLERANCE
+    allowed_kl = _KL_TOLERANCE[dtype] + planned.rounds * _ROUNDED_KL_TOLERANCE
     errors = [(tap.spec.layer, tap.errors()) for tap in taps]
     wrong = ((layer, int((error > allowed).nonzero()[0])) for layer, error in errors if error.max() > allowed)
     layer, token = next(wrong, (None, None))
     worst = max((float(error.max()) for _, error in errors), default=0.0)
     ok = layer is None and kl <= allowed_kl
-    return LoweringCheck(ok, fast.report.backend, cuts[-1], covered, kl, allowed_kl, worst, allowed, layer, token)
+    return LoweringCheck(ok, runner.backend.name, cuts[-1], covered, kl, allowed_kl, worst, allowed, layer, token)

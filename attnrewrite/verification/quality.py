@@ -32,6 +32,5 @@ def perplexity(logits: Tensor, ids: Tensor) -> float:
 def compare(original: Tensor, planned: Tensor, ids: Tensor) -> Quality:
     """Logits [tokens, vocabulary] for the tokens `ids`."""
     agreement = float((original.argmax(-1) == planned.argmax(-1)).float().mean())
-    return Quality(
-        float(divergences(original, planned).mean()), agreement, perplexity(planned, ids), perplexity(original, ids)
-    )
+    kl = float(divergences(original, planned).mean())
+    return Quality(kl, agreement, perplexity(planned, ids), perplexity(original, ids))

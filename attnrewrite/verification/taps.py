@@ -38,9 +38,8 @@ class Tap(nn.Module):
         got = seen.pop("out")
         expected = []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
-            block = {
-                name: seen[name][:, :, first : first + _QUERIES_AT_ONCE] for name in ("q", "sink_query") if name in seen
-            }
+            queries = slice(first, first + _QUERIES_AT_ONCE)
+            block = {name: seen[name][:, :, queries] for name in ("q", "sink_query") if name in seen}
             extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
             expected.append(reference.attention(**seen | block | extents, spec=self.spec.dumps()))
         wanted = torch.cat(expected, 2)
@@ -60,9 +59,7 @@ def with_taps(program: Program) -> tuple[Program, list[Tap]]:
         codecs = {side: Operands(operands[side]).codec for side in "kv" if operands[side].target is ops.decode}
         for side in codecs:
             operands |= {f"{side} {at}": part for at, part in enumerate(Operands(operands.pop(side)).parts)}
-        given = {
-            name: written.get(x, x) for name, x in operands.items() if isinstance(x, Node) and name not in left_out
-        }
+        given = {key: written.get(x, x) for key, x in operands.items() if isinstance(x, Node) and key not in left_out}
         by_token = {name: value for name, value in given.items() if varies(value) is Varies.WITH_TOKENS}
         fixed = {name: value for name, value in given.items() if name not in by_token}
         name = f"tap_{len(taps)}"

@@ -17,7 +17,8 @@ from attnrewrite.cache.image_spans import ImageContent, ImageSpan
 from attnrewrite.errors import Error, InputError
 from attnrewrite.hf.images import ImagePrompt, image_arguments
 from attnrewrite.plan.planner import Planned
-from attnrewrite.runtime.runner import Runner, real_tokens
+from attnrewrite.runtime.inputs import real_tokens
+from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.watch import Watch
 from attnrewrite.vision.differences import Differences, differences, refuse
 from attnrewrite.vision.stage import Record, VisionStage

@@ -21,7 +21,7 @@ from tests.helpers import (
     unwritten,
 )
 from tests.hpu.gaudi import DEVICE, gaudi, needs_standin
-from tests.single_layer import dense, make_spec, random_qkv, single_layer
+from tests.single_layer import dense, make_spec, pool_of, random_qkv, single_layer
 from tests.test_weights import rounded_model
 
 FP8 = {"format": "fp8"}
@@ -73,11 +73,13 @@ def test_a_pool_decodes_from_its_pages_in_shapes_that_follow_their_number(card):
     stores = unwritten(store, 8 * PAGE, runner.device)
     tables = [[7 * PAGE, 0, 2 * PAGE, 5 * PAGE, 3 * PAGE], [PAGE], [4 * PAGE]]
     pages, lengths = {store.spec: Pages(runner.layout.capacity(store.spec), tables)}, [330, 9, 20]
-    runner.step(torch.cat([row[:n] for row, n in zip(qkv, lengths, strict=True)]), [0] * 3, lengths, [0], stores, pages)
+    runner.step(
+        pool_of(stores, pages), torch.cat([row[:n] for row, n in zip(qkv, lengths, strict=True)]), [0] * 3, lengths, [0]
+    )
     expected, compilations = dense(spec, qkv, sink_logits), set()
     for step in range(3):
         starts = [length + step for length in lengths]
-        got = runner.step(qkv[range(3), starts], starts, [1] * 3, range(3), stores, pages)
+        got = runner.step(pool_of(stores, pages), qkv[range(3), starts], starts, [1] * 3, range(3))
         assert_close(got, expected[range(3), starts])
         compilations.add(card.compilations)
     assert len(compilations) == 1
