@@ -192,7 +192,8 @@ equal what transformers holds. The last column says how its window was checked:
 
 ## Hybrids
 
-A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`. A model with no attention has no window or FP8 to check.
+A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`.
+A model with no attention has no window or FP8 to check.
 
 | family | found | largest error | positions under a window | window check |
 |---|---|---|---|---|
