@@ -113,8 +113,8 @@ def peak_of_a_run(fast, batch, monkeypatch):
 
     def weigh(step):
         waiting = [chunk for _, _, chunk in step._deferred.values()]
-        saves = [saved for checkpoint in cache._live_checkpoints() for _, saved in checkpoint.saved.values()]
-        saved = [tensor for own in saves for entry in own for tensor in entry.tensors]
+        saves = [part for checkpoint in cache._sharing_checkpoints() for part in checkpoint.undo.overwritten]
+        saved = [tensor for part in saves for store in part.stores for tensor in store]
         held.append(cache.nbytes + sum(tensor.nbytes for tensor in waiting + saved))
         finish(step)
 

@@ -29,17 +29,18 @@ class Scripted:
         self.fast = compiled("window")
         script, step = iter(self.tokenizer(says).input_ids), parts_of(self.fast).runner.step
 
-        def force(_, scores):
+        def choose(*_):
             if (token := next(script)) == self.tokenizer.pad_token_id:
                 raise KeyboardInterrupt
-            return scores.index_fill(1, torch.tensor([token]), 1e9)
+            return token
 
+        monkeypatch.setattr("attnrewrite.engine.chooser.Chooser.choose", choose)
         monkeypatch.setattr(
             parts_of(self.fast).runner,
             "step",
-            lambda tokens, *rest, **more: self.fed.extend(tokens.tolist()) or step(tokens, *rest, **more),
+            lambda pool, ids, *rest, **more: self.fed.extend(ids.tolist()) or step(pool, ids, *rest, **more),
         )
-        self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12, logits_processor=[force])
+        self.chat = Chat(self.fast, Template(self.tokenizer, template, system), 12)
 
     def reply(self, user):
         return "".join(self.chat.reply(user))

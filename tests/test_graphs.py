@@ -56,7 +56,7 @@ def test_the_picture_has_both_graphs_under_the_names_of_the_diff_and_no_box_hide
     content, svg = shown
     before, after = svg.findall("{*}g")
     names = [{text.text for text in panel.findall("{*}text[@font-weight]")} for panel in (before, after)]
-    assert "expand_heads" in names[0] - names[1] and {"pack", "append"} <= names[1] - names[0]
+    assert "expand_heads" in names[0] - names[1] and {"encode", "append"} <= names[1] - names[0]
     assert all(re.search(rf"\b{name}\b", "\n".join(content["diff"])) for name in names[0])
     boxes = [[int(box.get(key)) for key in ("x", "y", "width")] for box in after.findall("{*}rect")]
     assert all(

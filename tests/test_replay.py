@@ -58,7 +58,7 @@ def replaying(monkeypatch):
 
     def make(spec, **options):
         runner = single_layer(spec, TritonBackend(Target(None)), **options)
-        runner.execute = replay.Replay(partial(recorded, runner.execute), DEVICE)
+        runner.execute = replay.CudaGraphs(partial(recorded, runner.execute), DEVICE)
         return runner
 
     monkeypatch.setattr(replay, "Capturer", lambda _: mock.Mock(capturing=capture))
