@@ -89,7 +89,7 @@ def fused_attention(match: Match) -> Node:
     def logit(lifter: Lifter) -> Expr:
         result = SCORE * scale
         if "mask" in match:
-            mask = lifter.broadcast(match["mask"], lifter.index(outer))
+            mask = lifter.beside_scores(match["mask"], lifter.index(outer))
             result = where(mask, result, -math.inf) if mask.kind == "bool" else result + mask
         query, key = lifter.pair
         return where(key <= query, result, -math.inf) if match["causal"] else result

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.program import SHORTEST, Program
 from attnrewrite.ir.walk import UnknownOp, Walk, with_place
 from attnrewrite.patterns.matcher import is_elementwise
-from attnrewrite.patterns.tables import read_stored
+from attnrewrite.patterns.tables import computed_at_each_length, read_stored
 
 FOLLOWING = Expr("following", "int", (), None)
 """How many tokens follow the two in question. An expression in which this remains depends on the length."""
@@ -87,6 +88,7 @@ class Lifter(Walk[Expr]):
         self.translator = Translator()
         self._intervals = intervals_for(heads)
         self._elements = Elements(Evaluator(program, program.traced_length), bounds.exactly([1, program.limit.tokens]))
+        self._computed = cache(partial(computed_at_each_length, program))
         self._known: dict[tuple[Node, tuple[Expr, ...]], Expr] = {}
         self._approximate: dict[Expr, Node] = {}
         """Expressions that may differ from the model's values in their last bit, and the ops that they stand for."""
@@ -111,6 +113,15 @@ class Lifter(Walk[Expr]):
                 raise UnknownOp(f"{describe(node)} (it uses {error})") from None
         return self._known[node, index]
 
+    def beside_scores(self, node: Node, index: tuple[Expr, ...]) -> Expr:
+        """The element of an operand that meets the score at `index`. What cannot be lifted may yet be computed."""
+        try:
+            return self.broadcast(node, index)
+        except UnknownOp:
+            if is_activation(node) or (table := self._computed(node)) is None:
+                raise
+        return read_stored(table, index[len(index) - table.dim() :])
+
     def _derived(self, node: Node, index: tuple[Expr, ...]) -> Expr:
         if is_activation(node):
             return self._step(node, index)
@@ -134,7 +145,7 @@ class Lifter(Walk[Expr]):
             return SCORE
         if op_name(node) == "reshape" or is_cast(node):
             return self.at(operand(node))
-        inputs = {used: self.broadcast(used, index) for used in node.all_input_nodes}
+        inputs = {used: self.beside_scores(used, index) for used in node.all_input_nodes}
         return self._translated(node, inputs, lambda dtype: torch.float32 if dtype.is_floating_point else dtype)
 
     def _pointwise(self, node: Node, inputs: dict[Node, Expr]) -> Expr:

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from attnrewrite.expr.expressions import FULL, Expr, K, Q, apply, lookup, number, steps, substitute, where
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals
 from attnrewrite.expr.pointwise import MOST_TABLE_ENTRIES, Translator
 from attnrewrite.expr.variants import HIDDEN, follows_distance
-from attnrewrite.ir.evaluate import HOST
-from attnrewrite.ir.program import LONGEST_TRIAL, Program
+from attnrewrite.ir.evaluate import HOST, Evaluator
+from attnrewrite.ir.nodes import is_tensor, shape_at, shape_of
+from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
 
+_LONGEST_COMPUTED = 512
 _INEXACT = {"div", "exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "sin", "cos"}
 
 
@@ -117,6 +120,23 @@ def _has_two_values(table: Tensor) -> bool:
 
 def _look_up(table: Tensor, index: Sequence[Expr]) -> Expr:
     return Translator().look_up(table, index).expr
+
+
+def computed_at_each_length(program: Program, node: Node) -> Tensor | None:
+    """A tensor of positions at a short length, which becomes the limit. None unless shorter ones are its corners."""
+    length = min(program.traced_length if program.fixed else _LONGEST_COMPUTED, program.limit.tokens, TRIAL_LENGTH)
+    if not is_tensor(node) or math.prod(shape_at(shape_of(node), length)) > TRIAL_LENGTH**2:
+        return None
+    try:
+        table: Tensor = Evaluator(program, length)(node)
+    except (IndexError, RuntimeError):  # The model reads a table of its own that is shorter.
+        return None
+    # Under a fixed plan, the model's mask for the traced length is the one that counts.
+    for shorter in () if program.fixed else range(program.start.tokens, length):
+        if not torch.equal(own := Evaluator(program, shorter)(node), table[tuple(map(slice, own.shape))]):
+            return None
+    program.limit = min(program.limit, Limit(length, "past it, the model's mask may change with the length", True))
+    return table
 
 
 def tabulated(program: Program, root: Expr) -> Expr:

@@ -34,6 +34,11 @@ class Frame:
         self.positions = torch.minimum(self.start + columns, self.last)
         """Padding repeats its row's last position, which is sure to be inside any table."""
 
+    @property
+    def extents(self) -> tuple[Tensor, Tensor]:
+        """As in a `Step`, for an op that reads `start` or `count` itself."""
+        return self.start[:, 0], self.count[:, 0]
+
     def append(self, stores: Sequence[Any], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
         raise NotImplementedError
 
