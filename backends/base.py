@@ -15,7 +15,7 @@ from attnrewrite.backends.pages import Pages, StepTable, gather, scatter
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.codecs import FP8_MAX
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import to_device
 
 Replay = Callable[[StateRows, Tensor], Any]
@@ -36,7 +36,7 @@ class Step:
     bucket: int
     """The longest row after this step, rounded up to its bucket."""
     device: torch.device
-    pages: Mapping[StoreSpec, Pages]
+    pages: Mapping[Retention, Pages]
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what all layers can share, such as a tile's mask."""
     state_indices: Sequence[int] | None = None
@@ -60,7 +60,7 @@ class Step:
         return to_device(np.array([self.starts, self.counts, self.offsets], np.int64), self.device)
 
     @cached_property
-    def tables(self) -> dict[StoreSpec, StepTable]:
+    def tables(self) -> dict[Retention, StepTable]:
         return {
             spec: StepTable(spec, pages, self.starts, self.counts, self.bucket, self.device)
             for spec, pages in self.pages.items()

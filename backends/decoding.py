@@ -14,7 +14,7 @@ from attnrewrite.backends.pages import PAGE, Numbers, Pages, StepTable, gather, 
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of, value_of
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import to_device
 
 
@@ -39,8 +39,8 @@ def decode_first(lowering: Lowering, attention: Node) -> Node:
 @dataclass(eq=False)
 class _Decoder:
     codec: str
-    retention: StoreSpec
-    exact_retention: StoreSpec
+    retention: Retention
+    exact_retention: Retention
 
     def __call__(
         self, step: Step, q: Tensor, k: Sequence[Tensor], v: Sequence[Tensor], exact: Sequence[Tensor]

@@ -22,7 +22,7 @@ from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, arguments, aten, describe, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.torch_private import schema_of
 
 EVERY_ATTENTION = """
@@ -55,7 +55,7 @@ class Lowering:
         """The nodes that stay out of compiled regions."""
         pin_dtypes(self.program)
         appends = map(Operands, self.program.calls(ops.append))
-        self.store_specs = {store: StoreSpec.loads(append.spec) for append in appends for store in append.stores}
+        self.store_specs = {store: Retention.loads(append.spec) for append in appends for store in append.stores}
         """For each store, the key of its table in a step."""
         self.codecs: dict[Node, Codec] = {}
         """That of each attention which reads it natively."""

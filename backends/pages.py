@@ -1,7 +1,7 @@
 """Where the rows of a step lie in the stores. The host works all of it out, so that no kernel picks a slot to write.
 
 A store is packed as the tokens are: [1, heads, slots, size] for all rows together. Each row numbers its own slots
-from 0, as `StoreSpec` says, and its page table turns those into slots of the store.
+from 0, as `Retention` says, and its page table turns those into slots of the store.
 """
 
 import operator
@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import to_device
 
 PAGE = 64
@@ -23,7 +23,7 @@ Numbers = NDArray[np.int64]
 
 
 class Pages(NamedTuple):
-    """The memory of some rows, in all stores that have one `StoreSpec`."""
+    """The memory of some rows, in all stores that have one `Retention`."""
 
     capacity: int
     """A row's tokens go round its ring once they pass this many slots. FULL if they never do."""
@@ -37,7 +37,7 @@ class Pages(NamedTuple):
 class StepTable:
     """`Pages` for one step, in which each row gets `counts[row]` tokens after `starts[row]`."""
 
-    spec: StoreSpec
+    spec: Retention
     pages: Pages
     starts: Sequence[int]
     counts: Sequence[int]

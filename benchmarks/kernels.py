@@ -26,7 +26,7 @@ from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
 from attnrewrite.expr.expressions import TRUE, K, Q
 from attnrewrite.ir import codecs, reference
-from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda" and not os.environ.get("TRITON_INTERPRET")
@@ -57,7 +57,7 @@ def ours(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, stored: str = "")
     """The last queries of each row, over keys that the stores already hold. The pages are shuffled, as in a pool."""
     (batch, _, width, _), length = q.shape, k.shape[2]
     order = torch.randperm(batch * length // PAGE, generator=torch.Generator().manual_seed(0))
-    store = StoreSpec(spec.sinks, spec.reach)
+    store = Retention(spec.sinks, spec.reach)
     pages = Pages(FULL, (order.argsort() * PAGE).view(batch, -1).tolist())
     tensors = {"Q": packed(q)}
     for name, x in (("K", k), ("V", v)):

@@ -12,7 +12,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, Varies, dtype_of, module_of, op_name, shape_of, varies
 from attnrewrite.ir.program import Mixer, Program, Store
-from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.ir.specs import FULL, Retention
 from attnrewrite.passes.base import Pass, Phase, Planning, Section, Silent
 from attnrewrite.passes.logits import SelectLogits
 from attnrewrite.plan import keys
@@ -107,12 +107,12 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
             program.mixers += (mixer,)
 
 
-def _to_store(attention: Node) -> list[tuple[StoreSpec, dict[str, Node]]]:
+def _to_store(attention: Node) -> list[tuple[Retention, dict[str, Node]]]:
     """Each store that an attention needs, and what a step adds to its parts."""
     spec, given = ops.spec_of(attention), Operands(attention)
     parts = {"k": given.k, "v": given.v} | _parts(given.k, "k") | _parts(given.v, "v")
     new = {name: x for name, x in parts.items() if name in ("k", "v") or varies(x) is Varies.WITH_TOKENS}
-    retention = StoreSpec(spec.sinks, spec.reach) if spec.reach < FULL else StoreSpec()
+    retention = Retention(spec.sinks, spec.reach) if spec.reach < FULL else Retention()
     exact = [(spec.exact_store, {"k_exact": given.k_exact, "v_exact": given.v_exact})] if spec.exact else []
     return [(retention, {"latent": given.k} if spec.latent_size else new), *exact]
 

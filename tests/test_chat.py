@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attnrewrite.chat.conversation import Chat, Template
+from attnrewrite.engine.answering import Answering
 from attnrewrite.hf.text import Detokenizer
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, byte_tokenizer, run_cli, save_with_tokenizer, shared_model
@@ -29,12 +30,13 @@ class Scripted:
         self.fast = compiled("window")
         script, step = iter(self.tokenizer(says).input_ids), parts_of(self.fast).runner.step
 
-        def choose(*_):
+        def forced(answering, first, logits):
             if (token := next(script)) == self.tokenizer.pad_token_id:
                 raise KeyboardInterrupt
-            return token
+            return advance(answering, first, logits.index_fill(1, torch.tensor([token]), 1e9))
 
-        monkeypatch.setattr("attnrewrite.engine.chooser.Chooser.choose", choose)
+        advance = Answering.advance
+        monkeypatch.setattr(Answering, "advance", forced)
         monkeypatch.setattr(
             parts_of(self.fast).runner,
             "step",

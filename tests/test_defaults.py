@@ -11,7 +11,6 @@ import attnrewrite
 from attnrewrite import BackendUnavailable
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.torch import native, products, sources
-from attnrewrite.ir import ops
 from attnrewrite.plan import planner
 from tests.helpers import DEVICE, assert_close, in_chunks, own_logits, random_ids, shared_model
 
@@ -99,15 +98,12 @@ def test_a_wrong_native_kernel_never_gives_a_result(model, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_triton_kernel_that_returns_zeros_is_refused_or_replaced(monkeypatch):
-    from attnrewrite.backends.triton import TritonBackend
 
-    def launch(self, make, lowering, node):
-        if node.target is not ops.attention:
-            return right(self, make, lowering, node)
-        return lowering.call(node, torch.zeros_like, node.args[0])
+    def lower(target, lowering, node):
+        lowering.call(node, torch.zeros_like, node.args[0])
 
-    right, model = TritonBackend._launch, shared_model("llama").to(DEVICE)
-    monkeypatch.setattr(TritonBackend, "_launch", launch)
+    model = shared_model("llama").to(DEVICE)
+    monkeypatch.setattr("attnrewrite.backends.triton.lower_attention", lower)
     with pytest.raises(BackendUnavailable, match="triton backend's kernels"):
         attnrewrite.compile(model, {"backend": "triton"})
     monkeypatch.setitem(attnrewrite.backends._BY_DEVICE, DEVICE.type, "triton")

@@ -21,7 +21,7 @@ from attnrewrite.backends.triton.launch import Side, TritonAttention
 from attnrewrite.backends.triton.target import Target, find_target
 from attnrewrite.expr.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
 from attnrewrite.expr.formula import Formula
-from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.ir.specs import FULL, Retention
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model, through_fp8, unwritten
@@ -246,9 +246,9 @@ def test_layers_that_differ_in_their_tables_share_a_kernel():
         make_spec(sinks=4, spans=spans, slopes=(0.5, 0.4, 0.3, 0.2, 0.1, 0.05), head_ids=head_ids)
         for spans, head_ids in [((5, 70, 9, 9), (0, 1, 2, 3)), ((300, 8, 8, 41), (2, 3, 4, 5))]
     ]
-    assert len({tuple(NativeAttention(spec, StoreSpec(), DEVICE).structs) for spec in layers}) == 1
+    assert len({tuple(NativeAttention(spec, Retention(), DEVICE).structs) for spec in layers}) == 1
     side = Side(16)
-    stores = [StoreSpec(spec.sinks, spec.reach) for spec in layers]
+    stores = [Retention(spec.sinks, spec.reach) for spec in layers]
     others = (side, side, None, [], torch.float32, Target(90), DEVICE)
     assert len({TritonAttention(spec, store, *others).source for spec, store in zip(layers, stores, strict=True)}) == 1
 

@@ -39,7 +39,7 @@ def test_functions_apply_in_order_and_to_their_layers():
     fast = compiled(ScoreMod(log_bias), MaskMod(strided, layers=[0]), doubled)
     expected = modded_logits(shared_model("llama"), IDS, [strided, None], [log_bias, lambda *x: 2 * log_bias(*x)])
     assert_close(in_chunks(fast, IDS, CHUNKS), expected)
-    assert fast.report.passes == ["gqa", "mask", "score", "score 2", "buckets", "rows"]
+    assert fast.report.passes == ["gqa", "mask", "score", "score 2", "retention", "buckets", "rows"]
     assert fast.report.layers[0].mask.startswith("mask (q - k < h + 6) | (k % 8 == 0), score score - ")
 
 
@@ -185,7 +185,7 @@ def test_what_cannot_be_right_is_refused(given, message):
 def test_unknown_phases_and_repeated_sections_are_refused():
     with pytest.raises(PlanError, match="Use a member of Phase"):
         type("Own", (Pass,), {}, phase="graph")
-    with pytest.raises(ValueError, match="window already belongs to Window"):
+    with pytest.raises(PlanError, match=r"section \[window\], since that name is taken"):
         type("Own", (Section,), {}, section="window", phase=Phase.WINDOW)
 
 

@@ -15,7 +15,7 @@ from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import KvGroup, Ring
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.scheduler import Scheduler
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from tests.batching import check_books
 
 SEEDS = 150 * int(os.environ.get("ATTNREWRITE_SWEEP", 1))
@@ -84,7 +84,7 @@ class Simulation:
 
 
 def slots(ring, table, tokens):
-    own = StoreSpec(ring.sinks).slots_on_host(tokens, ring.capacity)
+    own = Retention(ring.sinks).slots_on_host(tokens, ring.capacity)
     return np.array(table)[own // PAGE] + own % PAGE
 
 

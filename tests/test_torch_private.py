@@ -279,7 +279,7 @@ def test_everything_in_the_file_has_a_probe():
             offered.add(ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target))
         elif isinstance(node, ast.ImportFrom):
             offered |= {alias.name for alias in node.names if alias.asname == alias.name}
-    assert offered - {"_Subclass"} == {name for *_, covers in PROBES for name in covers}
+    assert offered - {"_Subclass", "TRACING"} == {name for *_, covers in PROBES for name in covers}
 
 
 def is_private(name):

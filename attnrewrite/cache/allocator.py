@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from attnrewrite.backends.pages import PAGE
-from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.ir.specs import FULL, Retention
 
 Copy = tuple[int, int]
 """A page, and the page that it is copied to."""
@@ -112,7 +112,7 @@ class KvGroup:
             return range(len(table))
         if stop <= capacity:
             return range(start // PAGE, min(-(-stop // PAGE), len(table)))
-        runs = StoreSpec(sinks).runs(start, min(stop, max(start, capacity) + capacity - sinks), capacity)
+        runs = Retention(sinks).runs(start, min(stop, max(start, capacity) + capacity - sinks), capacity)
         places = {place for _, slot, count in runs for place in range(slot // PAGE, self.ring.pages(slot + count))}
         return sorted(place for place in places if place < len(table))
 

@@ -11,7 +11,7 @@ import torch
 from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Mixer, Store
-from attnrewrite.ir.specs import FULL, StoreSpec, ring_slots
+from attnrewrite.ir.specs import FULL, Retention, ring_slots
 from attnrewrite.passes.buckets import Buckets
 
 Room = Mapping[Ring, tuple[int, ...]]
@@ -55,7 +55,7 @@ class Layout:
         return 0 if self.provenance is None else int(self.provenance.watch.revision)
 
     @cached_property
-    def kinds(self) -> dict[StoreSpec, list[int]]:
+    def kinds(self) -> dict[Retention, list[int]]:
         """The numbers of the stores that have each spec. Their rows lie alike, and share a page table."""
         specs = [store.spec for store in self.stores]
         return {spec: [index for index, own in enumerate(specs) if own == spec] for spec in dict.fromkeys(specs)}
@@ -115,11 +115,11 @@ class Layout:
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return None
 
-    def capacity(self, spec: StoreSpec) -> int:
+    def capacity(self, spec: Retention) -> int:
         """The most slots that a row has in these stores."""
         return min(ring_slots(spec.sinks, spec.reach), self.buckets.most_slots or FULL)
 
-    def slots(self, spec: StoreSpec, length: int) -> int:
+    def slots(self, spec: Retention, length: int) -> int:
         """Those of a row that holds `length` tokens."""
         return min(self._bucket(length), self.capacity(spec))
 

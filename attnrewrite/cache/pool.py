@@ -14,7 +14,7 @@ from torch import Tensor
 from attnrewrite.backends.pages import Numbers, Pages, Slots, spread
 from attnrewrite.cache.allocator import STATES, Copy, KvGroup, Ring
 from attnrewrite.cache.layout import Layout, Room
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 
 Tensors = tuple[Tensor, ...]
 _LEAST_SHARED = 512
@@ -66,7 +66,7 @@ class PageTables:
         return placed
 
     def slots_of(self, rows: Numbers, tokens: Numbers) -> "Slots":
-        return Slots(self.place(rows, StoreSpec(self.ring.sinks).slots_on_host(tokens, self.ring.capacity)))
+        return Slots(self.place(rows, Retention(self.ring.sinks).slots_on_host(tokens, self.ring.capacity)))
 
     def tokens(self, lengths: Sequence[int]) -> tuple[Numbers, Numbers]:
         """For each slot, its row and the token that it holds, or else the first that it will."""
@@ -99,7 +99,7 @@ class Move:
         if old.ring != new.ring:
             _, tokens = new.tokens(lengths)
             exists = tokens < np.array(lengths)[row]
-            own = StoreSpec(new.ring.sinks).slots_on_host(tokens, old.ring.capacity)
+            own = Retention(new.ring.sinks).slots_on_host(tokens, old.ring.capacity)
         row = np.array(rows)[row] if rows else row
         exists &= own < np.array(old.slots)[row]
         sources = np.zeros_like(own)
@@ -175,7 +175,7 @@ class Pool:
         return {tables.ring: tables.slots for _, tables in self.stores}
 
     @property
-    def pages(self) -> dict[StoreSpec, Pages]:
+    def pages(self) -> dict[Retention, Pages]:
         return {spec: self.stores[indices[0]].tables.pages for spec, indices in self.layout.kinds.items()}
 
     @property

@@ -15,7 +15,7 @@ from attnrewrite.backends.base import Replay
 from attnrewrite.backends.pages import PAGE, Numbers, Slots, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.cache.pool import Pool, Tensors
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import without_autocast
 
 LONGEST_CROP = 256
@@ -25,7 +25,7 @@ LONGEST_CROP = 256
 class _Overwritten(NamedTuple):
     """Some tokens of some rows, as each store with this spec held them."""
 
-    spec: StoreSpec
+    spec: Retention
     rows: Numbers
     tokens: Numbers
     stores: list[Tensors]
@@ -45,7 +45,7 @@ class Undo:
     lengths: Sequence[int]
     shortest: Sequence[int] = ()
     """If given, the rings come back so far that the rows can then go on back to these lengths."""
-    unsaved: Mapping[StoreSpec, Sequence[int]] = field(default_factory=dict)
+    unsaved: Mapping[Retention, Sequence[int]] = field(default_factory=dict)
     """Each row's oldest token that is not yet in `overwritten`."""
     overwritten: tuple[_Overwritten, ...] = ()
     states: Tensors = ()
@@ -89,7 +89,7 @@ class Undo:
                 with without_autocast(state.device):
                     step.replays[key](kept, state)
 
-    def _saving(self, pool: Pool, spec: StoreSpec, ends: Sequence[int], written: Sequence[int]) -> "Undo":
+    def _saving(self, pool: Pool, spec: Retention, ends: Sequence[int], written: Sequence[int]) -> "Undo":
         indices = pool.layout.kinds[spec]
         tables = pool.stores[indices[0]].tables
         turn = tables.ring.capacity - spec.sinks

@@ -20,7 +20,7 @@ from attnrewrite.markup.reading import reading_after
 from attnrewrite.markup.replies import Thought
 from attnrewrite.markup.response_templates import with_marks_of
 from attnrewrite.model import CompiledModel, parts_of
-from attnrewrite.support.files import FileKind, PathLike, check_writable, parse_object
+from attnrewrite.support.files import FileKind, PathLike, check_version, check_writable, parse_object
 from attnrewrite.support.image_files import has_only_text, with_decoded_images, with_encoded_images
 
 FORMAT, FORMAT_VERSION = "attnrewrite-chat", 1
@@ -136,8 +136,7 @@ def _content(path: PathLike) -> dict[str, Any]:
     content = parse_object(notes_in(path) or "{}", f"the chat {path}")
     if content.get("format") != FORMAT:
         raise InputError(f"{path} is not a saved chat. Write one with /save.")
-    if content.get("version") != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {content.get('version')}, and this release reads {FORMAT_VERSION}")
+    check_version(path, content.get("version"), FORMAT_VERSION)
     return content
 
 

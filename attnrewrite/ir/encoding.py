@@ -13,9 +13,9 @@ import torch
 from attnrewrite.errors import Error
 from attnrewrite.ir.nodes import Varies, aten
 from attnrewrite.ir.program import Limit, Mixer, Store
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Limit, Mixer, Store, StoreSpec)}
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Limit, Mixer, Store, Retention)}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONSTANTS = {str(value): value for value in vars(torch).values() if isinstance(value, _TORCH_CONSTANTS)}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, varies
-from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.ir.specs import FULL, Retention
 from attnrewrite.support.torch_private import ASSERT
 
 
@@ -36,7 +36,7 @@ class Store:
     """Cache tensors that share one layout of slots."""
 
     layer: int
-    spec: StoreSpec
+    spec: Retention
     heads: int
     parts: tuple[tuple[str, int, torch.dtype], ...]
     """The name, size and dtype of each tensor."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import absmax_scale, quantize
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 from attnrewrite.support import ranks
 
 
@@ -93,7 +93,7 @@ def probabilities(
         queries = torch.arange(first, first + real, device=q.device)
         tokens = torch.arange(first + real, device=q.device)
         tokens = tokens[(tokens < layer.sinks) | (tokens > first - layer.reach)]
-        slots = StoreSpec(layer.sinks).slots(tokens, k.shape[2] - exact_slots)
+        slots = Retention(layer.sinks).slots(tokens, k.shape[2] - exact_slots)
         if exact_slots:  # Every token comes twice, and a query sees it in one of the two stores.
             slots = torch.cat([slots, k.shape[2] - exact_slots + layer.exact_store.slots(tokens, exact_slots)])
             tokens = tokens.repeat(2)
@@ -140,7 +140,7 @@ def append(stores: Sequence[Tensor], chunks: Sequence[Tensor], start: Tensor, co
     for store, chunk in zip(stores, chunks, strict=True):
         rows = chunk[0].unflatten(1, (len(store), -1))
         for row, (first, real) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
-            for token, slot, run in StoreSpec.loads(spec).runs(first, first + real, store.shape[2]):
+            for token, slot, run in Retention.loads(spec).runs(first, first + real, store.shape[2]):
                 store[row, :, slot : slot + run] = rows[:, row, token - first : token - first + run]
 
 

@@ -141,8 +141,8 @@ class AttentionSpec(Spec):
         return self.key_size - self.value_size * self.values_in_keys
 
     @cached_property
-    def exact_store(self) -> "StoreSpec":
-        return StoreSpec(max(self.sinks, FIRST_EXACT), self.exact)
+    def exact_store(self) -> "Retention":
+        return Retention(max(self.sinks, FIRST_EXACT), self.exact)
 
     @cached_property
     def reads_exact(self) -> Expr:
@@ -218,8 +218,8 @@ class AttentionSpec(Spec):
 
 
 @dataclass(frozen=True)
-class StoreSpec(Spec):
-    """Where a cache keeps tokens: `sinks` fixed slots, then a ring over the remaining slots."""
+class Retention(Spec):
+    """Which tokens a store keeps, and where: `sinks` fixed slots, then a ring that holds at least `reach` others."""
 
     sinks: int = 0
     reach: int = FULL

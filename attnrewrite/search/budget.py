@@ -13,7 +13,7 @@ from attnrewrite.cache.layout import Layout
 from attnrewrite.compiler import compile
 from attnrewrite.errors import ContextOverflow, PlanError
 from attnrewrite.ir.program import Store
-from attnrewrite.ir.specs import FULL, StoreSpec
+from attnrewrite.ir.specs import FULL, Retention
 from attnrewrite.passes import Pass
 from attnrewrite.passes.kv import Kv
 from attnrewrite.passes.window import Window
@@ -152,7 +152,7 @@ class Options:
 
 
 def _within(store: Store, size: int) -> Store:
-    return replace(store, spec=StoreSpec(SINKS, min(store.spec.reach, size)))
+    return replace(store, spec=Retention(SINKS, min(store.spec.reach, size)))
 
 
 @torch.no_grad()

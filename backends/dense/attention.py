@@ -11,7 +11,7 @@ from attnrewrite.expr.expressions import Expr
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import SMALLEST_SCALE
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 Scale = Tensor | float
 """Real value = FP8 value * scale."""
@@ -66,7 +66,7 @@ class DenseAttention:
     They come decoded, or else in FP8 with their scales.
     """
 
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, arithmetic: Arithmetic, dtype: torch.dtype) -> None:
+    def __init__(self, spec: AttentionSpec, store: Retention, arithmetic: Arithmetic, dtype: torch.dtype) -> None:
         self.spec = spec
         self.store = store
         self.exact_store = spec.exact_store

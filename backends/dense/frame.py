@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 
 T = TypeVar("T")
 
@@ -39,18 +39,18 @@ class Frame:
         """As in a `Step`, for an op that reads `start` or `count` itself."""
         return self.start[:, 0], self.count[:, 0]
 
-    def append(self, stores: Sequence[Any], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
+    def append(self, stores: Sequence[Any], chunks: Sequence[Tensor], spec: Retention) -> None:
         raise NotImplementedError
 
-    def read(self, store: Any, heads: int, spec: StoreSpec) -> Tensor:
+    def read(self, store: Any, heads: int, spec: Retention) -> Tensor:
         """The slots that this step attends to, its own tokens among them, as [batch, heads, slots, size]."""
         raise NotImplementedError
 
-    def tokens(self, slots: int, spec: StoreSpec) -> Tensor:
+    def tokens(self, slots: int, spec: Retention) -> Tensor:
         """The token in each slot that is read, as [batch, slots]. An empty one has a token that is still to come."""
         raise NotImplementedError
 
-    def is_read(self, slots: int, spec: StoreSpec) -> Tensor:
+    def is_read(self, slots: int, spec: Retention) -> Tensor:
         """[batch, slots]: those that some real query may see. The others may hold anything."""
         tokens = self.tokens(slots, spec)
         return (tokens < self.end) & (self.count > 0) & ((tokens < spec.sinks) | (tokens > self.start - spec.reach))

@@ -14,7 +14,7 @@ from attnrewrite.backends.lowering import EVERY_ATTENTION, Lowering, Lowers, Tab
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of, shape_of, value_of
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 
 class DenseLowerer:
@@ -23,7 +23,7 @@ class DenseLowerer:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self.arithmetic = arithmetic
         self.functions: dict[Any, Any] = {}
-        self.decoded: dict[Node, StoreSpec] = {}
+        self.decoded: dict[Node, Retention] = {}
         """The spec of the stores behind each node that decodes some."""
 
     def table(self) -> Table:
@@ -34,7 +34,7 @@ class DenseLowerer:
             ops.decode: Lowers(self._decode),
         }
 
-    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, given: dict[str, Any]) -> DenseAttention:
+    def attention(self, node: Node, spec: AttentionSpec, store: Retention, given: dict[str, Any]) -> DenseAttention:
         """What computes this node. It may change the operands that the call gets."""
         return self.shared(DenseAttention, spec, store, self.arithmetic, dtype_of(node))
 
@@ -65,7 +65,7 @@ class DenseLowerer:
         self.call(lowering, node, function, **given)
 
     def _append(self, lowering: Lowering, node: Node) -> None:
-        append = self.shared(_appender, StoreSpec.loads(Operands(node).spec))
+        append = self.shared(_appender, Retention.loads(Operands(node).spec))
         lowering.call(node, append, lowering.step, **operands(node))
 
     def _decode(self, lowering: Lowering, node: Node) -> None:
@@ -77,21 +77,21 @@ class DenseLowerer:
             as_defined(lowering, node)
 
 
-def _reader(heads: int, spec: StoreSpec) -> Callable[..., Tensor]:
+def _reader(heads: int, spec: Retention) -> Callable[..., Tensor]:
     def read(frame: Frame, store: Any) -> Tensor:
         return frame.read(store, heads, spec)
 
     return read
 
 
-def _appender(spec: StoreSpec) -> Callable[..., None]:
+def _appender(spec: Retention) -> Callable[..., None]:
     def append(frame: Frame, stores: Sequence[Any], chunks: Sequence[Tensor]) -> None:
         frame.append(stores, chunks, spec)
 
     return append
 
 
-def _decoder(codec: str, spec: StoreSpec) -> Callable[..., Tensor]:
+def _decoder(codec: str, spec: Retention) -> Callable[..., Tensor]:
     is_built_in = codecs.CODECS[codec].is_built_in
 
     def decode(frame: Frame, parts: Sequence[Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from attnrewrite.expr.expressions import SCORE, Expr
 from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, dtype_of
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 _HIDDEN = -1e9
 """As in Intel's tests: -inf over a whole slice of a query's keys can break Habana's softmax."""
@@ -92,7 +92,7 @@ def _merged(frame: Frame, pages: PageFrame, scores: Tensor, v: Tensor, sink_logi
 class Sdpa(HpuAttention):
     """Habana's kernel reads one bucket of the stores under one additive mask."""
 
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, arithmetic: HpuArithmetic, dtype: torch.dtype) -> None:
+    def __init__(self, spec: AttentionSpec, store: Retention, arithmetic: HpuArithmetic, dtype: torch.dtype) -> None:
         super().__init__(spec, store, arithmetic, dtype)
         self.bias = arithmetic.formula(split_bias(spec.for_all.score)[1])
 
@@ -117,7 +117,7 @@ class Sdpa(HpuAttention):
 
 class SdpaFp8(Sdpa):
     def __init__(
-        self, spec: AttentionSpec, store: StoreSpec, arithmetic: HpuArithmetic, dtype: torch.dtype, *scales: float
+        self, spec: AttentionSpec, store: Retention, arithmetic: HpuArithmetic, dtype: torch.dtype, *scales: float
     ) -> None:
         """`scales` are those of q, k and v."""
         super().__init__(spec, store, arithmetic, dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 from attnrewrite.backends.base import Replay
 from attnrewrite.backends.dense.frame import Frame, ring_tokens, vectors_at
 from attnrewrite.backends.pages import PAGE, StepTable, spread
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import to_device
 
 
@@ -69,7 +69,7 @@ class CacheFrame(Frame):
         super().__init__(placement.extents[0], placement.extents[1], placement.width)
         self.bucket = placement.bucket
 
-    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
+    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: Retention) -> None:
         # Padding repeats its row's newest token. Equal values then go to one slot, so their order is of no account.
         rows = self.arange(self.batch)[:, None, None]
         columns = (self.positions - self.start).clamp(min=0)[:, None]
@@ -84,12 +84,12 @@ class CacheFrame(Frame):
             new = torch.where(self.real[:, :1, None, None], new, vectors_at(store, places))
             store.index_copy_(0, places.flatten(), new.flatten(0, 2))
 
-    def read(self, store: Tensor, heads: int, spec: StoreSpec) -> Tensor:
+    def read(self, store: Tensor, heads: int, spec: Retention) -> Tensor:
         """Until a ring may have gone round, token t is in slot t, and the first `bucket` slots hold them all."""
         slots = store.view(self.batch, heads, -1, store.shape[1])
         return slots if self.bucket >= spec.sinks + spec.reach else slots[:, :, : self.bucket]
 
-    def tokens(self, slots: int, spec: StoreSpec) -> Tensor:
+    def tokens(self, slots: int, spec: Retention) -> Tensor:
         return ring_tokens(self.arange(slots), self.last, spec.sinks, slots)
 
 
@@ -100,24 +100,24 @@ class PoolFrame(Frame):
         super().__init__(placement.extents[0], placement.extents[1], 1)
         self.page_lists = placement.page_lists
 
-    def pages(self, spec: StoreSpec) -> "PageFrame":
+    def pages(self, spec: Retention) -> "PageFrame":
         return PageFrame(self, self.page_lists[spec.sinks, spec.reach])
 
-    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: StoreSpec) -> None:
+    def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: Retention) -> None:
         rows, slots = self.page_lists[spec.sinks, spec.reach].writes
         for store, chunk in zip(stores, chunks, strict=True):
             heads = self.arange(chunk.shape[1])[:, None]
             new = vectors_at(chunk, (heads * self.batch + rows).flatten())
             store.index_copy_(0, (heads * (len(store) // len(heads)) + slots).flatten(), new)
 
-    def read(self, store: Tensor, heads: int, spec: StoreSpec) -> Tensor:
+    def read(self, store: Tensor, heads: int, spec: Retention) -> Tensor:
         """With zeros in the slots that no query sees, where a pool may have anything."""
         pages, size = self.pages(spec), store.shape[1]
         places = pages.numbers[:, None] + self.arange(heads) * (len(store) // (heads * PAGE))
         found = vectors_at(store.view(-1, PAGE * size), places).view(-1, heads, PAGE, size)
         return torch.where(pages.is_read(PAGE, spec)[:, None, :, None], found, found.new_zeros(()))
 
-    def is_read(self, slots: int, spec: StoreSpec) -> Tensor:
+    def is_read(self, slots: int, spec: Retention) -> Tensor:
         return self.pages(spec).is_read(slots, spec)
 
 
@@ -130,7 +130,7 @@ class PageFrame(Frame):
         self.capacity = listed.capacity
         super().__init__(pool.start[:, 0].index_select(0, self.rows), (self.owners >= 0).long(), 1)
 
-    def tokens(self, slots: int, spec: StoreSpec) -> Tensor:
+    def tokens(self, slots: int, spec: Retention) -> Tensor:
         own = self.first_slots[:, None] + self.arange(slots)
         return torch.where(own < self.capacity, ring_tokens(own, self.last, spec.sinks, self.capacity), self.last + 1)
 

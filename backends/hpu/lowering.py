@@ -26,7 +26,7 @@ from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand, shape_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 _BASE, _DIGITS = 1024, 3
 """Enough for every position below FULL."""
@@ -74,7 +74,7 @@ class _HpuLowerer(DenseLowerer):
         self.regions.append(HpuRegion(module.forward, inputs))
         return self.regions[-1].run
 
-    def attention(self, node: Node, spec: AttentionSpec, store: StoreSpec, given: dict[str, Any]) -> DenseAttention:
+    def attention(self, node: Node, spec: AttentionSpec, store: Retention, given: dict[str, Any]) -> DenseAttention:
         given.update({name: self.numbers.get(x, x) for name, x in given.items()})
         kind, scales = HpuAttention if why_not_sdpa(node) else Sdpa, []
         if kind is Sdpa and spec.fp8_scores:

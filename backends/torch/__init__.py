@@ -19,7 +19,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Integers, ScaledFp8
 from attnrewrite.ir.nodes import Operands, dtype_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 
 
 def _attention(lowering: Lowering, node: Node) -> None:
@@ -33,7 +33,7 @@ def _attention(lowering: Lowering, node: Node) -> None:
 
 def _append(lowering: Lowering, node: Node) -> None:
     given, kind = Operands(node), NativeAppend if _is_native(lowering) else TorchAppend
-    lowering.call(node, kind(StoreSpec.loads(given.spec)), given.stores, given.chunks, lowering.step)
+    lowering.call(node, kind(Retention.loads(given.spec)), given.stores, given.chunks, lowering.step)
 
 
 def _unpack_weight(lowering: Lowering, node: Node) -> None:

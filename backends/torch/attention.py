@@ -17,7 +17,7 @@ from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import Codec, Integers
 from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
-from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
 from attnrewrite.support.torch_private import cpu_flash_attention
 
 _HIDDEN = -1e30
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
 
 
 class TiledAttention:
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
+    def __init__(self, spec: AttentionSpec, store: Retention, device: torch.device, codec: Codec | None = None) -> None:
         self.spec = spec
         self.store = store
         self.codec = codec
@@ -211,7 +211,7 @@ class TiledAttention:
 class TiledLatent(RaggedLatent):
     """Through the usual tiles and the C++ decode. Long rows expand the latent a tile at a time."""
 
-    def __init__(self, kind: type[TiledAttention], spec: AttentionSpec, store: StoreSpec, device: torch.device) -> None:
+    def __init__(self, kind: type[TiledAttention], spec: AttentionSpec, store: Retention, device: torch.device) -> None:
         self.spec = spec
         self.store = store
         # The whole of a latent serves as its value, since flash needs equal sizes. The surplus is dropped afterwards.

@@ -19,7 +19,7 @@ from attnrewrite.backends.torch.rows import Rows, TorchAppend, rows_of
 from attnrewrite.backends.torch.sources import build, definitions, read, store_definitions
 from attnrewrite.backends.torch.tiles import Tile
 from attnrewrite.ir.codecs import Codec
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 _UNUSED = torch.zeros(1, dtype=torch.float32, device="cpu")
@@ -55,7 +55,7 @@ class NativeAppend(TorchAppend):
 
 
 class NativeAttention(TiledAttention):
-    def __init__(self, spec: AttentionSpec, store: StoreSpec, device: torch.device, codec: Codec | None = None) -> None:
+    def __init__(self, spec: AttentionSpec, store: Retention, device: torch.device, codec: Codec | None = None) -> None:
         super().__init__(spec, store, device, codec)
         printer = CppPrinter()
         self.structs = [printer.struct("Sinks", sink_keys(spec)), printer.struct("Recent", recent_keys(spec))]

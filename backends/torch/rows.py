@@ -9,12 +9,12 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import PAGE, StepTable, gather, scatter
 from attnrewrite.backends.torch.tiles import Holding, Tile
-from attnrewrite.ir.specs import StoreSpec
+from attnrewrite.ir.specs import Retention
 from attnrewrite.support.devices import to_device
 
 
 class TorchAppend:
-    def __init__(self, spec: StoreSpec) -> None:
+    def __init__(self, spec: Retention) -> None:
         self.spec = spec
 
     def __call__(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], step: Step) -> None:
@@ -87,7 +87,7 @@ class Rows:
         return gather(store, self._places[tile])
 
 
-def rows_of(step: Step, spec: StoreSpec, least: int = 1, exact: StoreSpec | None = None) -> list[Rows]:
+def rows_of(step: Step, spec: Retention, least: int = 1, exact: Retention | None = None) -> list[Rows]:
     """The rows that have `least` tokens or more in this step."""
     if (key := (Rows, spec, least, exact)) not in step.memo:
         table, found = step.tables[spec], list[Rows]()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attnrewrite.expr.formula import Formula
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 _HOST = torch.device("cpu")
 _GRAIN = 128
@@ -110,7 +110,7 @@ class Tiler:
     def _runs(self, low: int, high: int, stores: Sequence[Holding], is_exact: bool) -> list[Tile]:
         """Each part of these keys that is contiguous in memory."""
         capacity, stored = stores[is_exact]
-        layout = self.spec.exact_store if is_exact else StoreSpec(self.spec.sinks)
+        layout = self.spec.exact_store if is_exact else Retention(self.spec.sinks)
         runs = [Tile(*run, Cover.OPEN, is_exact=is_exact) for run in layout.runs(low, min(high, stored), capacity)]
         if (new := max(low, stored)) < high:
             runs.append(Tile(new, new - stored, high - new, Cover.OPEN, is_new=True, is_exact=is_exact))

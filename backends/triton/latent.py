@@ -12,7 +12,7 @@ from attnrewrite.backends.triton.launch import POINTERS, Side, TritonAttention
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import latent
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 from attnrewrite.support.devices import to_device
 
 _MOST_EXPANDED_BYTES = 2**30
@@ -25,7 +25,7 @@ class TritonLatent(RaggedLatent):
     def __init__(
         self,
         spec: AttentionSpec,
-        store: StoreSpec,
+        store: Retention,
         extras: list[str],
         dtype: torch.dtype,
         target: Target,

@@ -19,7 +19,7 @@ from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
 from attnrewrite.backends.triton.tuning import best_tiles, work_of
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.ir.codecs import FP8
-from attnrewrite.ir.specs import FULL, AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
 
 POINTERS = {
     "q": "Q",
@@ -89,7 +89,7 @@ class TritonAttention:
     def __init__(
         self,
         spec: AttentionSpec,
-        store: StoreSpec,
+        store: Retention,
         keys: Side,
         values: Side,
         q_pairing: str | None,
@@ -236,7 +236,7 @@ class TritonAppend:
     """RoPE, quantization and the write into the cache, in one launch."""
 
     def __init__(
-        self, spec: StoreSpec, sides: list[Side], pointers: list[str], dtype: torch.dtype, target: Target
+        self, spec: Retention, sides: list[Side], pointers: list[str], dtype: torch.dtype, target: Target
     ) -> None:
         """`sides` are the keys and the values, or a latent alone."""
         self.spec = spec

@@ -18,7 +18,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import FP8, Integers
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of
-from attnrewrite.ir.specs import AttentionSpec, StoreSpec
+from attnrewrite.ir.specs import AttentionSpec, Retention
 
 LARGEST_HEAD = 512
 LARGEST_LATENT = 512 + 64
@@ -83,7 +83,7 @@ def lower_append(target: Target, lowering: Lowering, node: Node) -> None:
         _call_append(target, lowering, codes, stores[:2], chunks[:2])
         _call_append(target, lowering, node, stores[2:], chunks[2:])
     else:  # A kernel that computes in float32 might not keep the bits of a user's codec.
-        lowering.call(node, TorchAppend(StoreSpec.loads(given.spec)), stores, chunks, lowering.step)
+        lowering.call(node, TorchAppend(Retention.loads(given.spec)), stores, chunks, lowering.step)
 
 
 def _call_append(target: Target, lowering: Lowering, node: Node, stores: list[Node], chunks: list[Any]) -> None:
