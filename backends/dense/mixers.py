@@ -65,11 +65,14 @@ def _solve_by_blocks(lower: Tensor, wanted: Tensor) -> Tensor:
 def _token_by_token(state: Tensor, grouped: list[Tensor]) -> tuple[Tensor, Tensor]:
     """A loop inside the graph, which ONNX calls `Scan`, since a trace cannot unroll any number of tokens."""
 
+    groups, shape = grouped[2].shape[1:3], state.shape[2:]
+
     def advance(before: Tensor, *token: Tensor) -> list[Tensor]:
-        after = before.clone()
-        return [after, scans.one_token(after, *token)]
+        after = before.clone().unflatten(1, (*groups, *shape))
+        out = scans.one_token(after, *token)
+        return [after.flatten(1), out]
 
     tokens = [x.permute(3, 0, 1, 2, 4)[..., None, :] for x in grouped]
-    own = state.reshape(*grouped[2].shape[:3], *state.shape[2:])
-    own, out = torch.ops.higher_order.scan(advance, [own], tokens, ())
-    return out.transpose(0, 1), own.reshape(state.shape)
+    # Flat, since the loop compares strides, and an axis of one entry may have any.
+    last, out = torch.ops.higher_order.scan(advance, [state.flatten(1)], tokens, ())
+    return out.transpose(0, 1), last.reshape(state.shape)
