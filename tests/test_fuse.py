@@ -9,6 +9,7 @@ import torch
 import attnrewrite
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.torch import TorchBackend, native
+from attnrewrite.backends.torch.recording import Recording
 from attnrewrite.model import parts_of
 from tests.helpers import DEVICE, ROOT, assert_close, in_chunks, own_logits, random_ids
 from tests.single_layer import feed, make_spec, random_qkv, single_layer
@@ -90,6 +91,16 @@ tokens = attnrewrite.compile(model, {"fuse": True}).generate(ids, max_new_tokens
 assert torch.equal(tokens, model.generate(ids, max_new_tokens=5))
 print("torch._inductor.compile_fx" in sys.modules)
 """
+
+
+@pytest.mark.parametrize(("dtype", "size", "largest"), [(torch.float32, 8, True), (torch.bfloat16, 256, False)])
+def test_a_recorded_router_breaks_ties_as_torch_does(dtype, size, largest):
+    scores, recording = torch.zeros(5, size, dtype=dtype), Recording([store := torch.zeros(1)])
+    with recording.running():
+        chosen = scores.topk(3, largest=largest)
+    scores.copy_(torch.randint(3, scores.shape, generator=torch.Generator().manual_seed(0)))
+    recording.repeat([store])
+    assert all(map(torch.equal, chosen, scores.topk(3, largest=largest))) and isinstance(*recording._steps, range)
 
 
 def test_a_second_process_compiles_nothing(tmp_path):

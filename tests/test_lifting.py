@@ -14,7 +14,7 @@ from attnrewrite.expr.expressions import FULL, SCORE
 from attnrewrite.ir import ops
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, in_chunks, random_ids
-from tests.tiny_models import VOCAB
+from tests.tiny_models import VOCAB, tiny_model
 
 HEADS = 4
 LOWEST = torch.finfo(torch.float32).min
@@ -282,6 +282,23 @@ def test_a_bias_keeps_its_rounding(dtype):
     ids = random_ids(1, 400)
     assert_close(in_chunks(fast, ids, [300, 1]), model(ids))
     assert spec_of(fast).mask_reach == 40
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_large_constant_hides_no_float32_bias_in_a_bfloat16_model(is_stored):
+    table = 300 + 2 * torch.arange(200.0).sin()
+
+    def biased(m, s, t, j):
+        return s.float() + (table[(t - j).clamp(0, 199)] if is_stored else 300 + 2 * (t - j).float().sin())
+
+    model = causal(biased).bfloat16()
+    assert not ops.spec_of(recognize(TraceRequest(model), all_rules(())).attentions()[0]).is_standard
+
+
+def test_rounded_slopes_are_standard_in_float16():
+    program = recognize(TraceRequest(tiny_model("falcon", alibi=True).half()), all_rules(()))
+    spec = ops.spec_of(program.attentions()[0])
+    assert spec.is_standard and spec.standard.rounded_slopes_gain == spec.key_size**-0.5
 
 
 def test_a_change_to_a_learned_bias_is_noticed():

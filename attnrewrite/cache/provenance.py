@@ -29,7 +29,6 @@ _ATTENTION = {
     "native_chunk": "chunked mask",
     "softcap": "cap on the scores",
     "slopes": "ALiBi",
-    "rounded_slopes_gain": "ALiBi",
     "expressions": "mask or bias",
 }
 """What a few tokens need not show."""
@@ -105,7 +104,7 @@ class Provenance:
             return "it has another number of layers"
         for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
             for field, words in _ATTENTION.items():
-                if not _close(theirs.get(field), ours[field]):
+                if not _close(_with_gain(theirs).get(field), _with_gain(ours)[field]):
                     return f"layer {index} has another {words}"
         return None
 
@@ -121,6 +120,12 @@ class Provenance:
             layer = ops.spec_of(attentions[found[0]]).layer
             return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
         return None
+
+
+def _with_gain(layer: dict[str, Any]) -> dict[str, Any]:
+    """Releases differ in which rounded slopes they took for plain ones."""
+    gain = layer.get("rounded_slopes_gain")
+    return layer | {"slopes": tuple(slope * gain for slope in layer["slopes"])} if gain else layer
 
 
 def _close(saved: Any, own: Any) -> bool:

@@ -74,7 +74,7 @@ class Normalizer:
         self.program = program
         self.wanted = program.limit.tokens
         self.heads = heads
-        self.rounding = max(torch.finfo(dtype).eps, _FLOAT32)
+        self.dtype = dtype
         self.shifts_matter = shifts_matter
 
     def normal_form(self, past: MaskedScore, later_fills: Sequence[Expr]) -> tuple[float, Standard] | None:
@@ -127,11 +127,15 @@ class Normalizer:
         slopes = self._slopes(bias)
         pairs = _Pairs.of(_triangle(self.wanted - 1), self.wanted)
         by_head = zip(slopes, self._by_head(bias, pairs), self._shifts(bias, replace(pairs, k=pairs.q)), strict=True)
-        if all(self._is_close(x, shift, (pairs.k - pairs.q) * slope) for slope, x, shift in by_head):
+        rounding = min(map(self._rounding_of, terms), default=_FLOAT32)
+        if all(_is_close(x, shift, (pairs.k - pairs.q) * slope, rounding) for slope, x, shift in by_head):
             return Standard(slopes=slopes if any(slopes) else ())
         if len(terms) != 1:
             return None
         ((product, gain),) = terms.items()
+        while product.op == "round_float16" and self.dtype == torch.float16 and len(_terms(product.args[0])) == 1:
+            ((product, times),) = _terms(product.args[0]).items()
+            gain *= times
         rounded = Standard(slopes=self._slopes(product), rounded_slopes_gain=1.0)
         is_the_same = rounded.score is SCORE + for_heads(product, self.heads)
         return replace(rounded, rounded_slopes_gain=gain) if is_the_same else None
@@ -142,10 +146,11 @@ class Normalizer:
         found = _for_the_last_query(bias)(heads, keys[1], keys).expand(self.heads, 2)
         return tuple((found[:, 1] - found[:, 0]).tolist())
 
-    def _is_close(self, bias: Bounds, shift: Bounds, alibi: Bounds) -> bool:
-        rest = bias - shift - alibi
-        tolerance = 4 * self.rounding * sum(np.minimum(abs(x.low), abs(x.high)) for x in (bias, shift))
-        return bool((np.isfinite(tolerance) & (np.maximum(abs(rest.low), abs(rest.high)) <= tolerance)).all())
+    def _rounding_of(self, x: Expr) -> float:
+        """That of the model's dtype, only if `x` has been through it. A float32 bias keeps all its detail."""
+        values = torch.tensor(x.value.values) if x.op == "lookup" else None
+        is_rounded = x.op in _STEPS or (values is not None and torch.equal(values, values.to(self.dtype).to(values)))
+        return max(torch.finfo(self.dtype).eps * is_rounded, _FLOAT32)
 
     def _fills_hide(self, fills: Sequence[Expr], later_fills: Sequence[Expr], bias: Expr, length: int) -> bool:
         """Whether every fill lies far below the score of the query's own key."""
@@ -180,7 +185,7 @@ class Normalizer:
             with np.errstate(over="ignore"):
                 return exactly(np.float32(x.value) if x.kind == "float" else x.value)
         if x.op == "lookup":
-            return bounds.entries(x.value.values, args[0], 1.5 * self.rounding if x.kind == "float" else 0)
+            return bounds.entries(x.value.values, args[0], 1.5 * self._rounding_of(x) if x.kind == "float" else 0)
         if x.op == "to_float" and max(-args[0].least, args[0].most) <= 2 / _FLOAT32:
             return args[0]
         if x.op == "to_float" or x.op in _STEPS:
@@ -200,6 +205,12 @@ def _for_the_last_query(root: Expr) -> Formula:
 def _weighs_the_score(x: Expr) -> bool:
     """Fills are bounded at a score of 0, which would hide a factor that grows with the positions."""
     return x.op in ("mul", "div") and "score" in x.variables and all(arg.variables for arg in x.args)
+
+
+def _is_close(bias: Bounds, shift: Bounds, alibi: Bounds, rounding: float) -> bool:
+    rest = bias - shift - alibi
+    tolerance = 4 * rounding * sum(np.minimum(abs(x.low), abs(x.high)) for x in (bias, shift))
+    return bool((np.isfinite(tolerance) & (np.maximum(abs(rest.low), abs(rest.high)) <= tolerance)).all())
 
 
 def _terms(x: Expr) -> dict[Expr, float]:

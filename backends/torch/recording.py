@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnrewrite.backends.kernels import Kernel, listener, words_of
+from attnrewrite.backends.torch.products import is_native_dtype
 from attnrewrite.backends.torch.projections import PROJECT, project
-from attnrewrite.backends.torch.sources import build
+from attnrewrite.backends.torch.sources import build, definitions
 from attnrewrite.support.torch_private import TorchDispatchMode, schema_of, tree_leaves
 
 _ALLOCATIONS = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "_unsafe_view")
@@ -84,6 +85,8 @@ class Recording(TorchDispatchMode):
             with _HostReads(self), self:
                 return project(*args, **kwargs)
         result = func(*args, **kwargs)
+        if func is torch.ops.aten.topk.default and _native_topk(*result, *args, **kwargs):
+            return result
         # In spite of its schema, a view such as `reshape` may have made a copy.
         is_view = func.is_view and all(_memory(x) == _memory(args[0]) for x in tree_leaves(result))
         if not is_view and func.overloadpacket.__name__ not in _ALLOCATIONS:
@@ -97,6 +100,17 @@ class Recording(TorchDispatchMode):
         self._held.update((_memory(x), x.untyped_storage()) for x in tensors)
         call = partial(op, *args, **kwargs)
         self._steps.append(call if schema_of(op).is_mutable else partial(_into, result, call))
+
+
+def _native_topk(
+    values: Tensor, indices: Tensor, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> bool:
+    """Computes it again in a kernel, if it can. A call from Python for each router is a tenth of a small step."""
+    are_plain = all(tensor.is_contiguous() and tensor.numel() for tensor in (values, indices, x))
+    if fits := are_plain and is_native_dtype(x.dtype) and x.dim() > 0 and dim in (-1, x.dim() - 1):
+        kernel = build("topk.cpp", definitions({"Value": x.dtype}, {}))
+        kernel(x, values, indices, values.numel() // k, x.shape[-1], k, largest, sorted)
+    return fits
 
 
 def _into(results: Any, call: Callable[[], Any]) -> None:
