@@ -11,6 +11,8 @@ namespace {
 
 // With no more rows than this, the memory sets the pace.
 constexpr int64_t FEW_ROWS = 4;
+// Fewer multiplications, as in a router, take less time than waking a thread does.
+constexpr int64_t LEAST_SHARED_WORK = 1 << 14;
 
 template <int64_t STREAMS, int64_t ROWS>
 inline void multiply_floats(const Reader* readers, const float* x, int64_t inputs, float (*out)[ROWS]) {
@@ -54,8 +56,9 @@ class FewRows {
     }
   }
 
+  // The matrix is a copy, since the compiler would read one behind a reference again after each store of a vector.
   template <int64_t ROWS = FEW_ROWS>
-  void compute(const Matrix& matrix, int64_t first, int64_t stop) const {
+  void compute(const Matrix matrix, int64_t first, int64_t stop) const {
     if constexpr (ROWS > 1)
       if (rows.count < ROWS) return compute<ROWS - 1>(matrix, first, stop);
     constexpr int64_t STREAMS = LANES * 2 >= ROWS * 8 ? 4 : 2, AT_ONCE = 16;
@@ -278,7 +281,16 @@ static void kernel(
     for (int64_t row = 0; row < rows; row++)
       if (experts[row] < 0) std::fill_n(out0 + row * outputs0, outputs0, Value(0));
   }
-#pragma omp parallel num_threads(threads)
+  // One token's choices. A thread that takes a whole expert starts fewer streams than one that takes a part of each.
+  const auto is_shared = [&](int64_t a, int64_t b) { return experts[a] == experts[b]; };
+  if (expert_count && rows % threads == 0 && experts[places[0]] >= 0 &&
+      std::adjacent_find(places.begin(), places.end(), is_shared) == places.end()) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t row = 0; row < rows; row++)
+      FewRows(Rows{x, &places[row], 1, inputs}).compute(matrices[0].expert(experts[places[row]]), 0, outputs0);
+    return;
+  }
+#pragma omp parallel num_threads(count == 1 && rows * inputs * outputs0 < LEAST_SHARED_WORK ? 1 : threads)
   {
     if (!expert_count) multiply_rows(Rows{x, places.data(), rows, inputs}, matrices, count);
     for (int64_t first = 0, stop; expert_count && first < rows; first = stop) {

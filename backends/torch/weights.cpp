@@ -67,7 +67,7 @@ struct Matrix {
   void store(int64_t place, int64_t output, int64_t count, const float* sums) const {
     Value* to = out + place * outputs + output;
     if (bias) for (int64_t i = 0; i < count; i++) to[i] = sums[i] + float(bias[output + i]);
-    else std::copy_n(sums, count, to);
+    else for (int64_t i = 0; i < count; i++) to[i] = sums[i];
   }
 
   Matrix expert(int64_t index) const {
@@ -79,6 +79,9 @@ struct Matrix {
   template <bool AS_OFFSETS = true>
   void read_ranges(int64_t output, int64_t count, float* scale, float* offset) const {
     const int64_t first = output * groups(), size = count * groups();
+    // Copies, which no store of a vector can change.
+    const Scale* scales = this->scales;
+    const uint8_t* zeros = this->zeros;
     constexpr float MIDDLE = IS_INTEGER ? (1 << BITS) / 2 : 0;
     int64_t i = 0;
 #pragma GCC unroll 2
