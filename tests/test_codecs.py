@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("capture_each_model_once")
 CASES = {
     "all tokens": (make_spec(), 0),
     "ring, exact tokens": (make_spec(sinks=2, span=50, softcap=5.0), 12),
+    "plain window, exact tokens": (make_spec(sinks=2, span=50), 12),
     "latent": (with_latent(make_spec(4, 4, 24, 16, span=70), 40, 8), 0),
 }
 
@@ -35,6 +36,7 @@ def on_the_bell(x):
     [
         *(("torch", case) for case in CASES),
         *((backend, "ring, exact tokens") for backend in ("reference", "c++")),
+        ("c++", "plain window, exact tokens"),
         pytest.param("triton", "ring, exact tokens", marks=pytest.mark.gpu),
     ],
 )

@@ -39,7 +39,7 @@ CODECS = {
     "fp8": ({"fp8": {}}, 0.02),
     "int8": ({"kv": {"format": "int8"}}, 1e-3),
     "int4": ({"kv": {"format": "int4", "exact": 8}}, 0.1),
-    "own": ({own_codec.BellSection.section: {"exact": 0}}, 0.2),
+    "own": ({own_codec.BellSection.section: {"exact": 8}}, 0.2),
 }
 """The plan of each, and the most KL that its rounding may cost. tests/test_kv.py and the like have exact formulas."""
 SPANS = [9, 9, 1000, 30]

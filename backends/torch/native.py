@@ -112,7 +112,6 @@ class NativeAttention(TiledAttention):
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
         spec, scales_later = self.spec, not (self.bits or self.spec.values_in_keys)
         constants = {
-            "int64_t EXACT": spec.exact,
             "bool IS_LATENT": int(k is v or spec.values_in_keys),
             "bool SINK_LOGITS": int("sink_logits" in extras),
             "bool KEYS_SCALED": int("k_scale" in extras and scales_later),

@@ -131,7 +131,7 @@ void add_tile(Block* blocks, int64_t count, const Tile& tile, const Source& from
 #define SOURCE_OF(N) {{k##N, k_ranges##N}, {v##N, v_ranges##N}, pages##N, most_pages##N, slots##N, 0, 0}
 
 // q and sink_q: [rows, heads, count, SIZE] with the same strides, of which the last is 1. They follow `start` tokens.
-// out: [rows, count, heads, SIZE]. The last two sources hold exact tokens beside codes.
+// out: [rows, count, heads, SIZE]. The last two sources hold exact tokens beside rounded ones.
 static void kernel(
     const Value* q, const Value* sink_q, const float* sink_logits, const int64_t* tile_numbers, float* out,
     int64_t row_stride, int64_t head_stride, int64_t token_stride, int64_t rows, int64_t start, int64_t count,
@@ -168,7 +168,7 @@ static void kernel(
       for (int64_t t = 0; t < tile_count; t++) {
         if (t == 0 || tiles[t].is_sink != tiles[t - 1].is_sink) read_queries(tiles[t].is_sink ? sink_q : q);
         if (tiles[t].source < 2) add_tile(blocks.get(), used, tiles[t], usual[tiles[t].source], row, kv_head);
-        else if constexpr (BITS > 0) add_tile(blocks.get(), used, tiles[t], exact[tiles[t].source - 2], row, kv_head);
+        else if constexpr (EXACT > 0) add_tile(blocks.get(), used, tiles[t], exact[tiles[t].source - 2], row, kv_head);
       }
       for (int64_t at = 0; at < size; at++) {
         Block& block = blocks[at / QUERIES];

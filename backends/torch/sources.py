@@ -53,6 +53,7 @@ def store_definitions(
         "int64_t VALUE_SIZE": spec.value_size,
         "float SCALE": spec.scale,
         "int64_t BITS": bits,
+        "int64_t EXACT": spec.exact,
         "bool VALUES_IN_KEYS": int(spec.values_in_keys),
     }
     return f"{definitions(types, constants)}\n{read('widening.cpp', 'stores.cpp')}"
