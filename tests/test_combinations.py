@@ -96,7 +96,7 @@ def test_a_cell_is_right_or_refused(cell, tmp_path):
         with pytest.raises(PlanError, match=cause) if (cause := refusal(*cell)) else nullcontext():
             if backend in ("onnx", "pt2"):
                 file = exported(model, plan, tmp_path / "out", backend, passes=passes, max_length=128)
-                plan |= {"backend": "torch"}
+                plan |= {"backend": "torch", "latent": {"mode": "expand"}}  # As in every export.
             else:
                 plan |= {"backend": "torch", "fuse": True} if backend == "c++" else {"backend": backend}
             fast = attnrewrite.compile(model, plan, passes=passes)
