@@ -30,6 +30,7 @@ NOTES = "notes"
 """The key in the header for text that the writer wants back with the cache, such as a chat's talk."""
 FORMAT = TensorFormat("cache", 5, ("counts", "attention", NOTES), "cache.save()")
 _PROBE = "imprint"
+"""Released files have this name for the probe, and "insets" for image spans."""
 _MOST_COLUMNS = 2**62
 _COARSEST = torch.finfo(torch.bfloat16).eps
 
