@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -86,6 +87,8 @@ class Lifter(Walk[Expr]):
         self.pair = (K, Q + 1) if later else (Q, K)
         self.length = Q + (1 + later) + FOLLOWING
         self.translator = Translator()
+        self.unlifted = ""
+        """The op for which some operand was computed instead, if one was."""
         self._intervals = intervals_for(heads)
         self._elements = Elements(Evaluator(program, program.traced_length), bounds.exactly([1, program.limit.tokens]))
         self._computed = cache(partial(computed_at_each_length, program))
@@ -110,17 +113,20 @@ class Lifter(Walk[Expr]):
             try:
                 self._known[node, index] = self.decided(self._derived(node, index))
             except Inexpressible as error:
-                raise UnknownOp(f"{describe(node)} (it uses {error})") from None
+                raise UnknownOp(f"{describe(node)} (it uses {error})") from error
         return self._known[node, index]
 
     def beside_scores(self, node: Node, index: tuple[Expr, ...]) -> Expr:
         """The element of an operand that meets the score at `index`. What cannot be lifted may yet be computed."""
         try:
             return self.broadcast(node, index)
-        except UnknownOp:
-            if is_activation(node) or (table := self._computed(node)) is None:
-                raise
-        return read_stored(table, index[len(index) - table.dim() :])
+        except UnknownOp as error:
+            # Only an op that is not known at all: a known one has said why it has no expression.
+            if error.__cause__ is None and not is_activation(node) and (table := self._computed(node)) is not None:
+                self.unlifted = self.unlifted or str(error)
+                with suppress(Inexpressible):
+                    return read_stored(table, index[len(index) - table.dim() :])
+            raise
 
     def _derived(self, node: Node, index: tuple[Expr, ...]) -> Expr:
         if is_activation(node):

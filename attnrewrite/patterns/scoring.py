@@ -22,6 +22,7 @@ from attnrewrite.patterns.normal_form import Normalizer
 from attnrewrite.patterns.rules import Match, Mismatch
 from attnrewrite.patterns.tables import tabulated
 
+_NO_EXPRESSION = "the mask or bias cannot be written as an expression because of"
 _WHAT = "the model's mask or bias"
 
 
@@ -38,6 +39,7 @@ class _Half(NamedTuple):
 
     logit: Expr
     conditions: tuple[Condition, ...]
+    unlifted: str
 
 
 def lift_scoring(
@@ -65,9 +67,9 @@ def _lifted(lifter: Lifter, logit: Callable[[Lifter], Expr]) -> _Half:
     try:
         lifted = lifter.decided(logit(lifter))
     except UnknownOp as error:
-        raise Mismatch(f"the mask or bias cannot be written as an expression because of {error}") from None
+        raise Mismatch(f"{_NO_EXPRESSION} {error}") from None
     conditions = (Condition(lifter.decided(holds), problem) for holds, problem in lifter.translator.conditions)
-    return _Half(lifted, tuple(dict.fromkeys(x for x in conditions if x.holds is not TRUE)))
+    return _Half(lifted, tuple(dict.fromkeys(x for x in conditions if x.holds is not TRUE)), lifter.unlifted)
 
 
 class _Proof:
@@ -89,6 +91,8 @@ class _Proof:
             last_scale, standard = normal
             return Scoring(scale * last_scale, standard.mask, standard.score)
 
+        if unlifted := earlier.unlifted or later.unlifted:  # A short table is worth having only as a standard mask.
+            raise Mismatch(f"{_NO_EXPRESSION} {unlifted}")
         _refuse_the_length(past.mask, past.score)
         past = MaskedScore(tabulated(self.program, past.mask), tabulated(self.program, past.score), past.fills)
         self._is_causal(future.mask, conditions)
