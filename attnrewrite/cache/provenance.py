@@ -102,9 +102,9 @@ class Provenance:
         own = self.attention()
         if len(saved) != len(own):
             return "it has another number of layers"
-        for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
+        for index, (theirs, ours) in enumerate(zip(map(_with_gain, saved), map(_with_gain, own), strict=True)):
             for field, words in _ATTENTION.items():
-                if not _close(_with_gain(theirs).get(field), _with_gain(ours)[field]):
+                if not _close(theirs.get(field), ours[field]):
                     return f"layer {index} has another {words}"
         return None
 

@@ -16,6 +16,7 @@ from attnrewrite.errors import InputError
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import ops
 from attnrewrite.ir.drawing import as_svg
+from attnrewrite.ir.evaluate import HOST
 from attnrewrite.ir.nodes import module_of
 from attnrewrite.ir.printing import LEGEND, Listing, blocks_of, layer_nodes, module_nodes
 from attnrewrite.ir.program import Program
@@ -31,7 +32,6 @@ _CELLS = 32
 _SHADES = "·░▒▓█"
 _KEYS_AT_EACH_END = 2**10
 """A cell of more than twice this many keys is judged by those at its two ends."""
-_HOST = torch.device("cpu")
 
 
 def captured(model: nn.Module, rules: Sequence[Rule], layer: int, module: str | None) -> tuple[list[str], str]:
@@ -96,7 +96,7 @@ def draw_masks(program: Program, layer: int, length: int) -> list[str]:
 
 
 def _pictures(spec: AttentionSpec, edges: list[int]) -> list[tuple[str, ...]]:
-    mask, heads = Formula(spec.for_all.mask, _HOST), torch.arange(spec.heads)[:, None, None]
+    mask, heads = Formula(spec.for_all.mask, HOST), torch.arange(spec.heads)[:, None, None]
     queries = torch.tensor(edges[1:])[:, None] - 1
     cells = (mask(heads, queries, _keys(first, stop)) for first, stop in pairwise(edges))
     shares = torch.stack([cell.double().mean(-1).expand(spec.heads, len(queries)) for cell in cells], -1)

@@ -166,8 +166,8 @@ class Program:
         """Record that a conclusion rests on the present values of these nodes."""
         self.consulted += tuple(x for x in self.read_by(ancestors(roots)).values() if isinstance(x, torch.nn.Parameter))
 
-    def limit_to(self, tokens: int, reason: str) -> None:
-        self.limit = min(self.limit, Limit(tokens, reason))
+    def limit_to(self, tokens: int, reason: str, movable: bool = False) -> None:
+        self.limit = min(self.limit, Limit(tokens, reason, movable))
 
     def limit_to_trial(self, tokens: int, what: str) -> None:
         longer = f" (buckets.max_length extends that, up to {LONGEST_TRIAL:,})" if tokens == self.trial_length else ""

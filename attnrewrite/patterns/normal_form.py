@@ -22,6 +22,7 @@ from attnrewrite.ir.evaluate import HOST, last_holding
 from attnrewrite.ir.program import Program
 from attnrewrite.patterns.hiding import MaskedScore
 from attnrewrite.patterns.lifting import FOLLOWING
+from attnrewrite.patterns.tables import MASK_MAY_CHANGE
 
 _FLOAT32 = torch.finfo(torch.float32).eps
 _STEPS = {"round_bfloat16": torch.finfo(torch.bfloat16).eps, "round_float16": torch.finfo(torch.float16).eps}
@@ -98,7 +99,7 @@ class Normalizer:
         if hidden < min(self.wanted, self.program.trial_length):
             return None
         seen, steady = mask
-        self.program.limit_to(steady, "past it, the model's mask may change with the length")
+        self.program.limit_to(steady, MASK_MAY_CHANGE)
         self.program.limit_to(hidden, "past it, a bias may undo the fill that hides a key")
         return scale, replace(alibi, window=seen.window, block=seen.block, softcap=softcap)
 

@@ -14,8 +14,9 @@ from attnrewrite.expr.pointwise import MOST_TABLE_ENTRIES, Translator
 from attnrewrite.expr.variants import HIDDEN, follows_distance
 from attnrewrite.ir.evaluate import HOST, Evaluator
 from attnrewrite.ir.nodes import is_tensor, shape_at, shape_of
-from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Limit, Program
+from attnrewrite.ir.program import LONGEST_TRIAL, TRIAL_LENGTH, Program
 
+MASK_MAY_CHANGE = "past it, the model's mask may change with the length"
 _LONGEST_COMPUTED = 512
 _INEXACT = {"div", "exp", "exp2", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "sin", "cos"}
 
@@ -135,7 +136,7 @@ def computed_at_each_length(program: Program, node: Node) -> Tensor | None:
     for shorter in () if program.fixed else range(program.start.tokens, length):
         if not torch.equal(own := Evaluator(program, shorter)(node), table[tuple(map(slice, own.shape))]):
             return None
-    program.limit = min(program.limit, Limit(length, "past it, the model's mask may change with the length", True))
+    program.limit_to(length, MASK_MAY_CHANGE, movable=True)
     return table
 
 
