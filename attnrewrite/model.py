@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -96,6 +96,7 @@ class CompiledModel(Generator):
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         _image_spans: ImageSpans = (),
+        _prompt_end: int = 0,
         **others: Any,
     ) -> Any:
         """As the model's forward. With `cache` the tokens are appended to it, and a mask's last columns are theirs.
@@ -120,8 +121,12 @@ class CompiledModel(Generator):
         # generate repeats each row of the prompt for its beams.
         image_spans = [row for row in _image_spans for _ in range(len(tokens) // len(_image_spans))]
 
+        evicts = runner.layout.evictor and runner.layout.evictor.follows_prompts
+        prompt = _prompt_end - cache.get_seq_length() if evicts else 0
+
         def run() -> Any:
-            logits = runner(tokens, attention_mask, cache, logits_to_keep, generated, image_spans)
+            feed = partial(runner.with_prompt, prompt) if 0 < prompt <= tokens.shape[1] else runner
+            logits = feed(tokens, attention_mask, cache, logits_to_keep, generated, image_spans)
             loss = None if labels is None else self._loss(logits, labels)
             if not getattr(self._generating, "active", False):
                 self._after_call()

@@ -29,6 +29,7 @@ from attnrewrite.support.identity import model_name
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_count
 
 FORMAT_VERSION = 1
+_HIDING = Phase.CHOICE, Phase.WINDOW, Phase.MASK
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,9 @@ class Report:
         """By layer. A model with no cache of its own is given a plain one, of the keys and values that it can see."""
         sizes = [0] * len(self.layers)
         storing = sorted({store.layer for store in self._layout.stores})
+        for store in self._layout.stores:  # Any cache must hold an indexer's keys, and pooled ones.
+            if self._found[store.layer].spec.chooses and store.parts[0][0] in ("summaries", "pooled"):
+                sizes[store.layer] += batch * length * store.slot_bytes
         if self._own_cache and storing:
             held = self._own_cache.bytes_by_layer(length, batch)
             for place, count in enumerate(held):  # Several of our layers may share one of the model's.
@@ -120,7 +124,7 @@ class Report:
         for index in storing:
             layer = self._found[index]
             slot_bytes = layer.kv_heads * (layer.spec.key_size + layer.spec.value_size) * layer.dtype.itemsize
-            sizes[index] = batch * min(length, layer.spec.reach) * slot_bytes
+            sizes[index] += batch * min(length, layer.spec.reach) * slot_bytes
         return sizes
 
     def to_dict(self, length: int = 4096, batch: int = 1) -> dict[str, Any]:
@@ -208,14 +212,18 @@ def _mixer(mixer: Mixer, batch: int) -> dict[str, Any]:
 def _mask(layer: Layer, passes: list[Pass]) -> str:
     """Which keys a query sees, and then what happens to their scores."""
     spec, own = layer.spec, layer.spec.standard
-    seen = [current.report(layer) for current in passes if current.phase in (Phase.WINDOW, Phase.MASK)]
+    seen = [current.report(layer) for current in passes if current.phase in _HIDING]
     seen += [f"own window {own.window}"] if own.window < FULL else []
     seen += [f"own chunks {own.block}"] if own.block < FULL else []
+    seen += [f"pooled keys of {spec.pooled} tokens"] if spec.pooled else []
+    if choice := layer.choice:
+        pages = "pooled keys" if spec.pooled else f"pages of {choice.page}" if choice.page > 1 else "tokens"
+        seen.append(f"indexer chooses {choice.keep + (not choice.ranks_own)} {pages}")
     seen += [_short("own mask", spec.mask)] if spec.mask is not own.mask else []
     extras = [f"softcap {own.softcap:g}"] if own.softcap else []
     extras += [_short("own score", spec.score)] if spec.score is not own.score else []
     extras += ["sink logits"] if layer.sink_logits else []
-    extras += [current.report(layer) for current in passes if current.phase not in (Phase.WINDOW, Phase.MASK)]
+    extras += [current.report(layer) for current in passes if current.phase not in _HIDING]
     return ", ".join([*(list(filter(None, seen)) or ["causal"]), *filter(None, extras)])
 
 

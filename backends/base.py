@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.backends.pages import Pages, StepTable, gather, scatter
+from attnrewrite.backends.pages import Numbers, Pages, StepTable, gather, scatter
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.codecs import FP8_MAX
 from attnrewrite.ir.program import Program
@@ -47,6 +47,9 @@ class Step:
     """By row, the tokens of its two-way blocks, which end within the step. Only the torch backend is given any."""
     revision: int = 0
     """Changes whenever the model's weights do, in their values or their addresses."""
+    evicted: Sequence[int] = ()
+    """The length at which each row has evicted after a prompt, if any has."""
+    derived: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
     _deferred: dict[int, tuple[StepTable, Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -62,9 +65,35 @@ class Step:
     @cached_property
     def tables(self) -> dict[Retention, StepTable]:
         return {
-            spec: StepTable(spec, pages, self.starts, self.counts, self.bucket, self.device)
+            spec: StepTable(spec, pages, self._held(spec), self.counts, self.bucket, self.device)
             for spec, pages in self.pages.items()
         }
+
+    def _held(self, spec: Retention) -> Sequence[int]:
+        """The tokens that come before each row's new ones in a store."""
+        return list(map(spec.held, self.starts, self.evicted or repeat(0))) if spec.keep else self.starts
+
+    def derive(self, function: Callable[..., Numbers], *args: Any) -> Tensor:
+        """`function(step, *args)` on the device, once for all layers. A replayed step gets it as one more input."""
+        if (key := (function, *args)) not in self.derived:
+            self.derived[key] = to_device(np.ascontiguousarray(function(self, *args), np.int64), self.device)
+        return self.derived[key]
+
+    def over_slots(self, spec: Retention) -> "Step":
+        """The step as an evicting store has it, with the kept tokens numbered anew."""
+        if (key := (Step, spec)) not in self.memo:
+            table = self.tables[spec]
+            blocks = {
+                row: [range(x.start + shift, x.stop + shift) for x in own]
+                for row, own in self.blocks.items()
+                for shift in [table.starts[row] - self.starts[row]]
+            }
+            own = self.memo[key] = _OverSlots(
+                table.starts, self.counts, self.width, self.bucket, self.device, self.pages
+            )
+            own.memo, own.blocks = {name: x for name, x in self.memo.items() if isinstance(name, type)}, blocks
+            own.tables, own.extents = self.tables, self.derive(_held_extents, spec)
+        return self.memo[key]  # type: ignore[no-any-return]
 
     @cached_property
     def state_rows(self) -> StateRows:
@@ -83,6 +112,20 @@ class Step:
         for table, store, chunk in self._deferred.values():
             sources, targets = table.late
             scatter(store, targets, gather(chunk, sources))
+
+
+class _OverSlots(Step):
+    def _held(self, spec: Retention) -> Sequence[int]:
+        return self.starts
+
+
+def _held_extents(step: Step, spec: Retention) -> Numbers:
+    return np.array([step.tables[spec].starts, step.counts, step.offsets])
+
+
+def no_faults(step: Step) -> Numbers:
+    """For `derive`. Where a user's rank gives NaN, its row's entry becomes one more than the layer's number."""
+    return np.zeros(len(step.counts), np.int64)
 
 
 class Shape(NamedTuple):

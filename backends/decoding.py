@@ -10,11 +10,11 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.lowering import Lowering
-from attnrewrite.backends.pages import PAGE, Numbers, Pages, StepTable, gather, spread
+from attnrewrite.backends.pages import Numbers, Pages, StepTable, gather, spread
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, dtype_of, value_of
-from attnrewrite.ir.specs import Retention
+from attnrewrite.ir.specs import PAGE, Retention
 from attnrewrite.support.devices import to_device
 
 

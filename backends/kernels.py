@@ -62,6 +62,10 @@ def load_kernels(sources: Sequence[str], with_torch: bool = True) -> list[Kernel
     return [Kernel(built, f"call_{number}") for number in range(len(sources))]
 
 
+def may_skip() -> bool:
+    return _skipped.get() is not None
+
+
 @contextmanager
 def without_waiting() -> Iterator[list[Future[Any]]]:
     """From the first kernel that is not built yet, all are skipped, and the list gets their libraries.

@@ -19,7 +19,7 @@ from attnrewrite.backends.toolchain import BuildFailed, obstacle
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.codecs import Codec
-from attnrewrite.ir.nodes import Operands, Varies, ancestors, arguments, aten, describe, op_name
+from attnrewrite.ir.nodes import Operands, Varies, ancestors, arguments, aten, describe, module_of, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
 from attnrewrite.ir.specs import Retention
@@ -144,6 +144,12 @@ Table = Mapping[Any, Lowers]
 
 def refuse_the_unlisted(program: Program, table: Table, backend: str) -> None:
     for node in filter(ops.is_ours, program.graph.nodes):
+        chooses = node.target in ops.CHOOSING or (node.target is ops.attention and ops.spec_of(node).chooses)
+        if chooses and ops.choose not in table:
+            raise BackendUnavailable(
+                f"{module_of(node) or 'attention'} chooses its keys from the data, which the {backend} backend cannot "
+                "do, since all its shapes and slots are fixed. The torch and triton backends can."
+            )
         if node.target not in table:
             raise BackendUnavailable(f"the {backend} backend cannot lower {describe(node)}. Use another backend.")
         if unknown := sorted(_options(node) - set(table[node.target].honours.split())):

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from attnrewrite.expr.expressions import FULL, TRUE, ZERO, Expr, K, Q, Sum, apply, steps
+from attnrewrite.expr.expressions import FULL, TRUE, ZERO, Expr, K, Q, Sum, apply, steps, substitute
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import AttentionSpec, Variant
 
 LONGEST = FULL + 1024
 """A tile may reach past the last token, and its hidden keys are computed too."""
@@ -40,6 +40,12 @@ class KeySet:
 
 def sink_keys(spec: AttentionSpec) -> KeySet:
     return KeySet(*spec.for_sinks, ZERO, Q + 1)
+
+
+def listed_keys(variant: Variant) -> KeySet:
+    """For a kernel that gathers its keys, and leaves out those that follow the query."""
+    mask = substitute(variant.mask, {K <= Q: TRUE})
+    return KeySet(mask, variant.score, ZERO, ZERO if mask is TRUE else Q + 1)
 
 
 def recent_keys(spec: AttentionSpec) -> KeySet:

@@ -19,14 +19,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.pages import Pages
 from attnrewrite.backends.triton.launch import Side, TritonAttention
 from attnrewrite.backends.triton.replay import Capturer
 from attnrewrite.backends.triton.tuning import tuning
 from attnrewrite.bench.timing import describe_device
 from attnrewrite.expr.expressions import TRUE, K, Q
 from attnrewrite.ir import codecs, reference
-from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
+from attnrewrite.ir.specs import FULL, PAGE, AttentionSpec, Retention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda" and not os.environ.get("TRITON_INTERPRET")

@@ -25,10 +25,11 @@ class Phase(IntEnum):
     HEADS = auto()
     GRAPH = auto()
     """Each layer is one attention op over the whole input, with no window and no cache."""
+    CHOICE = auto()
+    """From here on, a layer may be several attention ops that each have some of its heads."""
     RANKS = auto()
     WINDOW = auto()
     MASK = auto()
-    """From here on, a layer may be several attention ops that each have some of its heads."""
     SCORE = auto()
     PRECISION = auto()
     LATENT = auto()

@@ -6,15 +6,12 @@ the most recent tokens can also be kept unrounded, in a small ring of their own 
 """
 
 import hashlib
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
@@ -22,13 +19,14 @@ from attnrewrite.errors import PlanError
 from attnrewrite.ir import codecs, ops
 from attnrewrite.ir.codecs import Codec
 from attnrewrite.ir.editor import Editor
+from attnrewrite.ir.eviction import EVICTIONS, key_of_eviction
 from attnrewrite.ir.nodes import Operands, aten, dtype_of, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.rotation import block_of, hadamard
 from attnrewrite.ir.specs import FIRST_EXACT, AttentionSpec
 from attnrewrite.passes.base import Pass, Phase, Planning
 from attnrewrite.plan import keys
 
-_WIDEST_ROTATION = 128
 _PART_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -138,6 +136,9 @@ def store_through(editor: Editor, through: Through, recent: int, rotation: "Bloc
     wide = _parts_of_latent(editor, given.k, spec) if spec.latent_size else (given.k, given.v)
     k, v = (rotation.of_stored(editor, x) for x in wide)
     extras |= {"k_exact": k, "v_exact": v} if recent else {}
+    extras |= {name: rotation.of_stored(editor, extras[name]) for name in ("k_pooled", "v_pooled") if spec.pooled}
+    if spec.eviction:
+        spec = replace(spec, eviction=key_of_eviction(replace(EVICTIONS[spec.eviction], is_rotated=rotation.is_on)))
 
     def query(q: Node) -> Node:
         if not spec.latent_size:
@@ -174,28 +175,13 @@ class BlockRotation:
         if not self.is_on:
             return x
         *others, size = shape_of(x)
-        block = math.gcd(size, _WIDEST_ROTATION)
+        block = block_of(size)
         if (key := (block, dtype_of(x), undoes, transposed)) not in self.matrices:
-            matrix = _rotation(block, undoes)
+            matrix = hadamard(block, undoes)
             matrix = matrix.T.contiguous() if transposed else matrix
             self.matrices[key] = editor.constant("rotation", matrix.to(dtype_of(x)))
         blocks = x if block == size else editor.reshape(x, [*others, size // block, block])
         return editor.reshape(editor.emit(aten.matmul.default, blocks, self.matrices[key]), shape_of(x))
-
-
-def rotated(x: Tensor, back: bool = False) -> Tensor:
-    """Vectors as a store holds them under a rotation, or from there back to the model's."""
-    matrix = _rotation(block := math.gcd(x.shape[-1], _WIDEST_ROTATION), back).to(x.dtype)
-    return (torch.unflatten(x, -1, (-1, block)) @ (matrix.T if back else matrix)).flatten(-2)
-
-
-def _rotation(block: int, undoes: bool) -> Tensor:
-    """Hadamard's, with the signs of the Rudin-Shapiro sequence on its rows, so that a constant vector spreads too."""
-    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu")
-    matrix = reduce(torch.kron, [pair] * (block.bit_length() - 1), pair[:1, :1])
-    signs = torch.tensor([(-1) ** (row & row >> 1).bit_count() for row in range(block)], device="cpu")
-    shrinks_by: int = 2 ** (block.bit_length() // 2)
-    return matrix * signs[:, None] * (shrinks_by / block if undoes else 1 / shrinks_by)
 
 
 def _parts_of_latent(editor: Editor, latent: Node, spec: AttentionSpec) -> tuple[Node, Node]:

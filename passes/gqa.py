@@ -40,8 +40,9 @@ class ShareHeads(Silent, name="gqa", phase=Phase.HEADS):
             if self.expand or group == 1:
                 continue
             attention, editor = Operands(node), Editor(program, node)
-            attention.k = _less_repeated(editor, attention.k, group)
-            attention.v = _less_repeated(editor, attention.v, group)
+            for name in ("k", "v", "k_pooled", "v_pooled"):
+                if (repeated := getattr(attention, name)) is not None:
+                    setattr(attention, name, _less_repeated(editor, repeated, group))
             ops.update_spec(node, kv_heads=ops.spec_of(node).heads // group)
 
 

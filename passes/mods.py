@@ -20,6 +20,7 @@ from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.program import SHORTEST, Limit, Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.passes.base import Pass, Phase, Planning
+from attnrewrite.passes.window import refuse_pooled
 from attnrewrite.support.limits import check_count
 from attnrewrite.support.torch_private import TRACING
 
@@ -57,6 +58,7 @@ class _Mod(Pass):
         for node in program.attentions():
             spec = ops.spec_of(node)
             if heads := self._heads.get(spec.layer):
+                refuse_pooled(spec, self._title)
                 limit(_seen(spec), heads)
                 ops.update_spec(node, **self._changes(spec, for_heads(self._found.result, heads)))
 

@@ -66,6 +66,11 @@ class Shard(Unreported, name="parallel", phase=Phase.RANKS):
 
     def apply(self, program: Program) -> None:
         for spec in map(ops.spec_of, program.attentions()):
+            if spec.chooses:
+                raise PlanError(
+                    f"layer {spec.layer} chooses its keys by scores that may join all its heads, and a rank has only "
+                    "some of those. Leave out [parallel]."
+                )
             divisors = (n for n in range(1, spec.heads + 1) if spec.heads % n == 0)
             fitting = [n for n in divisors if spec.kv_heads % n == 0 or n % spec.kv_heads == 0]
             if self.ranks not in fitting:

@@ -5,6 +5,7 @@ only the sinks are scored with a second query, rotated as if the forgotten token
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, value_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.ir.specs import FULL, AttentionSpec, ring_slots
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
 from attnrewrite.passes.pipeline import apply_passes
 from attnrewrite.plan import keys
@@ -44,7 +45,7 @@ class Window(Section, section="window", phase=Phase.WINDOW):
     def __post_init__(self) -> None:
         if (self.size is None) == (self.file is None):
             raise PlanError("[window] needs either size or file, and not both")
-        self._check("size", _sizes)
+        self._check("size", checked_sizes)
         if self.file is None and (self.length is not None or self.sparsity is not None):
             raise PlanError("window.length and window.sparsity describe a window.file; remove them or give a file")
         self._check("file", keys.path)
@@ -90,6 +91,9 @@ class Window(Section, section="window", phase=Phase.WINDOW):
             return "the plan says so"
         if self.file:
             return "MoA and DuoAttention plans are made for them"
+        has_indexer = any(layer.spec.chooses for layer in planning.layers)
+        if has_indexer or any(earlier.phase is Phase.CHOICE for earlier in planning.passes):
+            return "attention chooses among keys that keep their positions"
         if len(sizes) > 1:
             return "the heads have different sizes"
         kept = sinks + max(sizes)
@@ -100,9 +104,9 @@ class Window(Section, section="window", phase=Phase.WINDOW):
         return reason
 
 
-def _sizes(key: str, value: Any, depth: int = 0) -> Any:
+def checked_sizes(key: str, value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple) and value and depth < 2:
-        return tuple(_sizes(f"{key}[{index}]", item, depth + 1) for index, item in enumerate(value))
+        return tuple(checked_sizes(f"{key}[{index}]", item, depth + 1) for index, item in enumerate(value))
     if isinstance(value, str) and value.lower() == "full":
         return "full"
     return keys.tokens(key, value, alternative=', or "full"')
@@ -150,6 +154,7 @@ class SlideWindow(Pass, name="window", phase=Phase.WINDOW):
             spec = ops.spec_of(node)
             spans = tuple(self.spans[spec.layer][head] for head in spec.model_heads)
             if min(spans) < FULL:
+                refuse_pooled(spec, "a window")
                 ops.update_spec(node, spans=spans, sinks=self.sinks, cache_positions=self.cache_positions)
                 if spec.layer not in self.with_latent:
                     split_by_memory(program, node)
@@ -200,15 +205,28 @@ def _exact_tables(editor: Editor, rope: Node, rotation: Rotation, positions: Nod
     return [editor.like(wave, operand(rope, index)) for index, wave in enumerate(waves, start=1)]
 
 
+def refuse_pooled(spec: AttentionSpec, what: str) -> None:
+    if spec.pooled:
+        raise PlanError(
+            f"layer {spec.layer} also attends to keys that are pooled over {spec.pooled} tokens, which have no one "
+            f"position for {what} to go by. Leave that layer out of it."
+        )
+
+
 def split_by_memory(program: Program, node: Node) -> None:
     """One attention for each set of KV heads that need the same number of slots, so that each gets its own store."""
-    spec, editor = ops.spec_of(node), Editor(program, node)
-    by_slots = defaultdict(list)
-    for kv_head in range(spec.kv_heads):
-        longest = max(spec.head_spans[kv_head * spec.group : (kv_head + 1) * spec.group])
-        by_slots[ring_slots(spec.sinks, min(longest, spec.mask_reach))].append(kv_head)
-    if len(by_slots) == 1:
-        return
+    if not (spec := ops.spec_of(node)).chooses:
+        longest = (max(spec.head_spans[head : head + spec.group]) for head in range(0, spec.heads, spec.group))
+        split_heads(program, node, [ring_slots(spec.sinks, min(span, spec.mask_reach)) for span in longest])
+
+
+def split_heads(program: Program, node: Node, kinds: Sequence[int]) -> dict[int, Node]:
+    """An attention for each kind of KV head, in place of `node`."""
+    spec, editor, by_kind = ops.spec_of(node), Editor(program, node), defaultdict(list)
+    for kv_head, kind in enumerate(kinds):
+        by_kind[kind].append(kv_head)
+    if len(by_kind) == 1:
+        return {kinds[0]: node}
 
     def pick(source: Node, axis: int, chosen: list[int]) -> Node:
         if chosen == list(range(chosen[0], chosen[-1] + 1)):
@@ -216,9 +234,9 @@ def split_by_memory(program: Program, node: Node) -> None:
         return editor.emit(aten.index_select.default, source, axis, editor.constant("heads", torch.tensor(chosen)))
 
     outputs, order = [], []
-    for kv_heads in by_slots.values():
+    for kv_heads in by_kind.values():
         heads = [kv_head * spec.group + member for kv_head in kv_heads for member in range(spec.group)]
-        spans = tuple(spec.spans[head] for head in heads)
+        spans = tuple(spec.head_spans[head] for head in heads)
         head_ids = tuple(spec.model_heads[head] for head in heads)
         part = replace(spec, heads=len(heads), kv_heads=len(kv_heads), head_ids=head_ids, spans=spans)
         if min(spans) == FULL:
@@ -230,3 +248,4 @@ def split_by_memory(program: Program, node: Node) -> None:
     joined = editor.emit(aten.cat.default, outputs, 1)
     editor.replace(joined if order == sorted(order) else pick(joined, 1, torch.tensor(order).argsort().tolist()))
     program.graph.erase_node(node)
+    return dict(zip(by_kind, outputs, strict=True))

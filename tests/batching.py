@@ -6,10 +6,10 @@ from collections import Counter
 
 import torch
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import STATES
 from attnrewrite.engine.batcher import Batcher, Job
 from attnrewrite.hf.text import shared_start
+from attnrewrite.ir.specs import PAGE
 from attnrewrite.model import parts_of
 from tests.helpers import assert_close, mean_kl
 from tests.tiny_models import VOCAB

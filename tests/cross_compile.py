@@ -18,10 +18,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnrewrite.backends.base import Step
+from attnrewrite.backends.choosing.gather import GatherSpec, ListedKeys
 from attnrewrite.backends.triton import TritonBackend
+from attnrewrite.backends.triton.gather import TritonGather
 from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.expr.expressions import SCORE, H, K, Q, apply, cast, lookup
+from attnrewrite.ir.codecs import Integers, ScaledFp8
 from attnrewrite.ir.packed import pack_weight
 from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
@@ -101,6 +104,14 @@ PRODUCTS = {"experts": (0, 4), "int4 experts": (4, 4), "int8 weights": (8, 0), "
 """The bits of each, and its number of experts."""
 
 
+GATHERS = {
+    "chosen": (make_spec(32, 8, 128), {}),
+    "chosen int4, biased": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {"codec": Integers(4)}),
+    "chosen latent": (make_spec(128, 1, 576, 512), {"is_latent": True}),
+    "chosen fp8": (make_spec(8, 2, 128, mask=((Q - K) % 3).equals(0)), {"codec": ScaledFp8()}),
+}
+
+
 class StubDriver:
     def __init__(self, capability):
         self.capability = capability
@@ -173,6 +184,15 @@ def launch_product(bits, experts, target, launched):
         yield launched[-1], phase
 
 
+def launch_gather(spec, options, target):
+    reading = GatherSpec(spec, spec.for_all, torch.bfloat16, run=64, page=16, **options)
+    k, v = (torch.zeros(1, spec.kv_heads, 64, size) for size in (spec.key_size, spec.value_size))
+    k, v = (reading.codec.encode(x) if reading.codec else [x.bfloat16()] for x in (k, v))
+    pages, step = torch.zeros(1, 1, 1, dtype=torch.long), Step([9], [1], 1, 64, k[0].device, {})
+    q = torch.zeros(1, spec.heads, 1, spec.key_size).bfloat16()
+    TritonGather(target, q.device, reading)(step, q, ListedKeys(k, v, pages[0], pages, pages))
+
+
 def main_loop(kernel):
     """The machine instructions of the first innermost loop that multiplies, which in attention has no mask."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -218,8 +238,8 @@ def main():
     words = [word for word in sys.argv[1:] if not word.isdigit() and word != "--sizes"]
     variants = VARIANTS | SIZES if words or "--sizes" in sys.argv else VARIANTS
     capabilities = [int(word) for word in sys.argv[1:] if word.isdigit()]
-    if not capabilities or not set(words) <= {*variants, *PRODUCTS}:
-        sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {[*variants, *PRODUCTS]}")
+    if not capabilities or not set(words) <= {*variants, *PRODUCTS, *GATHERS}:
+        sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {[*variants, *PRODUCTS, *GATHERS]}")
     for capability in capabilities:
         triton.runtime.driver.set_active(StubDriver(capability))
         target = Target(capability, processors=108)
@@ -232,6 +252,9 @@ def main():
         for name in (name for name in PRODUCTS if name in words or not words):
             for kernel, phase in launch_product(*PRODUCTS[name], target, launched):
                 failed |= report(name, kernel, phase, capability, False)
+        for name in (name for name in GATHERS if name in words or not words):
+            launch_gather(*GATHERS[name], target)
+            failed |= report(name, launched[-1], "decode", capability, False)
     sys.exit(failed)
 
 

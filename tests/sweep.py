@@ -15,10 +15,11 @@ from tests import sweep_vision
 from tests.helpers import ROOT, gap, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
 from tests.tiny_hybrids import HYBRIDS, tiny_hybrid
 from tests.tiny_models import SIZES, tiny_config, tiny_model
+from tests.tiny_sparse import tiny_sparse
 from tests.tiny_vlms import tiny_vlm
 
 FAMILIES = tomllib.loads((ROOT / "tests" / "families.toml").read_text())
-KINDS = ("attention", "hybrid", "vision", "other")
+KINDS = ("attention", "hybrid", "indexed", "vision", "other")
 TOLERANCE = 2e-3
 BEYOND_ROUNDING = 1e-4
 """A change must pass this to count. Two runs that should agree differ by about 1e-5."""
@@ -135,6 +136,21 @@ def check_family(family):
 
 
 @torch.no_grad()
+def check_indexed_family(family):
+    transformers.logging.set_verbosity_error()
+    model, ids = tiny_sparse(family), random_ids(2, 90)
+    fast = attnrewrite.compile(model, {"buckets": {"size": 16, "chunk": 24}})
+    if fast.report.max_tokens:
+        return Outcome(family, "refused", "It compiles, and is refused past the length up to which it takes every key")
+    mask = torch.ones_like(ids)
+    mask[1, :5] = 0
+    logits = in_chunks(fast, ids, [37, 1, 1, 30, 1], mask)
+    errors = gap(logits[0], own_logits(model, ids[:1])[0]), gap(logits[1, 5:], own_logits(model, ids[1:, 5:])[0])
+    error = max(*errors, generate_error(model, fast, steps=12))
+    return Outcome(family, "right" if error < TOLERANCE else "WRONG", what_was_found(fast), error)
+
+
+@torch.no_grad()
 def check_vision_family(family):
     transformers.logging.set_verbosity_error()
     fast = attnrewrite.compile(tiny_vlm(family), sweep_vision.PLAN)
@@ -152,7 +168,8 @@ def what_was_found(fast):
 def _check_in_worker(family):
     torch.set_num_threads(1)
     try:
-        outcome = (check_vision_family if family in FAMILIES["vision"] else check_family)(family)
+        checks = {"vision": check_vision_family, "indexed": check_indexed_family}
+        outcome = next((check for kind, check in checks.items() if family in FAMILIES[kind]), check_family)(family)
     except Exception as error:
         outcome = Outcome(family, "CRASHED", repr(error)[:300])
     print(outcome, file=sys.stderr, flush=True)
@@ -168,6 +185,7 @@ A *family* is a model type in transformers. These compile and match their origin
 |---|---|
 | [Only attention mixes tokens](#attention) | {counts[attention]} |
 | [Hybrids](#hybrids) | {counts[hybrid]} |
+| [Models with an indexer](#models-with-an-indexer) | {counts[indexed]} |
 | [Vision-language models](#vision-language-models) | {counts[vision]} |
 | Other recurrences, and models that are not causal or are masked by their data | {counts[other]} |
 
@@ -198,6 +216,15 @@ A model with no attention has no window or FP8 to check.
 | family | found | largest error | positions under a window | window check |
 |---|---|---|---|---|
 {rows[hybrid]}
+
+## Models with an indexer
+
+Each [chooses its keys](choosing.md#models-with-an-indexer), about 16 of 90 for the last query. It runs in a
+padded batch, in chunks and through `generate`.
+
+| family | found | largest error |
+|---|---|---|
+{rows[indexed]}
 
 ## Vision-language models
 
@@ -242,6 +269,7 @@ def main():
     if not chosen:
         write_table(outcomes)
     refused = [o.family for o in outcomes if o.status == "refused" and o.family not in FAMILIES["other"]]
+    refused = [family for family in refused if family != "kolibri1_1"]  # Its choice has two stages.
     allowed = 0 if chosen else len(FAMILIES["attention"]) - FAMILIES["target"]
     if len(refused) > allowed or set(refused) - set(FAMILIES["attention"]):
         sys.exit(f"refused: {', '.join(refused)}")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import attnrewrite
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
-from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.pages import Pages
 from attnrewrite.backends.source import recent_keys
 from attnrewrite.backends.torch.native import NativeAttention
 from attnrewrite.backends.triton import TritonBackend
@@ -21,7 +21,7 @@ from attnrewrite.backends.triton.launch import Side, TritonAttention
 from attnrewrite.backends.triton.target import Target, find_target
 from attnrewrite.expr.expressions import OPS, SCORE, H, K, Q, apply, lookup, steps, where
 from attnrewrite.expr.formula import Formula
-from attnrewrite.ir.specs import FULL, Retention
+from attnrewrite.ir.specs import FULL, PAGE, Retention
 from attnrewrite.plan.precision import LayerFp8
 from tests.every_op import PAIRS, each_op_once, special_cases
 from tests.helpers import DEVICE, assert_close, shared_model, through_fp8, unwritten

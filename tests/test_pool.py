@@ -9,12 +9,11 @@ import pytest
 import torch
 
 import attnrewrite
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import Ring
 from attnrewrite.engine import batcher as batcher_module
 from attnrewrite.engine.batcher import Batcher, Job, StepFailed
 from attnrewrite.engine.page_budget import PageBudget
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, PAGE
 from attnrewrite.model import parts_of
 from tests.batching import Caller, bytes_for, random_load, tokens
 from tests.helpers import DEVICE, shared_model

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.pages import Pages
 from attnrewrite.backends.torch import TorchBackend
 from attnrewrite.backends.torch.prefill import Prefill
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, PAGE
 from tests.helpers import assert_close
 from tests.single_layer import dense, feed, make_spec, pool_of, random_qkv, single_layer
 

@@ -8,12 +8,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnrewrite.backends.pages import PAGE, Pages
+import attnrewrite
+from attnrewrite.backends.kernels import without_waiting
+from attnrewrite.backends.pages import Pages
 from attnrewrite.backends.triton import TritonBackend, replay
 from attnrewrite.backends.triton.target import Target
+from attnrewrite.ir.specs import PAGE
+from attnrewrite.model import parts_of
 from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
-from tests.helpers import DEVICE, assert_close, unwritten
+from tests.helpers import DEVICE, assert_close, in_chunks, random_ids, shared_model, unwritten
 from tests.single_layer import dense, feed, make_spec, pool_of, random_qkv, single_layer
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a card replays real graphs")
@@ -107,3 +111,11 @@ def test_a_graph_serves_any_jobs_of_a_pool(replaying):
     for counts in [{0: 0, 1: 1, 2: 1}] * 2 + [{0: 1, 1: 0, 2: 1}, {0: 1, 1: 1, 2: 1}]:
         advance(counts)
     assert len(runner.execute.captured) == 2 and all(runner.execute.captured.values())
+
+
+def test_no_step_is_recorded_while_its_kernels_are_being_built():
+    fast = attnrewrite.compile(shared_model("llama"), {"fuse": True})
+    (recorded := parts_of(fast).runner.execute.recorded).clear()
+    with without_waiting():
+        in_chunks(fast, random_ids(1, 9), [1] * 8)
+    assert not recorded

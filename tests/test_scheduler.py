@@ -11,11 +11,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import KvGroup, Ring
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.scheduler import Scheduler
-from attnrewrite.ir.specs import Retention
+from attnrewrite.ir.specs import PAGE, Retention
 from tests.batching import check_books
 
 SEEDS = 150 * int(os.environ.get("ATTNREWRITE_SWEEP", 1))

@@ -9,7 +9,7 @@ from torch.fx import Node
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, ancestors, dtype_of, is_activation, module_of, operand, shape_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import AttentionSpec, ChoiceSpec
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Layer:
     dtype: torch.dtype
     rope: str | None
     sink_logits: bool
+    choice: ChoiceSpec | None = None
+    """That of the model's own indexer."""
 
 
 def find_layers(program: Program) -> list[Layer]:
@@ -36,7 +38,9 @@ def find_layers(program: Program) -> list[Layer]:
             rope = Operands(ropes[0]).pairing + (f" {rotated}/{spec.key_size}" if rotated < spec.key_size else "")
         kv_heads = spec.heads // shared_group(node)
         rule = program.rules[spec.layer]
-        layers.append(Layer(module_of(node), rule, spec, kv_heads, dtype_of(node), rope, "sink_logits" in node.kwargs))
+        choice = ChoiceSpec.loads(Operands(node.kwargs["chosen"]).spec) if spec.page else None  # type: ignore[arg-type]
+        has_sinks = "sink_logits" in node.kwargs
+        layers.append(Layer(module_of(node), rule, spec, kv_heads, dtype_of(node), rope, has_sinks, choice))
     return layers
 
 

@@ -19,7 +19,8 @@ _LARGE = 2**20
 
 def held_bytes(layer: Any) -> int:
     """In one layer of a transformers cache. A layer that reads another's keys holds nothing."""
-    return sum(part.nbytes for name in ("keys", "values") if (part := getattr(layer, name, None)) is not None)
+    parts = tree_leaves([getattr(layer, name, None) for name in ("keys", "values", "compressed_states")])
+    return sum(part.nbytes for part in parts if part is not None)
 
 
 def state_bytes(layer: Any) -> int:
@@ -58,6 +59,7 @@ def _filled(layer: Any, length: int, batch: int) -> Any:
 
     tokens = length * layer.get_seq_length() // _TOKENS  # A model that loops may write a layer more than once.
     filled = copy.copy(layer)
+    filled.compressed_states = {}  # Two tokens do not show how many share an entry there.
     filled.keys = blank(layer.keys, 0)
     filled.values = blank(layer.values, 0)
     filled.update(blank(layer.keys, tokens), blank(layer.values, tokens))

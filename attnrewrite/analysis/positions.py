@@ -217,6 +217,9 @@ def _from_positions(program: Program, node: Node, positions: Node) -> Node | Non
         if isinstance(first, int) and first >= 0 and arguments(node)["step"] == 1:
             places = editor.emit(aten.add.Tensor, positions, first) if first else positions
             return editor.emit(aten.index_select.default, operand(node), axis, places)
+    is_cut = name == "slice" and token_axes_of(operand(node)) and not dtype_of(node).is_floating_point
+    if is_cut and value_of(node).numel() == TOKENS and (offset := _offset_from_position(program, node)) is not None:
+        return editor.like(editor.emit(aten.add.Tensor, positions, int(offset)), node)
     if _reads_own_entries(program, node):
         sizes = editor.reshape_sizes(shape_of(node))
         return editor.emit_known(value_of(node), aten.reshape.default, operand(node), sizes)
@@ -246,10 +249,15 @@ def _reads_own_entries(program: Program, node: Node) -> bool:
     index = _index_of(node)
     if index is None or value_of(index).numel() != TOKENS or around_tokens(operand(node)) != around_tokens(node):
         return False
+    return _offset_from_position(program, index) == 0
+
+
+def _offset_from_position(program: Program, index: Node) -> float | None:
+    """For one number a token: by how much it exceeds the position, if that is the same for all."""
     last = program.limit.tokens - 1
     token, lengths = exactly([0, 0, last]), exactly([1, last + 1, last + 1])
     with suppress(UnknownOp):
         elements = Elements(Evaluator(program, program.traced_length), lengths)
         read = elements.at(index, tuple(token if grows(size) else FALSE for size in shape_of(index)))
-        return (read - token).constant == 0
-    return False
+        return (read - token).constant
+    return None

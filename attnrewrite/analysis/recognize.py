@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 import torch
 from torch.fx import Node
 
+from attnrewrite.analysis.groups import lift_groups
 from attnrewrite.analysis.positions import lift_positions
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
@@ -21,7 +22,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import SHORTEST, Program
-from attnrewrite.patterns import attention, catalogue, experts, mixers, rope, spellings
+from attnrewrite.patterns import attention, catalogue, experts, indexer_catalogue, mixers, pooled, rope, spellings
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
 from attnrewrite.support.devices import without_autocast
 from attnrewrite.support.torch_private import TRACING
@@ -29,6 +30,7 @@ from attnrewrite.support.torch_private import TRACING
 ENTRY_POINTS = "attnrewrite.rules"
 BUILT_IN = (
     *catalogue.ENTRIES,
+    *indexer_catalogue.ENTRIES,
     mixers.causal_convolution,
     spellings.positions_from_padding,
     spellings.scaled_product,
@@ -41,6 +43,7 @@ BUILT_IN = (
     attention.fused_attention,
     attention.rescaled_attention,
     attention.softmax_attention,
+    pooled.pooled_attention,
 )
 _SEARCH_DEPTH = 16
 
@@ -101,16 +104,17 @@ def _with_opaque_calls(request: TraceRequest, make: Callable[[TraceRequest], Pro
 
 
 def _capture(request: TraceRequest, rules: Sequence[Rule]) -> Program:
-    return capture(replace(request, entries=tuple(x.entry for x in rules if isinstance(x, mixers.MixerRule))))
+    return capture(replace(request, entries=tuple(x.entry for x in rules if isinstance(x, mixers.CatalogueRule))))
 
 
 def _recognize(request: TraceRequest, rules: Sequence[Rule]) -> Program:
     program = _capture(request, rules)
-    apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.MixerRule)])
+    apply_rules(program, [rule for rule in rules if not isinstance(rule, mixers.CatalogueRule)])
     check_tokenwise(program)
     if not program.attentions() and not program.mixer_calls():
         raise UnsupportedModel("the model has no attention to rewrite, and no convolution or scan along the tokens")
     lift_positions(program)
+    lift_groups(program)
     for layer, node in enumerate(program.attentions()):
         ops.update_spec(node, layer=layer)
     made_by, _ = forget_matching(program)

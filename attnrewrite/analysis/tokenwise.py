@@ -104,7 +104,7 @@ def _is_used_as_it_is(node: Node) -> bool:
 
 def _known_run(node: Node, runs: dict[Node, Run]) -> Run | None:
     """The run of ops that need no trial, among them all that read large weights. 0 if the op is sure to mix."""
-    if node.op != "call_function" or node.target is ops.attention:
+    if node.op != "call_function" or node.target in (ops.attention, ops.groups, ops.choose):
         return 1
     moving = [used for used in node.all_input_nodes if used in runs]
     if node.target in ops.MIXERS:

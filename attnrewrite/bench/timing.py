@@ -24,6 +24,8 @@ from attnrewrite.bench.llama_cpp import LlamaCpp
 from attnrewrite.bench.peers import Eager, StaticCompiled
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, operand, shape_at, shape_of, varies
+from attnrewrite.ir.program import Store
+from attnrewrite.ir.specs import ChoiceSpec
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.progress import Progress, no_progress, tracked
 
@@ -52,7 +54,9 @@ class Ours:
 
     def start(self, ids: Tensor, room: int) -> tuple[Tensor, Any]:
         cache = self.fast.new_cache(len(ids))
-        return self.step(ids, cache), cache
+        logits = self.step(ids, cache)
+        cache.evict()
+        return logits, cache
 
     def step(self, token: Tensor, cache: Any) -> Tensor:
         logits: Tensor = self.fast(token, cache=cache, logits_to_keep=1).logits
@@ -254,5 +258,15 @@ def step_bytes(fast: CompiledModel, batch: int, length: int) -> float:
         for node in program.graph.find_nodes(op="get_attr")
         if any(user.target is not aten.embedding.default for user in node.users)
     }
-    cached = (min(length, store.spec.sinks + store.spec.reach) * store.slot_bytes for store in program.stores)
+    specs = (ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose))
+    chosen = max(((x.keep + 1) * x.page for x in specs), default=length)
+    layers = {spec.layer for spec in map(ops.spec_of, program.attentions()) if spec.page and not spec.pooled}
+
+    def tokens_read(store: Store) -> int:
+        is_chosen_from = store.layer in layers and store.parts[0][0] in ("k", "latent")
+        return min(
+            store.spec.held(length, length), store.spec.sinks + store.spec.reach, chosen if is_chosen_from else length
+        )
+
+    cached = (tokens_read(store) * store.slot_bytes for store in program.stores)
     return float(sum(read.values()) + batch * (sum(cached) + sum(mixer.nbytes for mixer in program.mixers)))

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from attnrewrite.backends.pages import PAGE
-from attnrewrite.ir.specs import FULL, Retention
+from attnrewrite.ir.specs import FULL, PAGE, Retention
 
 Copy = tuple[int, int]
 """A page, and the page that it is copied to."""
@@ -17,6 +16,21 @@ class Ring(NamedTuple):
 
     sinks: int = 0
     capacity: int = FULL
+    keep: int = 0
+    every: int = 0
+    """These two are as in `Retention`. A row that evicts never goes round."""
+
+    def held(self, length: int, evicted: int = 0) -> int:
+        return Retention(keep=self.keep, every=self.every).held(length, evicted) if self.keep else length
+
+    @property
+    def lasting(self) -> int:
+        """Up to this length, a page that a row has filled stays as it is."""
+        return 0 if self.keep else self.capacity
+
+    def peak(self, start: int, stop: int, evicted: int) -> int:
+        """Enough slots, short of the capacity, for a row to grow from `start` to `stop`."""
+        return stop if self.every else self.held(start, evicted) + stop - start
 
     @property
     def page_size(self) -> int:
@@ -85,15 +99,15 @@ class KvGroup:
                     del self.idle[page]
                     heappush(self.free, page)
 
-    def needed(self, table: Sequence[int], start: int, stop: int) -> int:
+    def needed(self, table: Sequence[int], start: int, stop: int, evicted: int = 0) -> int:
         """How many pages must be available for `prepare`."""
-        shared = sum(self.users[table[index]] > 1 for index in self._written(table, start, stop))
-        return shared + max(self.ring.pages(stop) - len(table), 0)
+        shared = sum(self.users[table[index]] > 1 for index in self._written(table, start, stop, evicted))
+        return shared + max(self.ring.pages(self.ring.peak(start, stop, evicted)) - len(table), 0)
 
-    def prepare(self, table: list[int], start: int, stop: int, ahead: int) -> list[Copy]:
+    def prepare(self, table: list[int], start: int, stop: int, ahead: int, evicted: int = 0) -> list[Copy]:
         """Give a row pages of its own for tokens `start` to `stop`. If its table grows, it does so up to `ahead`."""
         copies = []
-        for index in self._written(table, start, stop):
+        for index in self._written(table, start, stop, evicted):
             page = table[index]
             if self.users[page] > 1 or (page in self._holders and self.available):
                 (table[index],) = self._take(1)
@@ -101,15 +115,26 @@ class KvGroup:
                 self.release([page])
             elif page in self._holders:
                 self._evict(page)
+        stop, ahead = (self.ring.peak(start, end, evicted) for end in (stop, ahead))
         if len(table) < self.ring.pages(stop):
             table += self._take(min(self.ring.pages(ahead) - len(table), self.available))
         return copies
 
-    def _written(self, table: Sequence[int], start: int, stop: int) -> Sequence[int]:
-        """The places in the table that these tokens go to."""
-        sinks, capacity = self.ring
-        if self.ring == STATES:
+    def trim(self, table: list[int], length: int) -> None:
+        """Frees the pages that a row no longer needs once it has evicted at this length."""
+        kept = self.ring.pages(self.ring.held(length, length))
+        self.release(table[kept:])
+        del table[kept:]
+
+    def _written(self, table: Sequence[int], start: int, stop: int, evicted: int) -> Sequence[int]:
+        """The places in the table that these tokens go to, or that an eviction among them changes."""
+        sinks, capacity, keep, every = self.ring
+        if self.ring == STATES or (every and start // every < stop // every):
             return range(len(table))
+        if keep:
+            kept = range(min(self.ring.pages(keep), len(table)) if not every and start < evicted <= stop else 0)
+            held = self.ring.held(start, evicted)
+            return sorted({*kept, *range(held // PAGE, min(self.ring.pages(held + stop - start), len(table)))})
         if stop <= capacity:
             return range(start // PAGE, min(-(-stop // PAGE), len(table)))
         runs = Retention(sinks).runs(start, min(stop, max(start, capacity) + capacity - sinks), capacity)

@@ -45,6 +45,8 @@ class CacheState:
     """That of the model's weights when the first token came."""
     recording: tuple[Undo, ...] = ()
     """While drafts are being checked, the ways back that `crop` has, the longest first."""
+    evicted: tuple[int, ...] = ()
+    """Each row's length at the latest `Cache.evict`, if that has had anything to do."""
     going_back: tuple[Undo, Room] | None = None
     """What the pool still needs to be as this state says. If that is interrupted, the next reader takes it up."""
 
@@ -93,6 +95,11 @@ class Cache:
         self._layout.check_memory(2 * self.nbytes, max(state.lengths), 2 * self.batch_size)
         return Cache(replace(state, pool=state.pool.cloned()))
 
+    def evict(self) -> None:
+        """Run each `Evict` that has `every="prompt"`, and free the memory. Under other plans it does nothing."""
+        if (evictor := self._layout.evictor) and evictor.follows_prompts:
+            self._all_or_nothing(self._evict_after_prompt)
+
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `fast.load_cache`. A failure leaves an existing file whole."""
         from attnrewrite.cache.storage import save_with_notes
@@ -127,6 +134,7 @@ class Cache:
             lengths=lengths,
             padding=state.padding.reordered(rows),
             image_spans=state.image_spans and tuple(state.image_spans[row] for row in rows),
+            evicted=state.evicted and tuple(state.evicted[row] for row in rows),
             recording=state.recording and (Undo(lengths),),
         )
 
@@ -144,6 +152,10 @@ class Cache:
             raise InputError(f"cannot crop {removed} tokens: only the last {state.real_columns} are real in every row")
         if any(x.first < length < x.stop for row, length in zip(state.image_spans, lengths, strict=False) for x in row):
             raise InputError(f"cannot crop {removed} tokens: that would leave part of an image. Crop all of it.")
+        if any(0 < length < at for length, at in zip(lengths, state.evicted, strict=False)):
+            raise InputError(
+                f"cannot crop {removed} tokens: the cache has evicted since some of them came. Fork it first."
+            )
         undo = self._way_back(lengths) if removed else None
         if undo is not None:
             self._leave_checkpoints_after(lengths)
@@ -154,6 +166,7 @@ class Cache:
             real_columns=state.real_columns - removed,
             image_spans=remembered(state.image_spans, lengths),
             recording=state.recording and (Undo(lengths),),
+            evicted=tuple(map(min, state.evicted, lengths)),
             going_back=None if undo is None else (undo, state.pool.room),
         )
 
@@ -165,7 +178,7 @@ class Cache:
         for undo in reversed(state.recording):
             if all(map(le, undo.lengths, lengths)):
                 return undo
-        cause = "the window has forgotten what they replaced"
+        cause = f"{'an eviction or a ring' if self._layout.evictor else 'the window'} has forgotten what they replaced"
         raise InputError(
             f"cannot crop {state.lengths[0] - lengths[0]} tokens: "
             f"{cause if state.overwritten else f'the state of {mixers[0].module} has taken them in'}. "
@@ -200,7 +213,7 @@ class Cache:
         self._layout.check_fits(max(ends))
         self._leave_checkpoints_after(starts)
         pool = self._state.pool
-        pool.prepare(starts, ends)
+        pool.prepare(starts, ends, self._state.evicted)
         for checkpoint in self._sharing_checkpoints():
             checkpoint.undo = checkpoint.undo.protecting(pool, ends)
         return pool
@@ -217,6 +230,8 @@ class Cache:
             if is_recording:  # A token that its own step replaces never reaches the ring, and could not come back.
                 most = starts + layout.least_turn if is_near else np.maximum(ends - LONGEST_CROP, starts)
                 stops = stops.clip(max=most)
+            if layout.evictor:
+                stops = stops.clip(max=list(map(layout.evictor.next_after, starts.tolist())))
             if image_spans:
                 stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
             now, replays = stops - starts, dict[int, Replay]()
@@ -226,7 +241,33 @@ class Cache:
             elif is_recording:
                 self._latest = replace(state, recording=(Undo(stops.tolist()),))
             yield starts, now, replays if is_recording and is_near else None
+            for row in np.flatnonzero(now).tolist() if layout.evictor else ():
+                self._evict(row, int(stops[row]), after_prompt=False)
             starts = stops
+
+    def _evict_after_prompt(self) -> None:
+        self._leave_checkpoints_after(lengths := self.lengths)
+        for row in np.flatnonzero(lengths).tolist():
+            self._evict(row, lengths[row], after_prompt=True)
+        room = self._layout.room(lengths, lengths)
+        self._latest.pool.resize({ring: slots for ring, slots in room.items() if ring.keep and not ring.every})
+        self._latest = replace(self._latest, evicted=lengths)
+
+    def _evict(self, row: int, length: int, after_prompt: bool) -> None:
+        pool = self._latest.pool
+
+        def evicted(state: CacheState) -> int:
+            return state.evicted[row] if state.evicted else 0
+
+        def protect(store: int, slots: Numbers) -> None:
+            for checkpoint in self._sharing_checkpoints():
+                checkpoint.undo = checkpoint.undo.before_any_eviction(pool, store, row, evicted(checkpoint.state))
+            if not after_prompt:
+                recording = (x.before_eviction(pool, store, row, length, slots) for x in self._latest.recording)
+                self._latest = replace(self._latest, recording=tuple(recording))
+
+        assert self._layout.evictor
+        self._layout.evictor.run(pool, row, length, evicted(self._latest), after_prompt, protect)
 
     def _commit(self, counts: Sequence[int], columns: int, real: Tensor | None, image_spans: ImageSpans) -> None:
         """Count the tokens once they are written. `real` is None if no column was masked."""
@@ -243,6 +284,7 @@ class Cache:
             image_spans=remembered(image_spans, lengths),
             revision=state.revision if any(state.lengths) else self._layout.revision,
             recording=state.recording,
+            evicted=state.evicted,
         )
 
     def _check_past(self, mask: Tensor, columns: int) -> None:

@@ -4,15 +4,18 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.errors import ContextOverflow, InputError
 from attnrewrite.ir.program import Limit, Mixer, Store
-from attnrewrite.ir.specs import FULL, Retention, ring_slots
+from attnrewrite.ir.specs import FULL, PAGE, Retention, ring_slots
 from attnrewrite.passes.buckets import Buckets
+
+if TYPE_CHECKING:
+    from attnrewrite.cache.evictor import Evictor
 
 Room = Mapping[Ring, tuple[int, ...]]
 """The slots of each row of a cache, in each KV group."""
@@ -33,6 +36,8 @@ class Layout:
     """Under `max_length`, the tensors of a dropped cache stay here for the next one."""
     provenance: Any = None
     """The Provenance whose digests a saved cache carries."""
+    evictor: "Evictor | None" = None
+    """If any store evicts."""
 
     @property
     def state_bytes(self) -> int:
@@ -42,7 +47,8 @@ class Layout:
     @cached_property
     def rings(self) -> list[Ring]:
         """That of each store, and in a hybrid that of the states."""
-        return [Ring(x.spec.sinks, self.capacity(x.spec)) for x in self.stores] + [STATES] * bool(self.mixers)
+        specs = (store.spec for store in self.stores)
+        return [Ring(x.sinks, self.capacity(x), x.keep, x.every) for x in specs] + [STATES] * bool(self.mixers)
 
     @cached_property
     def slot_bytes(self) -> list[int]:
@@ -66,8 +72,8 @@ class Layout:
 
     @cached_property
     def least_capacity(self) -> int:
-        """A longer row has gone round some ring."""
-        return min(map(self.capacity, self.kinds), default=FULL)
+        """A longer row has gone round some ring, or has evicted by itself."""
+        return min((spec.every - 1 if spec.every else self.capacity(spec) for spec in self.kinds), default=FULL)
 
     @cached_property
     def least_turn(self) -> int:
@@ -123,10 +129,17 @@ class Layout:
         """Those of a row that holds `length` tokens."""
         return min(self._bucket(length), self.capacity(spec))
 
-    def room(self, lengths: Sequence[int]) -> Room:
+    def room(self, lengths: Sequence[int], evicted: Sequence[int] = ()) -> Room:
         """What rows of these lengths need."""
         buckets = [self._bucket(max(lengths))] * len(lengths) if self.is_regular else list(map(self._bucket, lengths))
-        return {ring: tuple(min(x, ring.capacity) if ring != STATES else 1 for x in buckets) for ring in {*self.rings}}
+        room = {ring: tuple(min(x, ring.capacity) if ring != STATES else 1 for x in buckets) for ring in {*self.rings}}
+        for ring in room if any(evicted) else ():
+            if ring.keep and not ring.every:  # What has been kept is not rounded up to a bucket.
+                rows = zip(lengths, evicted, room[ring], strict=True)
+                room[ring] = tuple(
+                    min(ring.pages(min(at, ring.keep)) * PAGE + self._bucket(n - at), most) for n, at, most in rows
+                )
+        return room
 
     def check_room(self, room: Room, lengths: Sequence[int]) -> None:
         needed = sum(size * sum(room[ring]) for ring, size in zip(self.rings, self.slot_bytes, strict=True))

@@ -19,9 +19,10 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program, Store
+from attnrewrite.ir.rotation import rotated
 from attnrewrite.ir.specs import ring_slots
 from attnrewrite.passes.buckets import KeepVisible
-from attnrewrite.passes.codecs import Encode, rotated
+from attnrewrite.passes.codecs import Encode
 from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.passes.latent import CacheLatent
 from attnrewrite.passes.pipeline import apply_passes
@@ -67,6 +68,10 @@ class Migration:
                 sources = [old[place]] if len(old) == len(new) else old
                 for is_exact, index in enumerate(_stores_of(program, node)):
                     made[index] = made.get(index) or self._store(program.stores[index], bool(is_exact), node, sources)
+        others, old_others = (_other_stores(p) for p in (program, self.writer))
+        if [program.stores[at] for at in others] != [self.writer.stores[at] for at in old_others]:
+            raise InputError("was saved under another plan, with another latent.mode. Use that plan.")
+        made |= {new: self.saved[old] for new, old in zip(others, old_others, strict=True)}
         return [made[index] for index in range(len(made))]
 
     def _store(self, store: Store, is_exact: bool, attention: Node, sources: list[Node]) -> Paged:
@@ -155,6 +160,12 @@ class Migration:
                 "holds expanded heads that this model's weights do not make from any latent. "
                 'Open it with latent.mode = "expand", or feed the tokens again.'
             )
+
+
+def _other_stores(program: Program) -> list[int]:
+    """Such as an indexer's keys, which are the same in any form of the attention's own."""
+    own = {index for node in program.attentions() for index in _stores_of(program, node)}
+    return [index for index in range(len(program.stores)) if index not in own]
 
 
 def _stores_of(program: Program, attention: Node) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +96,7 @@ class Move:
             return
         row, own = spread([0] * len(new.slots), new.slots)
         exists = np.ones(len(own), np.bool_)
-        if old.ring != new.ring:
+        if old.ring[:2] != new.ring[:2]:
             _, tokens = new.tokens(lengths)
             exists = tokens < np.array(lengths)[row]
             own = Retention(new.ring.sinks).slots_on_host(tokens, old.ring.capacity)
@@ -202,12 +202,14 @@ class Pool:
 
     # For a pool that holds the rows of its tables and no others.
 
-    def prepare(self, starts: Sequence[int], ends: Sequence[int]) -> None:
+    def prepare(self, starts: Sequence[int], ends: Sequence[int], evicted: Sequence[int]) -> None:
         """Gives each row pages of its own for its tokens from `starts` to `ends`."""
         tables = self.tables
-        if any(min(end, x.capacity) > has for x in tables for end, has in zip(ends, tables[x].slots, strict=True)):
+        peaks = ((x, map(x.peak, starts, ends, evicted or repeat(0))) for x in tables)
+        if any(min(peak, x.capacity) > has for x, own in peaks for peak, has in zip(own, tables[x].slots, strict=True)):
             # A crop gives no memory back, since the next tokens would want it again.
-            room = {ring: tuple(map(max, own, tables[ring].slots)) for ring, own in self.layout.room(ends).items()}
+            room = self.layout.room(ends, evicted)
+            room = {ring: tuple(map(max, own, tables[ring].slots)) for ring, own in room.items()}
             self.layout.check_room(room, ends)
             self.resize(room)
             tables = self.tables
@@ -240,7 +242,8 @@ class Pool:
         """As `selected`, in the same tensors: only the tables are copied. None unless the pages are all alike."""
         room = self.room
         are_alike = all(x == (x[0],) * len(rows) and x[0] % ring.page_size == 0 for ring, x in room.items())
-        if self.layout.is_regular or not are_alike or max(slots[0] for slots in room.values()) < _LEAST_SHARED:
+        is_small = max(slots[0] for slots in room.values()) < _LEAST_SHARED
+        if self.layout.is_regular or self.layout.evictor or not are_alike or is_small:
             return None
         return self.with_tables({x.ring: replace(x, rows=[x.rows[row] for row in rows]) for x in self.tables.values()})
 

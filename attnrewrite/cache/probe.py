@@ -82,7 +82,7 @@ def _compute(program: Program, node: Node, args: Any, kwargs: Any) -> Any:
 
 def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[Tensor, list[Tensor]]:
     """The attention's result, and its scaled queries, keys and values."""
-    spec = replace(ops.spec_of(node), fp8_scores=False, fp8_values=False)
+    spec = replace(ops.spec_of(node), fp8_scores=False, fp8_values=False, eviction="")
     q, k, v = operands
     if spec.latent_size:  # So the probe is the same whichever form the cache has.
         k, v = latent.expand(k, given["key_weight"], given["value_weight"], spec)

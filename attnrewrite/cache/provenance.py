@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from attnrewrite.analysis.layers import Layer
 from attnrewrite.cache.probe import first_difference, take_probe
 from attnrewrite.expr.expressions import digest
 from attnrewrite.ir import ops
@@ -30,6 +31,7 @@ _ATTENTION = {
     "softcap": "cap on the scores",
     "slopes": "ALiBi",
     "expressions": "mask or bias",
+    "choice": "choice of keys",
 }
 """What a few tokens need not show."""
 _PLACED_FINGERPRINTS = ("window", "fp8", "parallel")
@@ -85,8 +87,10 @@ class Provenance:
                 "slopes": spec.standard.slopes,
                 "rounded_slopes_gain": spec.standard.rounded_slopes_gain,
                 "expressions": None if spec.is_standard else digest(spec.mask, spec.score),
+                "choice": _choice(layer),
             }
-            for spec in (layer.spec for layer in self.planned.layers)
+            for layer in self.planned.layers
+            for spec in [layer.spec]
         ]
 
     def precision(self) -> float:
@@ -120,6 +124,11 @@ class Provenance:
             layer = ops.spec_of(attentions[found[0]]).layer
             return f"layer {layer} gets other {found[1]}, as with another RoPE, scale, position table or adapter"
         return None
+
+
+def _choice(layer: Layer) -> tuple[int, ...] | None:
+    own = (layer.choice.page, layer.choice.keep, layer.choice.first, layer.choice.last) if layer.choice else (0,) * 4
+    return (layer.spec.pooled, *own) if layer.spec.chooses else None
 
 
 def _with_gain(layer: dict[str, Any]) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnrewrite.cache.allocator import STATES
+from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.cache.cache import Cache, CacheState
 from attnrewrite.cache.image_spans import ImageSpan
 from attnrewrite.cache.layout import Layout
@@ -21,7 +22,7 @@ from attnrewrite.cache.probe import take_probe
 from attnrewrite.cache.provenance import Provenance
 from attnrewrite.errors import Error, InputError
 from attnrewrite.ir.program import Store
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, Retention
 from attnrewrite.support.files import FileKind, PathLike
 from attnrewrite.support.limits import MOST_ROWS, check_count
 from attnrewrite.support.tensor_files import Header, TensorFormat
@@ -39,6 +40,10 @@ def _names(stores: Sequence[Store]) -> list[list[str]]:
     return [[f"{index}.{name}" for name, _, _ in store.parts] for index, store in enumerate(stores)]
 
 
+def _held(kept: Ring | Retention, state: CacheState) -> list[int]:
+    return list(map(kept.held, state.lengths, state.evicted or repeat(0)))
+
+
 def save_with_notes(path: PathLike, cache: Cache, notes: str | None) -> None:
     layout, state = cache._layout, cache._state
     longest = max(state.lengths)
@@ -49,7 +54,7 @@ def save_with_notes(path: PathLike, cache: Cache, notes: str | None) -> None:
     tensors: dict[str, Tensor] = {}
     empty_rows = (torch.tensor(state.lengths, device="cpu") == 0).nonzero()[:, 0]
     for names, (own, tables) in zip(_names(layout.stores), state.stores, strict=False):
-        tight = Move(tables, PageTables.tight(*tables.ring, state.lengths))(own)
+        tight = Move(tables, PageTables.tight(*tables.ring[:2], _held(tables.ring, state)))(own)
         tensors |= {name: tensor.cpu() for name, tensor in zip(names, tight.tensors, strict=True)}
     for index, states in enumerate(state.pool.states):
         # The state of an empty row may still hold what came before a reset.
@@ -64,6 +69,8 @@ def save_with_notes(path: PathLike, cache: Cache, notes: str | None) -> None:
         "masked": state.padding.rows,
         "unplaced": state.padding.unplaced,
     }
+    if state.evicted:
+        counts["evicted"] = state.evicted
     if state.image_spans:
         counts["insets"] = [[(x.first, x.stop, x.offset, x.is_two_way) for x in row] for row in state.image_spans]
     header = {
@@ -101,9 +108,9 @@ def load_cache(path: PathLike, layout: Layout) -> Cache:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"the cache {path} is damaged: its header cannot be read ({error!r:.200})") from None
 
-    tables = tables_for(layout, layout.room(state.lengths), state.lengths)
+    tables = tables_for(layout, layout.room(state.lengths, state.evicted), state.lengths)
     stores = [
-        Move(saved, tables[ring], lengths=state.lengths)(tensor.to(layout.device) for tensor in own)
+        Move(saved, tables[ring], lengths=_held(ring, state))(tensor.to(layout.device) for tensor in own)
         for ring, (own, saved) in zip(layout.rings, state.stores, strict=True)
     ]
     # A ring may have been smaller under the buckets of the saved cache, or may be under these.
@@ -130,7 +137,7 @@ def _read_state(header: Header, tensors: dict[str, Tensor], layout: Layout) -> C
     writer = writer_of(provenance.planned, version, tensors)
     capacities = counts["capacities"] if version > 2 else [None] * len(writer.stores)
     saved = [
-        _read_store(store, [tensors.get(name) for name in names], state.lengths, capacity)
+        _read_store(store, [tensors.get(name) for name in names], _held(store.spec, state), capacity)
         for store, names, capacity in zip(writer.stores, _names(writer.stores), capacities, strict=True)
     ]
     if attention is not None:
@@ -188,7 +195,11 @@ def _read_counts(counts: dict[str, Any], layout: Layout, version: int) -> CacheS
 
     saved = zip(counts["insets"], lengths, strict=True) if "insets" in counts else ()
     image_spans = tuple(tuple(span(length, *numbers) for numbers in row) for row, length in saved)
-    return CacheState(Pool(layout, ()), lengths, columns, real_columns, overwritten, padding, image_spans)
+    evictions = zip(counts["evicted"], lengths, strict=True) if "evicted" in counts else ()
+    evicted = tuple(_count("the length at an eviction", at, length) for at, length in evictions)
+    return CacheState(
+        Pool(layout, ()), lengths, columns, real_columns, overwritten, padding, image_spans, evicted=evicted
+    )
 
 
 def _read_store(store: Store, found: list[Tensor | None], lengths: Sequence[int], capacity: int | None) -> Paged:

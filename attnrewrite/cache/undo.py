@@ -1,7 +1,8 @@
 """The one way back, for a call that fails, a crop, and drafts that are rejected.
 
 Most stores only need a shorter length. But a ring overwrites its oldest tokens, so those are copied before the write.
-And a mixer's state cannot give a token back, so it is copied too, and the mixers alone run again on what stays.
+So is what an eviction changes. And a mixer's state cannot give a token back, so it is copied too, and the mixers alone
+run again on what stays.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,10 @@ import numpy as np
 import torch
 
 from attnrewrite.backends.base import Replay
-from attnrewrite.backends.pages import PAGE, Numbers, Slots, spread
+from attnrewrite.backends.pages import Numbers, Slots, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.cache.pool import Pool, Tensors
-from attnrewrite.ir.specs import Retention
+from attnrewrite.ir.specs import FULL, PAGE, Retention
 from attnrewrite.support.devices import without_autocast
 
 LONGEST_CROP = 256
@@ -29,6 +30,16 @@ class _Overwritten(NamedTuple):
     rows: Numbers
     tokens: Numbers
     stores: list[Tensors]
+
+
+class _Evicted(NamedTuple):
+    """Some of a row's own slots in one store, as they were before it evicted at `length`."""
+
+    store: int
+    row: int
+    length: int
+    slots: Numbers
+    tensors: Tensors
 
 
 class _MixerStep(NamedTuple):
@@ -50,12 +61,13 @@ class Undo:
     overwritten: tuple[_Overwritten, ...] = ()
     states: Tensors = ()
     steps: tuple[_MixerStep, ...] = ()
+    evictions: tuple[_Evicted, ...] = ()
 
     def protecting(self, pool: Pool, ends: Sequence[int], written: Sequence[int] = ()) -> "Undo":
         """Call it before the rows grow to `ends`. It keeps the tokens up to `written`, or else up to `lengths`."""
         undo = self
         for spec, indices in pool.layout.kinds.items():
-            if max(ends) > pool.stores[indices[0]].tables.ring.capacity:
+            if not spec.keep and max(ends) > pool.stores[indices[0]].tables.ring.capacity:
                 undo = undo._saving(pool, spec, ends, written or self.lengths)
         if pool.states and not self.states:
             undo = replace(undo, states=tuple(map(_state_slots(pool).read, pool.states)))
@@ -67,9 +79,25 @@ class Undo:
         step = _MixerStep(rows, replays, list(map(id, pool.states)))
         return replace(undo, steps=(*self.steps, step)) if pool.states else undo
 
+    def before_eviction(self, pool: Pool, store: int, row: int, length: int, slots: Numbers) -> "Undo":
+        """To go back to any length below this one."""
+        saved = tuple(map(_own_slots(pool, store, row, slots).read, pool.stores[store].tensors))
+        return replace(self, evictions=(*self.evictions, _Evicted(store, row, length, slots, saved)))
+
+    def before_any_eviction(self, pool: Pool, store: int, row: int, evicted: int) -> "Undo":
+        """To go back to `lengths` alone. One copy then serves for all later evictions."""
+        if any((saved.store, saved.row) == (store, row) for saved in self.evictions):
+            return self
+        held = pool.stores[store].tables.ring.held(self.lengths[row], evicted)
+        return self.before_eviction(pool, store, row, FULL, np.arange(held))
+
     @torch.no_grad()
     def truncate(self, pool: Pool, lengths: Sequence[int]) -> None:
         """Makes the rings and the states what they were at these lengths. Doing it twice does no harm."""
+        for store, row, length, own, copies in reversed(self.evictions):
+            if length > lengths[row]:
+                for tensor, values in zip(pool.stores[store].tensors, copies, strict=True):
+                    _own_slots(pool, store, row, own).write(tensor, values)
         for spec, rows, tokens, stores in self.overwritten:
             indices = pool.layout.kinds[spec]
             tables = pool.stores[indices[0]].tables
@@ -113,6 +141,10 @@ def recorded(undos: Sequence[Undo], pool: Pool, rows: StateRows, replays: Mappin
     if max(np.subtract(rows.starts, undos[-1].lengths)) >= LONGEST_CROP:
         undos = undos[-1], Undo(rows.starts)
     return tuple(undo.recording(pool, rows, replays) for undo in undos)
+
+
+def _own_slots(pool: Pool, store: int, row: int, slots: Numbers) -> Slots:
+    return Slots(pool.stores[store].tables.place(np.full_like(slots, row), slots))
 
 
 def _state_slots(pool: Pool) -> Slots:

@@ -1,6 +1,6 @@
-"""Swaps a model's scan functions for the catalogue's while it is traced, and then checks that they compute the same.
+"""Swaps some of a model's functions for the catalogue's while it is traced, and then checks that they compute the same.
 
-The trace of a scan itself is of no use: it is an unrolled loop, or holds for some lengths only.
+The trace of a scan or of an indexer's helper is of no use: it is an unrolled loop, or holds for some lengths only.
 """
 
 import dis
@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -34,8 +34,12 @@ class CatalogueEntry:
     """Stands in for every function that has the parameters which `function` requires."""
 
     function: Callable[..., Any]
-    ranges: Mapping[str, tuple[float, float]]
-    """Where the trial draws a tensor's values from. Those of other tensors are normal."""
+    ranges: Mapping[str, tuple[float, float] | Callable[[int], Tensor]]
+    """Where the trial draws a tensor's values from, or what makes it for a length. Other tensors are normal."""
+    suits: Callable[[ModuleType], bool] = lambda _: True
+    """Whether to look for such a function in this Python module."""
+    shortest_trial: Callable[[Mapping[str, Any]], int] = lambda _: 0
+    """For these arguments, if that is more than any number among them."""
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -45,7 +49,8 @@ class CatalogueEntry:
         return all(name in signature.parameters for name, own in self.parameters.items() if own.default is own.empty)
 
 
-class _Blank(NamedTuple):
+@dataclass(frozen=True)
+class Blank:
     """Stands for a traced tensor. An axis of tokens has the size None."""
 
     shape: tuple[int | None, ...]
@@ -71,14 +76,14 @@ class Swaps:
     def check(self, program: Program) -> None:
         """Compare each function with its entry, for every way in which a trace has called it.
 
-        A library's scan is known to do the same at any length. Any other is tried at the longest that it will get.
+        A library's function is known to do the same at any length. Any other is tried at the longest that it will get.
         """
         for swap in self.swaps:
             for arguments in swap.calls.values():
                 swap.check(arguments, _SHORTEST_TRIAL)
                 if not (runs_library_code(swap.original) and runs_library_code(swap.inner)):
                     swap.check(arguments, program.trial_length)
-                    program.limit_to_trial(program.trial_length, f"the model's own scan {swap.name}")
+                    program.limit_to_trial(program.trial_length, f"the model's own function {swap.name}")
 
 
 def _homes(model: nn.Module) -> list[ModuleType]:
@@ -108,7 +113,10 @@ class _Swap:
             signature = inspect.signature(getattr(value, "forward", value))
         except (TypeError, ValueError):
             return None
-        return next((cls(home, name, signature, entry) for entry in entries if entry.fits(signature)), None)
+        return next(
+            (cls(home, name, signature, entry) for entry in entries if entry.fits(signature) and entry.suits(home)),
+            None,
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self.thread:  # The name is the whole process's, and the model may be in use.
@@ -121,10 +129,11 @@ class _Swap:
     def check(self, blanks: dict[str, Any], shortest: int) -> None:
         # Longer than any number that could be the size of a chunk, so that the state is handed on.
         numbers = [value for value in blanks.values() if isinstance(value, int) and value <= TRIAL_LENGTH]
+        numbers.append(min(self.entry.shortest_trial(blanks), TRIAL_LENGTH))
         length = max([shortest, *(number + _PAST_A_CHUNK for number in numbers)])
         generator = torch.Generator().manual_seed(0)
         given = {
-            name: _drawn(value, length, self.entry.ranges.get(name), generator) if isinstance(value, _Blank) else value
+            name: drawn(value, length, self.entry.ranges.get(name), generator) if isinstance(value, Blank) else value
             for name, value in blanks.items()
         }
         with torch.no_grad():
@@ -135,9 +144,12 @@ class _Swap:
         for ours, own in zip(tree_leaves(got), tree_leaves(expected), strict=True):
             if ours is None:  # A final state that the entry leaves out. A model that used it would have failed.
                 continue
-            if not isinstance(own, Tensor) or ours.shape != own.shape:
+            if not ours.is_floating_point() and isinstance(own, Tensor):
+                if not are_the_same_keys(ours, own):
+                    raise self._refusal(f"takes other keys on random inputs of {length:,} tokens")
+            elif not isinstance(own, Tensor) or ours.shape != own.shape:
                 raise self._refusal("returns other shapes")
-            if not (error := float((ours - own).norm() / own.norm())) <= _TOLERANCE:
+            elif not (error := float((ours - own).norm() / own.norm())) <= _TOLERANCE:
                 raise self._refusal(f"differs from it by {error:.1g} on random inputs of {length:,} tokens")
 
     def _by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +170,7 @@ class _Swap:
 
     def _blank(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return _Blank(tuple(map(_fixed_size, value.shape)), value.dtype)
+            return blank_of(value)
         if any(isinstance(leaf, Tensor | torch.SymInt | torch.SymFloat) for leaf in tree_leaves(value)):
             raise self._refusal(f"is given {name}, which is neither a tensor nor a constant")
         return value
@@ -190,14 +202,32 @@ def _mentions(function: Callable[..., Any], variable: str) -> bool:
     return any(variable in tree_leaves(instruction.argval) for instruction in dis.get_instructions(function))
 
 
+def are_the_same_keys(ours: Tensor, own: Tensor) -> bool:
+    """Both list each query's keys, in any order, with -1 for none."""
+    if ours.shape[:-1] != own.shape[:-1] or own.is_floating_point():
+        return False
+    size = int(max(ours.max(), own.max())) + 2
+    taken = (
+        x.new_zeros(*x.shape[:-1], size, dtype=torch.bool).scatter_(-1, x.long().clamp(min=-1) + 1, True)
+        for x in (ours, own)
+    )
+    return torch.equal(*(x[..., 1:] for x in taken))
+
+
+def blank_of(x: Tensor) -> Blank:
+    return Blank(tuple(map(_fixed_size, x.shape)), x.dtype)
+
+
 def _fixed_size(size: int | torch.SymInt) -> int | None:
     if isinstance(size, torch.SymInt):
         return int(traced_value(size)) if formula_of(size).is_number else None
     return size
 
 
-def _drawn(blank: _Blank, length: int, bounds: tuple[float, float] | None, generator: torch.Generator) -> Tensor:
+def drawn(blank: Blank, length: int, bounds: Any, generator: torch.Generator) -> Tensor:
     """Floats are float32 whatever the model's are, so that rounding hides no difference."""
+    if callable(bounds):
+        return bounds(length)  # type: ignore[no-any-return]
     shape = [length if size is None else size for size in blank.shape]
     values = torch.empty(shape, dtype=torch.float32, device="cpu")
     values = values.uniform_(*bounds, generator=generator) if bounds else values.normal_(generator=generator)

@@ -19,6 +19,7 @@ from attnrewrite.capture.convert import Converter, Unexplained
 from attnrewrite.capture.functional import remove_mutations
 from attnrewrite.capture.guards import Assumption
 from attnrewrite.capture.habits import Branches, DataAssignments, symbolic_math
+from attnrewrite.capture.indexers import InlineIndexers
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import CatalogueEntry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
@@ -73,12 +74,14 @@ def capture(request: TraceRequest) -> Program:
     branches = Branches()
     flipped: set[str] = set()
     failure = None
-    swaps = Swaps(request.model, request.entries)
+    swaps, indexers = Swaps(request.model, request.entries), InlineIndexers(request.model)
     for _ in range(_MOST_GUESSES):
         try:
             with swaps.active():
-                exported = _export(request, branches)
+                exported = _export(request, branches, indexers)
         except Untraceable as error:
+            if indexers.learn():
+                continue
             # A wrong guess can run into the model's own assertion.
             if branches.latest is None or branches.latest in flipped:
                 raise failure or error from error.__cause__
@@ -94,6 +97,7 @@ def capture(request: TraceRequest) -> Program:
             wrong = [str(node.args[1]) for node in assertions if not Evaluator(program, length)(operand(node))]
             if not wrong:
                 swaps.check(program)
+                indexers.limit(program)
                 narrow_to_assumptions(program, assumptions)
                 for node in assertions:
                     narrow_to_steady(program, operand(node), f"a branch ({describe(operand(node))})")
@@ -106,12 +110,13 @@ def capture(request: TraceRequest) -> Program:
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
 
 
-def _export(request: TraceRequest, branches: Branches) -> ExportedProgram:
+def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers) -> ExportedProgram:
     model, length = request.model, request.length
     clone = shallow_copy(model, shared=[model.get_submodule(path) for path in request.stubs])
     choose_traceable_code(clone)
     for path, stub in request.stubs.items():
         clone.set_submodule(path, stub)
+    indexers.install(clone)
     paths = {id(module): path for path, module in clone.named_modules()}
     tokens = torch.ones(1, length, dtype=torch.long, device=device_of(model))
     if request.embedded is not None:

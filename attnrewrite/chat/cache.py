@@ -48,7 +48,8 @@ class ChatCache:
         specs = [store.spec for store in parts_of(fast).layout.stores]
         self.sinks = max((spec.sinks for spec in specs), default=0)
         self.reach = max((spec.reach for spec in specs), default=FULL)
-        self.has_states = bool(parts_of(fast).layout.mixers)
+        self.has_states = bool(parts_of(fast).layout.mixers or parts_of(fast).layout.evictor)
+        """Then what the cache holds depends on all earlier tokens, and cannot be cropped."""
 
     def turn_to(self, tokens: list[int], said: list[int], image_spans: Sequence[ImageSpan] = ()) -> int:
         """Makes the cache stand for a start of the prompt `tokens`, and returns the length of that.

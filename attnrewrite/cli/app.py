@@ -16,6 +16,7 @@ from attnrewrite import __version__
 from attnrewrite.cli.bench import bench
 from attnrewrite.cli.calibrate import calibrate
 from attnrewrite.cli.chat import chat, plan_to_chat
+from attnrewrite.cli.compare import compare
 from attnrewrite.cli.console import note, stderr, write
 from attnrewrite.cli.export import export
 from attnrewrite.cli.generate import generate
@@ -74,7 +75,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 _OWN_PLANS: dict[Any, Any] = {chat: plan_to_chat, serve: plan_to_serve}
-for command in (generate, chat, serve, plan, inspect, verify, calibrate, search, bench, export):
+for command in (generate, chat, serve, plan, inspect, verify, compare, calibrate, search, bench, export):
     app.command(cls=_Command)(_with_source(command, _OWN_PLANS.get(command)))
 
 

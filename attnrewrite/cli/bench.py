@@ -3,7 +3,6 @@
 import time
 from dataclasses import asdict
 from enum import StrEnum
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,11 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from attnrewrite.cli.console import note, plain, print_json, progress, size, stderr, stdout, table
-from attnrewrite.cli.options import Json, file_option, whole_number
+from attnrewrite.cli.options import Json, check_plot, file_option, whole_number
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
-from attnrewrite.support.files import check_writable, replacing
-from attnrewrite.support.image_files import PICTURES
+from attnrewrite.support.files import replacing
 from attnrewrite.support.limits import MOST_REPEATS, MOST_ROWS, MOST_TIMED_TOKENS
 
 if TYPE_CHECKING:
@@ -59,10 +57,7 @@ def bench(
         raise InputError(f"--batch times --context is {tokens:,} tokens; use at most {MOST_TIMED_TOKENS:,}")
     if random_weights and source.load_in_4bit:
         raise InputError("--load-in-4bit quantises a checkpoint as it loads, so it cannot go with --random-weights")
-    if plot:
-        if plot.suffix.lower() not in PICTURES or not find_spec("matplotlib"):
-            raise InputError("--plot needs a name ending in .png, .svg or .pdf, and matplotlib: pip install matplotlib")
-        check_writable(plot, kind=PICTURES[plot.suffix.lower()])
+    picture = plot and check_plot(plot)
 
     from attnrewrite.bench import timing as tool
     from attnrewrite.bench.llama_cpp import is_installed
@@ -106,8 +101,8 @@ def bench(
     steps_a_second = {x: x.decode_tokens_per_second / x.batch for x in results if x.contender == tool.OURS}
     shares = {x: tool.step_bytes(fast, x.batch, x.context) * rate / bandwidth for x, rate in steps_a_second.items()}
     title = f"{fast.report.model}, {str(fast.dtype).removeprefix('torch.')}, {tool.describe_device(fast.device)}"
-    if plot:
-        with replacing(plot, PICTURES[plot.suffix.lower()]) as scratch:
+    if plot and picture:
+        with replacing(plot, picture) as scratch:
             tool.plot(results, scratch, title, plot.suffix[1:].lower())
     if as_json:
         about = {

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from attnrewrite.errors import InputError
 from attnrewrite.plan.presets import PRESETS
+from attnrewrite.support.files import FileKind, check_writable
+from attnrewrite.support.image_files import PICTURES
 from attnrewrite.support.limits import expanded_length
 
 
@@ -42,6 +46,13 @@ def length_option(text: str, most: int, least: int = 1) -> Any:
 
 def file_option(text: str) -> Any:
     return Option(help=text, metavar="FILE")
+
+
+def check_plot(path: Path) -> FileKind:
+    if path.suffix.lower() not in PICTURES or not find_spec("matplotlib"):
+        raise InputError("--plot needs a name ending in .png, .svg or .pdf, and matplotlib: pip install matplotlib")
+    check_writable(path, kind=PICTURES[path.suffix.lower()])
+    return PICTURES[path.suffix.lower()]
 
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

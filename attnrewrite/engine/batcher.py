@@ -51,6 +51,7 @@ class Batcher:
         self._revision = layout.revision
         self._clipped = parts.program.clip_counter()
         self._is_open = True
+        self._failed: dict[Job, Error] = {}
 
     @property
     def idle(self) -> bool:
@@ -109,10 +110,16 @@ class Batcher:
             self._scheduler.add_drafts(batch, self._drafts_of)
         work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
         with self._together(jobs, "run", work):
-            pieces, unsound = self._run(batch, work)
-        self._scheduler.commit(batch, unsound)
-        scored = zip(batch.chunks, pieces, strict=True)
+            pieces, unsound, failed = self._run(batch, work)
+        self._scheduler.commit(batch, unsound, failed)
+        self._failed |= {job: error for job, error in failed.items() if job not in self._scheduler.running}
+        scored = ((x, own) for x, own in zip(batch.chunks, pieces, strict=True) if x.progress.job not in failed)
         return [Scored(x.progress.job, x.first, own) for x, own in scored if len(own) and not x.progress.is_spoilt]
+
+    def take_failed(self) -> dict[Job, Error]:
+        """The jobs for which a user's function has failed since the last call. They have been removed."""
+        failed, self._failed = self._failed, {}
+        return failed
 
     def warm_up(self) -> None:
         """Claim the pool's memory and run each kind of step, so that nothing grows or compiles later."""
@@ -170,16 +177,18 @@ class Batcher:
                 raise failure from error
             raise
 
-    def _run(self, batch: Batch, work: Work) -> tuple[Sequence[Tensor], set[Job]]:
-        """The logits of each chunk, and the jobs that are unsound.
+    def _run(self, batch: Batch, work: Work) -> tuple[Sequence[Tensor], set[Job], dict[Job, Error]]:
+        """The logits of each chunk, the jobs that are unsound, and those that have failed.
 
         A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0.
         """
-        pieces = self._executor.run(work).split([chunk.end - chunk.first for chunk in batch.chunks])
+        logits, failures = self._executor.run(work)
+        pieces = logits.split([chunk.end - chunk.first for chunk in batch.chunks])
         prompts = (chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1)
         unsound = [x for x in prompts if not self._executor.are_finite(self._scheduler.new_pages(x))]
         unsound += [batch.chunks[row] for row in work.drafting if pieces[row][:, 0].isnan().any()]
-        return pieces, {chunk.progress.job for chunk in unsound}
+        failed = {batch.chunks[row].progress.job: error for row, error in failures.items()}
+        return pieces, {chunk.progress.job for chunk in unsound}, failed
 
     def _drafts_of(self, job: Job) -> list[int]:
         """A draft is only a guess, so one that the model cannot take is dropped."""

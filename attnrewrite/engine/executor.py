@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from attnrewrite.cache.image_spans import ImageSpans
 from attnrewrite.cache.pool import PageTables, Pool, slots_of_pages
 from attnrewrite.cache.undo import Undo
 from attnrewrite.engine.page_budget import rings_of
+from attnrewrite.errors import Error, PlanError
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.warmup import engine_steps, warm_up_step
 from attnrewrite.support.devices import to_device
@@ -36,6 +38,8 @@ class Work(NamedTuple):
     """The rows that end in drafts."""
     image_spans: ImageSpans = ()
     """These hold tensors, so an engine that has other ranks takes no images."""
+    evicted: Sequence[int] = ()
+    """The length at which each row evicts after its prompt, or 0."""
 
 
 class Executor:
@@ -48,14 +52,25 @@ class Executor:
         self._drafted: tuple[Undo, Pool] | None = None
 
     @torch.no_grad()
-    def run(self, work: Work) -> Tensor:
+    def run(self, work: Work) -> tuple[Tensor, dict[int, Error]]:
+        """The logits, and the rows for which a user's function has failed."""
         for ring, copies in zip(self._counts, work.copies, strict=True):
             self.pool.copy_pages(ring, copies)
         replays: dict[int, Replay] = {}
         self._drafted = self._before_drafts(work, replays) if work.drafting else None
         tokens, rows = to_device(work.tokens, self._runner.device), self._rows(work.tables)
         recorded = replays if work.drafting else None
-        return self._runner.step(rows, tokens, work.starts, work.counts, work.keep, recorded, work.image_spans)
+        failures: dict[int, Error] = {}
+        described = work.starts, work.counts, work.keep, recorded, work.image_spans, work.evicted
+        logits = self._runner.step(rows, tokens, *described, failures)
+        if evictor := self._runner.layout.evictor:
+            for row, length in enumerate(map(add, work.starts, work.counts)):
+                try:
+                    for after_prompt in (False, True)[: 1 + (length == work.evicted[row])]:
+                        evictor.run(rows, row, length, 0, after_prompt, None)
+                except PlanError as error:
+                    failures[row] = error
+        return logits, failures
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Takes the drafting rows of the last step back to these lengths."""

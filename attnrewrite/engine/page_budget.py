@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.cache.layout import Layout
+from attnrewrite.ir.specs import PAGE
 
 _MOST_BYTES = 2**62
 
 
 def rings_of(layout: Layout) -> list[Ring]:
     """That of each entry of a pool. All the stores that no job can fill have the same, endless one."""
-    return [ring if ring.capacity < layout.most_tokens else Ring() for ring in layout.rings]
+    return [ring if ring.keep or ring.capacity < layout.most_tokens else Ring() for ring in layout.rings]
 
 
 def page_bytes(layout: Layout) -> dict[Ring, int]:

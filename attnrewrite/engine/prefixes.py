@@ -2,7 +2,7 @@
 
 A prefix is a whole number of pages long, and is known by a digest of its salt, its tokens and its images. Until a ring
 has gone round, each prefix holds its last page, and the shorter ones hold the rest. After that it needs a snapshot: all
-the ring's pages as they were at that very length.
+the ring's pages as they were at that very length. A store that evicts always does.
 """
 
 from array import array
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from hashlib import sha256
 from itertools import takewhile
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import KvGroup
 from attnrewrite.engine.jobs import Job
+from attnrewrite.ir.specs import PAGE
 
 _MOST_SEEN = 2**14
 
@@ -50,7 +50,7 @@ class Prefixes:
 
         def is_held(pages: int) -> bool:
             return all(
-                pages <= held if pages * PAGE <= group.ring.capacity else digests[pages] in group.prefixes
+                pages <= held if pages * PAGE <= group.ring.lasting else digests[pages] in group.prefixes
                 for group, held in zip(self.groups, unbroken, strict=True)
             )
 
@@ -60,7 +60,7 @@ class Prefixes:
         """Each KV group's pages for the last of these prefixes."""
         self._passing.pop(digests[-1], None)
         length = (len(digests) - 1) * PAGE
-        holders = (digests[1:] if length <= group.ring.capacity else digests[-1:] for group in self.groups)
+        holders = (digests[1:] if length <= group.ring.lasting else digests[-1:] for group in self.groups)
         return [
             [page for digest in own for page in group.prefixes[digest]]
             for group, own in zip(self.groups, holders, strict=True)
@@ -79,12 +79,12 @@ class Prefixes:
     def keep_page(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], computed: int) -> None:
         """Keep the page that ends at `length`, wherever the job's `computed` tokens have not yet gone round."""
         for group, table in zip(self.groups, tables, strict=True):
-            if computed <= group.ring.capacity:
+            if computed <= group.ring.lasting:
                 group.remember(digest, (table[length // PAGE - 1],))
 
     def keep_snapshot(self, digest: bytes, length: int, tables: Sequence[Sequence[int]], passing: bool) -> None:
         """Keep the rings that a job of exactly `length` tokens has gone round. Nothing is copied until it writes."""
-        rings = {group: table for group, table in zip(self.groups, tables, strict=True) if length > group.ring.capacity}
+        rings = {group: table for group, table in zip(self.groups, tables, strict=True) if length > group.ring.lasting}
         self._passing.pop(digest, None)
         if passing and not any(digest in group.prefixes for group in rings):
             self._passing[digest] = list(rings)

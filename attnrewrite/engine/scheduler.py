@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.allocator import STATES, Copy, KvGroup
 from attnrewrite.cache.image_spans import block_around, chunk_end
 from attnrewrite.engine.executor import Work
@@ -14,6 +13,7 @@ from attnrewrite.engine.fairness import Claim, Fairness
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.prefixes import Prefixes, extended
 from attnrewrite.hf.text import shared_start
+from attnrewrite.ir.specs import FULL, PAGE
 
 _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
@@ -33,6 +33,8 @@ class JobState:
     owed: int
     """The first token whose logits are still wanted."""
     arrival: int = 0
+    evicted: int = 0
+    """The length of its prompt, if it evicts there."""
     is_new: bool = True
     computed: int = 0
     tables: list[list[int]] = field(default_factory=list)
@@ -100,9 +102,9 @@ class Batch:
         tables = list(zip(*(chunk.progress.tables for chunk in self.chunks), strict=True))
         drafting = [row for row, chunk in enumerate(self.chunks) if chunk.drafts]
         image_spans = [chunk.progress.job.image_spans for chunk in self.chunks]
-        return Work(
-            self.copies, tokens, starts, counts, keep, tables, drafting, image_spans if any(image_spans) else ()
-        )
+        evicted = [chunk.progress.evicted for chunk in self.chunks]
+        spans = image_spans if any(image_spans) else ()
+        return Work(self.copies, tokens, starts, counts, keep, tables, drafting, spans, evicted)
 
 
 class Scheduler:
@@ -117,7 +119,9 @@ class Scheduler:
         self.waiting = OrderedDict[Job, JobState]()
         self.preemptions = 0
         self._fairness = Fairness(share)
-        self._smallest_ring = min(group.ring.capacity for group in groups)
+        self._smallest_ring = min(group.ring.lasting for group in groups)
+        self._periods = {group.ring.every for group in groups} - {0}
+        self._after_prompts = [group for group in groups if group.ring.keep and not group.ring.every]
         self._most_drafts = min(x.ring.capacity - x.ring.sinks if x.ring != STATES else PAGE for x in groups) - 1
         """More would overwrite each other."""
         self._drafting: list[Chunk] = []
@@ -126,7 +130,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         if job not in self.running and job not in self.waiting:
-            self.waiting[job] = JobState(job, 0 if job.scores_prompt else len(job.tokens) - 1, next(self._arrivals))
+            owed, evicted = 0 if job.scores_prompt else len(job.tokens) - 1, len(job.tokens) * bool(self._after_prompts)
+            self.waiting[job] = JobState(job, owed, next(self._arrivals), evicted)
 
     def remove(self, job: Job) -> None:
         self._departures += 1
@@ -180,10 +185,11 @@ class Scheduler:
         for done, row in enumerate(rows):
             progress, start, _, stop, _ = chunk = batch.chunks[row]
             most = min(-(-room // (len(rows) - done)), progress.job.most_tokens - stop - 1, self._most_drafts)
+            most = min(most, self._next_eviction(progress) - stop - 1)  # That could not be taken back.
             if stop + most > self._smallest_ring:
                 most = min(most, -stop % PAGE)  # A snapshot needs a step that ends where its page does.
             drafts = drafts_of(progress.job)[: max(most, 0)]
-            if drafts and not progress.is_spoilt and self._fits(progress.tables, start, stop + len(drafts)):
+            if drafts and not progress.is_spoilt and self._fits(progress, start, stop + len(drafts)):
                 self._prepare(progress, stop + len(drafts), batch)
                 batch.chunks[row] = chunk._replace(drafts=drafts)
                 room -= len(drafts)
@@ -193,14 +199,19 @@ class Scheduler:
         """On each KV group, the pages that this chunk fills, and that would be kept one by one."""
         tables = zip(self.groups, chunk.progress.tables, strict=True)
         filled = slice(chunk.start // PAGE, chunk.stop // PAGE)
-        return [table[filled] if chunk.stop <= group.ring.capacity else [] for group, table in tables]
+        return [table[filled] if chunk.stop <= group.ring.lasting else [] for group, table in tables]
 
-    def commit(self, batch: Batch, unsound: Collection[Job] = ()) -> None:
-        """No later job gets the new pages of the `unsound`. If such a job had drafts, it has not advanced at all."""
+    def commit(self, batch: Batch, unsound: Collection[Job] = (), failed: Collection[Job] = ()) -> None:
+        """No later job gets the new pages of the `unsound`, and the `failed` are removed.
+
+        If either kind had drafts, which may be to blame, it has only not advanced.
+        """
         self._drafting = [chunk for chunk in batch.chunks if chunk.drafts]
         for progress, _, _, stop, drafts in batch.chunks:
-            progress.is_spoilt = bool(drafts) and progress.job in unsound
-            if not progress.is_spoilt:
+            progress.is_spoilt = bool(drafts) and (progress.job in unsound or progress.job in failed)
+            if progress.job in failed and not drafts:
+                self.remove(progress.job)
+            elif not progress.is_spoilt:
                 self._extend(progress, stop, stop == len(progress.job.tokens), progress.job not in unsound)
                 progress.unverified = drafts
 
@@ -212,6 +223,12 @@ class Scheduler:
 
     def _extend(self, progress: JobState, stop: int, is_answering: bool, is_sound: bool = True) -> None:
         """Counts a job's tokens up to `stop` as computed, and keeps them for later jobs."""
+        if 0 < progress.evicted <= stop:  # They now depend on where its prompt ended, so no other job can use them.
+            progress.computed, progress.owed, progress.digests = stop, max(progress.owed, stop), []
+            for group, table in zip(self.groups, progress.tables, strict=True):
+                if stop == progress.evicted and group in self._after_prompts:
+                    group.trim(table, stop)
+            return
         for length in range(progress.computed // PAGE * PAGE + PAGE, stop + 1, PAGE):
             progress.digest = extended(progress.digest, progress.job, length)
             if is_sound:
@@ -283,9 +300,9 @@ class Scheduler:
         if is_prompt:
             stops = (length for length in progress.stops if length > start)
             logits = -(-batch.logits_left // 2) if len(self.running) + len(self.waiting) > 1 else batch.logits_left
-            stop = min(stop, start + size, progress.owed + logits, *stops)
+            stop = min(stop, start + size, progress.owed + logits, self._next_eviction(progress), *stops)
             stop = chunk_end(progress.job.image_spans, start, stop)
-        while not self._fits(progress.tables, start, stop):
+        while not self._fits(progress, start, stop):
             running = list(self.running.values())
             # Earlier jobs may be in the step already.
             self._preempt(victim := self._most_dispensable(running[running.index(progress) :]))
@@ -308,7 +325,7 @@ class Scheduler:
         progress.tables = self.prefixes.tables(digests[: reused + 1])
         for group, table in zip(self.groups, progress.tables, strict=True):
             group.use(table)
-        if not self._fits(progress.tables, start, stop, headroom=bool(self.running)):
+        if not self._fits(progress, start, stop, headroom=bool(self.running)):
             self._release(progress)
             progress.misfit = self._departures
             return False
@@ -319,13 +336,13 @@ class Scheduler:
             job.cached, progress.is_new = start, False
         if self._smallest_ring < job.most_tokens:
             self._stop_at(progress, self.prefixes.branch(digests) * PAGE)
-            self._stop_at(progress, (stop - 1) // PAGE * PAGE)
+            self._stop_at(progress, ((progress.evicted or stop) - 1) // PAGE * PAGE)
         return True
 
     def _digests(self, progress: JobState) -> list[bytes]:
         if not progress.digests:
             progress.digests = [self.prefixes.root(progress.job.salt)]
-            for length in range(PAGE, progress.owed + 1, PAGE):
+            for length in range(PAGE, min(progress.owed + 1, progress.evicted or FULL), PAGE):
                 progress.digests.append(extended(progress.digests[-1], progress.job, length))
         return progress.digests
 
@@ -352,20 +369,27 @@ class Scheduler:
         if len(progress.job.tokens) > self._smallest_ring:
             progress.stops.add(length)
 
-    def _fits(self, tables: Sequence[Sequence[int]], start: int, stop: int, headroom: bool = False) -> bool:
+    def _next_eviction(self, progress: JobState) -> int:
+        periodic = ((progress.computed // every + 1) * every for every in self._periods)
+        return min([progress.evicted if progress.evicted > progress.computed else FULL, *periodic])
+
+    def _fits(self, progress: JobState, start: int, stop: int, headroom: bool = False) -> bool:
         return all(
-            group.needed(table, start, stop) + headroom * (group.count // _HEADROOM) <= group.available
-            for group, table in zip(self.groups, tables, strict=True)
+            group.needed(table, start, stop, progress.evicted) + headroom * (group.count // _HEADROOM)
+            <= group.available
+            for group, table in zip(self.groups, progress.tables, strict=True)
         )
 
     def _prepare(self, progress: JobState, stop: int, batch: Batch) -> None:
         for group, table, copies in zip(self.groups, progress.tables, batch.copies, strict=True):
             spare = min(group.available // (2 * self.most_running), _MOST_PAGES_AHEAD)
-            copies += group.prepare(table, progress.computed, stop, min(stop + spare * PAGE, progress.job.most_tokens))
+            ahead = min(stop + spare * PAGE, progress.job.most_tokens)
+            copies += group.prepare(table, progress.computed, stop, ahead, progress.evicted)
 
     def _preempt(self, progress: JobState) -> None:
         self._release(self.running.pop(job := progress.job))
-        self.waiting[job] = JobState(job, progress.owed, progress.arrival, is_new=False, misfit=self._departures)
+        kept = progress.owed, progress.arrival, progress.evicted
+        self.waiting[job] = JobState(job, *kept, is_new=False, misfit=self._departures)
         self.waiting.move_to_end(job, last=False)
         self.preemptions += 1
 

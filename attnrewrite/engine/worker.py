@@ -208,6 +208,8 @@ class Worker:
             for job in failed.jobs:
                 self._report(job, failed)
             return
+        for job, failure in self._batcher.take_failed().items():
+            self._report(job, failure)
         grown = []
         for job, first, logits in results:
             length = len(job.tokens)

@@ -34,6 +34,7 @@ class Decoding:
     ) -> None:
         self._model, self._samples = model, config.do_sample
         self._history, self._length = prompt.to(model.device), prompt.shape[1]
+        self._prompt_length = self._length
         self._unfed = self._history, mask, image_spans
         self._finished = torch.zeros(len(prompt), dtype=torch.bool, device=model.device)
         self._padding = None
@@ -52,6 +53,8 @@ class Decoding:
     def _step(self, cache: Cache, ends: Tensor) -> Tensor:
         ids, mask, image_spans = self._unfed
         scores = self._model(ids, mask, cache=cache, logits_to_keep=1, _image_spans=image_spans).logits[:, -1].float()
+        if self._length == self._prompt_length:
+            cache.evict()
         self._history = self._history[:, -_HISTORY:]
         for processor in self._processors:
             with nullcontext() if any(processor is given for given in self._given) else reading_settings():

@@ -107,6 +107,8 @@ class Generator(PreTrainedModel, GenerationMixin):
         if prompt is not None and (image_spans := self._take_images(prompt, mask, kwargs, None)):
             _check_whole(prompt, mask, setting("pad_token_id"))
             kwargs["_image_spans"] = image_spans
+        # A longer mask means that the prompt is given from the cache's end on.
+        kwargs["_prompt_end"] = length if mask is None else max(length, mask.shape[-1])
         keeps_recording = option("is_assistant") or (cache is not None and cache._state.recording)
         result = super().generate(inputs, generation_config, *args, **kwargs, **({CACHE_KEY: cache} if cache else {}))
         used = cache or getattr(result, CACHE_KEY, None)
@@ -159,7 +161,7 @@ class Generator(PreTrainedModel, GenerationMixin):
             stops = StopStringCriteria(rest["target_tokenizer"], config.stop_strings)
             config.stop_strings = None  # transformers gives an assistant no tokenizer to look for them with.
         # A draft needs no images.
-        own = {name: value for name, value in model_kwargs.items() if name != "_image_spans"}
+        own = {name: value for name, value in model_kwargs.items() if name not in ("_image_spans", "_prompt_end")}
         drafter = super()._get_candidate_generator(config, input_ids, inputs_tensor, model_kwargs=own, **rest)
         cut_drafts(drafter, longest, stops, config.do_sample)
         return drafter

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attnrewrite.ir import codecs, packed, recurrences, reference
+from attnrewrite.ir import choosing, codecs, packed, recurrences, reference
 from attnrewrite.ir.nodes import Operands
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import AttentionSpec, ChoiceSpec, Retention, Spec
 from attnrewrite.support.torch_private import schema_of
 
 NAMESPACE = "attnrewrite"
@@ -81,6 +81,27 @@ def _one_vector(x: Tensor) -> Tensor:
     return torch.zeros(1, 1, 1, x.shape[-1], dtype=x.dtype, device="cpu")
 
 
+def _groups_shape(x: Tensor, size: int, span: int, *_: Any, **__: Any) -> list[Tensor]:
+    """The axis of groups passes for one of tokens, since it too grows with their number."""
+    return [x.new_empty(*x.shape[:3], span, x.shape[3]), x.new_empty(x.shape[2], dtype=torch.int64)]
+
+
+def _chosen_shape(q: Tensor, summaries: Tensor, spec: str, *_: Any, **__: Any) -> Tensor:
+    choice = ChoiceSpec.loads(spec)
+    return q.new_empty(1, choice.choosers, q.shape[2], choice.keep + 1, dtype=torch.int64)
+
+
+def _top_keys_shape(scores: Tensor, spec: str) -> Tensor:
+    choice = ChoiceSpec.loads(spec)
+    return scores.new_empty(
+        *scores.shape[:-1], (choice.keep + 1) * (1 if choice.of_pooled else choice.page), dtype=torch.int64
+    )
+
+
+def _numbers_shape(k: Tensor, *_: Any, **__: Any) -> Tensor:
+    return k.new_empty(*k.shape[:3], 1, dtype=torch.int32)
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
@@ -108,6 +129,20 @@ causal_conv = _define(recurrences.causal_conv, lambda x, *_, **__: x.new_empty(x
 scan = _define(recurrences.scan, lambda q, k, v, *_, **__: v.new_empty(v.shape), writes=("state",))
 MIXERS = (causal_conv, scan)
 """The ops that mix tokens through a state of fixed size."""
+groups = _define(choosing.groups, _groups_shape)
+summarize = _define(choosing.summarize, None, **_PLAIN)
+choose = _define(choosing.choose, _chosen_shape)
+top_keys = _define(choosing.top_keys, _top_keys_shape)
+token_numbers = _define(choosing.token_numbers, _numbers_shape)
+CHOOSING = (groups, choose, token_numbers)
+"""The ops beside attention that know where a step's tokens lie in their rows."""
+SPECS: dict[Any, type[Spec]] = {
+    attention: AttentionSpec,
+    observe: AttentionSpec,
+    append: Retention,
+    choose: ChoiceSpec,
+    top_keys: ChoiceSpec,
+}
 
 
 def is_ours(node: Node) -> bool:

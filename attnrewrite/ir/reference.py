@@ -6,14 +6,16 @@ out, and lay the stores out in pages.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import latent
+from attnrewrite.ir.choosing import is_among, refuse_stores
 from attnrewrite.ir.codecs import absmax_scale, quantize
+from attnrewrite.ir.eviction import forgotten_at
 from attnrewrite.ir.specs import AttentionSpec, Retention
 from attnrewrite.support import ranks
 
@@ -39,6 +41,10 @@ def attention(
     value_weight: Tensor | None = None,
     k_exact: Tensor | None = None,
     v_exact: Tensor | None = None,
+    chosen: Tensor | None = None,
+    key_positions: Tensor | None = None,
+    k_pooled: Tensor | None = None,
+    v_pooled: Tensor | None = None,
 ) -> Tensor:
     """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
 
@@ -46,6 +52,9 @@ def attention(
     the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. With the two weights,
     `k` and `v` are one store of latents, which `ir/latent.py` describes. `k_exact` and `v_exact` are stores of the
     spec's `exact_store`. The scales serve FP8 matmuls alone: `q_scale` is static, and `v_scale` is the values' own.
+
+    The last four are defined for one row with no cache. `chosen` comes from `choose`. `key_positions` is the store with
+    the position of each token that an eviction has kept. The pooled keys and values are [1, kv_heads, groups, size].
     """
     layer = AttentionSpec.loads(spec)
     out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
@@ -57,14 +66,47 @@ def attention(
         k, v = latent.expand(k.to(q.dtype), key_weight.to(q.dtype), value_weight.to(q.dtype), layer)
     keys, values = _joined(k, k_exact, q.dtype), _joined(v, v_exact, q.dtype)
     keys = torch.cat([values, keys], -1) if layer.values_in_keys else keys
-    found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, keys.shape[2] - k.shape[2])
+    refuse_stores(start if layer.chooses else None)
+    is_kept = _kept(q, k, v, layer, sink_logits, None if layer.pooled else chosen)
+    found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, keys.shape[2] - k.shape[2], is_kept)
     for row, columns, slots, weights, total in found:
         if layer.fp8_values and v_scale is not None:
             # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
             scales = v_scale.expand(*v.shape[:3], 1)[row, :, slots].repeat_interleave(layer.group, 0).mT
             weights = weights_through_fp8(weights * scales, total) / scales
-        out[0, :, columns] = (weights @ values[row, :, slots].repeat_interleave(layer.group, 0)).to(out.dtype)
+        mixed = weights @ values[row, :, slots].repeat_interleave(layer.group, 0)
+        if k_pooled is not None and v_pooled is not None:
+            mixed = _with_pooled(mixed, total, q[0], k_pooled[0], v_pooled[0], layer, chosen)
+        out[0, :, columns] = mixed.to(out.dtype)
     return out
+
+
+Kept = Callable[[Tensor, Tensor], Tensor]
+"""From queries and tokens to whether a choice or an eviction leaves each pair, as [heads, queries, tokens]."""
+
+
+def _kept(
+    q: Tensor, k: Tensor, v: Tensor, layer: AttentionSpec, sink_logits: Tensor | None, chosen: Tensor | None
+) -> Kept | None:
+    if layer.eviction:
+        ends = forgotten_at(q[0], k[0], v[0], layer, sink_logits).repeat_interleave(layer.group, 0)
+        return lambda queries, tokens: queries[:, None] < ends[:, None, tokens]
+    if chosen is not None:
+        by_head = chosen[0].repeat_interleave(layer.heads // chosen.shape[1], 0)
+        return lambda queries, tokens: is_among(by_head[:, queries], tokens // layer.page)
+    return None
+
+
+def _with_pooled(
+    mixed: Tensor, total: Tensor, q: Tensor, k: Tensor, v: Tensor, layer: AttentionSpec, chosen: Tensor | None
+) -> Tensor:
+    """What the tokens gave joins the pooled values as one more, whose score is their log-sum-exp."""
+    k, v = (x.to(q.dtype).repeat_interleave(layer.group, 0) for x in (k, v))
+    groups = torch.arange(k.shape[1], device=q.device)
+    seen = groups < torch.arange(1, q.shape[1] + 1, device=q.device)[:, None] // layer.pooled
+    seen = seen if chosen is None else seen & is_among(chosen[0], groups)
+    weights = torch.cat([total, (q @ k.mT * layer.scale).masked_fill(~seen, -math.inf)], -1).softmax(-1)
+    return weights[..., :1] * mixed + weights[..., 1:] @ v
 
 
 def _joined(x: Tensor, exact: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -81,6 +123,7 @@ def probabilities(
     sink_query: Tensor | None,
     sink_logits: Tensor | None,
     exact_slots: int = 0,
+    is_kept: Kept | None = None,
 ) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
     """For each row: its columns, its keys' slots, the probabilities [heads, queries, keys] and their log-sum-exp."""
     q = at_least_float(q)
@@ -104,6 +147,7 @@ def probabilities(
         places = torch.arange(layer.heads, device=q.device)[:, None, None], queries[:, None], tokens
         changed = Formula(layer.for_all.score, q.device, q.dtype)(*places, scores).expand_as(scores)
         seen = Formula(layer.for_all.mask, q.device)(*places)
+        seen = seen & is_kept(queries, tokens) if is_kept else seen
         if exact_slots:
             seen = seen & (Formula(layer.reads_exact, q.device)(*places) == (slots >= k.shape[2] - exact_slots))
         scores = changed.masked_fill(~seen, -math.inf)
@@ -135,8 +179,14 @@ def observe(
             largest[3].clamp_(min=weights.amax((1, 2)))
 
 
-def append(stores: Sequence[Tensor], chunks: Sequence[Tensor], start: Tensor, count: Tensor, spec: str) -> None:
-    """Write the real tokens of packed chunks [1, heads, N, size] into stores [B, heads, slots, size]."""
+def append(
+    stores: Sequence[Tensor], chunks: Sequence[Tensor], start: Tensor, count: Tensor, spec: str, group: int = 1
+) -> None:
+    """Write the real tokens of packed chunks [1, heads, N, size] into stores [B, heads, slots, size].
+
+    With a `group` of several tokens, a chunk has one entry for each that the op `groups` gives.
+    """
+    refuse_stores(start if group > 1 else None)
     for store, chunk in zip(stores, chunks, strict=True):
         rows = chunk[0].unflatten(1, (len(store), -1))
         for row, (first, real) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):

@@ -21,7 +21,6 @@ from attnrewrite.ir.encoding import NotSerialisable, check_types, decode, encode
 from attnrewrite.ir.nodes import arguments
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.saved_tensors import TensorWriter, read_tensor
-from attnrewrite.ir.specs import AttentionSpec, Retention
 from attnrewrite.support.files import PathLike
 from attnrewrite.support.tensor_files import TensorFormat
 from attnrewrite.support.torch_private import schema_of
@@ -140,7 +139,7 @@ def _check_text(node: Node) -> None:
     for name, value in arguments(node).items():
         words = [value]
         if name == "spec":
-            spec = (Retention if node.target is ops.append else AttentionSpec).loads(value)
+            spec = ops.SPECS[node.target].loads(value)
             check_types(spec)
             words = list(getattr(spec, "shared_scales", ()))
         for word in words:

@@ -29,13 +29,15 @@ from attnrewrite.expr.key_ranges import KeyRange, key_range, reach_of
 from attnrewrite.expr.variants import Standard
 
 Pairing = Literal["half", "interleaved"]
+PAGE = 64
+"""The slots of a store that are allocated together."""
 FIRST_EXACT = 4
 """Where recent tokens are read unrounded, so are at least this many of the first, which draw much of the attention."""
 
 
 def ring_slots(sinks: int, reach: int) -> int:
     """The most slots that a head needs, however long the stream."""
-    return min(-(-(sinks + reach) // 64) * 64, FULL)
+    return min(-(-(sinks + reach) // PAGE) * PAGE, FULL)
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,22 @@ class AttentionSpec(Spec):
     """Beside a codec: a query reads this many recent tokens, and the first ones, from `k_exact` and `v_exact`."""
     values_in_keys: bool = False
     """A key is its token's value followed by what `k` holds, as in absorbed attention over a latent."""
+    page: int = 0
+    """Where the op is given `chosen`: each number in it stands for this many tokens."""
+    pooled: int = 0
+    """Beside its tokens, a query sees a pooled key for each whole group of this many. `chosen` is then among those."""
+    eviction: str = ""
+    """Its key in `ir/eviction.py`."""
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the data have a say in which keys a query sees."""
+        return bool(self.page or self.pooled or self.eviction)
+
+    @property
+    def ignores_positions(self) -> bool:
+        """Then the order of the earlier keys is of no account."""
+        return self.mask is TRUE and not (self.spans or self.exact) and self.score.variables.isdisjoint("qk")
 
     @property
     def group(self) -> int:
@@ -218,11 +236,59 @@ class AttentionSpec(Spec):
 
 
 @dataclass(frozen=True)
+class ChoiceSpec(Spec):
+    """Of the pages that it has passed, a query takes `keep`: the `first` first, the `last` latest, and the best."""
+
+    page: int
+    """In tokens. The next three count pages."""
+    keep: int
+    first: int = 0
+    last: int = 0
+    heads: int = 1
+    choosers: int = 1
+    """Each head ranks for itself, or all share one choice."""
+    width: int = 0
+    """Of a summary."""
+    function: str = ""
+    """The key of a user's rank. Without one, a rank is the heads' dot products, weighted and summed if they share."""
+    layer: int = 0
+    """For messages about that function."""
+    relu: bool = False
+    """Negative dot products count as 0."""
+    ranks_own: bool = False
+    """A page's last token has passed it. Otherwise every query sees its own page."""
+    by_best_token: bool = False
+    """Each token has a summary, and a page has the rank of its best."""
+    of_pooled: bool = False
+    """A page is read as one pooled key."""
+
+    @property
+    def group(self) -> int:
+        """The tokens that have one summary."""
+        return 1 if self.by_best_token else self.page
+
+    def passed(self, tokens: Any) -> Any:
+        """How many pages the queries at these tokens choose among."""
+        return (tokens + int(self.ranks_own)) // self.page
+
+
+@dataclass(frozen=True)
 class Retention(Spec):
     """Which tokens a store keeps, and where: `sinks` fixed slots, then a ring that holds at least `reach` others."""
 
     sinks: int = 0
     reach: int = FULL
+    keep: int = 0
+    """Unless it is 0, an eviction leaves this many tokens in the first slots, and new ones follow them."""
+    every: int = 0
+    """The tokens between two evictions. With 0, a row evicts after a prompt."""
+
+    def held(self, length: int, evicted: int = 0) -> int:
+        """`length` less the tokens that have been evicted. `evicted` is the length at the end of the row's prompt."""
+        if not self.keep:
+            return length
+        latest = length - length % self.every if self.every else evicted * (evicted <= length)
+        return min(latest, self.keep) + length - latest
 
     def slots(self, tokens: Tensor, capacity: int) -> Tensor:
         ring = max(capacity - self.sinks, 1)

@@ -7,7 +7,7 @@ from itertools import permutations
 import torch
 from torch.fx import Node
 
-from attnrewrite.expr.expressions import SCORE, Expr, where
+from attnrewrite.expr.expressions import SCORE, TRUE, Expr, where
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import (
@@ -25,8 +25,10 @@ from attnrewrite.ir.nodes import (
     value_of,
 )
 from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.patterns.choosing import TOP_KEYS_MASK, chosen_keys
 from attnrewrite.patterns.lifting import Lifter
 from attnrewrite.patterns.matcher import (
+    Pattern,
     activation,
     anything,
     elementwise,
@@ -44,12 +46,22 @@ from attnrewrite.patterns.scoring import lift_scoring
 _REPEATS = ("expand", "repeat", "repeat_interleave")
 
 _product = named("product", activation("q") @ activation("keys"))
-_scores = named("scores", elementwise(_product))
+_choice = named("by head", one_of(TOP_KEYS_MASK, op.repeat_interleave(TOP_KEYS_MASK, ..., -3)))
+_unchosen = named("unchosen", elementwise(_product))
+_scores = named("scores", one_of(_unchosen, _unchosen + op.where(_choice, scalar("open"), scalar("fill"))))
 _sink_logits = named("sink_column", one_of(op.expand(weight("sinks")), op.repeat(weight("sinks"))))
-_logits = named("logits", one_of(_scores, op.cat([_scores, _sink_logits], -1)))
 _peak = one_of(op.getitem(op.max(tensor("logits"), -1, True), 0), op.amax(tensor("logits"), [-1], True))
-_softmax = op.softmax(one_of(_logits, _logits - _peak), -1)
-_attended = named("attended", one_of(_softmax, op.slice(_softmax, -1, one_of(0, None), -1, 1)) @ activation("v"))
+_LEAST_FILL = -6e4
+"""About the lowest number of float16."""
+
+
+def attended(scores: Pattern, values: Pattern) -> Pattern:
+    logits = named("logits", one_of(scores, op.cat([scores, _sink_logits], -1)))
+    softmax = op.softmax(one_of(logits, logits - _peak), -1)
+    return named("attended", one_of(softmax, op.slice(softmax, -1, one_of(0, None), -1, 1)) @ values)
+
+
+_attended = attended(_scores, activation("v"))
 _share_left_by_sinks = op.sigmoid(op.logsumexp(tensor("scores"), [-1]) - weight("sinks"))
 
 
@@ -72,7 +84,7 @@ def softmax_attention(match: Match) -> Node:
         activation("q"),
         activation("k"),
         activation("v"),
-        attn_mask=one_of(None, table("mask")),
+        attn_mask=one_of(None, table("mask"), _choice),
         dropout_p=0,
         is_causal=anything("causal"),
         scale=one_of(None, scalar("scale")),
@@ -94,8 +106,8 @@ def fused_attention(match: Match) -> Node:
         query, key = lifter.pair
         return where(key <= query, result, -math.inf) if match["causal"] else result
 
-    _consult(match, [match["mask"]] if "mask" in match else [])
-    return _attention(match, [_heads(match, x, outer) for x in (q, k, v)], logit)
+    consult_tables(match, [match["mask"]] if "mask" in match else [])
+    return attention_op(match, [_heads(match, x, outer) for x in (q, k, v)], logit)
 
 
 def _spelled_out(match: Match) -> Node:
@@ -106,19 +118,26 @@ def _spelled_out(match: Match) -> Node:
     if math.prod(outer) != math.prod(product[:-2]):
         raise Mismatch("several heads share one matrix of scores")
     q, k = (_heads(match, x, product[:-2]) for x in (match["q"], match.transpose(match["keys"])))
-    sinks = match.captures.get("sinks")
-    if sinks is not None:
-        per_head = shape_of(match["scores"])[:-2] + ((1, 1) if "sink_column" in match else (1,))
-        if math.prod(shape_of(sinks)) != math.prod(outer) or per_head[-len(shape_of(sinks)) :] != shape_of(sinks):
-            raise Mismatch("there is not one sink logit for each head")
-        sinks = match.reshape(sinks, [math.prod(outer)])
-    steps = ancestors([match["scores"]], stop=lambda node: node is match["product"] or not is_activation(node))
-    _consult(match, [used for used in inputs_of(steps) if not is_activation(used)])
+    if "fill" in match and (match.number(match["open"]) or match.number(match["fill"]) > _LEAST_FILL):
+        raise Mismatch("the indexer's mask does more than hide the keys that it has not chosen")
+    steps = ancestors([match["unchosen"]], stop=lambda node: node is match["product"] or not is_activation(node))
+    consult_tables(match, [used for used in inputs_of(steps) if not is_activation(used)])
     qkv = [q, k, _heads(match, match["v"], outer)]
-    return _attention(match, qkv, lambda lifter: lifter.at(match["scores"]), sinks)
+    return attention_op(match, qkv, lambda lifter: lifter.at(match["unchosen"]), sink_logits(match))
 
 
-def _consult(match: Match, tables: list[Node]) -> None:
+def sink_logits(match: Match) -> Node | None:
+    """One for each head, if a match of `attended` has them."""
+    if (sinks := match.captures.get("sinks")) is None:
+        return None
+    heads = math.prod(shape_of(match["attended"])[:-2])
+    per_head = shape_of(match["scores"])[:-2] + ((1, 1) if "sink_column" in match else (1,))
+    if math.prod(shape_of(sinks)) != heads or per_head[-len(shape_of(sinks)) :] != shape_of(sinks):
+        raise Mismatch("there is not one sink logit for each head")
+    return match.reshape(sinks, [heads])
+
+
+def consult_tables(match: Match, tables: list[Node]) -> None:
     """The values of the tables go into the spec, so they must be known, and a later change must be noticed."""
     for name, values in match.program.read_by(ancestors(tables, stop=is_activation)).items():
         if values.is_meta:
@@ -134,17 +153,36 @@ def _heads(match: Match, node: Node, outer: Sequence[int]) -> Node:
     return match.reshape(match.expand(node, [*outer, TOKENS, size]), [1, math.prod(outer), TOKENS, size])
 
 
-def _attention(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr], sinks: Node | None = None) -> Node:
+def attention_op(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr], sinks: Node | None = None) -> Node:
     q, k, v = qkv
     _, heads, _, key_size = shape_of(q)
+    extras, page = {"sink_logits": sinks} if sinks else {}, 0
+    if "by head" in match:
+        if shape_of(match["by head"])[-3] not in (1, heads) or shape_of(match.anchor)[-3] != heads:
+            raise Mismatch("the indexer's choices are not one for all heads, nor one for each group of them")
+        extras["chosen"], choice = chosen_keys(match)
+        logit, page = _causal(logit), choice.page
     scoring = lift_scoring(match, heads, dtype_of(v), logit, shifts_matter=sinks is not None)
+    if page and scoring.mask is not TRUE:
+        raise Mismatch("with a mask beside the indexer's choice, a query may see no key")
     spec = AttentionSpec(
-        layer=0, heads=heads, kv_heads=heads, key_size=key_size, value_size=shape_of(v)[-1], **scoring._asdict()
+        page=page,
+        layer=0,
+        heads=heads,
+        kv_heads=heads,
+        key_size=key_size,
+        value_size=shape_of(v)[-1],
+        **scoring._asdict(),
     )
     # Models widen q and k to keep their scores precise. Our backends do that themselves, and the cache stays narrow.
     q, k = (match.cast(x, dtype_of(v)) for x in (q, k))
     k, v = (_mark_repeated_heads(match, x) for x in (k, v))
-    return match.emit(ops.attention, q, k, v, spec.dumps(), **({"sink_logits": sinks} if sinks else {}))
+    return match.emit(ops.attention, q, k, v, spec.dumps(), **extras)
+
+
+def _causal(logit: Callable[[Lifter], Expr]) -> Callable[[Lifter], Expr]:
+    """`top_keys` takes no key that follows its query."""
+    return lambda lifter: where(lifter.pair[1] <= lifter.pair[0], logit(lifter), -math.inf)
 
 
 def _mark_repeated_heads(match: Match, node: Node) -> Node:

@@ -17,10 +17,14 @@ from attnrewrite.patterns.rules import Match, Mismatch, Rule, rule
 
 
 @dataclass(frozen=True)
-class MixerRule(Rule):
+class CatalogueRule(Rule):
     """It acts while the model is traced, so its pattern has nothing left to match."""
 
     entry: CatalogueEntry
+
+    @classmethod
+    def of(cls, entry: CatalogueEntry) -> "CatalogueRule":
+        return cls(entry.function.__name__, one_of(), lambda match: match.anchor, entry)
 
 
 def mixer(**ranges: tuple[float, float]) -> Callable[[Callable[..., Any]], Rule]:
@@ -37,7 +41,7 @@ def mixer(**ranges: tuple[float, float]) -> Callable[[Callable[..., Any]], Rule]
             raise InputError(f"the entry {function.__name__} must name all of its parameters, and require some")
         if unknown := sorted(ranges.keys() - own.keys()):
             raise InputError(f"the entry {function.__name__} has a range for {unknown[0]}, but no such parameter")
-        return MixerRule(function.__name__, one_of(), lambda match: match.anchor, CatalogueEntry(function, ranges))
+        return CatalogueRule.of(CatalogueEntry(function, ranges))
 
     return make
 

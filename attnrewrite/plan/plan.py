@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from attnrewrite.errors import InputError, PlanError
 from attnrewrite.passes.base import SECTIONS, Section
 from attnrewrite.passes.buckets import Buckets
+from attnrewrite.passes.evict import EvictSection
 from attnrewrite.passes.fp8 import Fp8
 from attnrewrite.passes.gqa import Gqa
 from attnrewrite.passes.kv import Kv
 from attnrewrite.passes.latent import Latent
 from attnrewrite.passes.parallel import Parallel
+from attnrewrite.passes.select import SelectSection
 from attnrewrite.passes.weights import Weights
 from attnrewrite.passes.window import Window
 from attnrewrite.plan import keys
@@ -61,6 +63,8 @@ class Plan:
         latent: Latent = Latent()
         kv: Kv | None = None
         weights: Weights = Weights()
+        select: SelectSection | None = None
+        evict: EvictSection | None = None
 
     def __init__(
         self, backend: str = "auto", fuse: bool | str = "auto", *, sections: Iterable[Section] = (), **named: Any

@@ -58,6 +58,11 @@ class Planned(Planning):
         return next(reversed(self.stages.values()))
 
     @property
+    def uncached(self) -> Program:
+        """The last graph that takes one whole row and its positions."""
+        return list(self.stages.values())[sum(current.phase < Phase.CACHE for current in self.passes)]
+
+    @property
     def dtype(self) -> torch.dtype:
         """The one that attention computes in, or else that of the weights."""
         weights = (x.dtype for x in self.model.parameters() if x.is_floating_point())
@@ -79,8 +84,9 @@ class Planned(Planning):
 
     @property
     def rounds(self) -> bool:
-        """Whether some values are rounded to a few bits, so that results agree less closely."""
-        return self.has_packed_weights or any(current.rounds for current in self.passes)
+        """Whether some values are rounded to a few bits or chosen among near ties, so that results agree less."""
+        has_indexer = any(layer.choice for layer in self.layers)
+        return has_indexer or self.has_packed_weights or any(current.rounds for current in self.passes)
 
     @property
     def has_packed_weights(self) -> bool:

@@ -20,6 +20,7 @@ from attnrewrite.cache.image_spans import ImageContent, ImageSpan, ImageSpans
 from attnrewrite.errors import BackendUnavailable, UnsupportedModel
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
+from attnrewrite.ir.eviction import EVICTIONS
 from attnrewrite.ir.nodes import TOKENS, ancestors, aten, descendants, describe, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
@@ -109,6 +110,12 @@ class ImageGraphs:
             )
         for node in self._program.attentions():
             spec = ops.spec_of(node)
+            eviction = EVICTIONS.get(spec.eviction)
+            if spec.chooses and not (eviction and not eviction.every and spec.ignores_positions):
+                raise UnsupportedModel(
+                    f"the images form two-way blocks, and {describe(node)} chooses among earlier keys alone. Only an "
+                    'eviction with every = "prompt", in layers with no window or exact tokens, can be used with them.'
+                )
             if not spec.is_standard or spec.standard.block < FULL or spec.standard.slopes:
                 raise UnsupportedModel(
                     f"the images form two-way blocks, and the mask or bias of {describe(node)} is defined only for "

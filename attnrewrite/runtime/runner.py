@@ -1,21 +1,27 @@
 """Feeds the real tokens of a batch through the graph, packed, a chunk of each row at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Backend, Replay, Step
+from attnrewrite.backends.base import Backend, Replay, Step, no_faults
 from attnrewrite.backends.pages import Numbers, spread
 from attnrewrite.cache.cache import Cache, empty
+from attnrewrite.cache.evictor import Evictor
 from attnrewrite.cache.image_spans import ImageSpans, block_around, joined, text_positions
 from attnrewrite.cache.layout import Layout
 from attnrewrite.cache.pool import Pool
-from attnrewrite.errors import InputError
-from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
+from attnrewrite.errors import Error, InputError, PlanError
+from attnrewrite.ir import ops
+from attnrewrite.ir.choosing import FUNCTIONS
+from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import ChoiceSpec
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
 from attnrewrite.runtime.inputs import check_absent, real_tokens, wanted_columns
@@ -35,7 +41,8 @@ class Sizing:
     def __init__(self, program: Program, backend: Backend, buckets: Buckets) -> None:
         self.backend, self.device = backend, program.device
         self.layout = Layout(program.stores, program.mixers, buckets, program.limit, program.device, backend.pads)
-        self.chunk = buckets.chunk or usual_chunk(self.device)
+        periods = (store.spec.every for store in program.stores if store.spec.every)
+        self.chunk = min([buckets.chunk or usual_chunk(self.device), *periods])
 
     def bucket(self, length: int) -> int:
         """Once every ring is full, the bucket stops growing."""
@@ -47,6 +54,10 @@ class Runner(Sizing):
         super().__init__(program, backend, buckets)
         self.execute = backend.lower(program, fuse)
         self.images = ImageGraphs(program, backend)
+        self.layout.evictor = Evictor(program) if any(store.spec.keep for store in program.stores) else None
+        choices = (ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose))
+        self.ranks = {choice.layer: FUNCTIONS[choice.function].title for choice in choices if choice.function}
+        """The users' functions, by their layers."""
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]
         tables = [operand(user) for user in program.tokens.users if user.target is aten.embedding.default]
         self.known_ids = min((shape_of(table)[0] for table in tables), default=None)
@@ -109,11 +120,28 @@ class Runner(Sizing):
         cache._commit(counts, columns, real, image_spans)
         return logits.view(*wanted.shape, self.vocabulary)
 
+    def with_prompt(
+        self, prompt: int, tokens: Tensor, mask: Tensor | None, cache: Cache, keep: int | Tensor, *rest: Any
+    ) -> Tensor:
+        """As a call, with an eviction after the first `prompt` columns. Drafts may follow those."""
+        wanted, later = torch.from_numpy(wanted_columns(keep, tokens.shape[1])), tokens.shape[1] - prompt
+        own = None if mask is None else mask[:, : mask.shape[1] - later]
+        logits = self(tokens[:, :prompt], own, cache, wanted[wanted < prompt], *rest)
+        cache.evict()
+        if not later:
+            return logits
+        return torch.cat([logits, self(tokens[:, prompt:], mask, cache, wanted[wanted >= prompt] - prompt, *rest)], 1)
+
     def _feed(self, tokens: Tensor, counts: list[int], wanted: Numbers, cache: Cache, spans: ImageSpans) -> Tensor:
         """`wanted` [rows, kept] counts each row's real tokens. A row that has none gets logits of zero."""
         state, offsets = cache._state, np.array([0, *accumulate(counts[:-1])])
-        if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk and not state.recording:
-            return self.step(state.pool, tokens, state.lengths, counts, offsets + wanted[:, 0], image_spans=spans)
+        step = partial(self._checked_step, state.pool, image_spans=spans, evicted=state.evicted)
+        evictor = self.layout.evictor
+        evicts = evictor and any(
+            x + count >= evictor.next_after(x) for x, count in zip(state.lengths, counts, strict=True)
+        )
+        if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk and not (state.recording or evicts):
+            return step(tokens, state.lengths, counts, offsets + wanted[:, 0])
         logits = None
         for starts, now, replays in cache._steps(counts, self.chunk, spans):
             done = starts - state.lengths
@@ -121,7 +149,7 @@ class Runner(Sizing):
             in_row = wanted - done[:, None]
             inside = (in_row >= 0) & (in_row < now[:, None])
             keep, sources = np.unique((in_row + (now.cumsum() - now)[:, None])[inside], return_inverse=True)
-            kept = self.step(state.pool, own, starts.tolist(), now.tolist(), keep, replays, spans)
+            kept = step(own, starts.tolist(), now.tolist(), keep, replays)
             if np.array_equal(sources, np.arange(wanted.size)):
                 logits = kept
             elif len(keep):
@@ -129,6 +157,13 @@ class Runner(Sizing):
                 places = to_device(np.stack([np.flatnonzero(inside), sources]), self.device)
                 logits.index_copy_(0, places[0], kept.index_select(0, places[1]))
         return self._zeros(wanted.size) if logits is None else logits
+
+    def _checked_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        failures = kwargs["failures"] = dict[int, Error]()
+        logits = self.step(*args, **kwargs)
+        if failures:
+            raise failures[min(failures)]
+        return logits
 
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, self.vocabulary, dtype=self.logits_dtype, device=self.device)
@@ -143,13 +178,18 @@ class Runner(Sizing):
         keep: Sequence[int] | Numbers,
         replays: dict[int, Replay] | None = None,
         image_spans: ImageSpans = (),
+        evicted: Sequence[int] = (),
+        failures: dict[int, Error] | None = None,
     ) -> Tensor:
-        """Append packed tokens [N] to a pool's rows, and return the logits of those whose indices are `keep`."""
+        """Append packed tokens [N] to a pool's rows, and return the logits of those whose indices are `keep`.
+
+        `failures` gets the rows whose logits count for nothing. Evictions are for the caller to run.
+        """
         stores, state_indices = pool.tensors, pool.state_indices
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
         step = Step(starts, counts, width, self.bucket(longest), self.device, pool.pages, state_indices=state_indices)
-        step.revision, step.replays = self.layout.revision, replays if state_indices else None
+        step.revision, step.replays, step.evicted = self.layout.revision, replays if state_indices else None, evicted
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)
         kept = to_device(keep if len(keep) else [0], self.device)  # No kernel is asked for an empty result.
@@ -159,7 +199,16 @@ class Runner(Sizing):
             else:
                 logits = self.execute(ids, to_device(positions, self.device), kept, step, *stores)
         step.finish()
+        if self.ranks and failures is not None:
+            faults = enumerate(step.derive(no_faults).tolist())
+            failures |= {row: self._not_a_rank(fault - 1) for row, fault in faults if fault}
         return logits[0, : len(keep)]
+
+    def _not_a_rank(self, layer: int) -> Error:
+        return PlanError(
+            f"in layer {layer}, {self.ranks[layer]} returned NaN, by which no page can be chosen. "
+            "Check it, and the summary that it is given."
+        )
 
     def _as_traced(self, tokens: Tensor) -> Tensor:
         """Compiled code reads its input as the traced size and dtype. Embeddings made under autocast have another."""

@@ -103,7 +103,9 @@ class SelfCheck:
         # The plan's own buckets give shapes that will be needed anyway, but a check must not take a huge cache.
         own = runner.layout.buckets
         buckets = own if length <= (own.max_length or own.round_up(length)) <= _LARGEST_CACHE else Buckets()
-        runner.layout, runner.shapes = replace(runner.layout, buckets=buckets, spares=[]), set()
+        evictor = runner.layout.evictor and runner.layout.evictor.keeping_the_newest()
+        runner.layout = replace(runner.layout, buckets=buckets, spares=[], evictor=evictor)
+        runner.shapes, runner.ranks = set(), {}
         with torch.no_grad(), without_autocast(program.device), program.counters_restored():
             tokens, cache = self.embed(random_ids(runner, 1, length).to(program.device)), runner.new_cache(1)
             chunks = tokens.tensor_split(sorted({min(cut, length - 1) for cut in cuts} - {0}), 1)

@@ -9,11 +9,10 @@ from operator import itemgetter
 import torch
 
 from attnrewrite.backends.base import Shape
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.pool import Pool
 from attnrewrite.errors import InputError
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, PAGE
 from attnrewrite.runtime.runner import Runner, Sizing
 from attnrewrite.support.limits import MOST_ROWS, MOST_TOKENS, check_count
 
@@ -48,6 +47,8 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
 def warm_up_step(runner: Runner, pool: Pool, starts: Sequence[int], counts: Sequence[int]) -> None:
     """Runs a step as often as it takes: a wide one with the logits of its rows' ends, of one token and of many."""
     tokens = torch.zeros(sum(counts), dtype=torch.long, device=runner.device)
+    if evictor := runner.layout.evictor:  # No step passes an eviction.
+        starts = list(map(evictor.last_common, starts))
     lasts = tuple(dict.fromkeys(total - 1 for total in accumulate(counts)))
     many = range(min(len(tokens), len(counts) * PAGE))
     for keep in dict.fromkeys([lasts, (0,), many]) if max(counts) > 1 else [lasts] * _DECODE_STEPS:

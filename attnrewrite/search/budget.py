@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from attnrewrite.backends.base import Backend
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.cache.layout import Layout
 from attnrewrite.compiler import compile
 from attnrewrite.errors import ContextOverflow, PlanError
 from attnrewrite.ir.program import Store
-from attnrewrite.ir.specs import FULL, Retention
+from attnrewrite.ir.specs import FULL, PAGE, Retention
 from attnrewrite.passes import Pass
 from attnrewrite.passes.kv import Kv
 from attnrewrite.passes.window import Window

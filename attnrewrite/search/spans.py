@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from attnrewrite.analysis.recognize import all_rules
 from attnrewrite.backends import load_backend
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.compiler import check_is_runnable
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.hf.corpus import token_ids
-from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.ir.specs import FULL, PAGE, ring_slots
 from attnrewrite.passes import Pass, Phase
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.passes.latent import EXPANDED

@@ -145,6 +145,13 @@ def trace_to_aten(function: Callable[..., Any], examples: Sequence[Any]) -> fx.G
         return make_fx(function, tracing_mode="fake")(*examples)
 
 
+def trace_for_any_sizes(function: Callable[..., Any], examples: Sequence[Tensor]) -> fx.GraphModule:
+    """Each size but 1 is a symbol, and the tensors that the function reads become attributes."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*examples)
+
+
 # Dynamo and Inductor.
 
 

@@ -13,7 +13,9 @@ from attnrewrite.compiler import prepare
 from attnrewrite.hf.corpus import built_in_text, token_ids
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
-from attnrewrite.ir.specs import FULL, ring_slots
+from attnrewrite.ir.nodes import Operands
+from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import FULL, ChoiceSpec, ring_slots
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes import Pass
 from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
@@ -22,7 +24,7 @@ from attnrewrite.plan.plan import Plan, PlanLike
 from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import original_logits, random_ids
-from attnrewrite.support.devices import product_dtype
+from attnrewrite.support.devices import product_dtype, without_autocast
 from attnrewrite.support.limits import MOST_COMPARED_TOKENS, check_count
 from attnrewrite.support.progress import Progress, no_progress, tracked
 from attnrewrite.verification.quality import Quality, compare, divergences
@@ -104,7 +106,7 @@ class Verification:
         if check.first_layer is not None:
             lines.append(f"  layer {check.first_layer} is the first to diverge, at token {check.first_token}")
         elif not check.ok:
-            lines.append("  every attention is right by itself, so the fault lies between them")
+            lines.append("  every attention that can be checked by itself is right, so the fault lies elsewhere")
         if cost.ok:
             verdict = " Nothing." if cost.exact_plan else ""
         elif not math.isfinite(cost.kl):
@@ -201,32 +203,58 @@ def _lossy_steps(
     return steps
 
 
-def _schedule(runner: Runner, windows: set[int]) -> tuple[list[int], list[str]]:
+def _schedule(runner: Runner, windows: set[int], choices: list[int]) -> tuple[list[int], list[str]]:
     """Where to cut the input so that single steps cross each edge, and what that covers."""
     most = min(runner.layout.most_tokens, _LONGEST_RUN) - _AROUND_AN_EDGE
     edges = {"a bucket edge": runner.layout.buckets.round_up(8)}
     if windows:
         widest = max((window for window in windows if window <= most), default=FULL)
         edges |= {"past the window": widest, "a wrap of the cache": ring_slots(0, widest)}
+    if choices:
+        edges["a choice of keys"] = max((length for length in choices if length <= most), default=FULL)
     edges = {name: edge for name, edge in edges.items() if edge <= most}
     cuts = {edge + step for edge in (5, *edges.values()) for step in range(-1, _AROUND_AN_EDGE + 1)}
     cuts.add(max(cuts) + 17)
     return sorted(cut for cut in cuts if 0 < cut <= most + _AROUND_AN_EDGE), ["prefill", "decode", *edges]
 
 
+def _first_choices(program: Program) -> list[int]:
+    """For each attention that chooses its keys, a length by which it has done so."""
+    choices = [ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose)]
+    evictions = [store.spec.keep + store.spec.every for store in program.stores if store.spec.keep]
+    pooled = [size for node in program.attentions() if (size := ops.spec_of(node).pooled)]
+    return [(choice.keep + 2) * choice.page for choice in choices] + evictions + pooled
+
+
+def _without_a_cache(planned: Planned, ids: Tensor, mask: Tensor, cuts: list[int]) -> Tensor:
+    """The logits at each cut. A choice of keys is defined for one whole row."""
+    program = planned.uncached
+    graph, rows = program.module(), []
+    for row, real in zip(ids, mask.bool(), strict=True):
+        tokens = row[real].to(program.device)
+        with without_autocast(program.device), program.counters_restored():
+            logits = graph(tokens[None], torch.arange(len(tokens), device=program.device))[0]
+        rows.append(logits[real.cumsum(0)[torch.tensor(cuts) - 1] - 1].cpu())
+    return torch.stack(rows, 1).flatten(0, 1)
+
+
 def _check_lowering(planned: Planned, runner: Runner, windows: set[int], progress: Progress) -> LoweringCheck:
-    cuts, covered = _schedule(runner, windows)
+    choices = _first_choices(planned.program)
+    cuts, covered = _schedule(runner, windows, choices)
     ids = random_ids(runner, 2, cuts[-1])
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
     tapped, taps = with_taps(planned.program)
-    plain = Runner(planned.program, ReferenceBackend(), planned.plan.buckets)
 
     def logits(current: Runner, stage: str) -> Tensor:
         cache, chunks = current.new_cache(2), tracked(list(map(slice, [0, *cuts], cuts)), stage, progress)
         return torch.cat([current(ids[:, chunk], mask[:, chunk], cache, keep=1)[:, 0].cpu() for chunk in chunks])
 
-    expected, got = logits(plain, "Running the reference"), logits(runner, "Checking the lowering")
+    if choices:
+        expected = _without_a_cache(planned, ids, mask, cuts)
+    else:
+        expected = logits(Runner(planned.program, ReferenceBackend(), planned.plan.buckets), "Running the reference")
+    got = logits(runner, "Checking the lowering")
     kl = float(divergences(expected, got).nan_to_num(torch.inf, torch.inf).mean())
     logits(Runner(tapped, runner.backend, planned.plan.buckets), "Checking each layer")
 

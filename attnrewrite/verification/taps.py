@@ -54,7 +54,8 @@ def with_taps(program: Program) -> tuple[Program, list[Tap]]:
     written = program.new_tokens()
     # A tap runs the attention again without a cache, and must not write to what the real one does.
     left_out = ("start", "count", *ops.TRAITS[ops.attention].writes)
-    for node in program.attentions():
+    # One that chooses its keys rests on more than its operands' new tokens.
+    for node in (node for node in program.attentions() if not ops.spec_of(node).chooses):
         operands = arguments(node) | {"out": node}
         codecs = {side: Operands(operands[side]).codec for side in "kv" if operands[side].target is ops.decode}
         for side in codecs:

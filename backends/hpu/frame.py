@@ -13,8 +13,8 @@ from torch import Tensor
 
 from attnrewrite.backends.base import Replay
 from attnrewrite.backends.dense.frame import Frame, ring_tokens, vectors_at
-from attnrewrite.backends.pages import PAGE, StepTable, spread
-from attnrewrite.ir.specs import Retention
+from attnrewrite.backends.pages import StepTable, spread
+from attnrewrite.ir.specs import PAGE, Retention
 from attnrewrite.support.devices import to_device
 
 

@@ -4,11 +4,13 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
+from attnrewrite.backends.choosing import ChoosingKernels, with_choosing
 from attnrewrite.backends.decoding import decode_first
 from attnrewrite.backends.lowering import COMMON, EVERY_ATTENTION, Lowering, Lowers, Table, as_defined, later, operands
 from attnrewrite.backends.mixers import mixer_table
 from attnrewrite.backends.toolchain import obstacle
 from attnrewrite.backends.torch.attention import TiledAttention, TiledLatent
+from attnrewrite.backends.torch.choosing import NATIVE
 from attnrewrite.backends.torch.native import NativeAppend, NativeAttention, NativeConvolution, NativeScan
 from attnrewrite.backends.torch.products import is_native_dtype, product_kernel
 from attnrewrite.backends.torch.projections import lower_projections
@@ -79,8 +81,11 @@ class TorchBackend(Backend):
     def lower(self, program: Program, fuse: bool) -> Executable:
         lowering = Lowering(program, fuse)
         mixers = mixer_table(NativeConvolution, NativeScan) if _is_native(lowering) else mixer_table()
-        lowering.apply({**_TABLE, **mixers}, self.name)
+        lowering.apply(
+            with_choosing({**_TABLE, **mixers}, NATIVE if _is_native(lowering) else ChoosingKernels()), self.name
+        )
         lower_projections(lowering, self.builds)
         execute = lowering.finish()
-        needs_host = any(ops.waits_for_host(node) and node.target not in ops.MIXERS for node in program.graph.nodes)
+        watched = *ops.MIXERS, *ops.CHOOSING  # A recording notices if one of these does read from the host.
+        needs_host = any(ops.waits_for_host(node) and node.target not in watched for node in program.graph.nodes)
         return RecordedDecode(execute, program) if _is_native(lowering) and not needs_host else execute

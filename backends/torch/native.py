@@ -48,10 +48,14 @@ class NativeScan(Scan):
 
 class NativeAppend(TorchAppend):
     def write(self, store: Tensor, chunk: Tensor, table: StepTable) -> None:
-        _, heads, slots, size = store.shape
-        chunk = chunk if chunk.stride(3) == 1 else chunk.contiguous()
-        sizes = size * store.itemsize, chunk.stride(1) * store.itemsize, chunk.stride(2) * store.itemsize
-        build("append.cpp")(store, chunk, table.slots, chunk.shape[2], heads, slots, *sizes)
+        write_slots(store, chunk, table.slots)
+
+
+def write_slots(store: Tensor, chunk: Tensor, places: Tensor) -> None:
+    _, heads, slots, size = store.shape
+    chunk = chunk if chunk.stride(3) == 1 or size == 1 else chunk.contiguous()
+    sizes = size * store.itemsize, chunk.stride(1) * store.itemsize, chunk.stride(2) * store.itemsize
+    build("append.cpp")(store, chunk, places, chunk.shape[2], heads, slots, *sizes)
 
 
 class NativeAttention(TiledAttention):
@@ -110,15 +114,28 @@ class NativeAttention(TiledAttention):
         return super()._over_tiles(given, rows, first, tiles, step)
 
     def _definitions(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Any]) -> str:
-        spec, scales_later = self.spec, not (self.bits or self.spec.values_in_keys)
-        constants = {
-            "bool IS_LATENT": int(k is v or spec.values_in_keys),
-            "bool SINK_LOGITS": int("sink_logits" in extras),
-            "bool KEYS_SCALED": int("k_scale" in extras and scales_later),
-            "bool VALUES_SCALED": int("v_scale" in extras and scales_later),
-        }
-        # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
-        variant = read("functions.cpp"), "namespace {", *self.structs, "}"
-        return "\n".join(
-            [definitions({}, constants), *variant, store_definitions(spec, self.bits, q.dtype, k.dtype, v.dtype)]
-        )
+        own = definitions({}, {"bool SINK_LOGITS": int("sink_logits" in extras)})
+        dtypes, scaled = (q.dtype, k.dtype, v.dtype), ("k_scale" in extras, "v_scale" in extras)
+        return own + softmax_definitions(self.spec, self.structs, self.bits, dtypes, scaled, k is v)
+
+
+def softmax_definitions(
+    spec: AttentionSpec,
+    structs: Sequence[str],
+    bits: int,
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    scaled: tuple[bool, bool],
+    is_latent: bool,
+    pieces: int = 1,
+) -> str:
+    """softmax.cpp, and all that goes in front of it. `dtypes` are the queries', the keys' and the values'."""
+    scales_later = not (bits or spec.values_in_keys)
+    constants = {
+        "bool IS_LATENT": int(is_latent or spec.values_in_keys),
+        "bool KEYS_SCALED": int(scaled[0] and scales_later),
+        "bool VALUES_SCALED": int(scaled[1] and scales_later),
+    }
+    # Builds share a process, so a type with one name and two definitions must not be visible outside its own.
+    variant = read("functions.cpp"), "namespace {", *structs, "}"
+    stores = store_definitions(spec, bits, *dtypes, pieces)
+    return "\n".join([definitions({}, constants), *variant, stores, read("softmax.cpp")])

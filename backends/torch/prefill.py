@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.backends.torch.attention import Inputs
 from attnrewrite.backends.torch.rows import Rows
 from attnrewrite.backends.torch.sources import build, store_definitions
 from attnrewrite.backends.torch.tiles import Cover, Tile
 from attnrewrite.expr.expressions import SCORE
-from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.ir.specs import FULL, PAGE, AttentionSpec
 
 _WIDEST = 256
 _ANY_DISTANCE = 2**40
@@ -35,7 +34,7 @@ def has_native_prefill(spec: AttentionSpec, bits: int, dtype: torch.dtype, store
 class Prefill:
     def __init__(self, spec: AttentionSpec, bits: int, dtype: torch.dtype, stores: Sequence[torch.dtype]) -> None:
         self.spec = spec
-        self.kernel = build("prefill.cpp", store_definitions(spec, bits, dtype, *stores))
+        self.kernel = build("prefill.cpp", store_definitions(spec, bits, dtype, stores[0], stores[1]))
 
     def __call__(self, given: Inputs, rows: Rows, first: int, tiles: Sequence[Tile], step: Step) -> Tensor:
         q, sink_q = given.queries[0], given.queries[-1]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Executable, Step, numbers_of, with_numbers
+from attnrewrite.backends.base import Executable, Step, no_faults, numbers_of, with_numbers
+from attnrewrite.backends.kernels import may_skip
 from attnrewrite.backends.torch.recording import Recording
 from attnrewrite.ir.program import Program
 
@@ -22,8 +23,14 @@ _MOST_SHAPES = 256
 class _Recorded:
     recording: Recording
     inputs: list[Tensor]
+    derived: dict[tuple[Any, ...], Tensor]
     logits: Tensor
     nbytes: int
+
+    def results(self, step: Step) -> Tensor:
+        if (faults := self.derived.get((no_faults,))) is not None:
+            step.derive(no_faults).copy_(faults)
+        return self.logits.clone()
 
 
 class RecordedDecode:
@@ -39,10 +46,12 @@ class RecordedDecode:
         self.latest: Any = None
         """The shape of the last step that ran to its end in the usual way. Only that shape is recorded, since many
         come only once, and the first step of a shape compiles."""
+        self.derived: list[tuple[Any, ...]] = []
+        """What such a step derives from its rows."""
         self.lock = threading.Lock()
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
-        if step.width != 1 or 0 in step.counts or step.replays is not None:
+        if step.width != 1 or 0 in step.counts or step.replays is not None or may_skip():
             return self.execute(tokens, positions, keep, step, *stores)
         inputs = [tokens, positions, keep, *numbers_of(step), *([step.state_rows.on_device] if self.has_mixers else [])]
         capacities = (pages.capacity for pages in step.pages.values())
@@ -54,7 +63,7 @@ class RecordedDecode:
             finally:
                 self.lock.release()
         logits = self.execute(tokens, positions, keep, step, *stores)
-        self.latest = key
+        self.latest, self.derived = key, list(step.derived)
         return logits
 
     def _replay(self, key: Any, inputs: list[Tensor], step: Step, stores: Sequence[Tensor]) -> Tensor | None:
@@ -68,8 +77,10 @@ class RecordedDecode:
             return None
         for fixed, new in zip(recorded.inputs, inputs, strict=True):
             fixed.copy_(new)
+        for recipe, fixed in recorded.derived.items():
+            fixed.copy_(step.derive(*recipe))
         recorded.recording.repeat(stores)
-        return recorded.logits.clone()
+        return recorded.results(step)
 
     def _record(self, key: Any, inputs: list[Tensor], step: Step, stores: Sequence[Tensor]) -> Tensor:
         recording = Recording(stores)
@@ -77,14 +88,16 @@ class RecordedDecode:
             tokens, positions, keep, *numbers = fixed = [tensor.clone() for tensor in inputs]
             state_rows = numbers.pop() if self.has_mixers else None
             watched = _watched(with_numbers(step, numbers), state_rows, recording.spoil)
+            watched.derived = {recipe: step.derive(*recipe).clone() for recipe in self.derived}
             with recording.running():
                 logits = self.execute(tokens, positions, keep, watched, *stores)
         nbytes = recording.bytes_beside(self.weights)
         is_kept = recording.is_whole and nbytes <= _MOST_BYTES // 4
-        self.recorded[key] = _Recorded(recording, fixed, logits, nbytes) if is_kept else None
+        recorded = _Recorded(recording, fixed, watched.derived, logits, nbytes)
+        self.recorded[key] = recorded if is_kept else None
         while len(self.recorded) > _MOST_SHAPES or sum(x.nbytes for x in self.recorded.values() if x) > _MOST_BYTES:
             self.recorded.popitem(last=False)
-        return logits.clone()
+        return recorded.results(step)
 
 
 def _watched(step: Step, state_rows: Tensor | None, notice: Callable[[], None]) -> Step:

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from attnrewrite.backends.base import Step
-from attnrewrite.backends.pages import PAGE, StepTable, gather, scatter
+from attnrewrite.backends.pages import StepTable, gather, scatter
 from attnrewrite.backends.torch.tiles import Holding, Tile
-from attnrewrite.ir.specs import Retention
+from attnrewrite.ir.specs import PAGE, Retention
 from attnrewrite.support.devices import to_device
 
 

@@ -7,9 +7,8 @@ from importlib.resources import files
 import torch
 
 from attnrewrite.backends.kernels import Kernel, load_kernels
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.ir.codecs import FP8, RANGE_DTYPE
-from attnrewrite.ir.specs import AttentionSpec
+from attnrewrite.ir.specs import PAGE, AttentionSpec
 
 C_TYPES = {
     torch.float32: "float",
@@ -37,7 +36,7 @@ def definitions(types: dict[str, torch.dtype], constants: Mapping[str, float]) -
 
 
 def store_definitions(
-    spec: AttentionSpec, bits: int, dtype: torch.dtype, keys: torch.dtype, values: torch.dtype
+    spec: AttentionSpec, bits: int, dtype: torch.dtype, keys: torch.dtype, values: torch.dtype, pieces: int = 1
 ) -> str:
     """All that a kernel needs to read an attention's stores."""
     types = {
@@ -53,6 +52,7 @@ def store_definitions(
         "int64_t VALUE_SIZE": spec.value_size,
         "float SCALE": spec.scale,
         "int64_t BITS": bits,
+        "int64_t PIECES": pieces,
         "int64_t EXACT": spec.exact,
         "bool VALUES_IN_KEYS": int(spec.values_in_keys),
     }

@@ -23,10 +23,10 @@ inline void unpack(const uint8_t* bytes, float scale, float offset, float* out) 
   for (int64_t i = WHOLE; i < COUNT; i++) out[i] = (bytes[i] >> SHIFT & MASK) * scale + offset;
 }
 
-// The keys or the values of a store. They are codes of CODE_BITS, unless that is 0.
+// The keys or the values of a store. They are codes of CODE_BITS, unless that is 0. A pooled one takes PIECES slots.
 template <int64_t SIZE, typename T, int64_t CODE_BITS>
 struct Side {
-  static constexpr int64_t STRIDE = CODE_BITS ? SIZE * CODE_BITS / 8 : SIZE;
+  static constexpr int64_t STRIDE = CODE_BITS ? SIZE * CODE_BITS / 8 : SIZE / PIECES;
   static constexpr bool IS_READY = std::is_same_v<T, float> && SIZE == padded(SIZE);
   static constexpr bool HAS_WHOLE_VECTORS = (CODE_BITS ? STRIDE : SIZE) % LANES == 0, HAS_CODES = CODE_BITS > 0;
   const T* data;

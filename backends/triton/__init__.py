@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
+from attnrewrite.backends.choosing import ChoosingKernels, with_choosing
 from attnrewrite.backends.lowering import COMMON, EVERY_ATTENTION, Lowering, Lowers, Table, later
 from attnrewrite.backends.mixers import mixer_table
+from attnrewrite.backends.triton.gather import TritonGather
 from attnrewrite.backends.triton.operands import lower_append, lower_attention
 from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.replay import CudaGraphs, replayed_rows
@@ -31,7 +33,9 @@ class TritonBackend(Backend):
         self.target = target
 
     def lower(self, program: Program, fuse: bool) -> Executable:
-        execute = Lowering(program, fuse).apply(self._table(), self.name).apply(COMMON, self.name).finish()
+        execute = (
+            Lowering(program, fuse).apply(self._table(program.device), self.name).apply(COMMON, self.name).finish()
+        )
         on_card = program.device.type == "cuda" and not self.target.interpreted
         # The host chooses which states a mixer reads, and a CUDA graph would keep that choice.
         needs_host = program.mixers or any(map(ops.waits_for_host, program.graph.nodes))
@@ -49,8 +53,8 @@ class TritonBackend(Backend):
         """One token, a short row, or a wide one."""
         return min(width, 2) + (width > LONGEST_SHORT_ROW)
 
-    def _table(self) -> Table:
-        return {
+    def _table(self, device: torch.device) -> Table:
+        table: Table = {
             # The kernels take over the rope and quantize that feed them, so the common ops wait for a second round.
             **{op: Lowers(later, entry.honours) for op, entry in COMMON.items()},
             **mixer_table(),
@@ -58,6 +62,7 @@ class TritonBackend(Backend):
             ops.append: Lowers(partial(lower_append, self.target)),
             **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(self._product, "zeros bias")),
         }
+        return with_choosing(table, ChoosingKernels(partial(TritonGather, self.target, device)))
 
     def _product(self, lowering: Lowering, node: Node) -> None:
         given = arguments(node)
@@ -80,7 +85,7 @@ class TritonBackend(Backend):
         appends = [node for node in program.calls(ops.append) if not stores.isdisjoint(Operands(node).stores)]
         lowering.read_natively(_NATIVE_CODECS)
         for node in appends + attentions:
-            self._table()[node.target].lower(lowering, node)
+            self._table(program.device)[node.target].lower(lowering, node)
         called: list[Any] = [node.target for node in sorted(lowering.from_python)]
         return "\n\n".join(function.source for function in called if hasattr(function, "source"))
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import jinja2
 
-from attnrewrite.backends.pages import PAGE
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, PAGE
 
 
 def stride_unit(size: int) -> int:

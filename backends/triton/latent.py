@@ -7,12 +7,12 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.decoding import side_by_side
 from attnrewrite.backends.latent import Chosen, Given, RaggedLatent
-from attnrewrite.backends.pages import PAGE, StepTable, gather, spread
+from attnrewrite.backends.pages import StepTable, gather, spread
 from attnrewrite.backends.triton.launch import POINTERS, Side, TritonAttention
 from attnrewrite.backends.triton.target import Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import latent
-from attnrewrite.ir.specs import AttentionSpec, Retention
+from attnrewrite.ir.specs import PAGE, AttentionSpec, Retention
 from attnrewrite.support.devices import to_device
 
 _MOST_EXPANDED_BYTES = 2**30

@@ -61,7 +61,7 @@ class Side:
         return max(32 if self.scales else 16, 1 << (self.size - 1).bit_length())
 
 
-def _pointers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def as_pointers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Kernels see FP8 as bytes, since cards before sm_89 reject the type."""
     return {name: (x.view(torch.uint8) if x.dtype == FP8 else x).contiguous() for name, x in tensors.items()}
 
@@ -169,7 +169,7 @@ class TritonAttention:
         arguments = _strided("Q", "q", q) | move_arguments(step, {name: tensors[name] for name in self.stores})
         if "SinkQ" in tensors:
             arguments |= _strided("SinkQ", "sink", tensors.pop("SinkQ"))
-        arguments |= _pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.deferrable})
+        arguments |= as_pointers(tensors | {f"{name}Chunk": step.deferred(tensors[name]) for name in self.deferrable})
         if self.spec.exact:
             exact = step.tables[self.spec.exact_store]
             arguments |= {"ExactPages": exact.on_device, "ExactSlots": exact.slots, "exact_capacity": exact.capacity}
@@ -267,7 +267,7 @@ class TritonAppend:
                 step.defer(table, store, store.new_empty(1, heads, tokens, store.shape[3]))
             tensors[f"{name}Chunk"] = step.deferred(store)
         load(self.source).append[(-(-tokens // self.block), heads)](
-            **_pointers(tensors),
+            **as_pointers(tensors),
             **chunks,
             **move_arguments(step, {name: tensors[name] for name in self.stores}),
             Slots=table.slots,

@@ -26,7 +26,7 @@ LARGEST_LATENT = 512 + 64
 
 def lower_attention(target: Target, lowering: Lowering, node: Node) -> None:
     spec, dtype, device = ops.spec_of(node), dtype_of(node), lowering.program.device
-    _refuse_unsupported(spec, dtype, target)
+    refuse_unsupported(spec, dtype, target)
     step, given = decode_first(lowering, node), operands(node)
     store = lowering.store_specs[given["k"]]
     if spec.latent_size:
@@ -48,9 +48,9 @@ def lower_attention(target: Target, lowering: Lowering, node: Node) -> None:
     lowering.call(node, kernel, step, **pointers)
 
 
-def _refuse_unsupported(spec: AttentionSpec, dtype: torch.dtype, target: Target) -> None:
-    if spec.values_in_keys:
-        _check_latent(spec.value_size, spec.held_key_size)
+def refuse_unsupported(spec: AttentionSpec, dtype: torch.dtype, target: Target, is_absorbed: bool = False) -> None:
+    if spec.values_in_keys or is_absorbed:
+        _check_latent(spec.value_size, spec.key_size - spec.value_size)
     elif max(spec.key_size, spec.value_size) > LARGEST_HEAD:
         raise BackendUnavailable(
             f'the Triton kernels take heads of up to {LARGEST_HEAD} channels. Use backend = "torch".'
@@ -75,14 +75,15 @@ def _check_latent(size: int, shared: int) -> None:
 def lower_append(target: Target, lowering: Lowering, node: Node) -> None:
     given = Operands(node)
     stores, chunks = given.stores, given.chunks
-    if chunks[0].target is not operator.getitem or operand(chunks[0]).target is not ops.encode:
+    is_encoded = chunks[0].target is operator.getitem and operand(chunks[0]).target is ops.encode
+    if not is_encoded and dtype_of(chunks[0]).is_floating_point:
         _call_append(target, lowering, node, stores, chunks)
-    elif type(ops.codec_of(operand(chunks[0]))) is Integers:
+    elif is_encoded and type(ops.codec_of(operand(chunks[0]))) is Integers:
         # The graph has made the codes and their ranges, so each is a plain copy.
         codes = Editor(lowering.program, node).emit_known(None, ops.append, *node.args)
         _call_append(target, lowering, codes, stores[:2], chunks[:2])
         _call_append(target, lowering, node, stores[2:], chunks[2:])
-    else:  # A kernel that computes in float32 might not keep the bits of a user's codec.
+    else:  # A kernel that computes in float32 might not keep the bits of an integer or of a user's codec.
         lowering.call(node, TorchAppend(Retention.loads(given.spec)), stores, chunks, lowering.step)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
-from attnrewrite.backends.pages import PAGE
 from attnrewrite.errors import BackendUnavailable
+from attnrewrite.ir.specs import PAGE
 
 WITH_WGMMA = (90, 100, 103)
 """The cards whose matrix products can read their operands from shared memory."""

@@ -29,8 +29,8 @@ class VariantSource:
         sinks, recent = sink_keys(spec), recent_keys(spec)
         roots = [sinks.mask, sinks.score, recent.mask, recent.score, recent.first_seen, recent.first_open]
         self.printer = TritonPrinter(spec.heads, roots, interpreted)
-        self.sinks = self._code(sinks, spec.scale) if spec.sinks else None
-        recent_code = self._code(recent, spec.scale, recent.first_seen, recent.first_open)
+        self.sinks = code_of(self.printer, sinks, spec.scale) if spec.sinks else None
+        recent_code = code_of(self.printer, recent, spec.scale, recent.first_seen, recent.first_open)
         ends = [
             f"low = {self._reduced(recent.first_seen, 'min')}",
             f"shared = {self._reduced(recent.first_open, 'max')}",
@@ -41,22 +41,23 @@ class VariantSource:
         self.has_wide_edges = "h" in recent.first_seen.variables and not recent.may_have_gaps
         """Heads that share a program may start far apart, and every tile between them is masked."""
 
-    def _code(self, keys: KeySet, scale: float, *ends: Expr) -> Code:
-        printer = self.printer
-        factor, score = _without_factor(_times(keys.score, LOG2_E))
-        before_keys = printer.before_keys(*ends, keys.mask, score)
-        visible = [*printer.for_keys(keys.mask), f"visible = {self._on_tile(keys.mask)}"]
-        changed = [] if score is SCORE else [*printer.for_keys(score), f"s = {self._on_tile(score)}"]
-        return Code(before_keys, visible, factor * scale, changed)
-
-    def _on_tile(self, x: Expr) -> str:
-        value = self.printer.value(x, on_tile=True)
-        if "score" in x.variables or x.variables >= {"q", "k"}:
-            return value
-        return f"tl.broadcast_to({value}, [BLOCK_M, BLOCK_N])"
-
     def _reduced(self, end: Expr, how: str) -> str:
         return f"tl.{how}({self.printer.value(end, 'tl.int32')})" if end.variables else str(constant(end))
+
+
+def code_of(printer: TritonPrinter, keys: KeySet, scale: float, *ends: Expr) -> Code:
+    factor, score = _without_factor(_times(keys.score, LOG2_E))
+    before_keys = printer.before_keys(*ends, keys.mask, score)
+    visible = [*printer.for_keys(keys.mask), f"visible = {_on_tile(printer, keys.mask)}"]
+    changed = [] if score is SCORE else [*printer.for_keys(score), f"s = {_on_tile(printer, score)}"]
+    return Code(before_keys, visible, factor * scale, changed)
+
+
+def _on_tile(printer: TritonPrinter, x: Expr) -> str:
+    value = printer.value(x, on_tile=True)
+    if "score" in x.variables or x.variables >= {"q", "k"}:
+        return value
+    return f"tl.broadcast_to({value}, [BLOCK_M, BLOCK_N])"
 
 
 def _times(x: Expr, factor: float) -> Expr:

@@ -8,7 +8,8 @@ from transformers import MixtralConfig
 
 import attnrewrite
 from attnrewrite.backends import load_backend
-from attnrewrite.backends.pages import PAGE, Pages
+from attnrewrite.backends.pages import Pages
+from attnrewrite.ir.specs import PAGE
 from tests.helpers import (
     ROOT,
     assert_close,
