@@ -7,22 +7,25 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx
+from transformers.modeling_outputs import BaseModelOutput, MoeModelOutputWithPast
 
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpan, ImageSpans
 from attnrewrite.cache.layout import Layout
 from attnrewrite.cache.provenance import Provenance
 from attnrewrite.cache.storage import load_cache
+from attnrewrite.capture.trace import LAST_STATE
 from attnrewrite.errors import InputError
-from attnrewrite.generation.generator import Generator, given_cache, output
+from attnrewrite.generation.generator import given_cache, output
 from attnrewrite.hf.images import ImagePrompt
+from attnrewrite.hf.internals import admit_to_pipelines
 from attnrewrite.ir.nodes import shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.plan.planner import Planned, plan_model
 from attnrewrite.report import Report
-from attnrewrite.runtime.inputs import check_only_trailing, checked_tokens
-from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, own_loss
+from attnrewrite.runtime.inputs import check_only_trailing, checked_tokens, wanted_columns
+from attnrewrite.runtime.loss import IGNORED_LABEL, Loss, RouterLoss, has_router_loss, own_loss, own_router_loss
 from attnrewrite.runtime.runner import Runner
 from attnrewrite.runtime.selfcheck import SelfCheck, random_ids
 from attnrewrite.runtime.starting import start
@@ -31,30 +34,44 @@ from attnrewrite.runtime.watch import Watch
 from attnrewrite.support import ranks
 from attnrewrite.support.devices import without_autocast
 from attnrewrite.support.files import PathLike
+from attnrewrite.training.documents import Documents
+from attnrewrite.training.graph import LOGITS
+from attnrewrite.training.trainable import Trainable
+from attnrewrite.training.uncached import LAYER_OUTPUTS, ROUTER_LOGITS, Uncached
 from attnrewrite.vision.vision_pass import VisionPass
 
 _LOSS_TRIAL = 9
+_OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+"""Collators give these beside `position_ids`, which say the same."""
 _CALLBACKS = (
     *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
     *("streamer", "assistant_model", "custom_generate"),
 )
 
 
-class CompiledModel(Generator):
-    """A model with rewritten attention. Call it, `generate` with it or `stream` from it."""
+class CompiledModel(Trainable):
+    """A model with rewritten attention. Call it, train it, `generate` with it or `stream` from it."""
 
     def __init__(self, planned: Planned, runner: Runner) -> None:
-        super().__init__(planned.model, shape_of(planned.program.logits)[-1])
-        self._planned = planned
-        self._runner = runner
-        self._watch = Watch(planned)
+        watch = Watch(planned)
+        super().__init__(Uncached(planned, runner, watch), shape_of(planned.program.logits)[-1])
+        self._planned, self._runner, self._watch = planned, runner, watch
         self._traces = 0
         self._runner.layout.provenance = Provenance(planned, self._watch, self._runner.id_count)
         self._vision_pass = VisionPass(planned, self._runner, self._watch)
         self._generating = threading.local()
         self.plan = planned.plan
-        self.graph = planned.program.module()
         self.report = Report(planned, runner.backend)
+        admit_to_pipelines(CompiledModel)
+
+    @cached_property
+    def graph(self) -> fx.GraphModule:
+        return self._planned.program.module()
+
+    @property
+    def base_model(self) -> Callable[..., Any]:
+        """The model up to its last hidden state, under the plan. TRL's loss calls it, and applies the head itself."""
+        return self._last_state
 
     @property
     def device(self) -> torch.device:
@@ -91,6 +108,7 @@ class CompiledModel(Generator):
         cache: Cache | None = None,
         past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         use_cache: bool | None = None,
@@ -105,11 +123,27 @@ class CompiledModel(Generator):
         """
         tokens = checked_tokens(input_ids, inputs_embeds)
         given = given_cache(cache, past_key_values)
+        images, asked = self._vision_pass.take(others), self._asked(others, labels is not None)
+        loss_of = self._loss_for(labels, others, tokens, logits_to_keep)
+        _refuse_the_rest(others, position_ids)
+        in_generate = getattr(self._generating, "active", False)
+        needs_graph = bool(asked) or (self.training and torch.is_grad_enabled() and not in_generate)
+        if given is None and not in_generate and (self.training or asked or position_ids is not None):
+            documents = Documents.of(tokens, attention_mask, position_ids, self.device)
+            if self.training or asked or documents.share_rows:
+                if images:
+                    raise InputError("images go with neither training, nor packed documents, nor the layers' outputs")
+                result = self._without_cache(tokens, attention_mask, documents, asked, logits_to_keep, loss_of)
+                return result.to_tuple() if return_dict is False else result
+        elif needs_graph:
+            what = f"output_{min(asked)}" if asked else "gradients"
+            raise InputError(
+                f"a call with a cache gives no {what}. Pass the whole sequence without one, or call eval()."
+            )
         cache = self.new_cache(len(tokens)) if given is None else given
-        images = self._vision_pass.take(others)
-        _refuse_the_rest(others, tokens, attention_mask, cache)
-        if labels is not None:
-            self._check_labels(labels, tokens, logits_to_keep)
+        if position_ids is not None and cache.batch_size == len(tokens):
+            _check_positions(position_ids, tokens, attention_mask, cache)
+
         is_step = tokens.shape[1] == 1 and cache.get_seq_length() > 0
         if not (is_step and getattr(self._generating, "undisturbed", False)):
             self._check_model(thorough=not is_step)
@@ -127,10 +161,11 @@ class CompiledModel(Generator):
         def run() -> Any:
             feed = partial(runner.with_prompt, prompt) if 0 < prompt <= tokens.shape[1] else runner
             logits = feed(tokens, attention_mask, cache, logits_to_keep, generated, image_spans)
-            loss = None if labels is None else self._loss(logits, labels)
-            if not getattr(self._generating, "active", False):
+            loss = loss_of(logits)
+            if not in_generate:
                 self._after_call()
-            result = output(logits, None if use_cache is False and given is None else cache, loss)
+            result = output(None if use_cache is False and given is None else cache, logits=logits, loss=loss)
+
             return result.to_tuple() if return_dict is False else result
 
         return cache._all_or_nothing(run)
@@ -161,18 +196,46 @@ class CompiledModel(Generator):
         cache = given_cache(kwargs.get("cache"), kwargs.get("past_key_values"))
         return run() if cache is None else cache._all_or_nothing(run)
 
-    def train(self, mode: bool = True) -> "CompiledModel":
-        """The graph is always that of evaluation, and some of the modules in it are the original's own."""
-        self.training = mode
-        return self
+    def _asked(self, options: dict[str, Any], has_labels: bool) -> dict[str, Any]:
+        """Takes `output_hidden_states` and the like out of `options`."""
+        given = {name: options.pop(f"output_{name}", None) for name in LAYER_OUTPUTS}
+        if given[ROUTER_LOGITS] is None and (has_labels or (self.training and torch.is_grad_enabled())):
+            given[ROUTER_LOGITS] = has_router_loss(self.config)
+        return {name: which for name, which in given.items() if which is not None and which is not False}
 
-    def get_input_embeddings(self) -> Any:
-        return self._planned.model.get_input_embeddings()  # type: ignore[operator]
+    def _without_cache(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None,
+        documents: Documents,
+        asked: dict[str, Any],
+        keep: int | Tensor,
+        loss_of: Callable[[Tensor], Tensor | None],
+    ) -> Any:
+        self._check_model()
+        if self.training or asked:
+            found = self._uncached(tokens, documents, self.training, LOGITS, asked)
+        else:
+            runner = self._embeddings_runner if tokens.is_floating_point() else self._runner
+            parts = map(runner.logits, documents.packed(tokens)[0].split(documents.lengths))
+            found = {LOGITS: documents.unpacked(torch.cat([*parts])[None])}
+            self._after_call()
+        if len(columns := wanted_columns(keep, documents.columns)) < documents.columns or isinstance(keep, Tensor):
+            found[LOGITS] = found[LOGITS][:, columns]
+        loss = loss_of(found[LOGITS])
+        if asked.get(ROUTER_LOGITS) is True and found[ROUTER_LOGITS]:
+            found["aux_loss"] = self._router_loss(found[ROUTER_LOGITS], mask)
+            loss = None if loss is None else loss + self._router_loss.share * found["aux_loss"]
+        return output(None, loss=loss, **found)
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        raise InputError(
-            "a compiled model cannot be saved as a checkpoint. Save the original, and the plan with plan.save()."
-        )
+    def _last_state(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **others: Any) -> Any:
+        tokens = checked_tokens(input_ids, others.pop("inputs_embeds", None))
+        asked, position_ids = self._asked(others, has_labels=False), others.pop("position_ids", None)
+        _refuse_the_rest(others | {"return_dict": None}, position_ids)
+        self._check_model()
+        documents = Documents.of(tokens, attention_mask, position_ids, self.device)
+        kind = MoeModelOutputWithPast if ROUTER_LOGITS in asked else BaseModelOutput
+        return kind(**self._uncached(tokens, documents, self.training, LAST_STATE, asked))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CompiledModel":
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -192,18 +255,23 @@ class CompiledModel(Generator):
         program, again.fusion = again.program, planned.fusion
         for own, shared in zip(program.counters(), planned.program.counters(), strict=True):
             program.attributes[own] = planned.program.attributes[shared]
-        for name in program.attributes.keys() & planned.program.attributes.keys():
-            if isinstance(program.attributes[name], nn.Parameter):  # Packed weights and shards are copies.
-                program.attributes[name] = planned.program.attributes[name]
+        planned.share_weights_with(program)
         other = start(SelfCheck(again, lambda ids: embed(ids.clamp(max=runner.id_count - 1))), runner.backend)
         other.layout = runner.layout
         return other
 
     @cached_property
     def _loss(self) -> Loss:
-        ids = random_ids(self._runner, 2, min(_LOSS_TRIAL, self._planned.found.limit.tokens)).to(self.device)
-        with self._planned.whole_weights():
-            return own_loss(self._planned.model, ids, self._runner.vocabulary)
+        with self._planned.whole_weights(), torch.random.fork_rng([]):
+            return own_loss(self._planned.model, self._trial_ids(), self._runner.vocabulary)
+
+    @cached_property
+    def _router_loss(self) -> RouterLoss:
+        with torch.random.fork_rng([]):
+            return own_router_loss(self._planned.model, self._trial_ids(), self._runner.vocabulary, self._loss)
+
+    def _trial_ids(self) -> Tensor:
+        return random_ids(self._runner, 2, min(_LOSS_TRIAL, self._planned.found.limit.tokens)).to(self.device)
 
     def _take_images(
         self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], cache: Cache | None
@@ -217,9 +285,11 @@ class CompiledModel(Generator):
 
     def _check_model(self, thorough: bool = True) -> None:
         self._watch.check(thorough)
-        if self._watch.traces != self._traces:  # The new trace says nothing of embeddings, or of the loss.
-            self.__dict__.pop("_embeddings_runner", None)
-            self.__dict__.pop("_loss", None)
+        if self._watch.traces != self._traces:  # The new trace says nothing of embeddings, the loss or training.
+            for name in ("_embeddings_runner", "_loss", "_router_loss"):
+                self.__dict__.pop(name, None)
+            self._uncached.forget()
+
             self._traces = self._watch.traces
 
     def _follows_the_prompt(self, tokens: Tensor, cache: Cache) -> bool:
@@ -231,11 +301,19 @@ class CompiledModel(Generator):
         self._generating.prompt = 0 if tokens.is_floating_point() else cache.get_seq_length() + tokens.shape[1]
         return False
 
-    def _check_labels(self, labels: Tensor, tokens: Tensor, logits_to_keep: int | Tensor) -> None:
-        if labels.shape != tokens.shape[:2] or not isinstance(logits_to_keep, int) or logits_to_keep:
+    def _loss_for(
+        self, labels: Tensor | None, options: dict[str, Any], tokens: Tensor, keep: int | Tensor
+    ) -> Callable[[Tensor], Tensor | None]:
+        """From the logits. It takes its own arguments out of `options`."""
+        items, shifted = options.pop("num_items_in_batch", None), options.pop("shift_labels", None)
+        if labels is None:
+            return lambda _: None
+        targets = labels if shifted is None else shifted
+        if targets.shape != tokens.shape[:2] or not isinstance(keep, int) or keep:
             raise InputError("labels need the shape of the input, and the logits of every column")
-        if ((labels >= self._runner.vocabulary) | ((labels < 0) & (labels != IGNORED_LABEL))).any():
+        if ((targets >= self._runner.vocabulary) | ((targets < 0) & (targets != IGNORED_LABEL))).any():
             raise InputError(f"labels must be token ids, or {IGNORED_LABEL} for none")
+        return lambda logits: Loss(self._loss.shifts and shifted is None)(logits, targets, items)
 
     def _after_call(self) -> None:
         for current in self._planned.passes:
@@ -275,15 +353,15 @@ def parts_of(fast: CompiledModel) -> Parts:
     return Parts(fast._planned, fast._runner, fast._check_model, fast._after_call, fast._vision_pass.of_prompt)
 
 
-def _refuse_the_rest(others: dict[str, Any], tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
-    """Arguments that would change the model's result are accepted only where they say what we do anyway."""
-    for name, value in others.items():
-        if value is None or value is False or name == "tokenizer":  # generate passes on the one for stop strings.
-            continue
-        if name == "position_ids" and cache.batch_size == len(tokens):
-            real = (torch.ones(tokens.shape[:2]) if mask is None else mask[:, -tokens.shape[1] :].cpu()) != 0
-            ours = real.cumsum(1) - 1 + torch.tensor(cache.lengths)[:, None]
-            if value.shape[-1] == tokens.shape[1] and ((value.cpu() == ours) | ~real).all():
-                continue
-            raise InputError("position_ids must number each row's real tokens in order; leave them out")
-        raise InputError(f"a compiled model does not take {name}: its graph maps tokens to logits and nothing else")
+def _refuse_the_rest(others: dict[str, Any], position_ids: Tensor | None) -> None:
+    idle = ("tokenizer", *(() if position_ids is None else _OF_PACKING))  # generate passes one on for stop strings.
+    for name in (name for name, value in others.items() if value is not None and value is not False):
+        if name not in idle:
+            raise InputError(f"a compiled model does not take {name}: its graph reads the tokens and nothing else")
+
+
+def _check_positions(position_ids: Tensor, tokens: Tensor, mask: Tensor | None, cache: Cache) -> None:
+    real = (torch.ones(tokens.shape[:2]) if mask is None else mask[:, -tokens.shape[1] :].cpu()) != 0
+    ours = real.cumsum(1) - 1 + torch.tensor(cache.lengths)[:, None]
+    if position_ids.shape[-1] != tokens.shape[1] or not ((position_ids.cpu() == ours) | ~real).all():
+        raise InputError("with a cache, position_ids must number each row's real tokens in order; leave them out")

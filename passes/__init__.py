@@ -12,7 +12,7 @@ from attnrewrite.ir.program import Program
 from attnrewrite.passes.base import Pass, Phase, Section
 from attnrewrite.passes.codecs import Encode
 from attnrewrite.passes.evict import Evict
-from attnrewrite.passes.mods import MaskMod, ScoreMod
+from attnrewrite.passes.mods import MaskMod, ScoreMod, masked_copy
 from attnrewrite.passes.select import Select
 
 __all__ = [
@@ -29,5 +29,6 @@ __all__ = [
     "Section",
     "Seen",
     "Select",
+    "masked_copy",
     "spec_of",
 ]

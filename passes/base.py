@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
+from attnrewrite.expr.learnt import LearntTable
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL
 from attnrewrite.passes.fingerprints import plain_value, tensors_in
@@ -137,6 +138,15 @@ class Pass:
     def watched_tensors(self) -> list[Tensor]:
         """Those whose values it was planned with. The compiled model refuses to run once one has changed."""
         return tensors_in(self)
+
+    @property
+    def table_parameters(self) -> list[nn.Parameter]:
+        """Those that reach attention through `learnt_tables`."""
+        return []
+
+    def learnt_tables(self) -> dict[LearntTable, Tensor]:
+        """The present values of the tables in its expressions that follow parameters."""
+        return {}
 
     @property
     def is_built_in(self) -> bool:

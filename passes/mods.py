@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import Node
 
 from attnrewrite.analysis.layers import Layer
 from attnrewrite.capture.functions import Traced, trace_mask, trace_score
@@ -14,9 +15,11 @@ from attnrewrite.errors import PlanError
 from attnrewrite.expr.expressions import FALSE, SCORE, Expr, K, Q, digest, substitute
 from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
+from attnrewrite.expr.learnt import LearntTable
 from attnrewrite.expr.pointwise import Inexpressible
 from attnrewrite.ir import ops
 from attnrewrite.ir.domain import domain_of
+from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.program import SHORTEST, Limit, Program
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.passes.base import Pass, Phase, Planning
@@ -91,6 +94,13 @@ class _Mod(Pass):
         return list(self._found.tensors)
 
     @property
+    def table_parameters(self) -> list[nn.Parameter]:
+        return list(self._found.parameters)
+
+    def learnt_tables(self) -> dict[LearntTable, Tensor]:
+        return self._found.recipes.computed()
+
+    @property
     def _found(self) -> Traced:
         assert self._traced is not None, "for_model comes first"
         return self._traced
@@ -145,6 +155,19 @@ class ScoreMod(_Mod, name="score", phase=Phase.SCORE):
 
     def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
         return {"score": substitute(own, {SCORE: spec.score})}
+
+
+def masked_copy(program: Program, attention: Node, function: Callable[..., Any]) -> Node:
+    """For a graph pass: a second attention on the same operands, which hides the keys that a MaskMod would."""
+    spec, editor = ops.spec_of(attention), Editor(program, attention)
+    mod = MaskMod(function, _traced=trace_mask(function))
+    if mod.watched_tensors:
+        raise PlanError("the function of masked_copy reads a tensor. It may use its arguments and numbers alone.")
+    refuse_pooled(spec, mod._title)
+    mod._limit_context(program, _seen(spec), spec.heads)
+    copy = editor.emit(ops.attention, *attention.args, **attention.kwargs)
+    ops.update_spec(copy, **mod._changes(spec, for_heads(mod._found.result, spec.heads)))
+    return copy
 
 
 def _shows_some_later_keys(mask: Expr, heads: int) -> bool:

@@ -66,7 +66,7 @@ def _run(current: Pass, before: Program) -> Program:
         current.apply(program)
         check(program, allowed, f"the pass {current.name}")
     else:
-        with torch.no_grad(), WeightUse(before) as use:
+        with torch.no_grad(), WeightUse(before, current.watched_tensors) as use:
             current.apply(program)
         program.consulted += tuple(use.read.values())
         check(program, allowed, "it")
@@ -106,7 +106,7 @@ def _code(program: Program) -> list[Any]:
 
 def _outline(program: Program) -> Any:
     inputs = [node.target for node in program.graph.find_nodes(op="placeholder")]
-    return inputs, program.layers_in_order(), shape_of(program.logits), dtype_of(program.logits)
+    return inputs, list(dict.fromkeys(program.layers_in_order())), shape_of(program.logits), dtype_of(program.logits)
 
 
 def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
@@ -133,15 +133,19 @@ def check(program: Program, allowed_ops: Collection[Any], culprit: str) -> None:
 class WeightUse(TorchDispatchMode):
     """Stops a write before it happens, and records each weight whose values the pass has read."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, own: Iterable[Tensor]) -> None:
+        """`own` are the pass's tensors."""
         super().__init__()
+        self.own = {_memory(x): x for x in own if isinstance(x, nn.Parameter) and _memory(x)}
+
         self.tensors = {_memory(x): (name, x) for name, x in program.attributes.items() if _memory(x)}
-        self.read: dict[str, Tensor] = {}
+        self.read: dict[str | int, Tensor] = {}
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for index, argument in enumerate(schema_of(func).arguments):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
+            self.read |= {at: self.own[at] for at in map(_memory, tree_leaves(given)) if at in self.own}
             for name, tensor in filter(None, (self.tensors.get(_memory(x)) for x in tree_leaves(given))):
                 if argument.is_write:
                     raise PlanError(f"it writes to {name}, which is the model's own. Use a copy, with Editor.constant.")

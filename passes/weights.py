@@ -53,8 +53,17 @@ class Weights(Section, section="weights", phase=Phase.WEIGHTS):
             close = get_close_matches(pattern, {path.rpartition(".")[2] for path in paths}, n=1)
             advice = f"Did you mean {close[0]}?" if close else "Give a path such as lm_head or layers.*.mlp."
             raise PlanError(f"weights.skip has {pattern!r}, which matches no module. {advice}")
-        packing = PackWeights(self.format, self.group, self.skip, planning.fp8_max)
+        packing = PackWeights(self.format, self.group, self.skip, planning.fp8_max, _adapters(planning.model))
+
         return [packing, RoundInputs()] if self.round_inputs else [packing]
+
+
+def _adapters(model: nn.Module) -> frozenset[str]:
+    """The weights that learn in a model that is mostly frozen. Packed, they could not."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    learning = frozenset(name for name, weight in weights.items() if weight.requires_grad)
+    is_few = 2 * sum(weights[name].numel() for name in learning) < sum(x.numel() for x in weights.values())
+    return learning if is_few else frozenset()
 
 
 def _patterns(key: str, value: Any) -> tuple[str, ...]:
@@ -75,6 +84,7 @@ class PackWeights(Unreported, name="weights", phase=Phase.WEIGHTS):
     group: int
     skip: tuple[str, ...]
     fp8_max: float
+    adapters: frozenset[str] = frozenset()
 
     makes = (ops.unpack_weight, *ops.PACKED_PRODUCTS)
 
@@ -117,7 +127,9 @@ class PackWeights(Unreported, name="weights", phase=Phase.WEIGHTS):
 
     def _takes(self, program: Program, product: Product) -> bool:
         weight = program.attributes[str(product.weight.target)] if product.weight.op == "get_attr" else None
-        return isinstance(weight, nn.Parameter) and not self._skips(product.node)
+        return isinstance(weight, nn.Parameter) and not (
+            self._skips(product.node) or product.weight.target in self.adapters
+        )
 
     def _check_group(self, products: list[Product]) -> None:
         if self.format == "fp8":

@@ -68,8 +68,9 @@ def _captured():
 def capture_each_model_once(monkeypatch, _captured):
     """Capture takes most of a compile's time, and depends on neither the backend nor the passes."""
     from attnrewrite.plan import planner
+    from attnrewrite.training import uncached
 
-    recognize = planner.recall_or_recognize
+    recognize, recognize_again = planner.recall_or_recognize, uncached.recognize
 
     def remembered(request, rules, afresh):
         key = (request.model, next(request.model.parameters()).dtype, request.length, request.embedded is None)
@@ -77,7 +78,14 @@ def capture_each_model_once(monkeypatch, _captured):
             _captured[key] = recognize(request, rules, afresh)
         return _captured[key]
 
+    def remembered_for_training(request, rules):
+        key = (request.model, request.length, request.embedded is None, request.training, request.outputs)
+        if key not in _captured:
+            _captured[key] = recognize_again(request, rules)
+        return _captured[key]
+
     monkeypatch.setattr(planner, "recall_or_recognize", remembered)
+    monkeypatch.setattr(uncached, "recognize", remembered_for_training)
 
 
 @pytest.fixture

@@ -24,7 +24,9 @@ ORDER = """
     runtime
     vision
     generation  report
+    training
     model
+
     compiler
     calibration  verification  exporting  bench  dynamo  engine
     search  serve  chat

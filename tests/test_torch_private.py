@@ -116,7 +116,7 @@ def _():
 @probe(
     "a module's _parameters, _buffers, _modules and hook tables, and RemovableHandle.next_id",
     "notice that the model has changed",
-    "TENSOR_TABLES MEMBER_TABLES HOOK_TABLES global_hooks",
+    "TENSOR_TABLES MEMBER_TABLES HOOK_TABLES global_hooks adopt_members",
 )
 def _():
     module = nn.BatchNorm1d(1)
@@ -127,7 +127,11 @@ def _():
     assert RemovableHandle.next_id == first_id + 2
     assert all(vars(module)[name] for name in (*private.MEMBER_TABLES, *private.HOOK_TABLES))
     assert {"weight", "running_mean"} <= {key for name in private.TENSOR_TABLES for key in vars(module)[name]}
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    private.adopt_members(other := nn.Module(), module)
+    assert other.state_dict().keys() == module.state_dict().keys()
     registry = nn.modules.module
+
     with registry.register_module_forward_hook(print), registry.register_module_forward_pre_hook(print):
         assert all(print in private.global_hooks(name).values() for name in private.HOOK_TABLES)
 
@@ -186,8 +190,10 @@ def _():
         assert import_module("torch.fx.experimental._config").backed_size_oblivious
 
 
-@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a region for Inductor", "trace_to_aten")
+@probe("torch.fx.experimental.proxy_tensor.make_fx", "trace a region, or a policy", "trace_to_aten trace_for_any_sizes")
 def _():
+    assert private.trace_for_any_sizes(lambda x: x.view(x.shape[0], 1), [torch.ones(2)])(torch.ones(3)).shape == (3, 1)
+
     graph = private.trace_to_aten(lambda x: x.sin(), [torch.ones(2)]).graph
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
     x, y = private.fake_examples([torch.ones(1, 4, 1), torch.ones(1, 1, 5)], [(1, 2)])

@@ -58,7 +58,7 @@ def check_tokenwise(program: Program, kind: Varies = Varies.WITH_TOKENS) -> None
     runs: dict[Node, Run] = {}
     tried: dict[str, Run | None] = {}
     for node in program.graph.nodes:
-        if node.op == "output":
+        if node.op == "output" or node.target is ops.tap:
             continue
         if is_random(node) and op_name(node) != "scaled_dot_product_attention":
             raise Unexplained(node, "it draws random numbers")

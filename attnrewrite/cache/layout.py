@@ -97,6 +97,9 @@ class Layout:
                 f"{length} tokens are needed and the cache holds {most}. "
                 f"Raise buckets.{key}, or add a window that fits."
             )
+        self.check_limit(length)
+
+    def check_limit(self, length: int) -> None:
         if length > self.limit.tokens:
             advice = "Set buckets.max_length to the length you need" if self.limit.movable else "Use fewer tokens"
             raise ContextOverflow(

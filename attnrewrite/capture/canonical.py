@@ -29,7 +29,8 @@ from attnrewrite.ir.program import Program
 
 _RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 _PERMUTES = {"permute", "transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT", "movedim"}
-_COPIES = {"alias", "detach", "detach_", "contiguous", "clone", "lift_fresh_copy"}
+_COPIES = {"alias", "contiguous", "clone", "lift_fresh_copy"}
+_DETACHES = {"detach", "detach_"}
 _CASTS = {"to", "_to_copy", "type_as"}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 _SYNONYMS = {
@@ -42,7 +43,7 @@ _SYNONYMS = {
 }
 
 
-def canonicalize(program: Program) -> None:
+def canonicalize(program: Program, training: bool = False) -> None:
     for node in list(program.graph.nodes):
         if node.op != "call_function" or node is program.length:
             continue
@@ -51,6 +52,8 @@ def canonicalize(program: Program) -> None:
             size = editor.size(value_of(node))
             assert isinstance(size, Node)
             editor.replace(size)
+        elif op_name(node) in _DETACHES:
+            node.target = aten.detach.default if training else aten.alias.default
         elif is_tensor(node) and (spelling := _spelling(node, editor)):
             node.target, node.args, node.kwargs = spelling[0], spelling[1:], {}
         elif is_tensor(node) and (fill := _fill(node)) is not None:

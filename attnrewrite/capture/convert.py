@@ -1,6 +1,7 @@
 """Copies an exported program into a flat graph of our own, bound to the model's weights."""
 
 import operator
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from attnrewrite.capture.guards import Assumption, length_guards, module_path, one_length_only, shown, slope_near
+from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import TOKENS, Varies, aten, describe, grows, op_name, value_of
+from attnrewrite.ir.nodes import TOKENS, Varies, aten, describe, grows, is_tensor, op_name, value_of
 from attnrewrite.ir.program import Program, varies_from_inputs
 from attnrewrite.support.torch_private import formula_of, traced_value
 
@@ -39,7 +41,9 @@ class Converter:
         self.formulas: dict[Node, Any] = {}
         self._slope = cache(partial(slope_near, length=program.traced_length))
 
-    def convert(self, exported: ExportedProgram) -> Program:
+    def convert(self, exported: ExportedProgram, taps: Sequence[str] = ()) -> Program:
+        """`taps` names the results that come before the logits."""
+
         graph = self.program.graph
         source = exported.graph.find_nodes(op="placeholder", target=exported.graph_signature.user_inputs[0])[0]
         tokens = graph.placeholder("inputs_embeds" if source.meta["val"].is_floating_point() else "input_ids")
@@ -55,7 +59,11 @@ class Converter:
         placeholders = exported.graph.find_nodes(op="placeholder")
         for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
             inputs.append(tokens if spec.kind is InputKind.USER_INPUT else self._attribute(exported, spec, node))
-        graph.output(self._inline(exported.graph_module, inputs)[-1])
+        *others, logits = self._inline(exported.graph_module, inputs)
+        output = graph.output(logits)
+        for name, node in zip(taps, others[len(others) - len(taps) :], strict=True):
+            Editor(self.program, output).emit(ops.tap, node, name)
+
         self._straighten_numbers()
         return self.program
 
@@ -87,7 +95,9 @@ class Converter:
     def _copy(self, source: Node, args: Any, kwargs: Any) -> Any:
         name = op_name(source)
         if name == "wrap_with_set_grad_enabled":
-            return self._inline(args[1], args[2:])
+            results = self._inline(args[1], args[2:])
+            return results if args[0] else map_arg(results, self._detached)
+
         if name == "wrap_with_autocast" and not args[2]:
             return self._inline(args[4], args[5:])
         if source.target is operator.getitem and not isinstance(args[0], Node):
@@ -98,6 +108,13 @@ class Converter:
         if nested:
             raise Unexplained(node, "it runs a subgraph under a condition, a loop or autocast", routing=True)
         return node
+
+    def _detached(self, node: Node) -> Node:
+        if not is_tensor(node):
+            return node
+        detached = self.program.graph.call_function(aten.detach.default, (node,))
+        detached.meta.update(node.meta)
+        return detached
 
     def _annotate(self, node: Node, source: Node, kind: Varies) -> None:
         node.meta.update(varies=kind, module=module_path(source))

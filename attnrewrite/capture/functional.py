@@ -75,7 +75,7 @@ class _Rewriter:
         if node.target is aten.permute.default:
             order: Any = details[0]
             value = editor.permute(value, [order.index(axis) for axis in range(len(order))])
-        elif node.target in (aten.reshape.default, aten.alias.default):
+        elif node.target in (aten.reshape.default, aten.alias.default, aten.detach.default):
             value = editor.reshape(value, shape_of(parent))
         elif node.target in (aten.slice.Tensor, aten.select.int):
             scatter = getattr(aten, f"{op_name(node)}_scatter").default

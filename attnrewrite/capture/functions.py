@@ -5,15 +5,18 @@ one trace holds for all of them.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from attnrewrite.capture.learnt import Recipes
 from attnrewrite.errors import Error
 from attnrewrite.expr.expressions import SCORE, Expr, H, K, Q, cast, number
+from attnrewrite.expr.learnt import LearntTable
 from attnrewrite.expr.pointwise import Condition, Inexpressible, Translator, Value
 from attnrewrite.support.torch_private import (
     NO_TORCH_FUNCTION,
@@ -39,6 +42,9 @@ class Traced:
     conditions: tuple[Condition, ...]
     tensors: tuple[Tensor, ...]
     """Those that the function read. The expression holds a copy of their values."""
+    parameters: tuple[nn.Parameter, ...]
+    """Those that it follows instead, through `recipes`."""
+    recipes: Recipes
 
 
 def trace_mask(function: Callable[..., Any]) -> Traced:
@@ -47,7 +53,13 @@ def trace_mask(function: Callable[..., Any]) -> Traced:
 
 
 def trace_score(function: Callable[..., Any]) -> Traced:
-    return _Tracer(is_mask=False).trace(function, Value(SCORE, torch.float32), *_PLACES)
+    """Parameters are followed, unless the function uses one in a way that needs its value."""
+    variables = Value(SCORE, torch.float32), *_PLACES
+    with suppress(Inexpressible):
+        traced = _Tracer(is_mask=False, learns=True).trace(function, *variables)
+        if traced.recipes.is_complete or not traced.parameters:
+            return traced
+    return _Tracer(is_mask=False).trace(function, *variables)
 
 
 class _Element(Tensor):
@@ -88,9 +100,11 @@ class _PartlyIndexedTensor:
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, is_mask: bool) -> None:
+    def __init__(self, is_mask: bool, learns: bool = False) -> None:
         super().__init__()
-        self.is_mask = is_mask
+        self.is_mask, self.learns = is_mask, learns
+        self.recipes = Recipes()
+
         self.translator = Translator()
         self.read: dict[int, Tensor] = {}
         self.made: dict[int, Tensor] = {}
@@ -107,7 +121,10 @@ class _Tracer(TorchDispatchMode):
         if self.is_mask and found.kind != "bool":
             raise Inexpressible("a number as its result, where a truth value is needed. Add a bias with a ScoreMod")
         found = found if self.is_mask else cast(found, "float")
-        return Traced(found, tuple(self.translator.conditions), tuple(self.read.values()))
+        followed = {key: x for key, x in self.read.items() if self.learns and self.recipes.follows(x)}
+        copied = tuple(x for key, x in self.read.items() if key not in followed)
+        parameters = tuple(x for x in followed.values() if isinstance(x, nn.Parameter))
+        return Traced(found, tuple(self.translator.conditions), copied, parameters, self.recipes)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
@@ -117,6 +134,7 @@ class _Tracer(TorchDispatchMode):
         if not any(isinstance(x, _Element) for x in tensors):
             self._note(tensors)
             result = op(*args, **kwargs)
+            self.recipes.record(op, args, kwargs, tensors, result)
             self.made |= {id(x): x for x in tree_leaves(result) if isinstance(x, Tensor)}
             return result
         if name == "_local_scalar_dense":
@@ -153,7 +171,7 @@ class _Tracer(TorchDispatchMode):
         places = [self.value_of(x, "an index").expr if isinstance(x, Tensor) else x for x in indices]
         if not all(type(x) is int or (isinstance(x, Expr) and x.kind == "int") for x in places):
             raise Inexpressible("an index that is not an integer, such as a slice or a truth value")
-        return _Element(self._checked(self.translator.look_up(table, [number(x) for x in places])))
+        return _Element(self._checked(self.translator.look_up(table, [*map(number, places)], self._learnt(table))))
 
     def value_of(self, x: Tensor, user: str) -> Value:
         if isinstance(x, _Element):
@@ -163,7 +181,10 @@ class _Tracer(TorchDispatchMode):
         if x.numel() != 1:
             raise Inexpressible(f"a whole tensor of shape {list(x.shape)} in {user}. Index it down to one number")
         self._note([x])
-        return self.translator.look_up(x.reshape(()), [])
+        return self.translator.look_up(x.reshape(()), [], self._learnt(x))
+
+    def _learnt(self, x: Tensor) -> LearntTable | None:
+        return self.recipes.table_of(x) if self.learns else None
 
     def _note(self, tensors: Sequence[Tensor]) -> None:
         self.read |= {id(x): x for x in tensors if id(x) not in self.made and not isinstance(x, _Element)}

@@ -71,10 +71,19 @@ def _stand_in(weight: Tensor) -> Tensor:
 
 def plain_logits(model: nn.Module, tokens: Tensor) -> Tensor:
     """The model's own logits for token ids or embeddings, with no cache."""
+    return logits_in(plain_result(model, tokens))
+
+
+def plain_result(model: nn.Module, tokens: Tensor, **options: Any) -> Any:
+
     accepted = inspect.signature(model.forward).parameters
     takes_any = hasattr(model, "config") and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    options = {"use_cache": False} if "use_cache" in accepted or takes_any else {}
-    result = model(inputs_embeds=tokens, **options) if tokens.is_floating_point() else model(tokens, **options)
+    options |= {"use_cache": False} if "use_cache" in accepted or takes_any else {}
+    return model(inputs_embeds=tokens, **options) if tokens.is_floating_point() else model(tokens, **options)
+
+
+def logits_in(result: Any) -> Tensor:
+
     logits = getattr(result, "logits", result)
     logits = logits.get("logits") if isinstance(logits, dict) else logits
     logits = logits[0] if isinstance(logits, tuple | list) else logits

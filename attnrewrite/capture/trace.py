@@ -23,10 +23,11 @@ from attnrewrite.capture.indexers import InlineIndexers
 from attnrewrite.capture.lengths import narrow_to_assumptions, narrow_to_steady
 from attnrewrite.capture.mixers import CatalogueEntry, Swaps
 from attnrewrite.capture.opaque import Stub, bind_calls
-from attnrewrite.capture.shallow_copy import device_of, plain_logits, shallow_copy
+from attnrewrite.capture.shallow_copy import device_of, logits_in, plain_result, shallow_copy
+from attnrewrite.capture.training import drop_idle_detaches, mark_dropouts, refuse_random_branch, set_training
 from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.hf.internals import choose_traceable_code
+from attnrewrite.hf.internals import choose_traceable_code, own_model
 from attnrewrite.hf.own_code import transformers_4_advice
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import describe, is_activation, operand
@@ -35,6 +36,8 @@ from attnrewrite.ir.simplify import simplify
 from attnrewrite.support.torch_private import ASSERT
 
 TRACED_LENGTH = 20
+LAST_STATE = "last_hidden_state"
+
 _MOST_GUESSES = 8
 
 
@@ -56,16 +59,33 @@ class TraceRequest:
     stubs: dict[str, Stub] = field(default_factory=dict)
     entries: tuple[CatalogueEntry, ...] = ()
     """The catalogue of scan functions."""
+    training: bool = False
+    outputs: frozenset[str] = frozenset()
+    """The model's other results that the graph should mark, such as "hidden_states"."""
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module, branches: Branches) -> None:
+class _Results(nn.Module):
+    def __init__(self, model: nn.Module, branches: Branches, outputs: frozenset[str], taps: list[str]) -> None:
+        """A call fills `taps` with the names of what it returns before the logits."""
         super().__init__()
-        self.model, self.branches = model, branches
+        self.model, self.branches, self.outputs, self.note = model, branches, outputs, taps.extend
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        found: dict[str, Tensor] = {}
+        listed, inner = sorted(self.outputs - {LAST_STATE}), own_model(self.model)
+
+        def keep_state(module: nn.Module, args: Any, result: Any) -> None:
+            found.update({LAST_STATE: result[LAST_STATE]} if isinstance(result, dict) and LAST_STATE in result else {})
+
+        if LAST_STATE in self.outputs and hasattr(inner, "get_decoder"):
+            for module in {inner.base_model, inner.get_decoder()}:  # Some heads call their decoder directly.
+                module.register_forward_hook(keep_state)
         with self.branches, DataAssignments():
-            return plain_logits(self.model, tokens)
+            result = plain_result(self.model, tokens, **{f"output_{name}": True for name in listed})
+        for name in listed:
+            found |= {f"{name}.{at}": x for at, x in enumerate(getattr(result, name, None) or ()) if x is not None}
+        self.note(found)
+        return *found.values(), logits_in(result)
 
 
 def capture(request: TraceRequest) -> Program:
@@ -78,7 +98,7 @@ def capture(request: TraceRequest) -> Program:
     for _ in range(_MOST_GUESSES):
         try:
             with swaps.active():
-                exported = _export(request, branches, indexers)
+                exported, taps = _export(request, branches, indexers)
         except Untraceable as error:
             if indexers.learn():
                 continue
@@ -87,13 +107,15 @@ def capture(request: TraceRequest) -> Program:
                 raise failure or error from error.__cause__
             failure, wrong = error, [branches.latest]
         else:
-            program, assumptions = _to_program(request, exported)
+            program, assumptions = _to_program(request, exported, taps)
+
             assertions = [node for node in program.calls(ASSERT) if node.args[1] in branches.guesses]
             for node in assertions:
                 if is_activation(node):
                     raise Unexplained(
                         operand(node), "Python branches on it, and it depends on the tokens", routing=True
                     )
+                refuse_random_branch(program, operand(node))
             wrong = [str(node.args[1]) for node in assertions if not Evaluator(program, length)(operand(node))]
             if not wrong:
                 swaps.check(program)
@@ -110,9 +132,12 @@ def capture(request: TraceRequest) -> Program:
     raise UnsupportedModel(f"the model branches on tensors in too many ways; the last was at {wrong[0]}")
 
 
-def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers) -> ExportedProgram:
+def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers) -> tuple[ExportedProgram, list[str]]:
     model, length = request.model, request.length
-    clone = shallow_copy(model, shared=[model.get_submodule(path) for path in request.stubs])
+    clone = shallow_copy(model, shared := [model.get_submodule(path) for path in request.stubs])
+    if request.training:
+        set_training(clone, [module for outer in shared for module in outer.modules()])
+
     choose_traceable_code(clone)
     for path, stub in request.stubs.items():
         clone.set_submodule(path, stub)
@@ -122,11 +147,11 @@ def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers)
     if request.embedded is not None:
         tokens = request.embedded.repeat(1, length, 1)
     branches.latest = None
+    results = _Results(clone, branches, request.outputs, taps := list[str]())
+
     try:
-        with torch.no_grad(), _quiet(), restored(model), symbolic_math():
-            return torch.export.export(
-                _Logits(clone, branches), (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False
-            )
+        with torch.set_grad_enabled(request.training), _quiet(), restored(model), symbolic_math():
+            return torch.export.export(results, (tokens,), dynamic_shapes=[{1: Dim.AUTO}], strict=False), taps
     except UnsupportedModel:
         raise
     except Exception as error:
@@ -138,14 +163,18 @@ def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers)
         raise Untraceable(module, f"it cannot be traced ({type(error).__name__}: {summary})") from error
 
 
-def _to_program(request: TraceRequest, exported: ExportedProgram) -> tuple[Program, list[Assumption]]:
+def _to_program(request: TraceRequest, exported: ExportedProgram, taps: list[str]) -> tuple[Program, list[Assumption]]:
     facts: dict[str, Any] = {"fixed": request.fixed, "trial_length": request.trial_length}
     converter = Converter(request.model, Program(Graph(), {}, device_of(request.model), request.length, **facts))
-    program = converter.convert(exported)
+    program = converter.convert(exported, taps)
     bind_calls(program, request.stubs)
-    canonicalize(program)
+    if request.training:
+        mark_dropouts(program)
+    canonicalize(program, request.training)
     program.classify()
     remove_mutations(program)
+    drop_idle_detaches(program)
+
     simplify(program)
     restore_all_logits(program)
     return program, list(converter.assumptions.values())

@@ -43,11 +43,15 @@ class Source(SharedOptions):
     def load_plan(self, usual: str | None = None) -> "Plan":
         """`usual` is the preset to start from if there is no --plan."""
         from attnrewrite.passes.fp8 import Fp8
-        from attnrewrite.plan.plan import Plan
+        from attnrewrite.plan.plan import SAVED_PLAN, Plan
         from attnrewrite.plan.presets import with_settings
 
         self.load_passes()  # Their files may define sections.
-        plan = Plan.load(usual if self.plan is None else self.plan)
+        saved = Path(self.model, SAVED_PLAN).expanduser()
+        if is_saved := self.plan is None and saved.is_file():
+            note(f"Using the plan that was saved with the model, {saved}.")
+        plan = Plan.load(saved if is_saved else usual if self.plan is None else self.plan)
+
         if self.settings:
             plan = Plan.load(with_settings(plan.to_dict(), self.settings))
         if quant_config := self.quant_config or os.environ.get("QUANT_CONFIG"):
@@ -151,8 +155,11 @@ class Source(SharedOptions):
         self, plan: "Plan | None" = None, model: "torch.nn.Module | None" = None, to_verify: bool = False
     ) -> "CompiledModel":
         from attnrewrite.model import CompiledModel
+        from attnrewrite.training.trainable import SAVED_PASSES
 
         fast = CompiledModel(*self.prepare(plan or self.load_plan(), model, to_verify))
+        if (self.plan is None or self.load_passes()) and Path(self.model, SAVED_PASSES).expanduser().is_file():
+            fast.load_pass_parameters(self.model)
         for text in fast.report.notes:
             note(text)
         if fast.report.fused:

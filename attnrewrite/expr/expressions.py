@@ -19,6 +19,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from attnrewrite.expr.learnt import LEARNT, LearntTable
+
 FULL = 2**30
 """The span of a head that forgets nothing. No row holds more tokens, so positions fit in 32 bits."""
 
@@ -58,6 +60,10 @@ class LookupTable:
     @cached_property
     def values(self) -> NDArray[Any]:
         return np.frombuffer(self.data, _STORED[self.kind])
+
+    def followed_by(self, copy: Any, offset: int = 0) -> Any:
+        """As for a LearntTable. Here a copy never goes out of date."""
+        return copy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -185,6 +191,22 @@ def lookup(values: ArrayLike, index: Expr) -> Expr:
     if index.op == "lookup":
         return lookup(table.values[index.value.values], index.args[0])
     return _intern("lookup", table.kind, (index,), table)
+
+
+def learnt_lookup(table: LearntTable, index: Expr) -> Expr:
+    """Backends fold whatever has no variables, so a fixed index is written as one of `h`."""
+    if not index.variables:
+        index = _intern("add", "int", (_intern("mul", "int", (H, ZERO)), index))
+    return _intern("lookup", "float", (index,), table)
+
+
+def frozen(root: Expr) -> Expr:
+    """`root` with the present values of its learnt tables."""
+    for step in (x for x in steps(root) if isinstance(x.value, LearntTable)):
+        index = Sum.of(step.args[0])
+        fixed = lookup(step.value.values, step.args[0] if index.terms else number(index.constant))
+        return frozen(substitute(root, {step: fixed}))
+    return root
 
 
 def apply(op: str, *given: Like) -> Expr:
@@ -318,6 +340,8 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         args = [new[x] for x in step.args]
         if step in replacements or all(map(operator.is_, args, step.args)):
             new[step] = replacements.get(step, step)
+        elif isinstance(step.value, LearntTable):
+            new[step] = learnt_lookup(step.value, *args)
         elif step.op == "lookup":
             new[step] = lookup(step.value.values, *args)
         elif step.op in ("to_int", "to_float"):
@@ -334,10 +358,12 @@ def to_json(root: Expr) -> list[list[Any]]:
 
 def digest(*roots: Expr) -> str:
     """Equal for equal expressions, in any process. Saved caches hold it."""
-    return hashlib.sha256(json.dumps([to_json(root) for root in roots]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([to_json(frozen(root)) for root in roots]).encode()).hexdigest()
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, LearntTable):
+        return value.key
     return base64.b64encode(value.data).decode() if isinstance(value, LookupTable) else value
 
 
@@ -346,8 +372,9 @@ def from_json(rows: Sequence[Sequence[Any]]) -> Expr:
     for op, kind, args, value in rows:
         if op not in OPS or kind not in _STORED or (op == "number" and not isinstance(value, int | float)):
             raise ValueError(f"{op!r} of {kind!r} is not part of an expression")
-        content = LookupTable(kind, base64.b64decode(value)) if op == "lookup" else value
-        made.append(_intern(op, kind, tuple(made[place] for place in args), content))
+        if op == "lookup":
+            value = LEARNT[value] if isinstance(value, int) else LookupTable(kind, base64.b64decode(value))
+        made.append(_intern(op, kind, tuple(made[place] for place in args), value))
     return made[-1]
 
 

@@ -1,5 +1,6 @@
 """Computes an expression with torch, for whole tensors of scores, heads and positions."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnrewrite.expr.expressions import COMPARISONS, ON_FLOATS, ON_NUMBERS, VARIABLES, Expr, steps
+from attnrewrite.expr.learnt import LearntTable
 
 Functions = Mapping[str, Callable[..., Tensor]]
 
@@ -39,6 +41,10 @@ class Formula:
         ordered = steps(root)
         constants = [x for x in ordered if x.op in ("number", "lookup", "to_float")]
         self.constants = [torch.tensor(_content(x), dtype=dtypes[x.kind], device=device) for x in constants]
+        self.tables = [x.value if x.op == "lookup" else None for x in constants]
+        for table, constant in zip(self.tables, self.constants, strict=True):
+            if table:
+                table.followed_by(constant)
         self.calls: list[tuple[Callable[..., Tensor], list[int]]] = []
         places = {x: len(VARIABLES) + place for place, x in enumerate(constants)}
         places |= {x: VARIABLES.index(x.op) for x in ordered if x.op in VARIABLES}
@@ -47,6 +53,18 @@ class Formula:
             places[step] = len(VARIABLES) + len(constants) + len(self.calls)
             self.calls.append((functions[step.op], own + [places[x] for x in step.args]))
         self.result = places[root]
+
+    def reading(self, tables: Mapping[LearntTable, Tensor], counts: Tensor | None = None) -> "Formula":
+        """The same formula on these values of its learnt tables. They get a gradient only where `counts` is true."""
+
+        def guarded(table: Tensor, index: Tensor) -> Tensor:
+            found = IN_TORCH["lookup"](table, index)
+            return torch.where(counts, found, found.detach()) if counts is not None and table.requires_grad else found
+
+        other, pairs = copy.copy(self), zip(self.tables, self.constants, strict=True)
+        other.constants = [tables[x].to(own) if isinstance(x, LearntTable) else own for x, own in pairs]
+        other.calls = [(guarded if x is IN_TORCH["lookup"] else x, operands) for x, operands in self.calls]
+        return other
 
     def __call__(self, h: Tensor | None, q: Tensor, k: Tensor | None = None, score: Tensor | None = None) -> Tensor:
         """The arguments broadcast against each other. The result has only the axes of those that it reads."""

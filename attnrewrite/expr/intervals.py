@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from attnrewrite.expr.expressions import COMPARISONS, FULL, Expr, K, Q, Sum, steps, substitute
+from attnrewrite.expr.learnt import LearntTable
 
 Interval = tuple[float, float]
 
@@ -71,6 +72,8 @@ class Intervals:
             return 0, self.heads - 1
         if x.kind == "int" and (x.op in ("q", "k", "add", "sub") or (x.op == "mul" and x not in Sum.of(x).terms)):
             return self.of_sum(Sum.of(x))
+        if isinstance(x.value, LearntTable):
+            return _ANY
         if x.op == "lookup":
             read = x.value.values[int(max(args[0][0], 0)) : int(min(args[0][1], len(x.value.values))) + 1]
             return (read.min().item(), read.max().item()) if len(read) else _ANY

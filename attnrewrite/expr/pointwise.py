@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnrewrite.expr.expressions import ON_FLOATS, ZERO, Expr, Kind, apply, cast, lookup, number, where
+from attnrewrite.expr.expressions import ON_FLOATS, ZERO, Expr, Kind, apply, cast, learnt_lookup, lookup, number, where
+from attnrewrite.expr.learnt import LearntTable
 
 MOST_TABLE_ENTRIES = 2**20
 _ROUNDINGS = {torch.bfloat16: "round_bfloat16", torch.float16: "round_float16"}
@@ -77,7 +78,7 @@ class Translator:
             self.conditions.append(Condition((x >= limits.min) & (x <= limits.max), f"overflows {dtype}"))
         return Value(x, dtype)
 
-    def look_up(self, table: Tensor, indices: Sequence[Expr]) -> Value:
+    def look_up(self, table: Tensor, indices: Sequence[Expr], learnt: LearntTable | None = None) -> Value:
         """`table[*indices]`, with an integer for each axis. A negative one counts from the end."""
         _kind_of(table.dtype)
         if not 0 < table.numel() <= MOST_TABLE_ENTRIES:
@@ -91,6 +92,8 @@ class Translator:
             from_the_start = index if index.op in ("h", "q", "k") else where(index < 0, index + size, index)
             place = apply("minimum", apply("maximum", from_the_start, 0), size - 1)
             flat = place if flat is ZERO else flat * size + place
+        if learnt:
+            return Value(learnt_lookup(learnt, flat), table.dtype)
         values = table.detach().cpu().flatten()
         return Value(lookup((values.double() if values.is_floating_point() else values).numpy(), flat), table.dtype)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel, StopStringCriteria
 from transformers.generation import GenerationMode
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from attnrewrite.cache.cache import Cache
 from attnrewrite.cache.image_spans import ImageSpans
@@ -32,8 +32,9 @@ _NOT_IN_A_STREAM = {
 }
 
 
-def output(logits: Tensor, cache: Cache | None, loss: Tensor | None) -> Any:
-    return CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE_KEY: cache})  # type: ignore[arg-type]
+def output(cache: Cache | None, **results: Any) -> Any:
+    kind = MoeCausalLMOutputWithPast if "router_logits" in results else CausalLMOutputWithPast
+    return kind(**results, **{CACHE_KEY: cache})  # type: ignore[arg-type]
 
 
 def given_cache(cache: Any, past_key_values: Any) -> Cache | None:
@@ -56,7 +57,9 @@ class Generator(PreTrainedModel, GenerationMixin):
         config._attn_implementation, config._experts_implementation = "sdpa", "eager"
         if not hasattr(config.get_text_config(), "vocab_size"):
             config.vocab_size = vocabulary
+        config.keys_to_ignore_at_inference = [*getattr(config, "keys_to_ignore_at_inference", ()), CACHE_KEY]
         super().__init__(config)
+
         if isinstance(getattr(model, "generation_config", None), GenerationConfig):
             self.generation_config = copy.deepcopy(model.generation_config)
         for name in ONLY_FOR_SPEED:
@@ -93,7 +96,9 @@ class Generator(PreTrainedModel, GenerationMixin):
             if option(name) is not None:
                 raise InputError(f"generate does not take {name}: {advice}")
         if refused := ", ".join(filter(option, NEEDS_INTERNALS)):
-            raise InputError(f"generate does not take {refused}: a compiled graph gives logits only")
+            raise InputError(
+                f"generate does not take {refused}: a step with a cache gives logits only. Call the model itself."
+            )
         prompt = next(
             (x for x in (inputs, kwargs.get("inputs_embeds"), kwargs.get("input_ids")) if x is not None), None
         )
@@ -115,6 +120,9 @@ class Generator(PreTrainedModel, GenerationMixin):
         if isinstance(used, Cache) and not keeps_recording:
             used._stop_recording()
         return result
+
+    def _prepare_position_ids_for_generation(self, *_: Any, **__: Any) -> None:
+        """The cache numbers its tokens."""
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from attnrewrite.support.libraries import runs_library_code
@@ -106,3 +106,19 @@ def trained_length(model: nn.Module) -> int | None:
     config = config.get_text_config() if isinstance(config, PretrainedConfig) else config
     lengths = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def own_model(model: nn.Module) -> Any:
+    """The model of transformers inside a wrapper such as peft's, or else `model`."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+
+
+def admit_to_pipelines(kind: type) -> None:
+    """`pipeline` complains of a class that it does not know. No checkpoint has this config, so none loads as `kind`."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    MODEL_FOR_CAUSAL_LM_MAPPING.register(_NoCheckpointsConfig, kind, exist_ok=True)
+
+
+class _NoCheckpointsConfig(PretrainedConfig):
+    pass

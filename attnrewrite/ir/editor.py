@@ -53,7 +53,8 @@ class Editor:
         attributes[path] = tensor if stays else tensor.to(self.program.device)
         with graph.inserting_before(self.anchor):
             node = graph.create_node("get_attr", path)
-        node.meta.update(val=torch.empty_like(tensor, device="meta"), varies=Varies.NEVER)
+        kind = Varies.WITH_WEIGHTS if isinstance(attributes[path], torch.nn.Parameter) else Varies.NEVER
+        node.meta.update(val=torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), varies=kind)
         return node
 
     def add_input(self, name: str, shape: Sequence[int], dtype: torch.dtype, kind: Varies) -> Node:

@@ -114,6 +114,8 @@ append = _define(reference.append, _nothing, writes=("stores",), waits_for_host=
 rope = _define(reference.rope, None, shards="elements", **_PLAIN)
 angles = _define(reference.angles, None, **_PLAIN)
 expand_heads = _define(reference.expand_heads, None, shards="heads", **_PLAIN)
+dropout = _define(reference.dropout, None, **_PLAIN)
+tap = _define(reference.tap, _nothing, **_PLAIN)
 absmax_scale = _define(codecs.absmax_scale, None, **_PLAIN)
 quantize = _define(codecs.quantize, lambda x, *_: x.new_empty(x.shape, dtype=codecs.FP8), writes=("clipped",), **_PLAIN)
 encode = _define(codecs.encode, _encoded_shape, **_PLAIN)

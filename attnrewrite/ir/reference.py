@@ -216,6 +216,15 @@ def expand_heads(x: Tensor, group: int) -> Tensor:
     return x.repeat_interleave(group, 1)
 
 
+def dropout(x: Tensor, rate: float, number: int) -> Tensor:
+    """Its expected value, so that trials can run it. Only training draws the numbers."""
+    return x.clone()
+
+
+def tap(x: Tensor, name: str) -> None:
+    """Marks a tensor that the model returns beside its logits, such as a layer's hidden states."""
+
+
 def through_fp8(x: Tensor, scale: Tensor | None = None, clipped: Tensor | None = None) -> Tensor:
     """The float32 values that `x` stands for once it is quantized."""
     scale = absmax_scale(x) if scale is None else scale

@@ -89,6 +89,8 @@ class AttentionSpec(Spec):
     """Which earlier keys a query sees. `h` is the model's head, and `q` and `k` are the positions that it sees."""
     score: Expr = SCORE
     """What becomes of a scaled score, with the same `h`, `q` and `k`."""
+    dropout: float = 0.0
+    """Of the attention weights, in training."""
 
     sinks: int = 0
     spans: tuple[int, ...] = ()

@@ -58,7 +58,8 @@ _LEAST_FILL = -6e4
 def attended(scores: Pattern, values: Pattern) -> Pattern:
     logits = named("logits", one_of(scores, op.cat([scores, _sink_logits], -1)))
     softmax = op.softmax(one_of(logits, logits - _peak), -1)
-    return named("attended", one_of(softmax, op.slice(softmax, -1, one_of(0, None), -1, 1)) @ values)
+    weights = one_of(softmax, op.slice(softmax, -1, one_of(0, None), -1, 1))
+    return named("attended", one_of(weights, op.dropout(weights, scalar("dropout"))) @ values)
 
 
 _attended = attended(_scores, activation("v"))
@@ -85,7 +86,7 @@ def softmax_attention(match: Match) -> Node:
         activation("k"),
         activation("v"),
         attn_mask=one_of(None, table("mask"), _choice),
-        dropout_p=0,
+        dropout_p=scalar("dropout"),
         is_causal=anything("causal"),
         scale=one_of(None, scalar("scale")),
     )
@@ -167,6 +168,7 @@ def attention_op(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr],
         raise Mismatch("with a mask beside the indexer's choice, a query may see no key")
     spec = AttentionSpec(
         page=page,
+        dropout=match.number(match["dropout"]) if "dropout" in match else 0.0,
         layer=0,
         heads=heads,
         kv_heads=heads,

@@ -37,6 +37,9 @@ from attnrewrite.support.files import (
 from attnrewrite.support.limits import MOST_SETTINGS_BYTES
 
 FORMAT_VERSION = 1
+SAVED_PLAN = "attnrewrite_plan.toml"
+"""Beside the weights of a model that was saved under a plan."""
+
 BACKENDS = ("auto", "torch", "triton", "hpu")
 ENTRY_POINTS = "attnrewrite.sections"
 _ALWAYS: dict[str, Section] = {kind.section: kind() for kind in (Gqa, Buckets, Parallel, Latent, Weights)}

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +64,16 @@ class Planned(Planning):
         return list(self.stages.values())[sum(current.phase < Phase.CACHE for current in self.passes)]
 
     @property
+    def pass_parameters(self) -> list[nn.Parameter]:
+        """Those that the passes read in place, and that are not the model's."""
+        found: list[Any] = []
+        for current, (before, after) in zip(self.passes, pairwise(self.stages.values()), strict=True):
+            added = [x for name, x in after.attributes.items() if name not in before.attributes]
+            found += current.table_parameters if current.is_built_in else added
+        own = set(map(id, self.model.parameters()))
+        return list({id(x): x for x in found if isinstance(x, nn.Parameter) and id(x) not in own}.values())
+
+    @property
     def dtype(self) -> torch.dtype:
         """The one that attention computes in, or else that of the weights."""
         weights = (x.dtype for x in self.model.parameters() if x.is_floating_point())
@@ -97,6 +108,18 @@ class Planned(Planning):
     def most_positions(self) -> int:
         """How many positions the model ever sees."""
         return min(current.most_positions for current in self.passes)
+
+    @property
+    def request(self) -> TraceRequest:
+        """For another trace like the one that was planned."""
+        request = TraceRequest(self.model, trial_length=self.found.trial_length)
+        return replace(request, length=self.fixed_length, fixed=True) if self.fixed_length else request
+
+    def share_weights_with(self, program: Program) -> None:
+        """For the same passes on another trace, which have made their own packed weights, shards and parameters."""
+        for name in program.attributes.keys() & self.program.attributes.keys():
+            if isinstance(program.attributes[name], nn.Parameter):
+                program.attributes[name] = self.program.attributes[name]
 
     @property
     def wanted_length(self) -> int:

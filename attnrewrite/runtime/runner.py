@@ -101,7 +101,7 @@ class Runner(Sizing):
             cache._check_past(mask, columns)
         if self.padding_id is not None and not generated and not tokens.is_floating_point():
             check_absent(self.padding_id, tokens, real)
-        tokens = self._as_traced(tokens).flatten(0, 1)
+        tokens = self.as_traced(tokens, self.traced_tokens).flatten(0, 1)
         if real is None:
             counts = [columns] * batch
         else:
@@ -109,7 +109,7 @@ class Runner(Sizing):
             tokens = tokens.index_select(0, to_device(real.flatten().nonzero()[:, 0], self.device))
             # A masked column borrows the logits of a real neighbour.
             wanted = np.take_along_axis((real.numpy().cumsum(1) - 1).clip(min=0), wanted, 1)
-        self._check_ids(tokens, columns)
+        self.check_ids(tokens, columns)
 
         cache._prepare(counts)
         if image_spans := joined(cache._state.image_spans, image_spans, cache.lengths):
@@ -210,9 +210,9 @@ class Runner(Sizing):
             "Check it, and the summary that it is given."
         )
 
-    def _as_traced(self, tokens: Tensor) -> Tensor:
+    def as_traced(self, tokens: Tensor, traced: Tensor) -> Tensor:
         """Compiled code reads its input as the traced size and dtype. Embeddings made under autocast have another."""
-        traced = self.traced_tokens
+
         if tokens.shape[2:] != traced.shape[2:]:
             raise InputError(f"inputs_embeds has size {tokens.shape[-1]}, and the model's is {traced.shape[-1]}")
         return tokens.to(self.device, traced.dtype)
@@ -225,7 +225,7 @@ class Runner(Sizing):
                 f"the cache has {cache.batch_size} rows and the input {batch}. Use new_cache(batch_size={batch})."
             )
 
-    def _check_ids(self, tokens: Tensor, columns: int) -> None:
+    def check_ids(self, tokens: Tensor, columns: int) -> None:
         # On an accelerator the check would make every decode step wait for the one before.
         is_free = self.device.type == "cpu" or columns > 1
         if self.known_ids and is_free and len(tokens) and not tokens.is_floating_point():

@@ -19,7 +19,6 @@ from attnrewrite.capture.opaque import OpaqueCall
 from attnrewrite.capture.reachable import Path, path_name
 from attnrewrite.capture.shallow_copy import plain_logits
 from attnrewrite.capture.snapshot import MISSING, Held, Snapshot
-from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.ir.comparison import Comparison
@@ -61,7 +60,12 @@ class Watch:
         """The weights of which the graph has packed copies."""
         self._followed |= set(map(id, self._packed.values()))
         watched = ((step.name, tensor) for step in planned.passes for tensor in step.watched_tensors)
-        self._of_passes = [(name, Held.of(tensor, with_values=True)) for name, tensor in watched]
+        self.copied = [(name, tensor) for name, tensor in watched if id(tensor) not in self._followed]
+        """The passes' tensors whose values are in the graph, each with its pass's name."""
+        self._of_passes = [(name, Held.of(tensor, with_values=True)) for name, tensor in self.copied]
+        learnt = [*planned.pass_parameters, *(x for step in planned.passes for x in step.table_parameters)]
+        self._learnt = [Held.of(x, with_values=True) for x in {id(x): x for x in learnt}.values()]
+
         self._is_needed = not disk_cache.knows_all_code
         """Otherwise nobody else holds the model."""
         if self._is_needed:
@@ -84,6 +88,8 @@ class Watch:
                     f"a tensor of shape {list(held.form[2])} that the pass {name} reads has changed since the model "
                     f"was compiled, and the graph holds its old values. {_UNDO}"
                 )
+        if any(held.has_changed(thorough) for held in self._learnt):
+            self._follow_the_passes()
         if not self._snapshot.is_current(thorough) or (thorough and self._snapshot.unseen):
             with TRACING, torch.no_grad():
                 self._catch_up()
@@ -97,6 +103,15 @@ class Watch:
         self.check()
         if self._is_needed and quick_digest(self.planned.model.parameters()) != self._digest:
             self._note_new_weights()
+
+    @torch.no_grad()
+    def _follow_the_passes(self) -> None:
+        with without_autocast(self.planned.program.device):
+            for step in self.planned.passes:
+                for table, values in step.learnt_tables().items():
+                    table.update(values)
+        self._learnt = [Held.of(held.tensor, with_values=True) for held in self._learnt]
+        self.revision += 1
 
     def _take_snapshot(self) -> Snapshot:
         unread = set(map(id, self._packed.values())) - set(map(id, self.planned.program.attributes.values()))
@@ -131,7 +146,7 @@ class Watch:
         """False where only a new trace can tell. Raises where it is plain that the graph is out of date."""
         if path[-1:] == ("training",) and old is not MISSING and new is not MISSING:
             if new:
-                advice = "Call model.eval(), or compile the model again."
+                advice = "Call model.eval(). To train, call train() on the compiled model."
                 raise _changed(f"{path_name(path[:-1])} is in training mode", advice)
             return True
         # transformers adds hooks of its own when it is first asked for hidden states.
@@ -204,9 +219,7 @@ def _compare(planned: Planned, model: nn.Module) -> list[Tensor] | None:
             for _, a, b in Snapshot(old.module, weights).differences(Snapshot(new.module, weights))
         )
 
-    request = TraceRequest(model, trial_length=planned.found.trial_length)
-    request = replace(request, length=planned.fixed_length, fixed=True) if planned.fixed_length else request
-    new = recognize(request, planned.rules)
+    new = recognize(replace(planned.request, model=model), planned.rules)
     needed = planned.fixed_length or planned.found.limit.tokens
     if new.limit.tokens < needed:
         return None

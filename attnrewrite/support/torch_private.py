@@ -88,6 +88,12 @@ def saved_buffers(model: torch.nn.Module) -> list[Tensor]:
     return [buffer for module, name, buffer in named if name not in module._non_persistent_buffers_set]
 
 
+def adopt_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Give `module` the children, parameters and buffers of `other`, even where its class has such an attribute."""
+    for table in (*MEMBER_TABLES, "_non_persistent_buffers_set"):
+        vars(module)[table].update(vars(other)[table])
+
+
 def global_hooks(table: str) -> dict[int, Any]:
     """The hooks of one of `HOOK_TABLES` that run for every module."""
     hooks: dict[int, Any] = getattr(_modules, f"_global{table}")

@@ -35,13 +35,18 @@ def in_chunks(form: Form, state: Tensor, *operands: Any) -> Tensor:
     """The scan of operands [rows, tokens, ...]."""
     *by_token, rates = operands
     _, k, v, log_decay, _ = by_token
-    size = _CHUNK_BY_CHANNEL if rates is not None or log_decay.shape[3] > 1 else _CHUNK
+    size = chunk_size(log_decay, rates)
+
     form, own = one_token if v.shape[1] == 1 else form, torch.unflatten(state, 1, (k.shape[2], -1))
     results = []
     for first in range(0, v.shape[1], size):
         chunk = [None if x is None else x[:, first : first + size] for x in by_token]
         results.append(form(own, *in_groups(*chunk, rates)).flatten(1, 2).transpose(1, 2))
     return torch.cat(results, 1) if len(results) > 1 else results[0]
+
+
+def chunk_size(log_decay: Tensor, rates: Tensor | None) -> int:
+    return _CHUNK_BY_CHANNEL if rates is not None or log_decay.shape[3] > 1 else _CHUNK
 
 
 def in_groups(*operands: Any) -> list[Tensor]:
@@ -74,7 +79,23 @@ def by_products(
     *,
     solve: Callable[[Tensor, Tensor], Tensor] = _solve,
 ) -> Tensor:
+    out, kept, added = products(state, q, k, v, log_decay, beta, solve)
+    state.mul_(kept).add_(added)
+    return out
+
+
+def products(
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None = None,
+    solve: Callable[[Tensor, Tensor], Tensor] = _solve,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The results, the state's factor and what is then added to it. It writes nothing, so it has a gradient."""
     total = log_decay.cumsum(-2)
+
     since_start, until_end = _exp(total), _exp(total[..., -1:, :] - total)
     scores = _scorer(k, total)
     if beta is not None:
@@ -82,16 +103,15 @@ def by_products(
         wanted = beta * (v - (k * since_start) @ state)
         v = solve(beta * scores(k), wanted)
     out = (q * since_start) @ state + scores(q) @ v
-    state.mul_(since_start[..., -1:, :].mT).add_((k * until_end).mT @ v)
-    return out
+    return out, since_start[..., -1:, :].mT, (k * until_end).mT @ v
 
 
 def _scorer(k: Tensor, total: Tensor) -> Callable[[Tensor], Tensor]:
     """The function that gives each token's product with each key so far, as far as that has decayed by then."""
     if total.shape[-1] == 1:
-        decays = _exp(total - total.mT).tril_()
+        decays = _exp(total - total.mT).tril()
         return lambda x: (x @ k.mT) * decays
-    decayed = _exp(total[..., None, :] - total[..., None, :, :]).mul_(k[..., None, :, :])
+    decayed = _exp(total[..., None, :] - total[..., None, :, :]) * k[..., None, :, :]
     return lambda x: (decayed @ x[..., None])[..., 0].tril()
 
 

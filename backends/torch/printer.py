@@ -2,6 +2,7 @@
 
 import math
 from textwrap import indent
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,16 @@ class CppPrinter(Printer):
         self.numbers: list[int] = []
         self.int_tables: list[int] = []
         self.float_tables: list[float] = []
+        self._floats: list[tuple[Any, int]] = []
+        """Each table of floats, and its offset."""
 
     def constants(self) -> list[Tensor]:
         """The fields of `Constants`, for all that was printed."""
         lists = (self.numbers, torch.int64), (self.int_tables, torch.int64), (self.float_tables, torch.float32)
-        return [torch.tensor(values, dtype=dtype, device="cpu") for values, dtype in lists]
+        fields = [torch.tensor(values, dtype=dtype, device="cpu") for values, dtype in lists]
+        for table, offset in self._floats:
+            table.followed_by(fields[-1], offset)
+        return fields
 
     def struct(self, name: str, keys: KeySet) -> str:
         """A type that holds what one query of one head needs for these keys."""
@@ -53,6 +59,7 @@ class CppPrinter(Printer):
             field = "float_tables" if x.kind == "float" else "int_tables"
             tables = getattr(self, field)
             offset = self._number(len(tables))
+            self._floats += [(x.value, len(tables))] if x.kind == "float" else []
             tables.extend(x.value.values.tolist())
             return f"constants.{field}[{offset} + {first}]"
         if x.op in ("floor_divide", "remainder") and not x.args[1].variables and abs(constant(x.args[1])) < 2**63:

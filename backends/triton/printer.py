@@ -8,6 +8,7 @@ from torch import Tensor
 from attnrewrite.backends.source import LONGEST, Printer, constant
 from attnrewrite.expr.expressions import COMPARISONS, Expr, LookupTable, steps
 from attnrewrite.expr.intervals import Intervals
+from attnrewrite.expr.learnt import LearntTable
 
 _VARIABLES = {"score": "s", "h": "head", "q": "t", "k": "key"}
 _SIGNS = {
@@ -44,11 +45,12 @@ GATHERS = {
 _INT32_MAX = 2**31 - 1
 
 
-def table_on(device: torch.device, table: LookupTable) -> Tensor:
-    return torch.tensor(table.values, dtype=getattr(torch, _stored_as(table).removeprefix("tl.")), device=device)
+def table_on(device: torch.device, table: LookupTable | LearntTable) -> Tensor:
+    dtype = getattr(torch, _stored_as(table).removeprefix("tl."))
+    return table.followed_by(torch.tensor(table.values, dtype=dtype, device=device))
 
 
-def _stored_as(table: LookupTable) -> str:
+def _stored_as(table: LookupTable | LearntTable) -> str:
     if table.kind == "float":
         return "tl.float32"
     return _dtype("int", table.values.min().item(), table.values.max().item())
@@ -71,7 +73,7 @@ class TritonPrinter(Printer):
         self.interpreted = interpreted
         self.calls = _CALLS | _INTERPRETED if interpreted else _CALLS
         self.precise = set() if interpreted else _needing_precision(roots)
-        self.tables: dict[LookupTable, str] = {}
+        self.tables: dict[LookupTable | LearntTable, str] = {}
         """The kernel's pointer to each table that was printed."""
         self.ops: set[str] = set()
         """The ops that were printed, of which some need a function from functions.jinja."""

@@ -1,0 +1,1 @@
+"""Runs whole sequences with no cache: to train, and to show what happens inside."""
