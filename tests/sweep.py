@@ -4,14 +4,17 @@ import sys
 import tomllib
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
+from unittest import mock
 
 import torch
 import transformers
 
 import attnrewrite
+from attnrewrite.training.graph import UncachedGraph
 from tests import sweep_vision
+from tests.gradients import gradient_gap, gradients, next_token_loss
 from tests.helpers import ROOT, gap, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
 from tests.tiny_hybrids import HYBRIDS, tiny_hybrid
 from tests.tiny_models import SIZES, tiny_config, tiny_model
@@ -20,7 +23,8 @@ from tests.tiny_vlms import tiny_vlm
 
 FAMILIES = tomllib.loads((ROOT / "tests" / "families.toml").read_text())
 KINDS = ("attention", "hybrid", "indexed", "vision", "other")
-TOLERANCE = 2e-3
+TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 1e-4
+
 BEYOND_ROUNDING = 1e-4
 """A change must pass this to count. Two runs that should agree differ by about 1e-5."""
 FP8_CHUNKING_KL, FP8_COST_KL = 2e-3, 0.5
@@ -35,6 +39,8 @@ class Outcome:
     error: float = 0.0
     positions: str = ""
     window: str = ""
+    gradient: float | str = ""
+    """Its error, or why training is refused."""
 
 
 def one_layer(family):
@@ -158,6 +164,21 @@ def check_vision_family(family):
     return Outcome(family, "right" if error < TOLERANCE else "WRONG", what_was_found(fast), error)
 
 
+@torch.enable_grad()
+def gradient_error(model):
+    """In training mode, with the model's own rates of dropout in the graph and none of them applied."""
+    ids, run = random_ids(1, 80), UncachedGraph.__call__
+    with mock.patch.object(UncachedGraph, "__call__", lambda own, call, *x: run(own, replace(call, drops=False), *x)):
+        try:
+            logits = attnrewrite.compile(model).train()(ids).logits
+        except attnrewrite.UnsupportedModel as refusal:
+            return str(refusal).split(". ")[0].removeprefix("in training mode, ")
+    expected = own_logits(model, ids)
+    if expected.shape != logits.shape:  # It gives the last token's alone.
+        logits, expected, ids = (torch.cat([x[:, -1:]] * 2, 1) for x in (logits, expected, ids))
+    return gradient_gap(*(gradients(next_token_loss(x, ids), model.parameters()) for x in (logits, expected)))
+
+
 def what_was_found(fast):
     parts = [part for layer in fast.report.layers for part in f"{layer.encoding}, {layer.mask}".split(", ")]
     parts += ["latent"] * ("latent" in fast.report.passes)
@@ -170,6 +191,12 @@ def _check_in_worker(family):
     try:
         checks = {"vision": check_vision_family, "indexed": check_indexed_family}
         outcome = next((check for kind, check in checks.items() if family in FAMILIES[kind]), check_family)(family)
+        if outcome.status == "right":
+            makers = {"vision": tiny_vlm, "indexed": tiny_sparse}
+            make = next((make for kind, make in makers.items() if family in FAMILIES[kind]), tiny_model)
+            outcome.gradient = gradient_error((tiny_hybrid if family in HYBRIDS else make)(family))
+            if isinstance(outcome.gradient, float) and not outcome.gradient < GRADIENT_TOLERANCE:
+                outcome.status = "WRONG"
     except Exception as error:
         outcome = Outcome(family, "CRASHED", repr(error)[:300])
     print(outcome, file=sys.stderr, flush=True)
@@ -193,6 +220,10 @@ The rest are [refused](#refused). `make families` wrote this page, on a CPU with
 {transformers}. Each family is a tiny float32 model with random weights, and is compared with its own forward without a
 cache.
 
+The column *gradient* has the error of the loss, or of a weight's gradient as a share of the largest, in
+[training mode](training.md) with no dropout applied. It must be under 1e-4. Of these families, {trained} train, and
+the others are [refused there](#refused-in-training).
+
 ## Attention
 
 Each family runs in a padded batch, through chunked prefill, decoding and bucket changes. It then runs with sinks and an
@@ -204,8 +235,8 @@ equal what transformers holds. The last column says how its window was checked:
 - **until full**: the family has no form in which one attention is all that mixes tokens. So it equals the original
   until the window fills, and departs from it at the next token.
 
-| family | found | largest error | positions under a window | window check |
-|---|---|---|---|---|
+| family | found | largest error | positions under a window | window check | gradient |
+|---|---|---|---|---|---|
 {rows[attention]}
 
 ## Hybrids
@@ -213,8 +244,8 @@ equal what transformers holds. The last column says how its window was checked:
 A [hybrid](hybrids.md) gets the same checks, and also runs through `generate`.
 A model with no attention has no window or FP8 to check.
 
-| family | found | largest error | positions under a window | window check |
-|---|---|---|---|---|
+| family | found | largest error | positions under a window | window check | gradient |
+|---|---|---|---|---|---|
 {rows[hybrid]}
 
 ## Models with an indexer
@@ -222,16 +253,18 @@ A model with no attention has no window or FP8 to check.
 Each [chooses its keys](choosing.md#models-with-an-indexer), about 16 of 90 for the last query. It runs in a
 padded batch, in chunks and through `generate`.
 
-| family | found | largest error |
-|---|---|---|
+| family | found | largest error | gradient |
+|---|---|---|---|
+
 {rows[indexed]}
 
 ## Vision-language models
 
 Each reads text and [images](images.md) in mixed chunks, in padded rows with different images, and through `generate`.
 
-| family | found | largest error |
-|---|---|---|
+| family | found | largest error | gradient |
+|---|---|---|---|
+
 {rows[vision]}
 
 ## Refused
@@ -239,11 +272,18 @@ Each reads text and [images](images.md) in mixed chunks, in padded rows with dif
 | family | reason |
 |---|---|
 {refused}
+
+## Refused in training
+
+| family | reason |
+|---|---|
+{untrained}
 """
 
 
 def table_row(outcome):
     cells = [outcome.family, outcome.detail, f"{outcome.error:.0e}", *filter(None, [outcome.positions, outcome.window])]
+    cells.append(f"{outcome.gradient:.0e}" if isinstance(outcome.gradient, float) else "refused")
     return f"| {' | '.join(cells)} |"
 
 
@@ -256,6 +296,10 @@ def write_table(outcomes):
         transformers=transformers.__version__,
         rows=rows | {"hybrid": f"{rows['hybrid']}\n{rows['other']}".rstrip()},
         refused="\n".join(f"| {o.family} | {o.detail} |" for o in outcomes if o.status == "refused"),
+        trained=sum(isinstance(o.gradient, float) for o in outcomes),
+        untrained="\n".join(
+            f"| {o.family} | {o.gradient} |" for o in outcomes if o.gradient and isinstance(o.gradient, str)
+        ),
     )
     (ROOT / "docs" / "families.md").write_text(page)
 

@@ -24,10 +24,12 @@ from tests.helpers import (
     mean_kl,
     own_logits,
     random_ids,
+    run_cli,
     shared_model,
 )
 from tests.tiny_hybrids import FULL, tiny_hybrid
 from tests.tiny_models import tiny_model
+from tests.tiny_vlms import image_inputs, tiny_vlm
 
 pytestmark = pytest.mark.usefixtures("capture_each_model_once", "only_our_kernels")
 
@@ -437,3 +439,26 @@ def test_verify_checks_it_and_export_refuses_it(section, tmp_path):
     assert found.ok and found.cost.kl > 1e-3 and "a choice of keys" in found.lowering.covered
     with pytest.raises(BackendUnavailable, match="chooses its keys"):
         attnrewrite.export(llama(), section, tmp_path / "out", max_length=128)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_images(policy):
+    """The oracle reads the embeddings that the original has made of the image."""
+    (kind, options), model, inputs = POLICIES[policy], tiny_vlm("llava"), image_inputs("llava", 20, 30)
+    embedded = model(**inputs, output_hidden_states=True).hidden_states[0]
+    got, decoder = compiled(kind, options, model=model)(**inputs).logits[0], model.model.language_model
+    text = tiny_model("llama", **{x: getattr(decoder.config, x) for x in ("rms_norm_eps", "rope_parameters")})
+    text.model, text.lm_head, text.config = decoder, model.lm_head, decoder.config
+    decoder.embed_tokens = torch.nn.Embedding.from_pretrained(embedded[0])
+    assert_close(got, chosen_logits(text, torch.arange(embedded.shape[1]), kind(**options)), 2e-4)
+
+
+@pytest.mark.parametrize("section", ["evict.policy=h2o evict.keep=16 evict.every=8", "select.policy=top select.keep=8"])
+def test_commands(section, model_folder):
+    options = [word for setting in section.split() for word in ("--set", setting)]
+    shown = run_cli("inspect", model_folder, *options, "--diff", "--mask", "--kernel", "--backend", "triton")
+    assert shown.code == 0 and section.split()[0].partition("=")[2] in shown.out, shown.err
+    options += ["--plan", "exact", "--max-new-tokens", 12, "--dtype", "bfloat16"]
+    talk = run_cli("chat", model_folder, *options, "--temperature", 0, stdin="Hello there\nAgain\n")
+    assert talk.code == 0, talk.err
+    assert talk.out.startswith(run_cli("generate", model_folder, *options, "--prompt", "Hello there").out[:6])

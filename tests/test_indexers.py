@@ -1,5 +1,6 @@
 """Models whose own attention chooses its keys, against the unmodified model."""
 
+import json
 from functools import cache
 from unittest import mock
 
@@ -12,7 +13,7 @@ import attnrewrite
 from attnrewrite import ContextOverflow, InputError, PlanError, UnsupportedModel
 from attnrewrite.passes import MaskMod
 from tests.batching import Caller, tokens
-from tests.helpers import DEVICE, assert_close, gap, in_chunks, mean_kl, own_logits, random_ids
+from tests.helpers import DEVICE, assert_close, gap, in_chunks, mean_kl, own_logits, random_ids, run_cli
 from tests.tiny_sparse import BUDGETS, SPARSE, tiny_sparse
 
 pytestmark = [
@@ -131,3 +132,14 @@ def test_an_indexer_that_takes_other_keys_is_refused(family):
 def test_what_cannot_combine_is_refused(family, plan, passes, words):
     with pytest.raises(PlanError, match=words):
         attnrewrite.compile(model_of(family), plan, passes=passes)
+
+
+def test_inspect_and_plan_count_the_indexer_s_keys(tmp_path):
+    (model := model_of("deepseek_v32")).config.save_pretrained(tmp_path)
+    held = attnrewrite.compile(model)(random_ids(1, 1024), logits_to_keep=1).cache.nbytes
+    config = model.config
+    assert held == 1024 * 4 * 2 * (config.kv_lora_rank + config.qk_rope_head_dim + config.index_head_dim)
+    assert json.loads(run_cli("inspect", tmp_path, "--length", 1024, "--json").out)["cache_bytes"] == held
+    shown = run_cli("plan", tmp_path, "--memory", held - 1, "--length", 1024)
+    print(shown)
+    assert shown.code == 0 and "format" in shown.out

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from attnrewrite.backends.base import Backend
 from attnrewrite.cache.layout import Layout
 from attnrewrite.compiler import compile
-from attnrewrite.errors import ContextOverflow, PlanError
+from attnrewrite.errors import ContextOverflow, Error, PlanError
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import FULL, PAGE, Retention
 from attnrewrite.passes import Pass
@@ -75,7 +75,7 @@ class Options:
         """From the least cost to the most: every format whole, and then the widest windows that fit."""
         if not self.dense.layers:  # No format and no window changes a mixer's state.
             return [self._option("dense", None, self.dense)]
-        whole, windows, refusals = [], [], []
+        whole, windows, refusals = [], [], list[Error]()
         # FP8 is as large as int8, and rounds more coarsely.
         for name in ("dense", "int8", "int4"):
             try:
@@ -97,7 +97,7 @@ class Options:
         for name, size in sorted(windows, key=lambda pair: -pair[1]):
             try:
                 whole.append(self._option(name, size, self._planned(name, size)))
-            except ContextOverflow as refusal:
+            except (ContextOverflow, PlanError) as refusal:  # Pooled keys take no window.
                 refusals.append(refusal)
         if not whole:
             raise refusals[0]

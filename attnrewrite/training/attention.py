@@ -43,21 +43,20 @@ class Vectors(NamedTuple):
 
 
 class QueryBlock(NamedTuple):
-    queries: Tensor
+    queries: slice
     keys: Tensor
     seen: Tensor
     """[heads or 1, queries, keys]"""
     seed: int
 
-    def indices(self) -> Iterator[Tensor | None]:
-        """The tokens that it takes of each of the `Vectors`. Of all that follows those, it takes the whole."""
-        yield from (self.queries, self.queries, self.keys, self.keys, self.keys)
-        while True:
-            yield None
+    def indices(self, count: int) -> list[Any]:
+        """What it takes of each of the `Vectors`. Of all that follows those, it takes the whole."""
+        tokens = [self.queries] * 2 + [self.keys] * 3
+        return [*((slice(None), at) for at in tokens), *[...] * (count - len(tokens))]
 
     def cut(self, tensors: Sequence[Tensor | None]) -> list[Any]:
-        pairs = zip(tensors, self.indices(), strict=False)
-        return [x if x is None else at_least_float(x if at is None else x.index_select(1, at)) for x, at in pairs]
+        pairs = zip(tensors, self.indices(len(tensors)), strict=True)
+        return [x if x is None else at_least_float(x[at]) for x, at in pairs]
 
 
 class _Recomputed(torch.autograd.Function):
@@ -70,7 +69,7 @@ class _Recomputed(torch.autograd.Function):
         q, _, _, v, *_ = tensors
         out: Tensor = q.new_zeros(q.shape[1], len(q), v.shape[2]).transpose(0, 1)  # As the next projection reads it.
         for block in blocks():
-            out.index_copy_(1, block.queries, attend(block, *block.cut(tensors)).to(out.dtype))
+            out[:, block.queries] = attend(block, *block.cut(tensors))
         return out
 
     @staticmethod
@@ -85,12 +84,12 @@ class _Recomputed(torch.autograd.Function):
             with torch.enable_grad(), torch.autocast(given.device.type, enabled=False):
                 out = ctx.attend(block, *parts)
             if out.requires_grad:
-                own = given.index_select(1, block.queries).to(out.dtype)
+                own = given[:, block.queries].to(out.dtype)
                 found = torch.autograd.grad(out, [parts[at] for at in sums], own, allow_unused=True)
-                indices = dict(zip(range(len(parts)), block.indices(), strict=False))
+                indices = block.indices(len(parts))
                 for (at, total), part in zip(sums.items(), found, strict=True):
                     if part is not None:
-                        total.add_(part) if (index := indices[at]) is None else total.index_add_(1, index, part)
+                        total[indices[at]] += part
         return None, None, *(sums[at].to(x.dtype) if at in sums else None for at, x in enumerate(tensors))
 
 
@@ -179,16 +178,18 @@ class _BlockedCall:
         tokens = torch.arange(len(positions), device=positions.device)
         earliest = attention.first_seen(attention.heads[..., 0], positions).expand(spec.heads, len(tokens)).amin(0)
         earliest = starts + earliest.clamp(min=0).minimum(positions)
-        for number, queries in enumerate(tokens.split(_CPU_BLOCK if tokens.is_cpu else _ACCELERATOR_BLOCK)):
-            start, first, last = torch.stack([starts[queries[0]], earliest[queries].min(), queries[-1]]).tolist()
-            keys = torch.cat([tokens[start : min(start + spec.sinks, first)], tokens[first : last + 1]])
+        size = _CPU_BLOCK if tokens.is_cpu else _ACCELERATOR_BLOCK
+        for queries in (slice(at, at + size) for at in range(0, len(tokens), size)):
+            start, first = torch.stack([starts[queries.start], earliest[queries].min()]).tolist()
+
+            keys = torch.cat([tokens[start : min(start + spec.sinks, first)], tokens[first : queries.stop]])
             keys, seen = self._seen(queries, keys)
             if not (is_read := seen.flatten(0, 1).any(0)).all():
                 keys, seen = keys[is_read], seen[..., is_read]
             if len(keys):
-                yield QueryBlock(queries, keys, seen, self._seed + number)
+                yield QueryBlock(queries, keys, seen, self._seed + queries.start)
 
-    def _seen(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def _seen(self, queries: slice, keys: Tensor) -> tuple[Tensor, Tensor]:
         attention, documents = self.attention, self.call.documents
         spec, count = attention.spec, len(documents.positions)
         q, k = documents.positions[queries, None], documents.positions[keys]
@@ -209,7 +210,7 @@ class _BlockedCall:
         heads = max(len(x) for _, x in parts)
         return torch.cat([x for x, _ in parts]), torch.cat([x.expand(heads, -1, -1) for _, x in parts], -1)
 
-    def _is_chosen(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def _is_chosen(self, queries: slice, pages: Tensor) -> Tensor:
         assert self.chosen is not None
         found = is_among(self.chosen[0][:, queries], pages)
         return found if len(found) == 1 else found.repeat_interleave(self.attention.spec.heads // len(found), 0)
