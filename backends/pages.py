@@ -1,8 +1,6 @@
 """Where the rows of a step lie in the stores. The host works all of it out, so that no kernel picks a slot to write.
 
 A store is packed as the tokens are: [1, heads, slots, size] for all rows together. Each row numbers its own slots
-from attnrewrite.ir.specs import PAGE
-from attnrewrite.ir.specs import PAGE as PAGE
 from 0, as `Retention` says, and its page table turns those into slots of the store.
 """
 

@@ -65,8 +65,9 @@ class DenseLowerer:
         self.call(lowering, node, function, **given)
 
     def _append(self, lowering: Lowering, node: Node) -> None:
-        append = self.shared(_appender, Retention.loads(Operands(node).spec))
-        lowering.call(node, append, lowering.step, **operands(node))
+        given = Operands(node)
+        append = self.shared(_appender, Retention.loads(given.spec))
+        lowering.call(node, append, lowering.step, given.stores, given.chunks)
 
     def _decode(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
