@@ -49,8 +49,19 @@ class Step:
     """Changes whenever the model's weights do, in their values or their addresses."""
     evicted: Sequence[int] = ()
     """The length at which each row has evicted after a prompt, if any has."""
+    filler: int = 0
+    """So many tokens that belong to no row follow the others. They fill a step up to the size of its CUDA graph."""
     derived: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
     _deferred: dict[int, tuple[StepTable, Tensor, Tensor]] = field(default_factory=dict, init=False)
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts) + self.filler
+
+    def filled(self, by_token: Numbers, value: int) -> Numbers:
+        """With `value` for each token of the filler, along the last axis."""
+        filler = np.full((*by_token.shape[:-1], self.filler), value)
+        return np.concatenate([by_token, filler], -1) if self.filler else by_token
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -108,8 +119,12 @@ class Step:
         """A store's deferred chunk. An operand that is no store, such as a static scale, is its own."""
         return self._deferred[id(store)][2] if id(store) in self._deferred else store
 
+    @property
+    def deferred_writes(self) -> Iterable[tuple[StepTable, Tensor, Tensor]]:
+        return self._deferred.values()
+
     def finish(self) -> None:
-        for table, store, chunk in self._deferred.values():
+        for table, store, chunk in self.deferred_writes:
             sources, targets = table.late
             scatter(store, targets, gather(chunk, sources))
 
@@ -181,6 +196,10 @@ class Backend:
         """The counts of some steps, after which no decode step of a pool with this many rows is new."""
         return [[1] * min(2**power, most_rows) for power in range((most_rows - 1).bit_length() + 1)]
 
+    def replays_drafts(self, program: Program) -> bool:
+        """Whether a step with drafts is launched as cheaply as one that only decodes."""
+        return False
+
     def count_compilations(self, program: Program, shapes: Iterable[Shape]) -> int | None:
         """For a backend that compiles each shape: how often it does so for steps of these."""
         return None
@@ -191,7 +210,6 @@ class Backend:
 
 
 def numbers_of(step: Step) -> list[Tensor]:
-    """The write of one token is never deferred, so there is no chunk."""
     return [step.extents, *(tensor for table in step.tables.values() for tensor in (table.on_device, table.slots))]
 
 

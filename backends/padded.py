@@ -4,7 +4,7 @@ Every shape here follows from the number of rows, the width and the bucket, so a
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from attnrewrite.backends.base import Executable, Replay, Step
 from attnrewrite.backends.pages import Numbers, Pages, Slots, StepTable, spread
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import ring_slots
+from attnrewrite.ir.specs import PAGE, ring_slots
 from attnrewrite.support.devices import to_device
 
 
@@ -60,10 +60,32 @@ class Padded:
             if is_regular:
                 logits = run(tokens, positions, keep, replace(step), step.offsets)
             else:
-                logits = _in_parts(run, tokens, positions, keep.cpu().numpy(), step)
+                parts = self._parts(step, max((store.shape[2] for store in stores), default=0))
+                logits = _in_parts(run, parts, tokens, positions, keep.cpu().numpy(), step)
         if step.replays is not None:
             step.replays.update({key: partial(_replay, parts) for key, parts in replayed.items()})
         return logits
+
+    def _parts(self, step: Step, slots: int) -> Iterator[tuple[list[int], int]]:
+        """The rows and the width of each part of a step on a pool of this many slots.
+
+        Each prompt runs alone, which keeps the shapes few. The decoding rows run together while they read about as
+        much as the pool holds. Rows that share a prefix could otherwise gather many times that.
+        """
+        most = 1 << max(slots // PAGE - 1, 0).bit_length()
+        capacity, rows, read = max((x.capacity for x in step.pages.values()), default=0), list[int](), 0
+        for row, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
+            if count > 1:
+                yield [row], step.width
+            elif count:
+                pages = -(-min(start + 1 if self.paged else step.bucket, capacity) // PAGE)
+                if rows and read + pages > most:
+                    yield rows, 1
+                    rows, read = [], 0
+                rows.append(row)
+                read += pages
+        if rows:
+            yield rows, 1
 
     def _run(
         self,
@@ -88,17 +110,21 @@ class Padded:
         return logits
 
 
-def _in_parts(run: Callable[..., Tensor], tokens: Tensor, positions: Tensor, keep: Numbers, step: Step) -> Tensor:
-    """A pool's step mixes any number of prompts and decodes. They run apart, so that no decode is padded."""
+def _in_parts(
+    run: Callable[..., Tensor],
+    parts: Iterable[tuple[list[int], int]],
+    tokens: Tensor,
+    positions: Tensor,
+    keep: Numbers,
+    step: Step,
+) -> Tensor:
     counts, pieces, order = np.array(step.counts), [], []
-    for rows, width in ((np.flatnonzero(counts == 1), 1), (np.flatnonzero(counts > 1), step.width)):
-        if not len(rows):
-            continue
+    for rows, width in parts:
         offsets = [step.offsets[row] for row in rows]
         _, own = spread(offsets, counts[rows])
         order.append(np.flatnonzero(np.isin(keep, own)))
         kept = to_device(np.searchsorted(own, keep[order[-1]]) if len(order[-1]) else [0], step.device)
-        index, part = to_device(own, step.device), _part(step, rows.tolist(), width)
+        index, part = to_device(own, step.device), _part(step, rows, width)
         logits = run(tokens.index_select(1, index), positions.index_select(0, index), kept, part, offsets)
         pieces.append(logits[:, : len(order[-1])])
     return torch.cat(pieces, 1).index_select(1, to_device(np.concatenate(order).argsort(), step.device))
@@ -175,17 +201,18 @@ class _Copier:
         """The store itself if it will do. A copy holds the tokens that the step reads, and zeros elsewhere."""
         if self.table.pages.is_regular and self.slots == store.shape[2]:
             return store
-        past, is_held = self._reading
-        return torch.where(is_held, past.read(store), store.new_zeros(()))
+        past, others = self._reading
+        others.clear(copy := past.read(store))  # Gaudi's `where` would send FP8 to the CPU.
+        return copy
 
     def write_back(self, copy: Tensor, store: Tensor) -> None:
         sources, targets = self._writing
         targets.write(store, sources.read(copy))
 
     @cached_property
-    def _reading(self) -> tuple[Slots, Tensor]:
+    def _reading(self) -> tuple[Slots, Slots]:
         places = self.table.past(self.slots)
-        return Slots(places.clip(min=0)), to_device(places[:, None, :, None] >= 0, self.table.device)
+        return Slots(places.clip(min=0)), Slots(np.resize(np.flatnonzero(places < 0), places.size))
 
     @cached_property
     def _writing(self) -> tuple[Slots, Slots]:

@@ -150,7 +150,8 @@ class Slots:
 
     def clear(self, tensor: Tensor) -> None:
         vectors, index = self._vectors(tensor), self._index(tensor)
-        vectors.index_copy_(0, index, vectors.new_zeros(()).expand(len(index), *vectors.shape[1:]))
+        zero = torch.zeros((), dtype=vectors.dtype, device=vectors.device)  # Gaudi's `new_zeros` may lack FP8.
+        vectors.index_copy_(0, index, zero.expand(len(index), *vectors.shape[1:]))
 
     def _vectors(self, tensor: Tensor) -> Tensor:
         """Gaudi moves FP8 along the first axis alone."""

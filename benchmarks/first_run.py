@@ -1,4 +1,4 @@
-"""Ten minutes on a CUDA card, in stages: `make gpu-check` runs the first three, and `make gpu-bench` the others.
+"""A first run on a CUDA card, in stages. `make gpu-check` and `make gpu-bench` each end within nine minutes.
 
 Each stage has its own process and a time limit, and writes its log as it goes. So a crash or a hang costs one stage.
 """
@@ -14,6 +14,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+_SANITIZER = "compute-sanitizer"
+
 
 def stages(part: str, tiny: bool, out: Path) -> list[tuple[str, int, list[str]]]:
     """The name, seconds and command of each."""
@@ -21,11 +23,14 @@ def stages(part: str, tiny: bool, out: Path) -> list[tuple[str, int, list[str]]]
     tests = [*python, "pytest", "--verbose", "-p", "no:cacheprovider", "tests/test_cuda.py"]
     workers = ["--numprocesses", "8"] if find_spec("xdist") else []
     if part == "check":
-        watched = "real_head_sizes and 128 and (ring or causal)"
+        # torch's allocator hands out parts of large blocks, inside which the sanitizer would see no overrun.
+        watching = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", _SANITIZER, "--error-exitcode", "1"]
         return [
             ("values", 120, [*tests, *workers, "-k", "real_head_sizes"]),
-            ("sanitizer", 60, ["compute-sanitizer", "--error-exitcode", "1", *tests, "-k", watched]),
-            ("graphs", 60, [*tests, *workers, "-k", "not real_head_sizes"]),
+            ("sanitizer", 120, [*watching, *tests, "-k", "each_kernel"]),
+            ("graphs", 100, [*tests, *workers, "-k", "not (real_head_sizes or fused or backward)"]),
+            ("fuse", 90, [*tests, *workers, "-k", "fused"]),
+            ("backward", 90, [*tests, *workers, "-k", "backward"]),
         ]
     return [
         ("tiles", 80, [*python, "benchmarks.kernels", "--tune", *size]),
@@ -58,7 +63,7 @@ def main() -> None:
     for name, seconds, command in stages(options.part, options.rehearse, options.out):
         log, began = options.out / f"{name}.log", time.monotonic()
         # The sanitizer takes the driver's place, and so cannot watch the stand-in.
-        if name == "sanitizer" and (options.rehearse or not shutil.which(command[0])):
+        if name == "sanitizer" and (options.rehearse or not shutil.which(_SANITIZER)):
             outcome = "skipped"
         else:
             outcome = run(command, seconds * (10 if options.rehearse else 1), log)

@@ -91,13 +91,6 @@ class Quantize(Unreported, name="fp8", phase=Phase.PACKING):
 
     def apply(self, program: Program) -> None:
         clipped = Editor(program, program.length).constant("clipped", torch.zeros((), dtype=torch.int64))
-        constants: dict[tuple[float, ...], Node] = {}
-
-        def static(editor: Editor, scales: tuple[float, ...], heads: tuple[int, ...]) -> Node:
-            chosen = tuple(scales[head] for head in heads)
-            if chosen not in constants:
-                constants[chosen] = editor.constant("scales", torch.tensor(chosen).view(1, -1, 1, 1))
-            return constants[chosen]
 
         for node in program.attentions():
             spec, editor = ops.spec_of(node), Editor(program, node)
@@ -117,7 +110,7 @@ class Quantize(Unreported, name="fp8", phase=Phase.PACKING):
                 if not in_cache and not in_matmul:
                     continue
                 wide = getattr(attention, side)
-                scale = static(editor, scales, heads[:: spec.group]) if scales else editor.emit(ops.absmax_scale, wide)
+                scale = _static(editor, scales, heads[:: spec.group]) if scales else editor.emit(ops.absmax_scale, wide)
                 narrow = editor.emit(ops.quantize, wide, scale, *([clipped] if scales else []))
                 held = narrow if in_cache else editor.cast(narrow, dtype_of(wide))
                 setattr(attention, side, editor.emit(ops.decode, [held, scale], ScaledFp8.name))
@@ -126,12 +119,17 @@ class Quantize(Unreported, name="fp8", phase=Phase.PACKING):
                 if side == "v" and in_matmul:
                     attention.v_scale = scale
             if layer.matmul_qk and layer.q_scales:
-                attention.q_scale = static(editor, layer.q_scales, heads)
+                attention.q_scale = _static(editor, layer.q_scales, heads)
                 attention.clipped = clipped
             shared = tuple(name for name, scales in static_ones.items() if len({scales[head] for head in heads}) == 1)
             ops.update_spec(node, fp8_scores=layer.matmul_qk, fp8_values=layer.matmul_av, shared_scales=shared)
             if layer.matmul_av and layer.probability_scales:
                 ops.update_spec(node, probability_scale=max(layer.probability_scales[head] for head in heads))
+
+
+def _static(editor: Editor, scales: tuple[float, ...], heads: tuple[int, ...]) -> Node:
+    """Equal scales are not merged, so the graph of a layer does not depend on their values."""
+    return editor.constant("scales", torch.tensor([scales[head] for head in heads]).view(1, -1, 1, 1))
 
 
 def _with_dynamic_scale(editor: Editor, x: Node) -> Node:

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.choosing.gather import GatherSpec, ListedKeys
 from attnrewrite.backends.triton import TritonBackend
+from attnrewrite.backends.triton.copier import TritonCopier
 from attnrewrite.backends.triton.gather import TritonGather
 from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.target import Target
@@ -69,9 +70,20 @@ VARIANTS = {
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
     "every op": (make_spec(8, 2, 16, mask=every_op(Q) < K, score=SCORE + every_op(H)), {}),
 }
-MAY_SPILL = {"every op", "latent 512 torch.float32"}
-"""These only have to compile. In the first, CUDA's sine always takes some stack, and Triton 3.6 runs out of registers.
-In the second, a product without tensor cores gives each thread a whole query."""
+ALLOWED_SPILLS = {
+    # CUDA's sine always takes some stack, and Triton 3.6 runs out of registers. No model has such a kernel.
+    "every op": 4096,
+    # Without tensor cores, each thread holds a whole query.
+    "latent 512 torch.float32": 2048,
+    "latent 256 torch.float32": 320,
+    # In prefill. The only tiles that were found not to spill give up wgmma.
+    "256 torch.bfloat16 None": 168,
+    "256 torch.bfloat16 fp8": 256,
+    "int4 256": 424,
+    # In prefill. Tiles that do not spill unpack each key four times as often, and take ten times the instructions.
+    "int4 latent": 464,
+}
+"""The most bytes of stack for the kernels of each variant. Any other may have none."""
 SIZES = (
     {
         f"{size} {dtype} {fp8 and 'fp8'}": (
@@ -135,6 +147,7 @@ class StubDriver:
         return lambda *arguments: None
 
 
+@functools.cache
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -178,8 +191,8 @@ def launch_product(bits, experts, target, launched):
         )
         parts = {"Scales": scales} | ({} if zeros is None else {"Zeros": zeros})
     product = TritonProduct(target, bits)
-    for phase, rows in (("decode", 2), ("prefill", 99)):
-        step, choices = Step([0], [rows], rows, 128, torch.device("cpu"), {}), torch.arange(rows) % 4
+    for phase, rows in (("decode", 2), ("decode", 64 * max(experts, 1)), ("prefill", 999)):
+        step, choices = Step([0], [rows], rows, 1024, torch.device("cpu"), {}), torch.arange(rows) % 4
         product(step, torch.zeros(rows, 512).bfloat16(), weight, choices if experts else None, **parts)
         yield launched[-1], phase
 
@@ -191,6 +204,14 @@ def launch_gather(spec, options, target):
     pages, step = torch.zeros(1, 1, 1, dtype=torch.long), Step([9], [1], 1, 64, k[0].device, {})
     q = torch.zeros(1, spec.heads, 1, spec.key_size).bfloat16()
     TritonGather(target, q.device, reading)(step, q, ListedKeys(k, v, pages[0], pages, pages))
+
+
+def launch_copies(target, launched):
+    """Of a hybrid's states, and of an indexer's keys."""
+    step, copier, slots = Step([9], [1], 1, 64, torch.device("cpu"), {}), TritonCopier(target), torch.zeros(2).long()
+    for takes, store in itertools.product((True, False), (torch.zeros(2, 2**19), torch.zeros(2, 128).bfloat16())):
+        copier.copy(step, store, slots, store, 1, takes)
+        yield launched[-1]
 
 
 def main_loop(kernel):
@@ -209,9 +230,9 @@ def main_loop(kernel):
     return []
 
 
-def faults(kernel, loop, phase, capability, has_wide_tiles, may_spill):
+def faults(kernel, loop, phase, capability, has_wide_tiles, allowed):
     used = resources(kernel)
-    yield from [f"spills {used['STACK']} bytes"] if used["STACK"] and not may_spill else []
+    yield from [f"spills {used['STACK']} bytes"] if used["STACK"] > allowed else []
     on_tensor_cores = kernel.name == "attention" and phase == "prefill" and has_wide_tiles
     if on_tensor_cores and PREFILL_INSTRUCTION[capability] not in kernel.asm["ptx"]:
         yield f"lacks {PREFILL_INSTRUCTION[capability]}"
@@ -226,8 +247,9 @@ def faults(kernel, loop, phase, capability, has_wide_tiles, may_spill):
 def report(title, kernel, phase, capability, has_wide_tiles):
     """Prints a line, and says whether the kernel has a fault."""
     loop = main_loop(kernel) if capability == 90 and kernel.name in ("attention", "product") else []
-    found = [f"FAULT {fault}" for fault in faults(kernel, loop, phase, capability, has_wide_tiles, title in MAY_SPILL)]
-    usage = f"{resources(kernel)['REG']} registers, {kernel.metadata.shared} shared"
+    allowed, used = ALLOWED_SPILLS.get(title, 0), resources(kernel)
+    found = [f"FAULT {fault}" for fault in faults(kernel, loop, phase, capability, has_wide_tiles, allowed)]
+    usage = f"{used['REG']} registers, {used['STACK']} bytes of stack, {kernel.metadata.shared} shared"
     usage += f", {len(loop)} instructions a tile" if loop else ""
     print(f"sm_{capability} {title}: {phase} {kernel.name}: {usage}", *found, flush=True)
     return bool(found)
@@ -255,6 +277,8 @@ def main():
         for name in (name for name in GATHERS if name in words or not words):
             launch_gather(*GATHERS[name], target)
             failed |= report(name, launched[-1], "decode", capability, False)
+        for kernel in () if words else launch_copies(target, launched):
+            failed |= report("slots", kernel, "decode", capability, False)
     sys.exit(failed)
 
 

@@ -255,7 +255,6 @@ padded batch, in chunks and through `generate`.
 
 | family | found | largest error | gradient |
 |---|---|---|---|
-
 {rows[indexed]}
 
 ## Vision-language models
@@ -264,7 +263,6 @@ Each reads text and [images](images.md) in mixed chunks, in padded rows with dif
 
 | family | found | largest error | gradient |
 |---|---|---|---|
-
 {rows[vision]}
 
 ## Refused

@@ -2,30 +2,44 @@
 
 import os
 import sys
+import threading
+from queue import SimpleQueue
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import attnrewrite
+from attnrewrite import Request
 from attnrewrite.backends import load_backend
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.triton import tuning
+from attnrewrite.backends.triton.moves import Moves
 from attnrewrite.backends.triton.replay import CudaGraphs
 from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.page_budget import usual_budget
 from attnrewrite.expr.expressions import SCORE, H, K, Q, lookup
 from attnrewrite.model import parts_of
 from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
+from attnrewrite.training.uncached import Uncached
 from tests.batching import Caller, tokens
+from tests.gradients import assert_same_gradients
 from tests.helpers import DEVICE, assert_close, byte_tokenizer, in_chunks, mean_kl, own_logits, random_ids
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, with_latent
 from tests.test_weights import rounded_model
+from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_sparse import tiny_sparse
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="needs torch's CUDA build")]
 needs_two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-LONG = 200 if os.environ.get("TRITON_INTERPRET") else 2200
+ON_STAND_IN = "tests.nullgpu.driver" in sys.modules
+needs_a_card = pytest.mark.skipif(ON_STAND_IN, reason="Inductor's kernels do not run on the stand-in")
+needs_the_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="counts the calls of the driver")
+TWO_KINDS = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+LONG = 200 if ON_STAND_IN else 2200
 """Enough for a turn's keys to be split, on a card."""
 RING = {"sinks": 4, "span": 124}
 VARIANTS = {
@@ -57,8 +71,9 @@ def replay_of(fast):
 
 
 def graphs_of(fast):
-    assert not replay_of(fast).has_failed
-    return {key: captured.graph for key, captured in replay_of(fast).captured.items() if captured}
+    shapes = replay_of(fast).shapes
+    assert not any(shape.tries for shape in shapes.values())
+    return {key: shape.captured.graph for key, shape in shapes.items() if shape.captured}
 
 
 def assert_agrees_in_bfloat16(spec, **options):
@@ -84,6 +99,12 @@ def test_real_head_sizes(name, size):
 )
 def test_real_head_sizes_that_are_wide(spec):
     assert_agrees_in_bfloat16(spec)
+
+
+@pytest.mark.parametrize("name", ["fp8 ring", "int8", "int4"])
+def test_real_head_sizes_with_a_rounded_latent(name):
+    fields, options = VARIANTS[name]
+    assert_agrees_in_bfloat16(with_latent(make_spec(2, 2, 192, 128, **fields), 512, 64), **options)
 
 
 @pytest.mark.parametrize("format", [None, "int8", "int4", "fp8"])
@@ -130,7 +151,8 @@ def test_the_engine_replays_any_number_of_rows_from_its_warm_up():
     for job in range(6):
         caller.add(tokens(60 - 9 * job, job), tokens(7 - job, job))
     caller.finish()
-    assert len(graphs) == 4 * 2 and graphs_of(fast) == graphs
+    decoding = {key: graph for key, graph in graphs_of(fast).items() if key[0] == 1}
+    assert len(decoding) == 4 * 2 and decoding.items() <= graphs.items()
     caller.check_logits()
 
 
@@ -140,6 +162,95 @@ def test_the_engines_thread_answers_as_generate_does():
         (answer,) = engine.generate([attnrewrite.Request([5, 6, 7], max_tokens=5, temperature=0, ignore_eos=True)])
     expected = model.generate(torch.tensor([[5, 6, 7]], device=DEVICE), max_new_tokens=5, min_new_tokens=5)
     assert list(answer.tokens) == expected[0, 3:].tolist()
+
+
+MODELS = {
+    "ring": (on_card, {"window": {"size": 60, "sinks": 4}}),
+    "fp8": (on_card, {"fp8": {}}),
+    "int4 with packed experts": (lambda: on_card("mixtral"), {"kv": {"format": "int4"}, "weights": {"format": "int4"}}),
+    "int8 latent": (lambda: on_card("deepseek_v3"), {"kv": {"format": "int8"}}),
+    "delta rule": (lambda: tiny_hybrid("qwen3_next", **TWO_KINDS).to(DEVICE), {}),
+    "mamba": (lambda: tiny_hybrid("mamba").to(DEVICE), {}),
+    "quest": (on_card, {"select": {"policy": "quest", "keep": 32, "page": 8, "first": 8, "last": 8}}),
+    "h2o": (on_card, {"evict": {"policy": "h2o", "keep": 32, "every": 32, "last": 8, "queries": 8}}),
+    "indexer": (lambda: tiny_sparse("deepseek_v32").to(DEVICE), {}),
+    "pooled keys": (lambda: tiny_sparse("deepseek_v4").to(DEVICE), {}),
+}
+
+
+def assert_agrees_with_torch(name, **more):
+    """Three rows run as four, and the last has its first token in a decode step. The cache grows on the way."""
+    (make, plan), ids = MODELS[name], random_ids(3, 68)
+    model, mask = make(), torch.arange(68) >= torch.tensor([[0], [30], [66]])
+    fast, plain = (attnrewrite.compile(model, plan | x) for x in (more, {"backend": "torch"}))
+    got, expected = (in_chunks(x, ids, [61] + [1] * 6, mask.long())[mask] for x in (fast, plain))
+    assert mean_kl(expected, got) < (2e-3 if plan.keys() & {"kv", "fp8"} else 1e-7)
+    return fast
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kernel_agrees_with_torch_and_is_replayed(name):
+    fast = assert_agrees_with_torch(name, fuse=False)
+    assert "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ or any(key[2] == (1, 4) for key in graphs_of(fast))
+
+
+@needs_a_card
+@pytest.mark.parametrize("name", ["ring", "int4 with packed experts", "delta rule", "indexer"])
+def test_fused_steps_are_replayed(name):
+    assert graphs_of(assert_agrees_with_torch(name, fuse=True))
+
+
+@pytest.mark.parametrize("name", ["ring", "int8 latent"])
+def test_steps_with_drafts_are_replayed(name):
+    make, plan = MODELS[name]
+    model, replays = make(), []
+    caller = Caller(attnrewrite.compile(model, plan), 2**19, 4, drafts=0)
+    for job in range(3):
+        caller.add(tokens(62 - 9 * job, job), tokens(12, job))
+    with mock.patch.object(Moves, "move_to", autospec=True, side_effect=Moves.move_to) as moved:
+        while caller.live:
+            caller.step()
+            replays += [moved.called] if caller.works[-1].drafting else []
+            moved.reset_mock()
+    assert any(replays)
+    caller.check_logits(attnrewrite.compile(model, plan | {"backend": "torch"}))
+
+
+@pytest.mark.parametrize("uses_flex", [pytest.param(True, marks=needs_a_card), False])
+def test_the_backward_pass_gives_the_gradients_of_the_masked_model(uses_flex, monkeypatch):
+    model, ids, places = on_card(), random_ids(2, 150).to(DEVICE), torch.arange(150, device=DEVICE)
+    if not uses_flex:
+        monkeypatch.setattr(Uncached, "_uses_flex", lambda *_: False)
+    fast = attnrewrite.compile(model, {"window": {"size": 20, "sinks": 2, "positions": "absolute"}}).train()
+    seen = (places <= places[:, None]) & ((places > places[:, None] - 20) | (places < 2))
+    with torch.enable_grad():
+        expected = model(ids, attention_mask=seen.expand(2, 1, -1, -1), labels=ids).loss
+        assert_same_gradients(fast, fast(ids, labels=ids).loss, expected, 1e-3)
+
+
+@needs_the_stand_in
+def test_a_decode_step_of_64_sampled_requests_waits_once_and_copies_no_logits():
+    from tests.nullgpu.driver import counter
+
+    fast, counts = attnrewrite.compile(on_card(vocab_size=2048, num_key_value_heads=1)), []
+    options = {"max_tokens": 6, "ignore_eos": True, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+    requests = [Request([5 + row], seed=row, frequency_penalty=0.5, logprobs=row % 2, **options) for row in range(64)]
+
+    def counted(batcher, unread, step=Batcher.step):
+        counts.append((counter("n_sync").value, counter("bytes_to_host").value, unread and len(unread.places)))
+        return step(batcher, unread)
+
+    with attnrewrite.Engine(fast, byte_tokenizer(), "4MiB") as engine, mock.patch.object(Batcher, "step", counted):
+        ended = SimpleQueue()
+        engine.submit(list(map(engine.prepare, requests)), lambda _, x: x.finish_reason and ended.put(x.finish_reason))
+        assert {ended.get(timeout=600) for _ in requests} == {"length"}
+    (waits, copied, rows), (later_waits, later_copied, _) = counts[-3:-1]
+    assert rows == 64 and later_waits - waits == 1 and 0 < later_copied - copied <= 64 * 32
+
+
+def test_the_pool_takes_a_share_of_the_free_memory():
+    usual, free = usual_budget(DEVICE), torch.cuda.mem_get_info()[0]
+    assert 0.6 * free < usual < 0.9 * free
 
 
 class Plain(nn.Module):
@@ -173,17 +284,18 @@ def test_what_a_model_keeps_on_the_cpu_is_replayed_too(change):
     assert graphs_of(fast)
 
 
-@pytest.mark.parametrize("passes_the_trial", [False, True])
-def test_a_step_that_cannot_be_captured_harms_nothing(passes_the_trial):
+@pytest.mark.parametrize("is_an_op", [False, True])
+def test_a_step_that_cannot_be_captured_harms_nothing(is_an_op):
     model, ids = on_card(), random_ids(1, 8)
     fast = attnrewrite.compile(model)
     replay = replay_of(fast)
+    replay.shapes.clear()
 
     def waiting(*given, execute=replay.execute):
-        torch.cuda.current_stream().synchronize()
+        given[0].sum().item() if is_an_op else torch.cuda.current_stream().synchronize()
         return execute(*given)
 
-    replay.execute, replay.never_waits = waiting, passes_the_trial
+    replay.execute = waiting
     with pytest.warns(UserWarning, match="cannot be a CUDA graph"):
         assert_close(in_chunks(fast, ids, [3, 1, 1, 1, 1]), own_logits(model, ids))
     assert torch.rand(3, device=DEVICE).isfinite().all() and torch.cuda.current_stream() == torch.cuda.default_stream()
@@ -196,6 +308,7 @@ def test_an_interrupted_capture_is_made_again():
     model, ids = on_card(), random_ids(1, 8)
     fast = attnrewrite.compile(model)
     replay = replay_of(fast)
+    replay.shapes.clear()
 
     def interrupted(*given, execute=replay.execute):
         if torch.cuda.is_current_stream_capturing():
@@ -208,6 +321,25 @@ def test_an_interrupted_capture_is_made_again():
         in_chunks(fast, ids, [3, 1, 1, 1, 1])
     assert_close(in_chunks(fast, ids, [3, 1, 1, 1, 1]), own_logits(model, ids))
     assert graphs_of(fast)
+
+
+def test_a_capture_that_fails_once_is_tried_again_and_other_threads_may_wait_meanwhile():
+    model, ids, read = on_card(), random_ids(1, 8), []
+    fast, mine = attnrewrite.compile(model), torch.ones(1, device=DEVICE)
+    replay = replay_of(fast)
+    replay.shapes.clear()
+
+    def short_of_memory(*given, execute=replay.execute):
+        if torch.cuda.is_current_stream_capturing():
+            (thread := threading.Thread(target=lambda: read.append(mine.item()))).start(), thread.join()
+            replay.execute = execute
+            raise torch.OutOfMemoryError
+        return execute(*given)
+
+    replay.execute = short_of_memory
+    with pytest.warns(UserWarning, match="cannot be a CUDA graph"):
+        assert_close(in_chunks(fast, ids, [3, 1, 1, 1, 1]), own_logits(model, ids))
+    assert read == [1] and [shape.tries for shape in replay.shapes.values() if shape.captured] == [1]
 
 
 def test_a_weight_that_has_moved_is_refused():

@@ -235,6 +235,9 @@ def test_the_loss_is_the_models_own_or_is_refused():
     config, ids = tiny_model("llama", num_labels=3).config, random_ids(2, 12)
     classifier = AutoModelForTokenClassification.from_config(config).eval()
     assert_close(attnrewrite.compile(classifier)(ids, labels=ids % 3).loss, classifier(ids, labels=ids % 3).loss)
-    fast = attnrewrite.compile(tiny_model("mixtral", output_router_logits=True))
+    routed = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    assert_close(attnrewrite.compile(routed)(ids, labels=ids).loss, routed(ids, labels=ids).loss)
+    smoothed = tiny_model("llama")
+    smoothed.loss_function = lambda logits, labels, **_: logits.logsumexp(-1).mean()
     with pytest.raises(InputError, match="own loss is not the plain cross-entropy"):
-        fast(ids, labels=ids)
+        attnrewrite.compile(smoothed)(ids, labels=ids)

@@ -141,4 +141,4 @@ def test_inspect_and_plan_count_the_indexer_s_keys(tmp_path):
     assert held == 1024 * 4 * 2 * (config.kv_lora_rank + config.qk_rope_head_dim + config.index_head_dim)
     assert json.loads(run_cli("inspect", tmp_path, "--length", 1024, "--json").out)["cache_bytes"] == held
     shown = run_cli("plan", tmp_path, "--memory", held - 1, "--length", 1024)
-    assert shown.code == 0 and "format" in shown.out
+    assert shown.code == 0 and "some precision" in shown.out and f"{held // 1024}.0 KiB" in shown.out

@@ -315,7 +315,7 @@ def test_replayed_steps_do_not_wait_for_the_host():
             outputs.append(runner(qkv[:, step : step + 1], None, cache))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(runner.execute.execute.captured) == 1
+    assert len(runner.execute.execute.shapes) == 1
     assert_close(torch.cat(outputs, 1), dense(spec, qkv.cpu()))
 
 

@@ -1,6 +1,7 @@
 """The logic around CUDA graphs, with a stand-in whose replay, like a card's, sees only the tensors it captured."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from unittest import mock
 
@@ -53,7 +54,7 @@ def replaying(monkeypatch):
         capturing.clear()
 
     def recorded(execute, tokens, positions, keep, step, *stores):
-        call = partial(execute, tokens, positions, keep, step, *stores)
+        call = partial(execute, tokens, positions, keep, copy(step), *stores)
         if not capturing:
             return call()
         logits = torch.full((1, len(keep), 64), torch.nan)
@@ -62,11 +63,10 @@ def replaying(monkeypatch):
 
     def make(spec, **options):
         runner = single_layer(spec, TritonBackend(Target(None)), **options)
-        runner.execute = replay.CudaGraphs(partial(recorded, runner.execute), DEVICE)
+        runner.execute = replay.CudaGraphs(partial(recorded, runner.execute), DEVICE, runner.backend.copier, False)
         return runner
 
     monkeypatch.setattr(replay, "Capturer", lambda _: mock.Mock(capturing=capture))
-    monkeypatch.setattr(replay, "without_waiting", nullcontext)
     monkeypatch.setattr(torch.cuda, "Event", mock.Mock)
     return make
 
@@ -80,7 +80,7 @@ def test_one_graph_for_each_bucket_serves_every_cache(replaying, options):
         for row, cache in enumerate(caches):
             outputs[row].append(runner(qkv[None, row, step : step + 1], None, cache))
     assert_close(torch.cat([torch.cat(steps, 1) for steps in outputs]), feed(eager, qkv, [8]))
-    assert len(runner.execute.captured) == 2 and all(runner.execute.captured.values())
+    assert [bool(shape.captured) for shape in runner.execute.shapes.values()] == [True, True]
 
 
 def test_a_graph_serves_any_jobs_of_a_pool(replaying):
@@ -106,11 +106,11 @@ def test_a_graph_serves_any_jobs_of_a_pool(replaying):
     advance({0: 126, 1: 70, 2: 62})
     for jobs in [(0, 1)] * 3 + [(2, 0), (1, 2), (0, 2)]:
         advance(dict.fromkeys(jobs, 1))
-    assert len(runner.execute.captured) == 1
+    assert len(runner.execute.shapes) == 1
     # Three rows run as four, whether or not each has a token.
     for counts in [{0: 0, 1: 1, 2: 1}] * 2 + [{0: 1, 1: 0, 2: 1}, {0: 1, 1: 1, 2: 1}]:
         advance(counts)
-    assert len(runner.execute.captured) == 2 and all(runner.execute.captured.values())
+    assert [bool(shape.captured) for shape in runner.execute.shapes.values()] == [True, True]
 
 
 def test_no_step_is_recorded_while_its_kernels_are_being_built():

@@ -4,9 +4,11 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from attnrewrite import Error, InputError, Request
-from attnrewrite.engine.sampling import Sampler
+from attnrewrite.engine.device_sampling import Choices, Row, weights_of
+from attnrewrite.engine.sampling import Sampler, noise_for
 from attnrewrite.engine.transcript import Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
 from attnrewrite.hf.text import Detokenizer
@@ -54,6 +56,27 @@ def test_draws_come_as_often_as_their_chances(sampler):
     expected = draws * chances(scores, sampler)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) < 4 * np.sqrt(expected) + 3).all()
+
+
+@pytest.mark.parametrize("spread", [0.1, 3.0, 12.0])
+def test_the_chances_of_rows_together_follow_the_formula(spread):
+    scores = scores_of((len(SAMPLERS), 5000), spread)
+    weights = weights_of(torch.from_numpy(scores - scores.max(1, keepdims=True)), SAMPLERS).double()
+    expected = np.stack(list(map(chances, scores, SAMPLERS)))
+    np.testing.assert_allclose(weights / weights.sum(1, keepdim=True), expected, rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.parametrize("size", [3, 512, 700])
+def test_rows_together_draw_what_each_draws_alone(size):
+    samplers = [Sampler(), *SAMPLERS] * 20
+    scores, rows, expected = scores_of((len(samplers), size)), [], []
+    scores[1, 0] = np.nan
+    for seed, sampler in enumerate(samplers):
+        rows.append(Row(sampler, None if sampler.is_greedy else noise_for(size, np.random.default_rng(seed))))
+        expected.append(seed != 1 and sampler.choose(scores[seed], np.random.default_rng(seed)))
+    first, spoilt, *others = Choices(torch.from_numpy(scores), rows).read()
+    assert [choice.token for choice in (first, *others)] == [expected[0], *expected[2:]]
+    assert np.isnan(spoilt.peak) and 0 <= spoilt.token < size
 
 
 def test_rounding_in_the_logits_does_not_change_a_draw():

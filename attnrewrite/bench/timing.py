@@ -1,12 +1,10 @@
 """Times a compiled model beside transformers. The contenders take turns, since a machine's speed drifts."""
 
-import ctypes
 import gc
 import math
 import platform
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +25,7 @@ from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, operand, sha
 from attnrewrite.ir.program import Store
 from attnrewrite.ir.specs import ChoiceSpec
 from attnrewrite.model import CompiledModel, parts_of
+from attnrewrite.support.devices import trim_heap
 from attnrewrite.support.progress import Progress, no_progress, tracked
 
 FORMAT_VERSION = 1
@@ -195,12 +194,11 @@ def peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
         card.reset_peak_memory_stats()
         before = card.memory_allocated()
         yield lambda: int(card.max_memory_allocated() - before)
-    elif sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+    elif trim_heap():
 
         def resident(field: str) -> int:
             return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-        library.malloc_trim(0)
         try:
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         except OSError:

@@ -113,7 +113,7 @@ class Move:
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if self._is_blank:
-            return tensor.new_zeros(self._new.shape(tensor.shape[1::2]))
+            return torch.zeros(self._new.shape(tensor.shape[1::2]), dtype=tensor.dtype, device=tensor.device)
         moved = self._sources.read(tensor)
         if self._added is not None:
             self._added.clear(moved)

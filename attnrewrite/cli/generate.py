@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, write
-from attnrewrite.cli.options import file_option, length_option
+from attnrewrite.cli.options import USUAL_POOL, file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import InputError
 from attnrewrite.support.files import read_text
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from attnrewrite.plan.plan import Plan
 
 _USUAL_LENGTH = 256
-_USUAL_CACHE = "2GiB"
 _LEAST_TEMPERATURE = 1e-30
 """Logits divided by less can pass the range of float32."""
 
@@ -83,7 +82,7 @@ def generate(
     seed: Seed = None,
     cache_bytes: Annotated[
         str | None,
-        Option(metavar="SIZE", help=f"With --prompts, the memory for all their caches. Default: {_USUAL_CACHE}."),
+        Option(metavar="SIZE", help=f"With --prompts, the memory for all their caches. {USUAL_POOL}"),
     ] = None,
     drafts: Annotated[
         int | None,
@@ -97,7 +96,7 @@ def generate(
     if prompts is not None:
         if images:
             raise InputError("--image goes with --prompt or --prompt-file, and not with --prompts")
-        budget = check_bytes("--cache-bytes", _USUAL_CACHE if cache_bytes is None else cache_bytes)
+        budget = None if cache_bytes is None else check_bytes("--cache-bytes", cache_bytes)
         _answer_many(source, prompts, raw, max_new_tokens, settings, budget, drafts)
     elif cache_bytes is not None:
         raise InputError("--cache-bytes applies only to --prompts. A single prompt gets the cache that it needs.")
@@ -166,7 +165,7 @@ def _answer_many(
     raw: bool,
     max_new_tokens: int | None,
     settings: dict[str, Any],
-    cache_bytes: int,
+    cache_bytes: int | None,
     drafts: int | None,
 ) -> None:
     from attnrewrite.cli.prompts import answer_lines, encoded, read_prompts

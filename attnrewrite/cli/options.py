@@ -14,6 +14,8 @@ from attnrewrite.support.files import FileKind, check_writable
 from attnrewrite.support.image_files import PICTURES
 from attnrewrite.support.limits import expanded_length
 
+USUAL_POOL = "Default: three quarters of a CUDA card's free memory, and elsewhere 2GiB."
+
 
 class Dtype(StrEnum):
     float32 = "float32"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from attnrewrite.cli.console import note, stderr
-from attnrewrite.cli.options import file_option, length_option
+from attnrewrite.cli.options import USUAL_POOL, file_option, length_option
 from attnrewrite.cli.source import Source
 from attnrewrite.errors import Error, InputError
 from attnrewrite.support.files import read_json
@@ -34,7 +34,9 @@ def serve(
     source: Source,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
-    cache_bytes: Annotated[str, Option(metavar="SIZE", help="The memory for all requests' caches.")] = "2GiB",
+    cache_bytes: Annotated[
+        str | None, Option(metavar="SIZE", help=f"The memory for all requests' caches. {USUAL_POOL}")
+    ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help=f"Guards every route but /health. Default: ${_KEY_VARIABLE}.")
     ] = None,
@@ -74,7 +76,7 @@ def serve(
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise Error(f"serve needs {', '.join(missing)}. Install the extra: pip install 'attnrewrite[serve]'")
     key = _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key)
-    pool_bytes = check_bytes("--cache-bytes", cache_bytes)
+    pool_bytes = None if cache_bytes is None else check_bytes("--cache-bytes", cache_bytes)
     template = read_json(response_template, "the response template") if response_template else None
 
     from attnrewrite.engine.engine import Engine

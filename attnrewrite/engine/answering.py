@@ -49,7 +49,7 @@ class Answering:
         reading, self._grammar = request.reading, prepared.grammar
         self._is_strict = bool(reading and reading.strict)
         grammar = None if self._is_strict else self._grammar and self._grammar.copy()
-        self._chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar)
+        self.chooser = Chooser(request, prompt, prepared.max_tokens, settings, grammar)
         self._reader = reading.reader(**{"admits": self._admits} if self._is_strict else {}) if reading else Reader()
         before = prompt if request.continues_text else ()
         decoder = Detokenizer(settings.tokenizer, before, request.special_tokens or bool(reading))
@@ -59,6 +59,11 @@ class Answering:
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
+
+    def to_choose_from(self, first: int, logits: Tensor) -> Tensor:
+        """Those of the logits for `advance` that follow the job's last token and its drafts."""
+        length = len(self.job.tokens)
+        return logits[length - 1 - first if length < self.job.most_tokens else len(logits) :]
 
     def advance(self, first: int, logits: Tensor) -> Iterator[Piece]:
         """Takes the logits that follow the job's tokens from `first` on, and then its drafts, and adds to its tokens.
@@ -88,30 +93,29 @@ class Answering:
         return self._piece(released, "stop" if self._transcript.stopped else reason)
 
     def _add_token(self, logits: Tensor) -> FinishReason | None:
-        token = self._chooser.choose(logits)
+        token, logprob = self.chooser.choose(logits)
         self._tokens.append(token)
-        if self._request.logprobs is not None:
-            self._logprobs += logprobs_of(logits, [token], self._request.logprobs)
-        if self._chooser.has_ended:
+        self._logprobs += [logprob] if logprob else []
+        if self.chooser.has_ended:
             return "stop"
         self.job.tokens.append(token)
         self._transcript.add(token)
         if self._is_strict and not self._reader.is_in_call:
-            self._chooser.grammar = None
+            self.chooser.grammar = None
         if self._has_stopped():
             return "stop"
         return "length" if len(self.job.tokens) == self.job.most_tokens else None
 
     def _admits(self, name: str, text: str) -> bool:
         """A call of a strict tool follows the grammar from its name on."""
-        reading, self._chooser.grammar = self._request.reading, None
+        reading, self.chooser.grammar = self._request.reading, None
         assert reading is not None and self._grammar is not None
         if name in reading.strict and (grammar := self._grammar.copy()).takes(reading.pieces(text)):
-            self._chooser.grammar = grammar
-        return name not in reading.strict or self._chooser.grammar is not None
+            self.chooser.grammar = grammar
+        return name not in reading.strict or self.chooser.grammar is not None
 
     def _has_stopped(self) -> bool:
-        grammar = None if self._is_strict else self._chooser.grammar
+        grammar = None if self._is_strict else self.chooser.grammar
         if self._transcript.stopped or self._reader.is_done or (grammar is not None and grammar.is_finished):
             return True
         return bool(self._ending.stop_strings) and self._settings.ends_in_stop_string(self.job.tokens)

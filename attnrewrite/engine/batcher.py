@@ -1,26 +1,30 @@
 """Continuous batching: tokens in, logits out."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import accumulate, compress, takewhile
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnrewrite.cache.allocator import KvGroup, Ring
 from attnrewrite.engine.executor import Executor, Work
-from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed
+from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed, Unread
 from attnrewrite.engine.page_budget import PageBudget, page_bytes
 from attnrewrite.engine.scheduler import Batch, Scheduler
 from attnrewrite.errors import ContextOverflow, Error, InputError
 from attnrewrite.model import Parts
 from attnrewrite.support import ranks
+from attnrewrite.support.devices import to_device
 from attnrewrite.support.limits import MOST_CACHE_BYTES, MOST_ROWS, check_count
 
 _MOST_LOGITS = 2**24
 """The numbers that one step returns for prompts."""
 _LEAST_SEQUENCES = 1024
+_STEPS_BETWEEN_COUNTS = 64
+"""Reading the count of clipped values waits for the card."""
 _CPU_SHARE, _ACCELERATOR_SHARE = 16, 256
 """A step of so many tokens takes only a few times as long as a step of one."""
 
@@ -49,7 +53,9 @@ class Batcher:
         share = _CPU_SHARE if runner.device.type == "cpu" else _ACCELERATOR_SHARE
         self._scheduler = Scheduler(groups, self._most_running, runner.chunk, most_logits, share)
         self._revision = layout.revision
-        self._clipped = parts.program.clip_counter()
+        self._clip_counter, self._clipped, self._steps = parts.program.clip_counter(), 0, 0
+        self.runs_ahead = parts.planned.plan.parallel.tensor == 1
+        """Whether `step` takes unread tokens. Other ranks have to be sent them."""
         self._is_open = True
         self._failed: dict[Job, Error] = {}
 
@@ -62,9 +68,11 @@ class Batcher:
         used = nbytes([len(group.users) for group in scheduler.groups])
         held = nbytes([group.count - len(group.free) for group in scheduler.groups])
         total = nbytes([group.count for group in scheduler.groups])
-        clipped = 0 if self._clipped is None else int(self._clipped)
+        counter = self._clip_counter
+        if counter is not None and (counter.is_cpu or self.idle or self._steps % _STEPS_BETWEEN_COUNTS == 0):
+            self._clipped = int(counter)
         counts = len(scheduler.running), len(scheduler.waiting)
-        return Stats(*counts, used, held - used, total, scheduler.preemptions, clipped)
+        return Stats(*counts, used, held - used, total, scheduler.preemptions, self._clipped)
 
     def check(self, job: Job) -> None:
         """Raise if the job could never run to its end."""
@@ -90,30 +98,44 @@ class Batcher:
         """End a job in any state. What it has computed stays for later ones, until its memory is needed."""
         self._scheduler.remove(job)
 
-    def step(self) -> list[Scored]:
-        """Run the model once. A job whose last token is scored must get one more, or be removed, before the next."""
+    def step(self, unread: Unread | None = None) -> list[Scored]:
+        """Run the model once. A job whose last token is scored must get one more, or be removed, before the next.
+
+        For the jobs of `unread`, that happens once this step is queued. A job that ends there has run a token in vain.
+        """
         self._check_open()
+        self._steps += 1
+        places = {job: at for job, at in unread.places.items() if job in self._scheduler.running} if unread else {}
         if drafted := self._scheduler.verify():
             lengths = [progress.computed for progress in drafted]
             jobs = [progress.job for progress in drafted if progress.job in self._scheduler.running]
             with self._together(jobs, "truncate", lengths):
                 self._executor.truncate(lengths)
-        self._check_answers()
+        self._check_answers(places)
         if self._revision != self._parts.layout.revision:
             self._revision = self._parts.layout.revision
             self._scheduler.forget_prefixes()
-        batch = self._scheduler.plan()
-        if not batch.chunks:
-            return []
-        # A backend that pads would run the rows with drafts as a step of their own.
-        if not self._parts.runner.backend.pads or len(batch.chunks) == 1:
-            self._scheduler.add_drafts(batch, self._drafts_of)
-        work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
+        with _one_token_longer(places):
+            batch = self._scheduler.plan()
+            if not batch.chunks:
+                return []
+            # A backend that pads would run the rows with drafts as a step of their own.
+            if not self._parts.runner.backend.pads or len(batch.chunks) == 1:
+                self._scheduler.add_drafts(batch, self._drafts_of)
+            work, jobs = batch.work(), [chunk.progress.job for chunk in batch.chunks]
+        if unread and (fed := _unread_among(batch, places)):
+            work = work._replace(unread=(list(fed), unread.tokens[to_device([*fed.values()], unread.tokens.device)]))
         with self._together(jobs, "run", work):
-            pieces, unsound, failed = self._run(batch, work)
+            logits, failures = self._executor.run(work)
+            if unread:
+                unread.read()
+            pieces = logits.split([chunk.end - chunk.first for chunk in batch.chunks])
+            unsound = self._unsound(batch, pieces)
+        running = self._scheduler.running
+        failed = {jobs[row]: error for row, error in failures.items() if jobs[row] in running}
         self._scheduler.commit(batch, unsound, failed)
-        self._failed |= {job: error for job, error in failed.items() if job not in self._scheduler.running}
-        scored = ((x, own) for x, own in zip(batch.chunks, pieces, strict=True) if x.progress.job not in failed)
+        self._failed |= {job: error for job, error in failed.items() if job not in running}
+        scored = ((x, own) for x, own in zip(batch.chunks, pieces, strict=True) if x.progress.job in running)
         return [Scored(x.progress.job, x.first, own) for x, own in scored if len(own) and not x.progress.is_spoilt]
 
     def take_failed(self) -> dict[Job, Error]:
@@ -177,18 +199,14 @@ class Batcher:
                 raise failure from error
             raise
 
-    def _run(self, batch: Batch, work: Work) -> tuple[Sequence[Tensor], set[Job], dict[Job, Error]]:
-        """The logits of each chunk, the jobs that are unsound, and those that have failed.
-
-        A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0.
-        """
-        logits, failures = self._executor.run(work)
-        pieces = logits.split([chunk.end - chunk.first for chunk in batch.chunks])
+    def _unsound(self, batch: Batch, pieces: Sequence[Tensor]) -> set[Job]:
+        """A value that overflows spoils the earlier tokens of its chunk too, since a masked one is multiplied by 0."""
         prompts = (chunk for chunk in batch.chunks if chunk.stop - chunk.start > 1)
         unsound = [x for x in prompts if not self._executor.are_finite(self._scheduler.new_pages(x))]
-        unsound += [batch.chunks[row] for row in work.drafting if pieces[row][:, 0].isnan().any()]
-        failed = {batch.chunks[row].progress.job: error for row, error in failures.items()}
-        return pieces, {chunk.progress.job for chunk in unsound}, failed
+        if drafted := [(x, own[:, 0].isnan().any()) for x, own in zip(batch.chunks, pieces, strict=True) if x.drafts]:
+            chunks, flags = zip(*drafted, strict=True)
+            unsound += compress(chunks, torch.stack(flags).tolist())
+        return {chunk.progress.job for chunk in unsound}
 
     def _drafts_of(self, job: Job) -> list[int]:
         """A draft is only a guess, so one that the model cannot take is dropped."""
@@ -201,10 +219,10 @@ class Batcher:
         if not self._ranks.in_unison:
             raise Error("a step has failed, and the ranks no longer agree on what comes next. Start them all again.")
 
-    def _check_answers(self) -> None:
+    def _check_answers(self, unread: Collection[Job]) -> None:
         """A bad token must fail its own job alone, and not the step that it would be part of."""
         for job, progress in self._scheduler.running.items():
-            if progress.computed == progress.owed > 0:
+            if progress.computed == progress.owed > 0 and job not in unread:
                 try:
                     if not progress.pending:
                         raise InputError("a job got no new token. Append one, or remove the job.")
@@ -239,6 +257,25 @@ class Batcher:
             f"a cache of {self._budget:,} bytes holds a request of {self.most_tokens:,} tokens, and not of {length:,}. "
             f"Raise its size to at least {least:,} bytes ({-(-least // 2**20):,}MiB)"
         )
+
+
+@contextmanager
+def _one_token_longer(jobs: Collection[Job]) -> Iterator[None]:
+    """Planning reads how many tokens a job has, and never its last one."""
+    for job in jobs:
+        job.tokens.append(0)
+    try:
+        yield
+    finally:
+        for job in jobs:
+            job.tokens.pop()
+
+
+def _unread_among(batch: Batch, places: Mapping[Job, int]) -> dict[int, int]:
+    """From the place of each unread token among the step's tokens, to its place among the unread."""
+    ends = accumulate(chunk.end - chunk.start for chunk in batch.chunks)
+    chunks = ((end, chunk.progress.job, chunk.stop) for end, chunk in zip(ends, batch.chunks, strict=True))
+    return {end - 1: places[job] for end, job, stop in chunks if job in places and stop > len(job.tokens)}
 
 
 class _Ranks:

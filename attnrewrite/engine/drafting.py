@@ -24,14 +24,17 @@ _MEMORY = 8
 _USUAL_MOST = 15
 _CPU_COSTS, _ACCELERATOR_COSTS = (16, 16), (256, 1024)
 """In what one more token costs: a step itself, and what it costs more with drafts, since then it is not replayed."""
+_REPLAYED_COSTS = 256, 64
+"""Where it is, the card still has to wait for the host to draft."""
 
 
 class Drafter:
     """Sets the drafts of a step: up to `most` for each job, or with None, those that are likely to save time."""
 
-    def __init__(self, most: int | None, device: torch.device) -> None:
+    def __init__(self, most: int | None, device: torch.device, are_replayed: bool = False) -> None:
         self._most = most
-        self._step_cost, self._surcharge = _CPU_COSTS if device.type == "cpu" else _ACCELERATOR_COSTS
+        costs = _CPU_COSTS if device.type == "cpu" else _REPLAYED_COSTS if are_replayed else _ACCELERATOR_COSTS
+        self._step_cost, self._surcharge = costs
         self._lookups: WeakKeyDictionary[Job, _Lookup] = WeakKeyDictionary()
 
     def draft(self, jobs: Sequence[Job], running: int) -> None:

@@ -15,6 +15,7 @@ from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.grammars import Grammars
 from attnrewrite.engine.jobs import Stats
+from attnrewrite.engine.page_budget import usual_budget
 from attnrewrite.engine.requests import Answer, Piece, Request
 from attnrewrite.engine.settings import Settings
 from attnrewrite.engine.vocabulary import Vocabulary
@@ -34,6 +35,7 @@ Outcome = Answer | Exception
 class Engine:
     """Runs requests in a thread of its own, with their caches in one pool of `cache_bytes`.
 
+    By default the pool has three quarters of a CUDA card's free memory, and elsewhere 2 GiB.
     At most `most_running` requests share a step, and `submit` refuses more than `most_waiting` beyond those.
     `max_length` limits a prompt and its answer together. A request gets up to `drafts` tokens a step drafted from
     its own text, and by default as many as pay.
@@ -44,7 +46,7 @@ class Engine:
         self,
         fast: CompiledModel,
         tokenizer: Any,
-        cache_bytes: int | str = "2GiB",
+        cache_bytes: int | str | None = None,
         most_running: int = 64,
         most_waiting: int = 1024,
         max_length: int | None = None,
@@ -54,7 +56,7 @@ class Engine:
             raise InputError("an engine needs a compiled model. Pass attnrewrite.compile(model).")
         if not callable(getattr(tokenizer, "decode", None)):
             raise InputError("an engine needs the model's tokenizer, as AutoTokenizer.from_pretrained gives it")
-        cache_bytes = check_bytes("cache_bytes", cache_bytes)
+        budget = usual_budget(fast.device) if cache_bytes is None else check_bytes("cache_bytes", cache_bytes)
         self._most_running = check_count("most_running", most_running, MOST_ROWS)
         most_waiting = check_count("most_waiting", most_waiting, MOST_ROWS, least=0)
         self._limit = MOST_TOKENS if max_length is None else check_count("max_length", max_length, MOST_TOKENS, least=2)
@@ -65,8 +67,9 @@ class Engine:
         self._settings = Settings(fast, self.vocabulary.reader)
         self._settings.check_for_a_batch()
         self._grammars = Grammars(self.vocabulary.reader, runner.vocabulary)
-        self._batcher = Batcher(parts, cache_bytes, self._most_running)
-        self._worker = Worker(parts, self._batcher, Drafter(drafts, runner.device), self._most_running + most_waiting)
+        self._batcher = Batcher(parts, budget, self._most_running)
+        drafter = Drafter(drafts, runner.device, runner.backend.replays_drafts(parts.program))
+        self._worker = Worker(parts, self._batcher, drafter, self._most_running + most_waiting)
         weakref.finalize(self, self._worker.stop)
 
     def __enter__(self) -> Self:

@@ -40,6 +40,8 @@ class Work(NamedTuple):
     """These hold tensors, so an engine that has other ranks takes no images."""
     evicted: Sequence[int] = ()
     """The length at which each row evicts after its prompt, or 0."""
+    unread: tuple[Sequence[int], Tensor] | None = None
+    """Places in `tokens`, and the true tokens for them, which only the device has."""
 
 
 class Executor:
@@ -59,6 +61,10 @@ class Executor:
         replays: dict[int, Replay] = {}
         self._drafted = self._before_drafts(work, replays) if work.drafting else None
         tokens, rows = to_device(work.tokens, self._runner.device), self._rows(work.tables)
+        if work.unread:
+            # A row with no valid choice ends once it is read. Until then it must not index past the embeddings.
+            places, unread = work.unread
+            tokens[to_device(places, tokens.device)] = unread.clamp(max=self._runner.id_count - 1)
         recorded = replays if work.drafting else None
         failures: dict[int, Error] = {}
         described = work.starts, work.counts, work.keep, recorded, work.image_spans, work.evicted
@@ -92,11 +98,10 @@ class Executor:
         for tensor in self.pool.tensors:
             tensor.zero_()
         for end, counts in engine_steps(self._runner, most_running, most_tokens):
-            if all(sum(map(bool, counts)) * ring.pages(end) <= pages for ring, pages in self._counts.items()):
-                own = [PageTables.side_by_side(x, [x.pages(end) * x.page_size] * len(counts)) for x in self._counts]
-                # Empty rows come last, and name the first row's pages.
-                tables = [[x.rows[row if count else 0] for row, count in enumerate(counts)] for x in own]
-                warm_up_step(self._runner, self._rows(tables), [end - count for count in counts], counts)
+            # What the pages hold is of no account, so all rows have the same.
+            own = (PageTables.side_by_side(ring, [ring.pages(end) * ring.page_size]).rows for ring in self._counts)
+            rows = self._rows([[*table] * len(counts) for table in own])
+            warm_up_step(self._runner, rows, [end - count for count in counts], counts)
 
     def free(self) -> None:
         self.pool.stores.clear()

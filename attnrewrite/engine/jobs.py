@@ -1,6 +1,6 @@
 """What goes into a batcher and what comes out of it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,15 @@ class Scored(NamedTuple):
     first: int
     logits: Tensor
     """[n, vocabulary]: those that follow the job's tokens `first` to `first + n - 1`, with the drafts that ran."""
+
+
+class Unread(NamedTuple):
+    """The next token of some jobs, which a card is still choosing. The next step can be queued behind that."""
+
+    places: Mapping[Job, int]
+    tokens: Tensor
+    read: Callable[[], None]
+    """Waits for them. It then appends each to its job, or removes the job."""
 
 
 class Stats(NamedTuple):

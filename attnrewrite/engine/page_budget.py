@@ -6,11 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from attnrewrite.cache.allocator import STATES, Ring
 from attnrewrite.cache.layout import Layout
 from attnrewrite.ir.specs import PAGE
 
 _MOST_BYTES = 2**62
+_USUAL_BYTES, _SHARE_OF_A_CARD = 2**31, 0.75
+"""The rest of a card is for activations, logits and CUDA graphs."""
+
+
+def usual_budget(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _USUAL_BYTES
+    torch.cuda.empty_cache()  # What loading has left with torch's allocator is free too.
+    return int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_A_CARD)
 
 
 def rings_of(layout: Layout) -> list[Ring]:

@@ -207,7 +207,7 @@ class Scheduler:
         If either kind had drafts, which may be to blame, it has only not advanced.
         """
         self._drafting = [chunk for chunk in batch.chunks if chunk.drafts]
-        for progress, _, _, stop, drafts in batch.chunks:
+        for progress, _, _, stop, drafts in (chunk for chunk in batch.chunks if chunk.progress.job in self.running):
             progress.is_spoilt = bool(drafts) and (progress.job in unsound or progress.job in failed)
             if progress.job in failed and not drafts:
                 self.remove(progress.job)

@@ -6,19 +6,22 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
 import torch
 
+from attnrewrite.engine import device_sampling
 from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
+from attnrewrite.engine.device_sampling import Choices, Row
 from attnrewrite.engine.drafting import Drafter
-from attnrewrite.engine.jobs import Job, Stats, StepFailed
+from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed, Unread
 from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
 from attnrewrite.errors import Error
 from attnrewrite.model import Parts
@@ -83,6 +86,18 @@ class _Submitted:
     tell: Callable[[Piece | Exception], object]
 
 
+@dataclass
+class _Results:
+    """Of a step, until its answers have taken them."""
+
+    scored: list[Scored]
+    choices: Choices | None = None
+    rows: dict[Job, range] = field(default_factory=dict)
+    """Each job's among the choices."""
+    needs_host: bool = False
+    """Whether the host has to choose some job's token."""
+
+
 class Worker:
     def __init__(self, parts: Parts, batcher: Batcher, drafter: Drafter, most_requests: int) -> None:
         self.failure: Exception | None = None
@@ -100,6 +115,7 @@ class Worker:
         self._calls: set[Future[None]] = set()
         self._news: dict[_Submitted, list[Piece | Exception]] = {}
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
+        self._results: _Results | None = None
         self._is_busy = False
         self._is_checked = False
         """Whether the model has been looked at since the orders in hand arrived."""
@@ -201,29 +217,86 @@ class Worker:
                 self._report(job, error)
 
     def _step(self) -> None:
+        """On a card, the tokens of one step are read while the next one runs."""
+        unread = None
+        if (results := self._results) and results.choices:
+            places = {job: rows[0] for job, rows in results.rows.items()}
+            unread = Unread(places, results.choices.tokens, self._deliver_early)
         try:
             with self.pulse.step():
-                results = self._batcher.step()
+                scored = self._batcher.step(unread)
+            failures: dict[Job, Error] = self._batcher.take_failed()
         except StepFailed as failed:
-            for job in failed.jobs:
-                self._report(job, failed)
-            return
-        for job, failure in self._batcher.take_failed().items():
+            scored, failures = [], dict.fromkeys(failed.jobs, failed)
+        self._deliver()
+        for job, failure in failures.items():
             self._report(job, failure)
+        self._results = self._sampled(scored)
+        if not self._may_run_ahead(self._results):
+            self._deliver()
+
+    def _sampled(self, scored: list[Scored]) -> _Results:
+        results, rows, pieces = _Results(scored), list[Row](), []
+        for job, first, logits in scored if device_sampling.samples_on(self._parts.runner.device) else ():
+            with self._failing([job]):
+                answering = self._entries[job].answering
+                own = answering.chooser.rows(logits := answering.to_choose_from(first, logits))
+                results.needs_host |= len(logits) > 0 and not own
+                if own:
+                    results.rows[job] = range(len(rows), len(rows) + len(own))
+                    rows += own
+                    pieces.append(logits[: len(own)])
+        if rows:
+            with self._failing(results.rows):
+                results.choices = Choices(torch.cat(pieces), rows)
+        return results
+
+    def _may_run_ahead(self, results: _Results) -> bool:
+        """Drafts follow from a job's latest token, so they have to wait for it."""
+        if not (results.choices and self._batcher.runs_ahead) or results.needs_host:
+            return False
+        all_go_on = all(len(job.tokens) < job.most_tokens and not job.drafts for job, _, _ in results.scored)
+        return all_go_on and any(len(job.tokens) + 1 < job.most_tokens for job in results.rows)
+
+    def _deliver(self) -> None:
+        """Gives the answers the results that are waiting."""
+        results, self._results = self._results, None
+        if results is None:
+            return
+        if results.choices:
+            with self._failing(results.rows):
+                choices = results.choices.read()
+                for job in filter(self._entries.__contains__, results.rows):
+                    self._entries[job].answering.chooser.chosen = deque(choices[row] for row in results.rows[job])
         grown = []
-        for job, first, logits in results:
+        for job, first, logits in (each for each in results.scored if each.job in self._entries):
             length = len(job.tokens)
-            try:
+            with self._failing([job]):
                 for piece in self._entries[job].answering.advance(first, logits):
                     self._report(job, piece)
-            except BaseException as error:  # A panic in a tokenizer or a grammar is no Exception.
-                self._report(job, error if isinstance(error, Exception) else Error(f"{type(error).__name__}: {error}"))
             if len(job.tokens) > length and job in self._entries:
                 grown.append(job)
         self._drafter.draft(grown, max(self._stats.running, len(grown)))
 
+    def _deliver_early(self) -> None:
+        """The step that has been queued may hold a long prompt, for which no listener should wait."""
+        self._deliver()
+        if not self._batcher.idle:
+            self._tidy()
+            self._tell()
+
+    @contextmanager
+    def _failing(self, jobs: Iterable[Job]) -> Iterator[None]:
+        """An error fails these jobs alone."""
+        try:
+            yield
+        except BaseException as error:  # A panic in a tokenizer or a grammar is no Exception.
+            for job in jobs:
+                self._report(job, error if isinstance(error, Exception) else Error(f"{type(error).__name__}: {error}"))
+
     def _report(self, job: Job, item: Piece | Exception) -> None:
-        self._news.setdefault(self._entries[job], []).append(item)
+        if job in self._entries:
+            self._news.setdefault(self._entries[job], []).append(item)
         if isinstance(item, Exception) or item.finish_reason:
             self._drop(job)
 
@@ -233,7 +306,7 @@ class Worker:
 
     def _tidy(self) -> None:
         if self._is_busy and self._batcher.idle:
-            self._is_busy = False
+            self._is_busy, self._results = False, None
             try:
                 self._batcher.after_call()
             except Exception:  # It speaks of all the work since the last pause, and so of no one request.

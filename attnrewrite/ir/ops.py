@@ -27,7 +27,7 @@ class Traits:
     mixes_tokens: bool = True
     """Whether one token's result may depend on another token."""
     waits_for_host: bool = True
-    """Whether a backend may have to wait for the host in it, which a recorded step cannot do."""
+    """Whether a backend may have to wait for the host in it, which a recorded decode step cannot do."""
     shards: Literal["heads", "elements", "outputs"] | None = None
     """What ranks can divide among them: the heads of [1, heads, tokens, size], the elements along any axis but the
     last, or the outputs of a weight [..., outputs, inputs] that is the second operand. With None, nothing."""
@@ -107,6 +107,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 _PLAIN: dict[str, Any] = {"mixes_tokens": False, "waits_for_host": False}
+_MIXER: dict[str, Any] = {"writes": ("state",), "waits_for_host": False}
 
 attention = _define(reference.attention, _attention_shape, writes=("clipped",), waits_for_host=False, shards="heads")
 observe = _define(reference.observe, _nothing, writes=("largest",))
@@ -127,15 +128,15 @@ packed_linear = _define(packed.packed_linear, _product_shape, **_PLAIN)
 packed_routed_linear = _define(packed.packed_routed_linear, _product_shape, **_PLAIN)
 round_to_fp8 = _define(packed.round_to_fp8, torch.empty_like, **_PLAIN)
 PACKED_PRODUCTS = (packed_linear, packed_routed_linear)
-causal_conv = _define(recurrences.causal_conv, lambda x, *_, **__: x.new_empty(x.shape), writes=("state",))
-scan = _define(recurrences.scan, lambda q, k, v, *_, **__: v.new_empty(v.shape), writes=("state",))
+causal_conv = _define(recurrences.causal_conv, lambda x, *_, **__: x.new_empty(x.shape), **_MIXER)
+scan = _define(recurrences.scan, lambda q, k, v, *_, **__: v.new_empty(v.shape), **_MIXER)
 MIXERS = (causal_conv, scan)
 """The ops that mix tokens through a state of fixed size."""
-groups = _define(choosing.groups, _groups_shape)
+groups = _define(choosing.groups, _groups_shape, waits_for_host=False)
 summarize = _define(choosing.summarize, None, **_PLAIN)
-choose = _define(choosing.choose, _chosen_shape)
+choose = _define(choosing.choose, _chosen_shape, waits_for_host=False)
 top_keys = _define(choosing.top_keys, _top_keys_shape)
-token_numbers = _define(choosing.token_numbers, _numbers_shape)
+token_numbers = _define(choosing.token_numbers, _numbers_shape, waits_for_host=False)
 CHOOSING = (groups, choose, token_numbers)
 """The ops beside attention that know where a step's tokens lie in their rows."""
 SPECS: dict[Any, type[Spec]] = {

@@ -44,9 +44,15 @@ class Sizing:
         periods = (store.spec.every for store in program.stores if store.spec.every)
         self.chunk = min([buckets.chunk or usual_chunk(self.device), *periods])
 
-    def bucket(self, length: int) -> int:
-        """Once every ring is full, the bucket stops growing."""
-        return min(self.layout.buckets.round_up(length), self.layout.largest_ring)
+    def bucket(self, length: int, is_coarse: bool = False) -> int:
+        """Once every ring is full, the bucket stops growing.
+
+        Fine buckets pay only in the decode steps of a cache. A backend that compiles each has coarse ones for the rest.
+        """
+        buckets = self.layout.buckets
+        if is_coarse and buckets.size and self.backend.compiles_store_shapes:
+            length = buckets.size << ((length - 1) // buckets.size).bit_length()
+        return min(buckets.round_up(length), self.layout.largest_ring)
 
 
 class Runner(Sizing):
@@ -188,7 +194,9 @@ class Runner(Sizing):
         stores, state_indices = pool.tensors, pool.state_indices
         longest = max(start + count for start, count in zip(starts, counts, strict=True))
         width = self.backend.padded_width(max(counts), self.chunk)
-        step = Step(starts, counts, width, self.bucket(longest), self.device, pool.pages, state_indices=state_indices)
+        pages = pool.pages
+        bucket = self.bucket(longest, width > 1 or not all(own.is_regular for own in pages.values()))
+        step = Step(starts, counts, width, bucket, self.device, pages, state_indices=state_indices)
         step.revision, step.replays, step.evicted = self.layout.revision, replays if state_indices else None, evicted
         self.shapes.add((len(starts), self.backend.width_class(width), step.bucket))
         ids, positions = tokens.to(self.device)[None], text_positions(image_spans, step)

@@ -39,7 +39,8 @@ def warm_up(runner: Runner, batch: int, length: int | None) -> None:
     for room, steps in groupby(_steps(runner, batch, length), itemgetter(0)):
         pool = cache._prepare([room] * batch)
         for _, end, counts in steps:
-            if (shape := (end, *counts, *pool.room.values())) not in done:
+            reach = runner.bucket(end, max(counts) > 1) if runner.backend.compiles_store_shapes else end
+            if (shape := (reach, *counts, *pool.room.values())) not in done:
                 done.add(shape)
                 warm_up_step(runner, pool, [end - max(counts)] * batch, counts)
 
@@ -63,7 +64,11 @@ def engine_steps(runner: Runner, most_running: int, most_tokens: int) -> Iterato
     yield from ((width, counts) for counts in ([1], [width], [1, 1], [1, width]) if len(counts) <= most_running)
     # That is enough for a CPU, where one compilation serves any number of tokens and any length.
     if runner.backend.pads or runner.device.type != "cpu":
-        for end in bucket_ends(runner, min(default_length(runner), most_tokens)):
+        longest = min(default_length(runner), most_tokens)
+        ends = {min(runner.bucket(end, is_coarse=True), longest) for end in bucket_ends(runner, longest)}
+        if runner.backend.pads:  # It decodes from a list of pages, whose length is a power of two.
+            ends |= {PAGE << power for power in range((longest // PAGE).bit_length())}
+        for end in sorted(ends | {longest}):
             yield from ((end, [width]) for width in narrowest_widths(runner, end) if width > 1)
             yield from ((end, counts) for counts in runner.backend.decode_sizes(most_running))
 
@@ -77,7 +82,7 @@ def count_compilations(sizing: Sizing, program: Program, length: int) -> int | N
         slots = tuple(layout.slots(spec, room) for spec in layout.kinds)
         shapes |= {(end, max(counts), slots) for _, end, counts in steps}
     padded = partial(sizing.backend.padded_width, chunk=sizing.chunk)
-    met = (Shape(padded(width), sizing.bucket(end), slots) for end, width, slots in shapes)
+    met = (Shape(padded(width), sizing.bucket(end, width > 1), slots) for end, width, slots in shapes)
     return sizing.backend.count_compilations(program, met)
 
 

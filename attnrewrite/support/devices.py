@@ -1,6 +1,8 @@
-"""Chooses a device, sends it numbers, and turns its autocast off."""
+"""Chooses a device, sends it numbers, turns its autocast off, and frees its memory."""
 
+import ctypes
 import os
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -49,6 +51,13 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A graph has the dtypes that it was traced with, and has lost the model's own exemptions from autocast."""
     enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
+
+
+def trim_heap() -> bool:
+    """Returns the holes that freed tensors have left in glibc's heap to the system. False where there is no glibc."""
+    if has_trim := sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+    return has_trim
 
 
 def _why_no_gaudi() -> str | None:

@@ -30,13 +30,14 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.printing import blocks_of, module_nodes
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
-from attnrewrite.support.devices import without_autocast
+from attnrewrite.support.devices import trim_heap, without_autocast
 from attnrewrite.support.torch_private import tree_map_only
 from attnrewrite.training import functions
 from attnrewrite.training.attention import TrainingAttention
 from attnrewrite.training.call import UncachedCall
 
 LOGITS = "logits"
+_MANY_LOGITS = 2**26
 _KNOW_DOCUMENTS = {ops.dropout: functions.dropout, ops.causal_conv: functions.causal_conv, ops.scan: functions.scan}
 _WITH_GRADIENT: dict[Any, Callable[..., Any]] = {
     **{op: ops.TRAITS[op].definition for op in (ops.rope, ops.expand_heads, ops.groups)},
@@ -74,6 +75,7 @@ class UncachedGraph:
         self._layer_ends = self._layer_ends or program.attentions()
         self._length = program.length
         calls = [node for node in program.graph.nodes if node.op.startswith("call") and node.target is not ops.tap]
+        self._head = max((x.node for x in products), default=None) if program.device.type == "cpu" else None
         self._regions = _cheap_regions(products)
         self._functions = {node: self._lowered(node) for node in calls}
 
@@ -134,6 +136,8 @@ class UncachedGraph:
         last_users = {used: node for node, own in reads.items() for used in own}
         values, kept = dict(zip(inputs, given, strict=True)), set(outputs)
         for node, own in reads.items():
+            if node is self._head and len(call.documents.positions) * shape_of(node)[-1] > _MANY_LOGITS:
+                trim_heap()  # The peak comes next, and the layers have left holes as large as what they keep.
             if node in regions:
                 run = partial(self._compute, call, regions[node], own, [node])
                 (values[node],) = functions.recomputed(run, *map(values.__getitem__, own))

@@ -24,7 +24,7 @@ _OF_A_CHOICE = ("chosen", "key_positions", "k_pooled", "v_pooled")
 
 class ChoosingKernels(NamedTuple):
     gather: Callable[[GatherSpec], Gather] = TorchGather
-    choose: type[Choose] = Choose
+    choose: Callable[[ChoiceSpec], Choose] = Choose
     copier: SlotCopier = SlotCopier()
 
 
@@ -55,7 +55,7 @@ def _groups(copier: SlotCopier, lowering: Lowering, node: Node) -> None:
     lowering.call(node, Groups(lowering.store_specs[given.x], given.size, given.span, copier), lowering.step, given.x)
 
 
-def _choose(kind: type[Choose], lowering: Lowering, node: Node) -> None:
+def _choose(kind: Callable[[ChoiceSpec], Choose], lowering: Lowering, node: Node) -> None:
     lowering.call(node, kind(ChoiceSpec.loads(Operands(node).spec)), lowering.step, **operands(node))
 
 

@@ -76,7 +76,7 @@ class ChosenAttention:
             slots, firsts = step.derive(places.whole_pages)
             return ListedKeys(k, v, slots, firsts[None], chosen)
         slots, beyond = step.derive(places.held_slots, self.retention)
-        held = self.copier.take(positions, slots.flatten()).view(-1, *slots.shape)
+        held = self.copier.take(step, positions, slots.flatten()).view(-1, *slots.shape)
         return ListedKeys(k, v, slots, beyond.where(beyond > 0, held))
 
     def _exact(self, step: Step, rounded: ListedKeys, k: Tensor, v: Tensor) -> ListedKeys:

@@ -15,8 +15,8 @@ from attnrewrite.ir.specs import FULL, PAGE, Retention
 
 
 def token_places(step: Step) -> Numbers:
-    """[2, N]: the row and the number of each packed token."""
-    return np.stack(spread(step.starts, step.counts))
+    """[2, N]: the row and the number of each packed token. The filler passes for a first token."""
+    return step.filled(np.stack(spread(step.starts, step.counts)), 0)
 
 
 def ends_of(step: Step) -> Numbers:
@@ -34,13 +34,15 @@ def _located(table: StepTable, rows: Numbers, tokens: Numbers, exist: NDArray[np
 
 
 def _new_groups(step: Step, size: int) -> tuple[Numbers, Numbers]:
+    """The row and the number of each. The filler has the number -1."""
     firsts = np.floor_divide(step.starts, size)
-    return spread(firsts, (-(-ends_of(step)[:, 0] // size) - firsts).clip(min=0))
+    rows, numbers = spread(firsts, (-(-ends_of(step)[:, 0] // size) - firsts).clip(min=0))
+    return step.filled(rows, 0), step.filled(numbers, -1)
 
 
 def group_numbers(step: Step, size: int) -> Numbers:
     """Of the groups that the step adds a token to."""
-    return _new_groups(step, size)[1]
+    return _new_groups(step, size)[1].clip(min=0)
 
 
 def group_sources(step: Step, spec: Retention, size: int, span: int, in_chunk: bool) -> Numbers:
@@ -60,7 +62,8 @@ def group_targets(step: Step, size: int, pieces: int) -> Numbers:
     rows, numbers = _new_groups(step, size)
     stops = (numbers[:, None] + 1) * size
     tokens = stops - pieces + np.arange(pieces)
-    return _located(step.tables[Retention()], rows[:, None], tokens, stops <= ends_of(step)[rows]).ravel()
+    are_whole = (stops > 0) & (stops <= ends_of(step)[rows])
+    return _located(step.tables[Retention()], rows[:, None], tokens, are_whole).ravel()
 
 
 def entries(step: Step, size: int, pieces: int) -> Numbers:

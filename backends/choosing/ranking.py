@@ -10,17 +10,21 @@ from torch import Tensor
 from attnrewrite.backends.base import Step, no_faults
 from attnrewrite.backends.choosing import places
 from attnrewrite.backends.pages import gather, scatter
-from attnrewrite.ir.choosing import best_pages, blocks_of_queries, ranker
+from attnrewrite.ir.choosing import FUNCTIONS, best_pages, blocks_of_queries, ranker
 from attnrewrite.ir.specs import PAGE, ChoiceSpec, Retention
+from attnrewrite.support.torch_private import schema_of
+
+_MOST_BATCHED = 2**27
+"""The numbers that the rows of one batch of ranks may take."""
 
 
 class SlotCopier:
     """Reads and writes some slots of a store. The slot -1 gives zeros, and takes nothing."""
 
-    def take(self, store: Tensor, slots: Tensor) -> Tensor:
+    def take(self, step: Step, store: Tensor, slots: Tensor) -> Tensor:
         return gather(store, slots.clamp(min=0)).masked_fill_(slots[:, None] < 0, 0)
 
-    def put(self, store: Tensor, slots: Tensor, chunk: Tensor) -> None:
+    def put(self, step: Step, store: Tensor, slots: Tensor, chunk: Tensor) -> None:
         sources = (slots >= 0).nonzero()[:, 0]
         scatter(store, slots[sources], gather(chunk, sources))
 
@@ -41,10 +45,10 @@ class Groups:
 
     def __call__(self, step: Step, store: Tensor) -> list[Tensor]:
         sizes = self.retention, self.size, self.span
-        tokens = self.copier.take(store, step.derive(places.group_sources, *sizes, False))
+        tokens = self.copier.take(step, store, step.derive(places.group_sources, *sizes, False))
         if step.tables[self.retention].has_deferred:
             tokens += self.copier.take(
-                step.deferred(store).contiguous(), step.derive(places.group_sources, *sizes, True)
+                step, step.deferred(store).contiguous(), step.derive(places.group_sources, *sizes, True)
             )
         return [tokens.unflatten(2, (-1, self.span)), step.derive(places.group_numbers, self.size)]
 
@@ -57,7 +61,7 @@ class AppendGroups:
     def __call__(self, step: Step, stores: Sequence[Tensor], entries: Sequence[Tensor]) -> None:
         for store, new in zip(stores, entries, strict=True):
             targets = step.derive(places.group_targets, self.size, new.shape[3] // store.shape[3])
-            self.copier.put(store, targets, new.reshape(*store.shape[:2], -1, store.shape[3]))
+            self.copier.put(step, store, targets, new.reshape(*store.shape[:2], -1, store.shape[3]))
 
 
 def entries_of(store: Tensor, width: int) -> Tensor:
@@ -102,6 +106,42 @@ class Choose:
         chosen[0, :, own] = best_pages(ranks, tokens, self.spec)
         if self.spec.function:
             counted = torch.arange(ranks.shape[2], device=ranks.device) < self.spec.passed(tokens)[:, None]
-            fault = (ranks.isnan() & counted).any() * (self.spec.layer + 1)
-            faults = step.derive(no_faults)
-            faults[rows[:1]] = faults[rows[:1]].where(faults[rows[:1]] > 0, fault)
+            faults, is_nan = step.derive(no_faults), (ranks.isnan() & counted).any(2).any(0)
+            has_nan = torch.zeros_like(faults).index_add_(0, rows, is_nan.long()) > 0
+            faults.masked_fill_(has_nan & (faults == 0), self.spec.layer + 1)
+
+
+class BatchedChoose(Choose):
+    """Ranks for all rows of a decode step at once, in shapes that depend on no row's length."""
+
+    def __init__(self, copier: SlotCopier, spec: ChoiceSpec) -> None:
+        super().__init__(spec)
+        self.copier = copier
+        calls = FUNCTIONS[spec.function].call.graph.nodes if spec.function else ()
+        self.writes_in_place = any((schema := schema_of(node.target)) and schema.is_mutable for node in calls)
+
+    def __call__(
+        self, step: Step, q: Tensor, summaries: Tensor, constants: Sequence[Tensor], weights: Tensor | None = None
+    ) -> Tensor | None:
+        if step.width > 1:
+            return super().__call__(step, q, summaries, constants, weights)
+        spec, pieces = self.spec, self.spec.width // summaries.shape[3]
+        firsts = step.derive(places.entries, spec.group, pieces)[0, step.derive(places.token_places)[0]]
+        slots, groups = firsts[..., None] + torch.arange(pieces, device=q.device), firsts.shape[1]
+        pages = -(-groups * spec.group // spec.page)
+        chosen = firsts.new_empty(1, spec.choosers, q.shape[2], min(spec.keep, pages) + 1)
+
+        def rank(entries: Tensor, query: Tensor, weight: Tensor | None = None) -> Tensor:
+            return ranker(spec, entries, constants)(query[:, None], None if weight is None else weight[:, None])[:, 0]
+
+        each = groups * (spec.heads * spec.width if spec.function else spec.heads + spec.width)
+        # vmap cannot write a row's values into a tensor that all rows share.
+        size = 1 if self.writes_in_place else max(_MOST_BATCHED // each, 1)
+        for own in (slice(first, first + size) for first in range(0, q.shape[2], size)):
+            entries = self.copier.take(step, summaries, slots[own].flatten()).view(
+                summaries.shape[1], -1, groups, spec.width
+            )
+            given = [x.transpose(0, 1) for x in (entries, *(x[0, :, own] for x in (q, weights) if x is not None))]
+            ranks = torch.vmap(rank)(*given) if len(given[0]) > 1 else rank(*(x[0] for x in given))[None]
+            self._keep_best(step, ranks.transpose(0, 1), own, chosen)
+        return chosen

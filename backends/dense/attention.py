@@ -30,17 +30,17 @@ class Arithmetic:
     def formula(self, root: Expr, dtype: torch.dtype = torch.float32) -> Formula:
         return Formula(root, self.device, dtype)
 
-    def quantize(self, x: Tensor, scale: Scale) -> Tensor:
+    def quantize(self, x: Tensor, scale: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def widen(self, x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    def widen(self, x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
     def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
         """Unscaled, in float32. `b` has FP8 values, though a plan may keep it in a wide dtype."""
         raise NotImplementedError
 
-    def quantize_counting(self, x: Tensor, scale: Scale, clipped: Tensor | None, frame: Frame) -> Tensor:
+    def quantize_counting(self, x: Tensor, scale: Tensor, clipped: Tensor | None, frame: Frame) -> Tensor:
         """For packed `x`. `clipped` gains the values of real tokens that saturate."""
         if clipped is not None:
             clipped.add_(((x.float().abs() > self.fp8_max * scale) & frame.real.reshape(-1, 1)).sum())
@@ -145,7 +145,7 @@ class DenseAttention:
         q: Tensor,
         k: Tensor,
         sink_query: Tensor | None = None,
-        q_scale: Scale | None = None,
+        q_scale: Tensor | None = None,
         k_scale: Scale = 1.0,
         clipped: Tensor | None = None,
     ) -> Tensor:
@@ -173,7 +173,7 @@ class DenseAttention:
         return scores.softmax(-1)[..., :-1], scores.logsumexp(-1, keepdim=True)
 
     def _products(
-        self, frame: Frame, q: Tensor, k: Tensor, q_scale: Scale | None, k_scale: Scale, clipped: Tensor | None = None
+        self, frame: Frame, q: Tensor, k: Tensor, q_scale: Tensor | None, k_scale: Scale, clipped: Tensor | None = None
     ) -> Tensor:
         if not self.spec.fp8_scores:
             products = _stacked(frame.unpacked(q.to(self.dtype)), k.shape[1]) @ k.to(self.dtype).transpose(2, 3)
@@ -181,9 +181,7 @@ class DenseAttention:
         q_scale = absmax_scale(q, self.arithmetic.fp8_max) if q_scale is None else q_scale
         narrow = frame.unpacked(self.arithmetic.quantize_counting(q, q_scale, clipped, frame))
         products = self.arithmetic.fp8_matmul(_stacked(narrow, k.shape[1]), k, True) * _by_key(k_scale)
-        if isinstance(q_scale, Tensor):
-            q_scale = frame.unpacked(q_scale.expand(*q.shape[:3], 1))
-        return self._by_head(products, frame) * (q_scale * self.spec.scale)
+        return self._by_head(products, frame) * (frame.unpacked(q_scale.expand(*q.shape[:3], 1)) * self.spec.scale)
 
     def _fp8_values(self, weights: Tensor, total: Tensor, v: Tensor, v_scale: Scale) -> Tensor:
         """Rounds the weights as `reference.weights_through_fp8` does, with each value's scale riding on them."""

@@ -13,7 +13,8 @@ from attnrewrite.backends.padded import Padded
 from attnrewrite.ir import ops
 from attnrewrite.ir.program import Program
 
-_NARROWEST_CHUNK = 64
+_NARROWEST_CHUNK, _NEXT_CHUNK = 64, 256
+"""Below the second, reading the weights takes as long as the arithmetic, so a width between them would gain little."""
 
 
 class HpuBackend(Backend):
@@ -44,7 +45,8 @@ class HpuBackend(Backend):
         return "fp8_fused_sdpa" if ops.spec_of(attention).fp8_scores else "FusedSDPA"
 
     def padded_width(self, width: int, chunk: int) -> int:
-        return 1 if width == 1 else min(max(_NARROWEST_CHUNK, 1 << (width - 1).bit_length()), chunk)
+        rounded = _NARROWEST_CHUNK if width <= _NARROWEST_CHUNK else max(_NEXT_CHUNK, 1 << (width - 1).bit_length())
+        return 1 if width == 1 else min(rounded, chunk)
 
     def width_class(self, width: int) -> int:
         return width

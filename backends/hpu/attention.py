@@ -82,9 +82,12 @@ def _merged(frame: Frame, pages: PageFrame, scores: Tensor, v: Tensor, sink_logi
     peaks = peaks if sink_logits is None else torch.maximum(peaks, sink_logits.float())
     peaks = torch.where(peaks == -math.inf, 0.0, peaks)
     weights = (scores - peaks.index_select(0, pages.rows)[..., None]).exp()
-    totals = belongs.float() @ weights.sum(-1)
+    mixed = (weights.to(v.dtype).view(count, v.shape[1], -1, slots) @ v).view(count, heads, -1).float()
+    # In the product below, one row's NaN would reach all others. So it goes into that row's total instead.
+    masses = torch.where(mixed.sum(-1).abs() < math.inf, weights.sum(-1), math.nan)
+    totals = torch.where(belongs[..., None], masses, 0.0).sum(1)
     totals = totals if sink_logits is None else totals + (sink_logits.float() - peaks).exp()
-    sums = belongs.float() @ (weights.to(v.dtype).view(count, v.shape[1], -1, slots) @ v).flatten(1).float()
+    sums = belongs.float() @ mixed.nan_to_num(0, 0, 0).flatten(1)
     # A query that sees no key gives zeros.
     return packed(sums.view(frame.batch, heads, 1, -1) / totals[..., None, None].clamp(min=1e-30))
 
@@ -116,20 +119,11 @@ class Sdpa(HpuAttention):
 
 
 class SdpaFp8(Sdpa):
-    def __init__(
-        self, spec: AttentionSpec, store: Retention, arithmetic: HpuArithmetic, dtype: torch.dtype, *scales: float
-    ) -> None:
-        """`scales` are those of q, k and v."""
-        super().__init__(spec, store, arithmetic, dtype)
-        assert spec.probability_scale is not None
-        names = "d_scale_q", "d_scale_k", "d_scale_v", "q_scale_s", "d_scale_s"
-        numbers = zip(names, (*scales, 1 / spec.probability_scale, spec.probability_scale), strict=True)
-        # Tensors, since the overload for numbers also needs a scale for the output, and then rounds that to FP8.
-        self.scales = {name: torch.tensor([x], dtype=torch.float32, device=arithmetic.device) for name, x in numbers}
-
     def _kernel(self, frame: Frame, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, **extras: Any) -> Tensor:
         q = frame.unpacked(self.arithmetic.quantize_counting(q, extras["q_scale"], extras["clipped"], frame))
-        options = {"attn_mask": bias.bfloat16(), "scale": self.spec.scale, "recompute": True, **self.scales}
+        scales = {f"d_scale_{side}": extras[f"{side}_scale"].view(1) for side in "qkvs"}
+        options = {"attn_mask": bias.bfloat16(), "scale": self.spec.scale, "recompute": True, **scales}
+        options["q_scale_s"] = scales["d_scale_s"].reciprocal()
         out: Tensor = self.arithmetic.bridge.fp8_fused_sdpa(q, fp8.narrow(k), fp8.narrow(v), **options)[0]
         return out
 

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Shape, Step
 from attnrewrite.backends.dense.frame import Frame
-from attnrewrite.backends.hpu.frame import Placement, page_list
+from attnrewrite.backends.hpu.frame import Placement, page_lists
 from attnrewrite.backends.state_rows import StateRows
 from attnrewrite.support.devices import to_device
 from attnrewrite.support.torch_private import TRACING
@@ -39,7 +39,7 @@ class StaticShapes:
             # Copies have one layout, so strides are no reason to compile again.
             given = tokens, positions, keep, step.extents[:2]
             *inputs, extents = [x.clone(memory_format=torch.contiguous_format) for x in given]
-            lists = {(spec.sinks, spec.reach): page_list(x) for spec, x in step.tables.items() if self.by_page}
+            lists = page_lists(step) if self.by_page else {}
             placement = Placement(extents, step.width, 0 if lists else step.bucket, lists, step.replays)
             flat = [store.view(-1, store.shape[3]) for store in tensors[: self.stores]]
             logits = self.graph(*inputs, placement, *flat, *tensors[self.stores :])

@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.dense.attention import Arithmetic, Scale, absmax_scale
+from attnrewrite.backends.dense.attention import Arithmetic, absmax_scale
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.ir.codecs import FP8
 
 
-def quantize(x: Tensor, scale: Scale | None = None) -> Tensor:
-    """Only a number goes into the operator, where an aligned one costs nothing."""
-    if isinstance(scale, Tensor):
+def quantize(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Only a single scale goes into the operator."""
+    if scale is not None and scale.numel() > 1:
         x, scale = x.float() / scale, None
-    narrow: Tensor = torch.ops.hpu.cast_to_fp8_v2(x, None if scale is None else 1 / scale, False, False, FP8)[0]
+    factor = None if scale is None else scale.view(1).reciprocal()
+    narrow: Tensor = torch.ops.hpu.cast_to_fp8_v2(x, factor, False, False, FP8)[0]
     return narrow
 
 
-def widen(x: Tensor, scale: Scale | None, dtype: torch.dtype) -> Tensor:
+def widen(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The real values that `x` stands for."""
-    if x.dtype == FP8 and not isinstance(scale, Tensor):
-        wide: Tensor = torch.ops.hpu.cast_from_fp8(x, scale, dtype)
+    if x.dtype == FP8 and (scale is None or scale.numel() == 1):
+        wide: Tensor = torch.ops.hpu.cast_from_fp8(x, None if scale is None else scale.view(1), dtype)
         return wide
     if scale is None:
         return x

@@ -1,7 +1,8 @@
 """Where a step's tokens lie in the stores of a cache, or in the pages of a pool.
 
 Stores come flat, as [rows * heads * slots, size]. Gaudi's `index_copy_` takes FP8 and its `index_put_` does not, and
-`hpu_backend` writes in place only into an input itself, and not into a view of one.
+`hpu_backend` writes in place only into an input itself, and not into a view of one. `where` would send FP8 to the CPU,
+so all choices are made among indices.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnrewrite.backends.base import Replay
+from attnrewrite.backends.base import Replay, Step
 from attnrewrite.backends.dense.frame import Frame, ring_tokens, vectors_at
-from attnrewrite.backends.pages import StepTable, spread
+from attnrewrite.backends.pages import Numbers, StepTable, spread
 from attnrewrite.ir.specs import PAGE, Retention
 from attnrewrite.support.devices import to_device
 
@@ -28,12 +29,28 @@ class PageList(NamedTuple):
     capacity: int
 
 
-def page_list(table: StepTable) -> PageList:
-    """For a step whose first rows have one token each. The list is filled up to a power of two."""
+def page_lists(step: Step) -> dict[tuple[int, int], PageList]:
+    """For a step whose first rows have one token each.
+
+    The longest list is filled up to a power of two. The others follow from it, so that a warm-up can meet every shape.
+    """
+    rows, tables = len(step.counts), step.tables.values()
+    longest = max([rows, *(int(_pages_read(table).sum()) for table in tables)])
+    sizes = (min(longest, rows * -(-table.capacity // PAGE)) for table in tables)
+    return {
+        (table.spec.sinks, table.spec.reach): _page_list(table, 1 << (size - 1).bit_length())
+        for table, size in zip(tables, sizes, strict=True)
+    }
+
+
+def _pages_read(table: StepTable) -> Numbers:
+    return -(-np.where(table.counts, np.add(table.starts, table.counts).clip(max=table.capacity), 0) // PAGE)
+
+
+def _page_list(table: StepTable, size: int) -> PageList:
     counts = np.array(table.counts)
-    used = np.where(counts, np.add(table.starts, counts).clip(max=table.capacity), 0)
-    rows, numbers = spread(np.zeros_like(used), -(-used // PAGE))
-    pages = np.tile([[table.firsts[0, 0] // PAGE], [-1], [0]], max(1 << (len(rows) - 1).bit_length(), len(counts)))
+    rows, numbers = spread(np.zeros_like(counts), _pages_read(table))
+    pages = np.tile([[table.firsts[0, 0] // PAGE], [-1], [0]], size)
     pages[:, : len(rows)] = table.firsts[rows, numbers] // PAGE, rows, numbers * PAGE
     sources = np.arange(len(counts)) * counts
     slots = table.locate(sources, np.array(table.starts)[sources])
@@ -70,18 +87,18 @@ class CacheFrame(Frame):
         self.bucket = placement.bucket
 
     def append(self, stores: Sequence[Tensor], chunks: Sequence[Tensor], spec: Retention) -> None:
-        # Padding repeats its row's newest token. Equal values then go to one slot, so their order is of no account.
-        rows = self.arange(self.batch)[:, None, None]
-        columns = (self.positions - self.start).clamp(min=0)[:, None]
+        # Padding repeats its row's newest token, and a row of nothing but padding repeats another row. Equal values
+        # then go to one slot, so their order is of no account.
+        rows = torch.where(self.real[:, 0], self.arange(self.batch), self.count.argmax())
+        positions = self.positions.index_select(0, rows)
+        rows, columns = rows[:, None, None], (positions - self.start.index_select(0, rows))[:, None]
         for store, chunk in zip(stores, chunks, strict=True):
             heads = self.arange(chunk.shape[1])[:, None]
             slots = len(store) // (self.batch * len(heads))
             # A young store can be smaller than its sinks.
-            own = spec.slots(self.positions, slots).clamp(max=slots - 1)
+            own = spec.slots(positions, slots).clamp(max=slots - 1)
             places = (rows * len(heads) + heads) * slots + own[:, None]
             new = vectors_at(chunk, (heads * self.batch + rows) * self.width + columns)
-            # A row of nothing but padding writes back what is there.
-            new = torch.where(self.real[:, :1, None, None], new, vectors_at(store, places))
             store.index_copy_(0, places.flatten(), new.flatten(0, 2))
 
     def read(self, store: Tensor, heads: int, spec: Retention) -> Tensor:
@@ -111,11 +128,11 @@ class PoolFrame(Frame):
             store.index_copy_(0, (heads * (len(store) // len(heads)) + slots).flatten(), new)
 
     def read(self, store: Tensor, heads: int, spec: Retention) -> Tensor:
-        """With zeros in the slots that no query sees, where a pool may have anything."""
-        pages, size = self.pages(spec), store.shape[1]
-        places = pages.numbers[:, None] + self.arange(heads) * (len(store) // (heads * PAGE))
-        found = vectors_at(store.view(-1, PAGE * size), places).view(-1, heads, PAGE, size)
-        return torch.where(pages.is_read(PAGE, spec)[:, None, :, None], found, found.new_zeros(()))
+        """A slot that no query sees may hold anything, so the row's newest token is read in its place."""
+        pages, writes = self.pages(spec), self.page_lists[spec.sinks, spec.reach].writes
+        newest = writes[1].index_select(0, pages.rows)[:, None]
+        slots = torch.where(pages.is_read(PAGE, spec), pages.numbers[:, None] * PAGE + self.arange(PAGE), newest)
+        return vectors_at(store, slots[:, None] + self.arange(heads)[:, None] * (len(store) // heads))
 
     def is_read(self, slots: int, spec: Retention) -> Tensor:
         return self.pages(spec).is_read(slots, spec)

@@ -24,12 +24,14 @@ from attnrewrite.errors import BackendUnavailable, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, operand, shape_of
+from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, op_name, operand, shape_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec, Retention
 
 _BASE, _DIGITS = 1024, 3
 """Enough for every position below FULL."""
+_BY_PART = ("mul", "reshape", "unsqueeze", "slice", "select", "permute", "expand")
+"""With real operands beside it, these treat the two parts of a complex number alike."""
 _TERMS = {torch.bfloat16: 2, torch.float32: 5}
 """How many FP8 terms hold a number about as precisely as its own dtype does."""
 
@@ -47,7 +49,8 @@ class _HpuLowerer(DenseLowerer):
 
     def __init__(self, program: Program, bridge: Bridge) -> None:
         super().__init__(fp8.HpuArithmetic(bridge, program.device))
-        self.numbers = _shared_scales(program)
+        _narrow_shared_scales(program)
+        self.program = program
         self.largest = bridge.fp8_max
         self.rounded = {node: operand(node) for node in program.calls(ops.round_to_fp8)}
         blocks = ((node, find_block(node)) for node in program.calls(aten.sum.dim_IntList))
@@ -68,6 +71,7 @@ class _HpuLowerer(DenseLowerer):
             **dict.fromkeys(ops.PACKED_PRODUCTS, Lowers(self._packed, "zeros bias")),
             aten.sum.dim_IntList: Lowers(self._block),
             aten.to.dtype: Lowers(_cast),
+            aten.view_as_real.default: Lowers(_as_real),
         }
 
     def compile(self, module: fx.GraphModule, inputs: list[Node]) -> Callable[..., Any]:
@@ -75,11 +79,12 @@ class _HpuLowerer(DenseLowerer):
         return self.regions[-1].run
 
     def attention(self, node: Node, spec: AttentionSpec, store: Retention, given: dict[str, Any]) -> DenseAttention:
-        given.update({name: self.numbers.get(x, x) for name, x in given.items()})
-        kind, scales = HpuAttention if why_not_sdpa(node) else Sdpa, []
-        if kind is Sdpa and spec.fp8_scores:
-            kind, scales = SdpaFp8, [given[f"{side}_scale"] for side in "qkv"]
-        return self.shared(kind, spec, store, self.arithmetic, dtype_of(node), *scales)
+        kind = HpuAttention if why_not_sdpa(node) else SdpaFp8 if spec.fp8_scores else Sdpa
+        if kind is SdpaFp8:
+            scale = torch.tensor([spec.probability_scale], dtype=torch.float32)
+            given["s_scale"] = Editor(self.program, node).constant("scales", scale)
+        # Every scale is an input, so that layers which differ in nothing else share their regions.
+        return self.shared(kind, replace(spec, probability_scale=None), store, self.arithmetic, dtype_of(node))
 
     def _observe(self, lowering: Lowering, node: Node) -> None:
         given, spec = Operands(node), replace(ops.spec_of(node), layer=0)
@@ -97,11 +102,10 @@ class _HpuLowerer(DenseLowerer):
 
     def _quantize(self, lowering: Lowering, node: Node) -> None:
         given = Operands(node)
-        scale = self.numbers.get(given.scale, given.scale)
         if given.clipped is None:
-            lowering.inline(node, fp8.quantize, given.x, scale)
+            lowering.inline(node, fp8.quantize, given.x, given.scale)
         else:
-            lowering.call(node, self.arithmetic.quantize_counting, given.x, scale, given.clipped, lowering.step)
+            lowering.call(node, self.arithmetic.quantize_counting, given.x, given.scale, given.clipped, lowering.step)
 
     def _block(self, lowering: Lowering, node: Node) -> None:
         if node in self.blocks:
@@ -120,14 +124,13 @@ class _HpuLowerer(DenseLowerer):
             lowering.inline(node, routed_fp8_linear, x, given.codes, given.scales, given.experts, self.largest, terms)
 
 
-def _shared_scales(program: Program) -> dict[Node, float]:
-    """The static scales that all heads share, as numbers."""
-    nodes = []
+def _narrow_shared_scales(program: Program) -> None:
+    """A static scale that all heads share becomes a single one, which Habana's operators take."""
     for attention in program.attentions():
         given = Operands(attention)
         scales = {f"{side}_scale": ops.stored(getattr(given, side)).parts[-1] for side in "kv"}
-        nodes += [scales.get(name, given.q_scale) for name in ops.spec_of(attention).shared_scales]
-    return {node: float(program.attributes[str(node.target)].flatten()[0]) for node in nodes}
+        for node in (scales.get(name, given.q_scale) for name in ops.spec_of(attention).shared_scales):
+            program.attributes[node.target] = program.attributes[node.target][:, :1].clone()
 
 
 def _angles(lowering: Lowering, node: Node) -> None:
@@ -139,6 +142,26 @@ def _angles(lowering: Lowering, node: Node) -> None:
 def _cast(lowering: Lowering, node: Node) -> None:
     if dtype_of(operand(node)) == FP8:
         lowering.inline(node, fp8.widen, operand(node), None, dtype_of(node))
+
+
+def _as_real(lowering: Lowering, node: Node) -> None:
+    """Gaudi has no complex numbers, in which some models write RoPE's tables."""
+    editor = Editor(lowering.program, node)
+
+    def part(x: Node, of_angle: Any) -> Node:
+        if x.target is aten.polar.default:
+            return editor.emit(aten.mul.Tensor, operand(x), editor.emit(of_angle, operand(x, 1)))
+        others = [other for other in x.all_input_nodes if _is_complex(other)]
+        if op_name(x) not in _BY_PART or others != [operand(x)] or x.args[1:] == x.args[:1]:
+            raise BackendUnavailable(f'Gaudi has no complex numbers, and {describe(x)} is one. Use backend = "torch".')
+        return editor.emit(x.target, part(operand(x), of_angle), *x.args[1:], **x.kwargs)
+
+    parts = [part(operand(node), of_angle) for of_angle in (aten.cos.default, aten.sin.default)]
+    editor.replace(editor.emit(aten.stack.default, parts, -1))
+
+
+def _is_complex(node: Node) -> bool:
+    return is_tensor(node) and dtype_of(node).is_complex
 
 
 def _refuse_unsupported(program: Program) -> None:

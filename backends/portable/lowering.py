@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from attnrewrite.backends.dense.attention import Arithmetic, Scale
+from attnrewrite.backends.dense.attention import Arithmetic
 from attnrewrite.backends.dense.frame import Frame
 from attnrewrite.backends.dense.lowering import DenseLowerer
 from attnrewrite.backends.dense.mixers import MIXERS
@@ -38,14 +38,14 @@ class _PortableArithmetic(Arithmetic):
     def formula(self, root: Expr, dtype: torch.dtype = torch.float32) -> Formula:
         return functions.portable_formula(root, dtype)
 
-    def quantize(self, x: Tensor, scale: Scale) -> Tensor:
+    def quantize(self, x: Tensor, scale: Tensor) -> Tensor:
         assert isinstance(scale, Tensor)
         return codecs.quantize(x, scale)
 
-    def quantize_counting(self, x: Tensor, scale: Scale, clipped: Tensor | None, frame: Frame) -> Tensor:
+    def quantize_counting(self, x: Tensor, scale: Tensor, clipped: Tensor | None, frame: Frame) -> Tensor:
         return self.quantize(x, scale)
 
-    def widen(self, x: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    def widen(self, x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return (x.float() * scale).to(dtype)
 
     def fp8_matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:

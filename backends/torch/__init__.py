@@ -86,6 +86,5 @@ class TorchBackend(Backend):
         )
         lower_projections(lowering, self.builds)
         execute = lowering.finish()
-        watched = *ops.MIXERS, *ops.CHOOSING  # A recording notices if one of these does read from the host.
-        needs_host = any(ops.waits_for_host(node) and node.target not in watched for node in program.graph.nodes)
+        needs_host = any(map(ops.waits_for_host, program.graph.nodes))
         return RecordedDecode(execute, program) if _is_native(lowering) and not needs_host else execute

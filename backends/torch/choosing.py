@@ -24,13 +24,13 @@ from attnrewrite.ir.nodes import TOKENS, aten
 
 
 class NativeCopier(SlotCopier):
-    def take(self, store: Tensor, slots: Tensor) -> Tensor:
+    def take(self, step: Step, store: Tensor, slots: Tensor) -> Tensor:
         _, heads, total, size = store.shape
         out = torch.empty(1, heads, len(slots), size, dtype=store.dtype, device="cpu")
         build("take.cpp")(store, out, slots, len(slots), heads, total, size * store.itemsize)
         return out
 
-    def put(self, store: Tensor, slots: Tensor, chunk: Tensor) -> None:
+    def put(self, step: Step, store: Tensor, slots: Tensor, chunk: Tensor) -> None:
         write_slots(store, chunk, slots)
 
 

@@ -1,5 +1,6 @@
 """The Triton backend: one generated kernel for each attention spec, so a feature that is off costs nothing."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +11,15 @@ from torch.fx import Node
 
 from attnrewrite.backends.base import Backend, Executable
 from attnrewrite.backends.choosing import ChoosingKernels, with_choosing
+from attnrewrite.backends.choosing.ranking import BatchedChoose
 from attnrewrite.backends.lowering import COMMON, EVERY_ATTENTION, Lowering, Lowers, Table, later
 from attnrewrite.backends.mixers import mixer_table
+from attnrewrite.backends.triton.copier import TritonCopier
 from attnrewrite.backends.triton.gather import TritonGather
 from attnrewrite.backends.triton.operands import lower_append, lower_attention
 from attnrewrite.backends.triton.products import TritonProduct
 from attnrewrite.backends.triton.replay import CudaGraphs, replayed_rows
-from attnrewrite.backends.triton.target import Target
+from attnrewrite.backends.triton.target import FEW_ROWS, Target
 from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir import ops
 from attnrewrite.ir.codecs import Integers, ScaledFp8
@@ -30,17 +33,30 @@ class TritonBackend(Backend):
     name = "triton"
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.copier = target, TritonCopier(target)
 
     def lower(self, program: Program, fuse: bool) -> Executable:
         execute = (
             Lowering(program, fuse).apply(self._table(program.device), self.name).apply(COMMON, self.name).finish()
         )
-        on_card = program.device.type == "cuda" and not self.target.interpreted
-        # The host chooses which states a mixer reads, and a CUDA graph would keep that choice.
-        needs_host = program.mixers or any(map(ops.waits_for_host, program.graph.nodes))
-        execute = CudaGraphs(execute, program.device) if on_card and not needs_host else execute
-        return OnItsCard(execute, program.device) if on_card else execute
+        if not self._is_on_card(program):
+            return execute
+        if self._can_replay(program):
+            execute = CudaGraphs(execute, program.device, self.copier, self.replays_drafts(program))
+        return OnItsCard(execute, program.device)
+
+    def replays_drafts(self, program: Program) -> bool:
+        """Mixers and choices of keys have shapes of their own for each number of drafts."""
+        chooses = any(ops.spec_of(node).chooses for node in program.attentions())
+        return self._can_replay(program) and not (program.mixers or chooses)
+
+    def _is_on_card(self, program: Program) -> bool:
+        return program.device.type == "cuda" and not self.target.interpreted
+
+    def _can_replay(self, program: Program) -> bool:
+        """A capture cannot allocate without torch's caching allocator, which a sanitizer's run turns off."""
+        has_allocator = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+        return self._is_on_card(program) and has_allocator and not any(map(ops.waits_for_host, program.graph.nodes))
 
     def why_unfused(self, device: torch.device) -> str | None:
         return None if self.target.runs_assembly else "Triton's interpreter sets the pace"
@@ -50,8 +66,8 @@ class TritonBackend(Backend):
         return [[1] + [0] * (rows - 1) for rows in sorted(set(map(replayed_rows, range(1, most_rows + 1))))]
 
     def width_class(self, width: int) -> int:
-        """One token, a short row, or a wide one."""
-        return min(width, 2) + (width > LONGEST_SHORT_ROW)
+        """One token, a short row, or a wide one, whose products have tiles for few rows or for many."""
+        return min(width, 2) + (width > LONGEST_SHORT_ROW) + (width > FEW_ROWS)
 
     def _table(self, device: torch.device) -> Table:
         table: Table = {
@@ -62,7 +78,8 @@ class TritonBackend(Backend):
             ops.append: Lowers(partial(lower_append, self.target)),
             **dict.fromkeys((ops.routed_linear, *ops.PACKED_PRODUCTS), Lowers(self._product, "zeros bias")),
         }
-        return with_choosing(table, ChoosingKernels(partial(TritonGather, self.target, device)))
+        gather, choose = partial(TritonGather, self.target, device), partial(BatchedChoose, self.copier)
+        return with_choosing(table, ChoosingKernels(gather, choose, self.copier))
 
     def _product(self, lowering: Lowering, node: Node) -> None:
         given = arguments(node)

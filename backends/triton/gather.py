@@ -12,7 +12,8 @@ from attnrewrite.backends.choosing.gather import GatherSpec, ListedKeys
 from attnrewrite.backends.choosing.places import token_places
 from attnrewrite.backends.source import listed_keys
 from attnrewrite.backends.triton.generate import load, render
-from attnrewrite.backends.triton.launch import Side, as_pointers
+from attnrewrite.backends.triton.launch import Side, as_pointers, store_pointers
+from attnrewrite.backends.triton.moves import move_arguments
 from attnrewrite.backends.triton.operands import refuse_unsupported
 from attnrewrite.backends.triton.printer import TritonPrinter, table_on
 from attnrewrite.backends.triton.target import Target, Tiles
@@ -45,11 +46,14 @@ class TritonGather:
         totals = out.new_empty(out.shape[:3])
         stores = dict(zip(("K", "KScale"), keys.k, strict=False)) | dict(zip(("V", "VScale"), keys.v, strict=False))
         sizes = spec.key_size - spec.value_size * self.begins_with_value, spec.value_size
-        source = self.source(self._side(sizes[0], *keys.k), self._side(sizes[1], *keys.v), tuple(stores))
+        sides = self._side(sizes[0], *keys.k), self._side(sizes[1], *keys.v)
+        moving = {name: stores[name] for name in store_pointers(["K", "V"], *sides)}
+        source = self.source(*sides, tuple(stores))
         with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
             load(source).gather[(tokens, units, splits)](
                 **as_pointers({"Q": q, **stores, "RunSlots": keys.slots, "RunPositions": keys.positions}),
                 **self.tables,
+                **move_arguments(step, moving),
                 Out=out,
                 Totals=totals,
                 Places=step.derive(token_places),
@@ -81,6 +85,7 @@ class TritonGather:
             reading=self.reading,
             keys=keys,
             values=values,
+            stores=store_pointers(["K", "V"], keys, values),
             begins_with_value=self.begins_with_value,
             pointers=["Q", *stores, *self.tables, "Out", "Totals"],
             code=self.code,

@@ -47,7 +47,7 @@ class TritonLatent(RaggedLatent):
     def _absorbed(self, step: Step, given: Given, rows: Chosen | None) -> Tensor:
         kernel, out = self.absorbing, self.absorbing.new_output(given["q"], step)
         arguments = kernel.arguments(step, {POINTERS[name]: x for name, x in given.items() if name != "v"})
-        kernel.launch_absorbed(step, arguments, out, rows)
+        kernel.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
         return kernel.packed(out)
 
     def _expanded(self, step: Step, given: Given, weights: tuple[Tensor, Tensor], rows: Chosen) -> Tensor:

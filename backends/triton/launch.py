@@ -16,7 +16,7 @@ from attnrewrite.backends.triton.generate import load, render, stride_unit
 from attnrewrite.backends.triton.moves import NO_TOKEN, Moves, move_arguments
 from attnrewrite.backends.triton.printer import GATHERS, table_on
 from attnrewrite.backends.triton.target import MOST_SPLITS, Needs, Target, Tiles
-from attnrewrite.backends.triton.tuning import best_tiles, work_of
+from attnrewrite.backends.triton.tuning import best_tiles, has_idle_tiles, work_of
 from attnrewrite.backends.triton.variant import VariantSource
 from attnrewrite.ir.codecs import FP8
 from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
@@ -77,7 +77,7 @@ def _strided(pointer: str, name: str, chunk: Tensor) -> dict[str, Any]:
     return {pointer: chunk, f"{name}_head": head // unit, f"{name}_token": token // unit}
 
 
-def _stores(names: list[str], *sides: Side) -> list[str]:
+def store_pointers(names: list[str], *sides: Side) -> list[str]:
     """The pointers to stores. In a ring, each has a second for the chunk that holds deferred tokens."""
     scales = [f"{name}Scale" for name, side in zip("KV", sides, strict=False) if side.scales not in (None, "static")]
     return names + scales
@@ -109,7 +109,7 @@ class TritonAttention:
         self.target = target
         self.dtype = dtype
         has_one_store = form == "absorbed" and not spec.values_in_keys
-        stores = _stores(["K"] if has_one_store else ["K", "V"], keys, values)
+        stores = store_pointers(["K"] if has_one_store else ["K", "V"], keys, values)
         exact = ["ExactK", "ExactV"] if spec.exact else []
         self.stores = stores + exact
         self.deferrable = self.stores if store.reach < FULL else exact
@@ -119,6 +119,7 @@ class TritonAttention:
             heavy=bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales),
             many_registers=spec.fp8_values or keys.bits == 4,
             sink_query="SinkQ" in pointers,
+            absorbed=form == "absorbed",
         )
         self.tables = {pointer: table_on(device, table) for table, pointer in variant.printer.tables.items()}
         # FP8 becomes float16 in a quarter of the instructions that bfloat16 takes. Scales make up for the range.
@@ -148,11 +149,8 @@ class TritonAttention:
 
     def __call__(self, step: Step, **tensors: Tensor) -> Tensor:
         arguments, out = self.arguments(step, tensors), self.new_output(tensors["Q"], step)
-        if self.spec.values_in_keys:
-            self.launch_absorbed(step, arguments, out)
-        else:
-            for is_short in (False, True):
-                self.launch(step, is_short, arguments, out)
+        for is_short in (False, True):
+            self.launch(step, is_short, arguments, out)
         return self.packed(out)
 
     def new_output(self, q: Tensor, step: Step) -> Tensor:
@@ -182,25 +180,25 @@ class TritonAttention:
     ) -> None:
         """With the tiles of short rows or of wide ones, for `rows` or else for all of that kind."""
         usual = self.target.tiles(is_short, self.size, self.dtype, self.needs)
-        if work_of(step, is_short, self.spec.group if is_short else 1, usual.pairs, rows) is not None:
+        if work_of(step, is_short, self._pack(is_short), usual.pairs, rows) is not None:
             run = partial(self._launch_with, step, is_short, arguments, out, rows)
             # In the interpreter a hidden key's score may be anything, and numpy would warn of it.
             with np.errstate(all="ignore") if self.target.interpreted else nullcontext():
                 run(best_tiles(self.target, self.source, is_short, usual, run, out))
 
-    def launch_absorbed(self, step: Step, arguments: dict[str, Any], out: Tensor, rows: Chosen | None = None) -> None:
-        """The heads share a tile however long the row is, since a tile of one head would need far more registers."""
-        self.launch(step, True, arguments, out, np.ones(len(step.counts), np.bool_) if rows is None else rows)
+    def _pack(self, is_short: bool) -> int:
+        """The heads that share a tile. Those of a latent always do, so that its keys are unpacked once for many."""
+        return self.spec.group if is_short or self.needs.absorbed else 1
 
     def _launch_with(
         self, step: Step, is_short: bool, arguments: dict[str, Any], out: Tensor, rows: Chosen | None, tiles: Tiles
     ) -> None:
         spec, kernels = self.spec, load(self.source)
-        pack = spec.group if is_short else 1
+        pack = self._pack(is_short)
         work = work_of(step, is_short, pack, tiles.pairs, rows)
         assert work is not None
         units = len(work) * arguments.get("heads", spec.heads) // pack
-        busy = units * len(out) // len(step.counts) if step.width == 1 else units  # There empty rows have units too.
+        busy = -(-units * len(out) // (len(step.counts) * step.width)) if has_idle_tiles(step) else units
         may_split = is_short or "heads" not in arguments  # A kernel for some heads has no second one to combine.
         splits = self.target.splits(busy, min(step.bucket, spec.reach), tiles, is_short) if may_split else 1
         totals = out.new_empty(units * tiles.pairs * splits if splits > 1 else 1, dtype=torch.float32)
@@ -241,7 +239,7 @@ class TritonAppend:
         """`sides` are the keys and the values, or a latent alone."""
         self.spec = spec
         self.names = "KV"[: len(sides)]
-        self.stores = _stores([f"{name}Store" for name in self.names], *sides)
+        self.stores = store_pointers([f"{name}Store" for name in self.names], *sides)
         self.deferrable = self.stores if spec.reach < FULL else []
         self.block = 128 if target.interpreted else max(4, 2048 // max(side.block for side in sides))
         self.source = render(

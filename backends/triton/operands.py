@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from attnrewrite.backends.decoding import decode_first
 from attnrewrite.backends.lowering import Lowering, operands
-from attnrewrite.backends.torch.rows import TorchAppend
+from attnrewrite.backends.triton.copier import CopyingAppend, TritonCopier
 from attnrewrite.backends.triton.latent import TritonLatent
 from attnrewrite.backends.triton.launch import POINTERS, Side, TritonAppend, TritonAttention
 from attnrewrite.backends.triton.target import Target
@@ -84,7 +84,9 @@ def lower_append(target: Target, lowering: Lowering, node: Node) -> None:
         _call_append(target, lowering, codes, stores[:2], chunks[:2])
         _call_append(target, lowering, node, stores[2:], chunks[2:])
     else:  # A kernel that computes in float32 might not keep the bits of an integer or of a user's codec.
-        lowering.call(node, TorchAppend(Retention.loads(given.spec)), stores, chunks, lowering.step)
+        lowering.call(
+            node, CopyingAppend(Retention.loads(given.spec), TritonCopier(target)), lowering.step, stores, chunks
+        )
 
 
 def _call_append(target: Target, lowering: Lowering, node: Node, stores: list[Node], chunks: list[Any]) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.triton.generate import load, render
 from attnrewrite.backends.triton.target import Target
-from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
 from attnrewrite.ir.codecs import FP8
 
 
@@ -30,7 +29,7 @@ class TritonProduct:
         pointers |= {name: part.contiguous() for name, part in parts.items()} | {"Out": out}
         if self.kernel is None:
             self.kernel = load(self._source(x, weight, pointers)).product
-        tiles = self.target.product_tiles(step.width <= LONGEST_SHORT_ROW, x.dtype)
+        tiles = self.target.product_tiles(rows if experts is None else -(-rows // len(weight)), x.dtype)
         count = -(-rows // tiles.pairs)
         if experts is not None:
             pointers |= _sorted(step, experts, len(weight))

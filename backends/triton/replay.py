@@ -1,32 +1,41 @@
-"""Replays the decode step as a CUDA graph. A step is hundreds of tiny launches.
+"""Replays a step that decodes, or checks drafts, as a CUDA graph. A step is hundreds of tiny launches.
 
-There is one graph for each bucket and rounded number of rows, whatever the cache. Lengths, page tables, slots and the
-places of the stores are its inputs.
+There is one graph for each bucket and rounded size, whatever the cache. Lengths, page tables, slots and the places of
+the stores are its inputs.
 """
 
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnrewrite.backends.base import Executable, Step, numbers_of, with_numbers
+from attnrewrite.backends.base import Executable, Step, no_faults, numbers_of, with_numbers
+from attnrewrite.backends.pages import Numbers
+from attnrewrite.backends.triton.capturing import Capturer, NeedsHost
+from attnrewrite.backends.triton.copier import StatesByToken, TritonCopier
 from attnrewrite.backends.triton.moves import NO_TOKEN, Moves
+from attnrewrite.backends.triton.tuning import LONGEST_SHORT_ROW
+from attnrewrite.ir.specs import Retention
 
-_MOST_GRAPHS, _MOST_ROWS = 4096, 512
+_MOST_GRAPHS, _MOST_TOKENS = 4096, 512
+_MOST_TRIES = 3
+"""For each shape. A capture can fail for a passing reason, such as a lack of memory."""
+_FAULTS = (no_faults,)
 
-_ONE_AT_A_TIME = threading.Lock()
+Recipe = tuple[Any, ...]
+"""The arguments of a `Step.derive`."""
 
 
 def replayed_rows(rows: int) -> int:
     """1, 2 and 4, and then the multiples of 8."""
-    return 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
+    return _power_of_two(rows) if rows <= 8 else -(-rows // 8) * 8
 
 
 @dataclass
@@ -37,14 +46,22 @@ class _Captured:
     logits: Tensor
 
 
+@dataclass
+class _Shape:
+    """One that has run, which compiles its kernels and shows what it derives."""
+
+    recipes: list[Recipe]
+    captured: _Captured | None = None
+    tries: int = 0
+
+
 class CudaGraphs:
-    def __init__(self, execute: Executable, device: torch.device) -> None:
-        self.execute = execute
+    def __init__(self, execute: Executable, device: torch.device, copier: TritonCopier, takes_drafts: bool) -> None:
+        self.execute, self.copier = execute, copier
         self.capturer = Capturer(device)
-        self.captured: OrderedDict[Any, _Captured | None] = OrderedDict()
-        """None for a shape that has run once, which compiles its kernels."""
-        self.has_failed = False
-        self.never_waits = False
+        self.shapes = OrderedDict[Any, _Shape]()
+        self.widest = LONGEST_SHORT_ROW if takes_drafts else 1
+        """Of the steps that are captured. It falls once such a step is known to need the host."""
         self.outputs: dict[int, Tensor] = {}
         """By size. Graphs share them, since each would otherwise keep its own logits."""
         # The graphs share one pool of memory, so one at a time runs, and its logits are copied before the next.
@@ -52,71 +69,102 @@ class CudaGraphs:
         self.finished = torch.cuda.Event()
 
     def __call__(self, tokens: Tensor, positions: Tensor, keep: Tensor, step: Step, /, *stores: Tensor) -> Tensor:
-        rows = replayed_rows(len(step.counts))
-        if step.width > 1 or not len(keep) <= rows <= _MOST_ROWS or self.has_failed:
+        rows, size = _rounded(step)
+        # A replay would overwrite the operands that the mixers keep for taking tokens back.
+        if step.width > self.widest or not len(keep) <= size <= _MOST_TOKENS or step.replays is not None:
             return self.execute(tokens, positions, keep, step, *stores)
-        step = _with_rows(step, rows)
-        inputs = [_filled(tokens, rows, axis=1), _filled(positions, rows), _filled(keep, rows), *numbers_of(step)]
-        key = (step.bucket, *(x.shape for x in inputs), *(pages.capacity for pages in step.pages.values()))
+        own = _filled_up(step, rows, size)
+        inputs = [_filled(tokens, size, axis=1), _filled(positions, size), _filled(keep, size), *numbers_of(own)]
+        tables = ((table.capacity, table.has_deferred) for table in own.tables.values())
         with self.lock:
-            return self._run(key, inputs, step, stores)[:, : len(keep)]
+            logits = self._run((own.width, own.bucket, *(x.shape for x in inputs), *tables), inputs, own, stores)
+        if _FAULTS in own.derived:
+            step.derived[_FAULTS] = own.derived[_FAULTS]
+        return logits[:, : len(keep)]
 
-    def _run(self, key: Any, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...]) -> Tensor:
-        if key not in self.captured:
-            self.captured[key] = None
-            if len(self.captured) > _MOST_GRAPHS:
-                self.captured.popitem(last=False)
-            return self._launch(inputs, step, stores)
-        self.captured.move_to_end(key)
-        try:
-            if not self.never_waits:
-                with without_waiting():
-                    logits = self._launch(inputs, step, stores)
-                self.never_waits = True
-                return logits
-            captured = self.captured[key] = self.captured[key] or self._capture(inputs, step, stores)
-        except RuntimeError as error:
-            logits = self._launch(inputs, step, stores)  # It writes the same slots again, or raises the true error.
-            self.has_failed = True
-            warnings.warn(f"decoding is slower, since it cannot be a CUDA graph: {error}", stacklevel=1)
+    def _run(self, key: Any, inputs: list[Tensor], step: Step, stores: Sequence[Tensor]) -> Tensor:
+        if (shape := self.shapes.get(key)) is None:
+            logits = self._launch(inputs, step.derived, step, stores, Moves(stores))
+            self.shapes[key] = _Shape(list(step.derived))
+            if len(self.shapes) > _MOST_GRAPHS:
+                self.shapes.popitem(last=False)
             return logits
+        self.shapes.move_to_end(key)
+        derived = {recipe: step.derive(*recipe) for recipe in shape.recipes}
+        if shape.captured is None and shape.tries < _MOST_TRIES:
+            self._try_capture(shape, inputs, derived, step, stores)
+        if (captured := shape.captured) is None:
+            return self._launch(inputs, derived, step, stores, Moves(stores))
         self.finished.wait()
-        for fixed, given in zip(captured.inputs, inputs, strict=True):
+        for fixed, given in zip(captured.inputs, [*inputs, *derived.values()], strict=True):
             fixed.copy_(given)
         captured.moves.move_to(stores)
         captured.graph.replay()
         logits = captured.logits.clone()
+        if _FAULTS in derived:
+            derived[_FAULTS].copy_(captured.inputs[len(inputs) + shape.recipes.index(_FAULTS)])
         self.finished.record()
         return logits
 
     def _launch(
-        self, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...], moves: Moves | None = None
+        self, inputs: list[Tensor], derived: dict[Recipe, Tensor], step: Step, stores: Sequence[Tensor], moves: Moves
     ) -> Tensor:
         step = with_numbers(step, inputs[3:])
-        step.memo[Moves] = moves or Moves(stores)
-        return self.execute(inputs[0], inputs[1], inputs[2], step, *stores)
+        step.derived, step.memo[Moves], step.state_rows = derived, moves, StatesByToken(step, self.copier)
+        logits = self.execute(inputs[0], inputs[1], inputs[2], step, *stores)
+        for table, store, chunk in step.deferred_writes:
+            self.copier.put(step, store, step.derive(_late_slots, table.spec), chunk)
+        del step.state_rows  # It refers to the step, whose chunks should be freed at once.
+        return logits
 
-    def _capture(self, inputs: list[Tensor], step: Step, stores: tuple[Tensor, ...]) -> _Captured:
-        with torch.inference_mode(False), torch.no_grad():
-            fixed, moves = [tensor.clone() for tensor in inputs], Moves(stores)
-            with self.capturer.capturing() as graph:
-                logits = self._in_shared_output(self._launch(fixed, step, stores, moves))
-        return _Captured(graph, fixed, moves, logits)
+    def _try_capture(
+        self, shape: _Shape, inputs: list[Tensor], derived: dict[Recipe, Tensor], step: Step, stores: Sequence[Tensor]
+    ) -> None:
+        """A capture runs nothing, so one that fails leaves the stores as they were."""
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                fixed, moves = [tensor.clone() for tensor in (*inputs, *derived.values())], Moves(stores)
+                own = dict(zip(derived, fixed[len(inputs) :], strict=True))
+                with self.capturer.capturing() as graph:
+                    logits = self._in_shared_output(self._launch(fixed[: len(inputs)], own, step, stores, moves))
+            shape.captured = _Captured(graph, fixed, moves, logits)
+        except RuntimeError as error:
+            shape.tries += 1
+            if isinstance(error, NeedsHost):
+                self.widest = int(step.width > 1)
+            warnings.warn(f"a step is slower, since it cannot be a CUDA graph: {error}", stacklevel=1)
 
     def _in_shared_output(self, logits: Tensor) -> Tensor:
-        size = 1 << (logits.numel() - 1).bit_length()
-        if size not in self.outputs:
+        if (size := _power_of_two(logits.numel())) not in self.outputs:
             self.outputs[size] = logits.new_empty(size)
         return self.outputs[size][: logits.numel()].view(logits.shape).copy_(logits)
 
 
-def _with_rows(step: Step, rows: int) -> Step:
-    """With empty rows at the end, and a slot for as many tokens as there are rows."""
-    if spare := rows - len(step.counts):
-        pages = {spec: own._replace(rows=[*own.rows, *[()] * spare]) for spec, own in step.pages.items()}
-        step = replace(step, starts=[*step.starts, *[0] * spare], counts=[*step.counts, *[0] * spare], pages=pages)
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _rounded(step: Step) -> tuple[int, int]:
+    """The rows and the tokens of its graph. With drafts both vary, so both are rounded coarsely."""
+    if step.width == 1:
+        return (rows := replayed_rows(len(step.counts))), rows
+    return _power_of_two(len(step.counts)), _power_of_two(max(step.size, LONGEST_SHORT_ROW))
+
+
+def _filled_up(step: Step, rows: int, size: int) -> Step:
+    """With empty rows at the end, and with tokens at the end that belong to no row."""
+    zeros = [0] * (rows - len(step.counts))
+    step = replace(
+        step,
+        starts=[*step.starts, *zeros],
+        counts=[*step.counts, *zeros],
+        evicted=step.evicted and [*step.evicted, *zeros],
+        pages={spec: own._replace(rows=[*own.rows, *[()] * len(zeros)]) for spec, own in step.pages.items()},
+        width=1 if step.width == 1 else LONGEST_SHORT_ROW,
+        filler=size - step.size,
+    )
     for table in step.tables.values():
-        table.slots = _filled(table.slots, rows, value=NO_TOKEN)
+        table.slots = _filled(table.slots, size, value=NO_TOKEN)
     return step
 
 
@@ -125,47 +173,8 @@ def _filled(x: Tensor, size: int, axis: int = 0, value: int = 0) -> Tensor:
     return pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing], value=value) if missing else x
 
 
-class Capturer:
-    """For one model. With a stream of its own, it also has its own workspace in cuBLAS."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
-        self.generator = torch.cuda.default_generators[self.stream.device.index]
-        self.pool = torch.cuda.graph_pool_handle()
-
-    @contextmanager
-    def capturing(self) -> Iterator[Any]:
-        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self.stream.wait_stream(usual)
-        try:
-            with _ONE_AT_A_TIME, torch.cuda.stream(self.stream):
-                self._begin(graph)
-                try:
-                    yield graph
-                finally:
-                    graph.capture_end()
-        except BaseException:
-            self.pool = torch.cuda.graph_pool_handle()  # The allocator may still take the old one to be capturing.
-            raise
-        usual.wait_stream(self.stream)
-
-    def _begin(self, graph: Any) -> None:
-        """A capture bars all other use of the generator's state until it has ended well, so it is given a copy."""
-        state = self.generator.graphsafe_get_state()
-        self.generator.graphsafe_set_state(self.generator.clone_state())
-        try:
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        finally:
-            self.generator.graphsafe_set_state(state)
-
-
-@contextmanager
-def without_waiting() -> Iterator[None]:
-    """Makes it a RuntimeError for the host to wait for a card, which in a capture would do more harm."""
-    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
-        mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
+def _late_slots(step: Step, spec: Retention) -> Numbers:
+    """As `StepTable.late`, with an entry for every token."""
+    table = step.tables[spec]
+    is_late = np.array(table.is_deferred)[table.tokens[0]] & table.lasting
+    return step.filled(np.where(is_late, table.locate(*table.tokens), -1), -1)

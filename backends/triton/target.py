@@ -16,6 +16,7 @@ from attnrewrite.ir.specs import PAGE
 WITH_WGMMA = (90, 100, 103)
 """The cards whose matrix products can read their operands from shared memory."""
 MOST_SPLITS = 64
+FEW_ROWS = 64
 _SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
 _LEAST_SHARED_BYTES = 101_376
 
@@ -41,6 +42,8 @@ class Needs:
     many_registers: bool
     """The accumulator of an FP8 product with the values, or int4's halves."""
     sink_query: bool
+    absorbed: bool
+    """Each head's query and result are as wide as a latent."""
 
 
 @dataclass(frozen=True)
@@ -95,17 +98,24 @@ class Target:
                 return Tiles(16, 16 if heavy and size > 256 else 32, 8, stages)
             # Half the keys, and twice as many tiles on their way.
             return Tiles(16, 32, 4, 2 * stages - 1) if heavy and size > 64 else Tiles(16, 64, 4, stages)
+        if needs.absorbed and size > 128:
+            return Tiles(64 if self.capability in WITH_WGMMA else 32, 32 if roomy else 16, 8, 1)
         if size > 256:
             return Tiles(16, 16 if heavy else 32, 8, stages)
         if self.capability in WITH_WGMMA:
             return _tiles_with_wgmma(size, needs, self.capability == 90)
         return _tiles_before_wgmma(size, needs, stages)
 
-    def product_tiles(self, is_short: bool, dtype: torch.dtype) -> Tiles:
-        """For products with weights, `pairs` counts the rows and `keys` the outputs."""
+    def product_tiles(self, rows: int, dtype: torch.dtype) -> Tiles:
+        """For so many rows of one weight. `pairs` counts the rows and `keys` the outputs.
+
+        Each tile of rows unpacks the weight again, so one holds them all while it can. Few outputs make many programs.
+        """
         if self.capability is None:
-            return Tiles(16 if is_short else 64, 128)
-        return Tiles(16, 32, 4, 4) if is_short or dtype == torch.float32 else Tiles(64, 64, 8, 3)
+            return Tiles(16 if rows <= 16 else 64, 128)
+        if rows <= 16 or dtype == torch.float32:
+            return Tiles(16, 32, 4, 4)
+        return Tiles(64, 32, 4, 4) if rows <= FEW_ROWS else Tiles(64, 64, 8, 3)
 
     def splits(self, programs: int, keys: int, tiles: Tiles, is_short: bool) -> int:
         """Enough splits of the keys to fill each multiprocessor, which takes two programs for short rows.

@@ -14,6 +14,7 @@ from torch import Tensor
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.latent import Chosen
 from attnrewrite.backends.pages import spread
+from attnrewrite.backends.triton.moves import Moves
 from attnrewrite.backends.triton.target import Target, Tiles
 from attnrewrite.support.devices import to_device
 from attnrewrite.support.disk_cache import Entry
@@ -100,11 +101,15 @@ def work_of(step: Step, is_short: bool, pack: int, pairs: int, chosen: Chosen | 
     return step.memo[key]  # type: ignore[no-any-return]
 
 
+def has_idle_tiles(step: Step) -> bool:
+    """Whether each row gets as many tiles as the widest, since a replayed step reads nothing from the host."""
+    return step.width == 1 or Moves in step.memo
+
+
 def _listed(step: Step, is_short: bool, pack: int, pairs: int, chosen: Chosen | None) -> Tensor | None:
     rows, counts = len(step.counts), np.array(step.counts)
-    if step.width == 1 and is_short:
-        # Made on the device, since a replayed step reads nothing from the host. An empty row's tiles do nothing.
-        return torch.arange(rows * -(-pack // pairs), device=step.device)
+    if is_short and has_idle_tiles(step):
+        return torch.arange(rows * -(-step.width * pack // pairs), device=step.device)
     chosen = (counts <= LONGEST_SHORT_ROW) == is_short if chosen is None else chosen
     sizes = np.where(chosen, -(-counts * pack // pairs), 0)
     if not sizes.any():

@@ -1,16 +1,21 @@
 """Whole models whose caches hold states, codes or latents."""
 
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import attnrewrite
 import examples.own_codec  # noqa: F401
 from tests.batching import Caller, tokens
 from tests.helpers import assert_close, in_chunks, mean_kl, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import DEVICE, compilations, gaudi, needs_standin
+from tests.hpu.standin.dtypes import check_dtypes
 from tests.tiny_hybrids import tiny_hybrid
+from tests.tiny_models import tiny_model
 
 HYBRIDS = {
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
@@ -93,3 +98,37 @@ def test_dynamo_takes_mixers_and_codes_whole():
     with gaudi(dynamo=True):
         got = in_chunks(attnrewrite.compile(model, {"backend": "hpu", **plan}), ids, [19])
     assert mean_kl(attnrewrite.compile(model, {"backend": "torch", **plan})(ids).logits, got) < 2e-3
+
+
+@needs_standin
+def test_no_op_on_fp8_falls_back_to_the_cpu_between_the_regions_either():
+    seen = set()
+
+    class OnFp8(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if any(torch.is_tensor(x) and x.dtype == torch.float8_e4m3fn for x in tree_leaves((args, result))):
+                check_dtypes(op, args, result)
+                seen.add(op)
+            return result
+
+    plan = {"backend": "hpu", "fp8": {}, "window": {"size": [60, "full"], "sinks": 2}, "buckets": {"chunk": 64}}
+    # On a CPU FP8 is moved as bytes, which Gaudi's code does not do.
+    with gaudi(), mock.patch("attnrewrite.backends.pages.movable", lambda x: x):
+        fast = attnrewrite.compile(shared_model("llama"), plan)
+        with OnFp8():
+            three_requests(fast)
+            fast.generate(random_ids(1, 62), num_beams=2, **GREEDY)
+            fast.generate(random_ids(1, 10).repeat(1, 7), prompt_lookup_num_tokens=3, **GREEDY)
+    assert torch.ops.aten.index_copy_.default in seen
+
+
+def test_one_requests_nan_reaches_no_other(card):
+    model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
+    model.model.embed_tokens.weight[2] = torch.nan
+    caller = Caller(attnrewrite.compile(model, PLAN))
+    spoilt = caller.add([5, 2, 7], tokens(4))
+    caller.add(tokens(9), tokens(4))
+    caller.finish()
+    assert torch.stack(caller.logits.pop(spoilt)).isnan().all()
+    caller.check_logits()

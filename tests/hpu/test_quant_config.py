@@ -10,7 +10,8 @@ from transformers import AttentionInterface
 import attnrewrite
 from tests.contract import FP8_KL
 from tests.helpers import in_chunks, mean_kl, own_logits, random_ids, shared_model
-from tests.hpu.gaudi import CHIPS, DEVICE, compilations, gaudi
+from tests.hpu.gaudi import CHIPS, DEVICE, compilations, gaudi, needs_standin
+from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not applied from")
 BUCKETS = {"size": 128, "max_length": 256, "chunk": 128}
@@ -123,3 +124,17 @@ def test_values_saturate_at_the_chips_maximum_and_only_real_ones_count(chip, com
         expected, clipped = fused_fp8_logits(model, ids, measured(), chip)
         assert mean_kl(expected, fast(ids).logits) < FP8_KL
         assert fast.report.clipped == clipped > 0
+
+
+@needs_standin
+def test_layers_that_differ_in_their_scales_share_their_regions(compiled):
+    model, counts = tiny_model("llama", num_hidden_layers=4), set()
+    for index, layer in enumerate(model.model.layers):
+        layer.self_attn.v_proj.weight.mul_(4.0**index), layer.self_attn.o_proj.weight.div_(4.0**index)
+    with gaudi() as card:
+        compiled(model, "hpu", "MEASURE")(CALIBRATION)
+        for method in ("unit_scale", "maxabs_pow2"):
+            before = card.compilations
+            compiled(model, "hpu", scale_method=method)
+            counts.add(card.compilations - before)
+    assert len(counts) == 1

@@ -1,10 +1,14 @@
 """What compiles, and that a compiled step serves any cache."""
 
+import json
+
 import pytest
 import torch
+from transformers import MixtralConfig
 
 import attnrewrite
-from tests.helpers import assert_close, dense_logits, in_chunks, own_logits, random_ids, shared_model
+from tests.batching import Caller, random_load
+from tests.helpers import ROOT, assert_close, dense_logits, in_chunks, own_logits, random_ids, run_cli, shared_model
 from tests.hpu.gaudi import DEVICE, compilations, gaudi, needs_standin
 
 
@@ -36,8 +40,8 @@ def test_changing_the_number_of_new_tokens_reuses_the_compiled_steps(card, llama
 def test_the_kernel_reads_one_bucket_of_unrepeated_heads(card, llama):
     fast = compiled(llama, buckets={"size": 16, "max_length": 256})
     card.attended.clear()
-    in_chunks(fast, random_ids(2, 33), [16, 1, 15])
-    assert list(dict.fromkeys(card.attended)) == [(2, 2, length, 16) for length in (16, 32, 48)]
+    in_chunks(fast, random_ids(2, 36), [16, 1, 15, 1])
+    assert list(dict.fromkeys(card.attended)) == [(2, 2, length, 16) for length in (16, 32, 48, 64)]
 
 
 def test_caches_that_take_turns_keep_their_own_tokens_and_logits(card, llama):
@@ -131,3 +135,25 @@ def test_layers_share_their_code_and_the_report_counts_the_compilations(layers):
         fast.warmup(length=128)
         # Widths 1, 64 and 128 for three regions, of which the last also keeps all logits. Attention has five shapes.
         assert card.compilations == fast.report.to_dict(128)["compilations"] == 3 * 3 + 2 + 5
+
+
+@needs_standin
+@pytest.mark.parametrize(
+    "plan",
+    [{}, {"window": {"size": [70, "full"], "sinks": 2}, "fp8": {}}, {"kv": {"format": "int8", "exact": 8}}],
+    ids=["plain", "two kinds of store", "no list of pages"],
+)
+def test_the_engine_compiles_nothing_after_its_warm_up(llama, plan):
+    with gaudi() as card:
+        caller = Caller(compiled(llama, buckets={"size": 48, "max_length": 300, "chunk": 128}, **plan), 2**18, 6)
+        caller.batcher.warm_up()
+        warm = card.compilations
+        random_load(caller, seed=1, jobs=6, longest=min(caller.batcher.most_tokens, 300))
+        assert card.compilations == warm and max(len(work.counts) for work in caller.works) > 2
+
+
+def test_the_mixtral_example_warms_up_in_few_compilations(tmp_path):
+    MixtralConfig(num_hidden_layers=3, dtype="bfloat16").save_pretrained(tmp_path)
+    plan = ROOT / "examples/mixtral_hpu.toml"
+    shown = run_cli("inspect", tmp_path, "--plan", plan, "--length", 32768, "--json")
+    assert 256 < json.loads(shown.out)["compilations"] <= 300

@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 typedef void* P;
 long n_launch, n_sync, n_malloc, n_free, n_capture, n_replay, n_destroy_in_capture, n_wrong_device, n_blas, n_copy,
-    move_big = 1;
+    bytes_to_host, move_big = 1;
 P blas_workspace, capturing;
 int capture_device;
 static int broken;
@@ -204,6 +204,7 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes* a, P p) {
 }
 int cudaMemcpyAsync(P d, P s, size_t n, int k, P st) {
   n_copy++;
+  if (k == cudaMemcpyDeviceToHost) bytes_to_host += n;
   if (!on(st) && (move_big || n < 1 << 20)) memmove(d, s, n);
   return 0;
 }
@@ -227,6 +228,10 @@ int cudaMemsetAsync(P d, int v, size_t n, P st) {
 int cudaStreamSynchronize(P s) {
   n_sync++;
   return on(s) ? illegal() : 0;
+}
+int cudaEventSynchronize(P e) {
+  n_sync++;
+  return mine() ? illegal() : 0;
 }
 int cudaDeviceSynchronize(void) {
   n_sync++;

@@ -10,11 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tests.hpu.standin.card import cards, require
-from tests.hpu.standin.operators import E4M3, E5M2
+from tests.hpu.standin.dtypes import check_dtypes
 
 aten = torch.ops.aten
-_WITHOUT_FP8 = (aten.index_put, aten.index_put_, aten.gather)
-"""The ways to move tokens for which Intel's table of operators lists no FP8."""
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -56,8 +54,6 @@ class _OnTheCard(TorchDispatchMode):
             require(all(x.dtype != torch.bool for x in _tensors(args[1])), "a boolean index waits for the host")
         else:
             require(not any(tag in op.tags for tag in _READS_VALUES), f"{op} waits for the host inside a graph")
-        if op.overloadpacket in _WITHOUT_FP8:
-            require(args[0].dtype not in (E4M3, E5M2), f"{op} takes no FP8")
         if op.overloadpacket in (aten.index_put_, aten.index_copy_):
             written = args[0].untyped_storage().data_ptr()
             owners = [x for x in self.inputs if x.untyped_storage().data_ptr() == written]
@@ -65,6 +61,7 @@ class _OnTheCard(TorchDispatchMode):
             require(in_place or not owners, f"{op} would copy the whole input: only index_copy_ on it stays in place")
         result = op(*args, **kwargs or {})
         _refuse_float64(_tensors(args) + _tensors(result))
+        check_dtypes(op, args, result)
         return result
 
 
