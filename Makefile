@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11.0
 OLDEST_OTHERS := 'transformers==5.17.0' 'triton==3.6.0' 'numpy<2.4'
 
-.PHONY: demo test test-oldest lint test-models mutants mods combinations families fla-check kernel-check avx512-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
+.PHONY: demo test test-all test-oldest lint test-models mutants mods combinations families fla-check kernel-check avx512-check nullgpu-check mnn-check gpu-check gpu-bench gpu-tests hpu-check
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -28,6 +28,9 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready
 	$(BIN)/python $(PYTEST)
+
+test-all: $(VENV)/ready
+	$(BIN)/python $(PYTEST) --all-cases
 
 # TESTS=tests/test_plan.py runs a part. Any card is hidden, since torch's usual build for Linux would use it.
 test-oldest: $(OLDEST)/ready-$(OLDEST_TORCH)

@@ -1,8 +1,10 @@
 import gc
 import os
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -32,6 +34,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run the cases that first_cases leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_cases") and "ATTNREWRITE_SWEEP" not in os.environ and not torch.cuda.is_available():
+        counts = defaultdict(count)
+        limits = ((item, item.get_closest_marker("first_cases")) for item in items)
+        items[:] = [x for x, most in limits if not most or next(counts[x.nodeid.partition("[")[0]]) < most.args[0]]
 
 
 def pytest_collection_finish():

@@ -260,7 +260,7 @@ def main():
     words = [word for word in sys.argv[1:] if not word.isdigit() and word != "--sizes"]
     variants = VARIANTS | SIZES if words or "--sizes" in sys.argv else VARIANTS
     capabilities = [int(word) for word in sys.argv[1:] if word.isdigit()]
-    if not capabilities or not set(words) <= {*variants, *PRODUCTS, *GATHERS}:
+    if not capabilities or not set(words) <= {*variants, *PRODUCTS, *GATHERS, "copies"}:
         sys.exit(f"give targets among {list(SHARED_BYTES)}, and any variants among {[*variants, *PRODUCTS, *GATHERS]}")
     for capability in capabilities:
         triton.runtime.driver.set_active(StubDriver(capability))
@@ -277,8 +277,8 @@ def main():
         for name in (name for name in GATHERS if name in words or not words):
             launch_gather(*GATHERS[name], target)
             failed |= report(name, launched[-1], "decode", capability, False)
-        for kernel in () if words else launch_copies(target, launched):
-            failed |= report("slots", kernel, "decode", capability, False)
+        for kernel in launch_copies(target, launched) if "copies" in words or not words else ():
+            failed |= report("copies", kernel, "decode", capability, False)
     sys.exit(failed)
 
 

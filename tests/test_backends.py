@@ -10,5 +10,6 @@ class TestTorch(BackendContract):
     backend, device = "torch", DEVICE
 
 
+@pytest.mark.first_cases(3)
 class TestTriton(BackendContract):
     backend, device = "triton", DEVICE

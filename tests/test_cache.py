@@ -63,6 +63,7 @@ def test_every_step_of_a_stream_equals_the_model_on_the_kept_tokens(prompt):
     assert_close(logits[0], torch.stack([kept_tokens_logits(model, ids[0], step, 4, 28) for step in range(500)]))
 
 
+@pytest.mark.first_cases(0)
 def test_generate_outlives_the_trained_length_in_constant_memory():
     fast = attnrewrite.compile(tiny_model("llama", max_position_embeddings=128), {"window": {"size": 28, "sinks": 4}})
     ids, cache, sizes = random_ids(1, 8), fast.new_cache(), []

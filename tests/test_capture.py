@@ -24,6 +24,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.first_cases(1)
 def test_a_model_reached_through_a_closure_stays_as_it_was(fails):
     model, ids = tiny_model("llama", rope_parameters=DYNAMIC, max_position_embeddings=32), random_ids(1, 20)
     inner, expected, rope = model.model.forward, own_logits(model, ids), model.model.rotary_emb

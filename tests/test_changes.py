@@ -71,8 +71,13 @@ CHANGES = {
     "model.norm": lambda m: mock.patch.object(type(m.model.norm), "forward", lambda _, x: x),
     "hook was added to lm_head": lambda m: m.lm_head.register_forward_hook(lambda *call: call[2] * 2),
     "rotary_emb.inv_freq": lambda m: scaled(m.model.rotary_emb.inv_freq.data),
-    "training mode": training,
 }
+
+
+def test_an_original_in_training_mode_is_refused(adapted):
+    model, fast = adapted
+    with training(model), pytest.raises(InputError, match=r"training mode\. Call model\.eval"):
+        fast(IDS)
 
 
 @pytest.mark.parametrize("named", CHANGES)

@@ -457,7 +457,8 @@ def test_images(policy):
 def test_commands(section, model_folder):
     options = [word for setting in section.split() for word in ("--set", setting)]
     shown = run_cli("inspect", model_folder, *options, "--diff", "--mask", "--kernel", "--backend", "triton")
-    assert shown.code == 0 and section.split()[0].partition("=")[2] in shown.out, shown.err
+    assert shown.code == 0 and "triton.jit" in shown.out, shown.err
+    assert section.split()[0].partition("=")[2] in run_cli("inspect", model_folder, *options).out
     options += ["--plan", "exact", "--max-new-tokens", 12, "--dtype", "bfloat16"]
     talk = run_cli("chat", model_folder, *options, "--temperature", 0, stdin="Hello there\nAgain\n")
     assert talk.code == 0, talk.err

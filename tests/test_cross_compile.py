@@ -7,8 +7,16 @@ import pytest
 from tests.helpers import ROOT
 
 
+@pytest.mark.first_cases(1)
 @pytest.mark.parametrize(
-    "arguments", [["80", "streaming fp8", "static fp8"], ["90"], ["89", "100", "streaming fp8"]], ids=" ".join
+    "arguments",
+    [
+        ["90", "streaming fp8", "int4", "latent", "int4 experts", "chosen", "copies"],
+        ["80", "streaming fp8", "static fp8"],
+        ["89", "100", "streaming fp8"],
+        ["90"],
+    ],
+    ids=" ".join,
 )
 def test_kernels_compile_for_cards_without_spills(arguments):
     """`make kernel-check` compiles every variant for every card."""

@@ -31,6 +31,7 @@ def test_new_family_is_refused_then_accepted_through_a_short_rule(run_example, c
     assert len((ROOT / "examples" / "custom_rule.py").read_text().splitlines()) <= 20
 
 
+@pytest.mark.first_cases(0)
 def test_lm_eval_scores_the_same_under_the_empty_plan(run_example, model_folder):
     pytest.importorskip("lm_eval")
     names = run_example("lm_eval_local.py", model_folder)

@@ -234,6 +234,7 @@ def test_spans_for_each_head_equal_a_dense_mask(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["onnx", "pt2"])
+@pytest.mark.first_cases(1)
 def test_many_heads_and_a_large_vocabulary(tmp_path, format):
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 8, "hidden_size": 32}
     model, ids = tiny_model("llama", vocab_size=160_984, **sizes, **ONE_LAYER), random_ids(1, 70) * 760
@@ -251,6 +252,7 @@ def test_many_heads_and_a_large_vocabulary(tmp_path, format):
         ("bloom", "pt2", {}),  # ALiBi
     ],
 )
+@pytest.mark.first_cases(2)
 def test_routing_and_features_hold_on_new_prompts(tmp_path, family, format, overrides):
     model = tiny_model(family, **ONE_LAYER, **overrides)
     run = exported(model, None, tmp_path, format)
@@ -267,6 +269,7 @@ def test_routing_and_features_hold_on_new_prompts(tmp_path, family, format, over
         ("mamba", "onnx", ONE_LAYER),
     ],
 )
+@pytest.mark.first_cases(1)
 def test_states_are_inputs_and_outputs(tmp_path, family, format, overrides):
     model, ids = tiny_hybrid(family, **overrides), random_ids(2, 200)
     run = exported(model, None, tmp_path, format)
@@ -288,6 +291,7 @@ def test_states_are_inputs_and_outputs(tmp_path, family, format, overrides):
         ("pt2", {"kv": {"format": "int8"}}, {"0.key": "uint8", "0.key_scale": "bfloat16"}),
     ],
 )
+@pytest.mark.first_cases(1)
 def test_a_cache_of_codes(tmp_path, format, plan, parts):
     model, ids = shared_model("llama", **ONE_LAYER), random_ids(2, 100)
     run = exported(model, plan, tmp_path, format, max_length=100)

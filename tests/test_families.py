@@ -18,6 +18,7 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 
 
 @pytest.mark.parametrize("family", MOST_DIFFERENT.split())
+@pytest.mark.first_cases(5)
 def test_family_is_right(family):
     if family not in CONFIG_MAPPING:
         pytest.skip("this version of transformers does not have it")
@@ -138,6 +139,7 @@ def test_scaled_rope(rope):
     ids=["dynamic", "longrope"],
 )
 @pytest.mark.filterwarnings("ignore:Sinks and window keep")
+@pytest.mark.first_cases(1)
 def test_rope_that_changes_with_the_total_length(rope, trained):
     def fresh():
         return llama_with(rope, max_position_embeddings=trained, num_hidden_layers=1)

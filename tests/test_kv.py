@@ -203,6 +203,7 @@ def test_an_odd_head_names_the_way_out():
 
 @pytest.mark.parametrize("outlier", ["key bias", "quick key bias", "value bias", "norm"])
 @pytest.mark.parametrize(("size", "formats"), [(10, ["int8", "int4"]), (300, ["float32", "int4"])])
+@pytest.mark.first_cases(4)
 def test_a_layer_with_a_large_bias_or_channel_gets_more_bits(outlier, size, formats):
     """No query or output reads the channel, so it changes nothing but the rounding."""
     model = tiny_model("qwen3" if outlier == "norm" else "qwen2", initializer_range=0.12)

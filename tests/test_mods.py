@@ -111,6 +111,7 @@ CASES = {"torch": ALONE, "hpu": ALONE, "triton": SLOW, "fuse": SLOW, "onnx": SLO
 @pytest.mark.parametrize(
     ("way", "names"), [pytest.param(way, x, id=f"{way}-{'+'.join(x)}") for way, cases in CASES.items() for x in cases]
 )
+@pytest.mark.first_cases(7)
 def test_the_examples(way, names, tmp_path):
     model, ids, sizes = shared_model("llama"), random_ids(2, 110), [70, 1, 1, 30, 1]
     passes = [current for name in names for current in EXAMPLES[name]["passes"]]

@@ -33,6 +33,7 @@ def test_two_ranks_equal_one_process(tmp_path):
     assert (tmp_path / "shared.json").exists()
 
 
+@pytest.mark.first_cases(0)
 def test_each_rank_loads_its_shard_and_notices_the_death_of_another(tmp_path):
     for family in ("mixtral", "gpt2", "minicpm3"):
         tiny_model(family).save_pretrained(tmp_path / family)

@@ -302,7 +302,7 @@ def test_a_scored_prompt_holds_few_logits_at_once(monkeypatch):
 def test_an_endless_stream_holds_a_fixed_amount():
     caller, held = Caller(compiled("sinks")), []
     assert caller.batcher.most_tokens >= FULL
-    caller.executor.run = lambda work: torch.zeros(len(work.keep), 1)
+    caller.executor.run = lambda work: (torch.zeros(len(work.keep), 1), {})
     caller.poison = lambda: None
     job = caller.add(tokens(10), tokens(5000))
     for _ in range(4):

@@ -75,7 +75,7 @@ def test_another_spelling_and_other_buckets_open_it(saved):
 
 def test_one_changed_number_among_the_weights_is_noticed(saved):
     fast, path = saved
-    cache, weight = fast.load_cache(path), fast.get_parameter("graph.embed.weight")
+    cache, weight = fast.load_cache(path), fast.get_parameter("embed.weight")
     before = weight[5, 1].clone()
     weight.data[5, 1] += 1
     with pytest.raises(InputError, match="other weights"):

@@ -57,6 +57,7 @@ def test_the_trainer_trains_evaluates_and_predicts(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["whole", "lora"])
+@pytest.mark.first_cases(1)
 def test_a_run_resumes_and_saves_what_the_original_would(kind, tmp_path):
     def fresh():
         model = pair(attention_dropout=0.1)[0]

@@ -187,6 +187,7 @@ def test_what_would_get_no_gradient_is_refused():
 @pytest.mark.parametrize(
     "family", ["mixtral", "gpt_oss", "deepseek_v3", "gemma2", "qwen3_next", "jamba", "deepseek_v32", "deepseek_v4"]
 )
+@pytest.mark.first_cases(6)
 def test_kinds_of_model_in_padded_rows_and_packed_documents(family):
     make = {"qwen3_next": tiny_hybrid, "jamba": tiny_hybrid, "deepseek_v32": tiny_sparse, "deepseek_v4": tiny_sparse}
     model, ids = make.get(family, tiny_model)(family), random_ids(2, 80)

@@ -71,6 +71,7 @@ def test_a_weight_of_several_slabs_is_unpacked_whole(shape):
     ("family", "format"),
     [("llama", "int8"), ("mixtral", "int4"), ("gpt2", "int4"), ("gpt_oss", "fp8"), ("falcon", "fp8")],
 )
+@pytest.mark.first_cases(6)
 def test_the_result_is_that_of_the_model_with_rounded_weights(family, format, backend):
     model, ids = shared_model(family).to(DEVICE), random_ids(2, 21)
     before = copy.deepcopy(model.state_dict())

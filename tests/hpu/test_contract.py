@@ -33,6 +33,7 @@ class TestGaudi2(HpuContract):
     fp8_max = 240
 
 
+@pytest.mark.first_cases(2)
 class TestGaudi3(HpuContract):
     chip = "GAUDI3"
     fp8_max = 448

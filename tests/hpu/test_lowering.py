@@ -37,6 +37,7 @@ UNFUSED = "matmul and softmax for "
         ),
     ],
 )
+@pytest.mark.first_cases(3)
 def test_the_report_names_the_lowering_and_dynamo_takes_each_region_whole(family, plan, lowering):
     with gaudi("GAUDI3", dynamo=True) as card:
         model, ids = tiny_model(family).to(DEVICE), random_ids(1, 20)
