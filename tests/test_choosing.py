@@ -143,6 +143,18 @@ def test_native_and_triton_kernels_equal_the_definition(case):
         assert any(parts_of(fast).runner.execute.recorded.values())
 
 
+def test_a_rank_that_vmap_refuses_is_run_a_row_at_a_time():
+    def rank(queries, summaries):
+        return torch.zeros(len(queries), queries.shape[1], summaries.shape[1], device=queries.device).add_(
+            queries @ summaries.mT
+        )
+
+    fast, ids = compiled(Select, {"rank": rank, "keep": 8, "page": 4}, "triton"), random_ids(2, 23)
+    got = in_chunks(fast, ids, [21, 1])
+    for row in range(2):
+        assert_close(got[row], chosen_logits(llama("triton"), ids[row], Select(rank, 8, 4)))
+
+
 def test_the_choice_decides_the_logits():
     ids = random_ids(1, 80)
     for kind, options in POLICIES.values():

@@ -3,16 +3,19 @@
 import os
 import sys
 import threading
-from queue import SimpleQueue
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 
 import attnrewrite
 from attnrewrite import Request
 from attnrewrite.backends import load_backend
+from attnrewrite.backends.choosing.ranking import BatchedChoose
 from attnrewrite.backends.lowering import ReferenceBackend
 from attnrewrite.backends.triton import tuning
 from attnrewrite.backends.triton.moves import Moves
@@ -181,6 +184,8 @@ MODELS = {
 def assert_agrees_with_torch(name, **more):
     """Three rows run as four, and the last has its first token in a decode step. The cache grows on the way."""
     (make, plan), ids = MODELS[name], random_ids(3, 68)
+    if name in ("indexer", "pooled keys") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("its indexers are written otherwise")
     model, mask = make(), torch.arange(68) >= torch.tensor([[0], [30], [66]])
     fast, plain = (attnrewrite.compile(model, plan | x) for x in (more, {"backend": "torch"}))
     got, expected = (in_chunks(x, ids, [61] + [1] * 6, mask.long())[mask] for x in (fast, plain))
@@ -190,7 +195,9 @@ def assert_agrees_with_torch(name, **more):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kernel_agrees_with_torch_and_is_replayed(name):
-    fast = assert_agrees_with_torch(name, fuse=False)
+    with mock.patch.object(BatchedChoose, "_mapped", autospec=True, side_effect=BatchedChoose._mapped) as mapped:
+        fast = assert_agrees_with_torch(name, fuse=False)
+    assert all(call.args[0].can_map for call in mapped.call_args_list)
     assert "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ or any(key[2] == (1, 4) for key in graphs_of(fast))
 
 
@@ -224,7 +231,7 @@ def test_the_backward_pass_gives_the_gradients_of_the_masked_model(uses_flex, mo
     fast = attnrewrite.compile(model, {"window": {"size": 20, "sinks": 2, "positions": "absolute"}}).train()
     seen = (places <= places[:, None]) & ((places > places[:, None] - 20) | (places < 2))
     with torch.enable_grad():
-        expected = model(ids, attention_mask=seen.expand(2, 1, -1, -1), labels=ids).loss
+        expected = model(ids, attention_mask=seen.float().log().expand(2, 1, -1, -1), labels=ids).loss
         assert_same_gradients(fast, fast(ids, labels=ids).loss, expected, 1e-3)
 
 
@@ -233,7 +240,7 @@ def test_a_decode_step_of_64_sampled_requests_waits_once_and_copies_no_logits():
     from tests.nullgpu.driver import counter
 
     fast, counts = attnrewrite.compile(on_card(vocab_size=2048, num_key_value_heads=1)), []
-    options = {"max_tokens": 6, "ignore_eos": True, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+    options = {"max_tokens": 8, "ignore_eos": True, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
     requests = [Request([5 + row], seed=row, frequency_penalty=0.5, logprobs=row % 2, **options) for row in range(64)]
 
     def counted(batcher, unread, step=Batcher.step):
@@ -241,11 +248,9 @@ def test_a_decode_step_of_64_sampled_requests_waits_once_and_copies_no_logits():
         return step(batcher, unread)
 
     with attnrewrite.Engine(fast, byte_tokenizer(), "4MiB") as engine, mock.patch.object(Batcher, "step", counted):
-        ended = SimpleQueue()
-        engine.submit(list(map(engine.prepare, requests)), lambda _, x: x.finish_reason and ended.put(x.finish_reason))
-        assert {ended.get(timeout=600) for _ in requests} == {"length"}
-    (waits, copied, rows), (later_waits, later_copied, _) = counts[-3:-1]
-    assert rows == 64 and later_waits - waits == 1 and 0 < later_copied - copied <= 64 * 32
+        assert all(len(answer.tokens) == 8 for answer in engine.generate(requests))
+    full = [(later[0] - now[0], later[1] - now[1]) for now, later in pairwise(counts) if now[2] == later[2] == 64]
+    assert full and all(waits == 1 and 0 < copied <= 64 * 32 for waits, copied in full)
 
 
 def test_the_pool_takes_a_share_of_the_free_memory():

@@ -104,5 +104,7 @@ def _lift_constants(module: fx.GraphModule) -> tuple[Tensor, ...]:
     graph.set_codegen(fx.graph.CodeGen())
     for node in graph.nodes:
         node.meta.clear()
+        if node.target is torch.ops.aten.sym_size.int:  # vmap takes the method, and not the op.
+            node.op, node.target = "call_method", "size"
     module.recompile()
     return tuple(constants)

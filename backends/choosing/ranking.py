@@ -1,6 +1,7 @@
 """Makes the summaries of a step's groups of tokens, and ranks them for each query, in torch's own ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,8 @@ from torch import Tensor
 from attnrewrite.backends.base import Step, no_faults
 from attnrewrite.backends.choosing import places
 from attnrewrite.backends.pages import gather, scatter
-from attnrewrite.ir.choosing import FUNCTIONS, best_pages, blocks_of_queries, ranker
+from attnrewrite.ir.choosing import best_pages, blocks_of_queries, ranker
 from attnrewrite.ir.specs import PAGE, ChoiceSpec, Retention
-from attnrewrite.support.torch_private import schema_of
 
 _MOST_BATCHED = 2**27
 """The numbers that the rows of one batch of ranks may take."""
@@ -117,8 +117,7 @@ class BatchedChoose(Choose):
     def __init__(self, copier: SlotCopier, spec: ChoiceSpec) -> None:
         super().__init__(spec)
         self.copier = copier
-        calls = FUNCTIONS[spec.function].call.graph.nodes if spec.function else ()
-        self.writes_in_place = any((schema := schema_of(node.target)) and schema.is_mutable for node in calls)
+        self.can_map = True
 
     def __call__(
         self, step: Step, q: Tensor, summaries: Tensor, constants: Sequence[Tensor], weights: Tensor | None = None
@@ -135,13 +134,19 @@ class BatchedChoose(Choose):
             return ranker(spec, entries, constants)(query[:, None], None if weight is None else weight[:, None])[:, 0]
 
         each = groups * (spec.heads * spec.width if spec.function else spec.heads + spec.width)
-        # vmap cannot write a row's values into a tensor that all rows share.
-        size = 1 if self.writes_in_place else max(_MOST_BATCHED // each, 1)
+        size = max(_MOST_BATCHED // each, 1)
         for own in (slice(first, first + size) for first in range(0, q.shape[2], size)):
             entries = self.copier.take(step, summaries, slots[own].flatten()).view(
                 summaries.shape[1], -1, groups, spec.width
             )
             given = [x.transpose(0, 1) for x in (entries, *(x[0, :, own] for x in (q, weights) if x is not None))]
-            ranks = torch.vmap(rank)(*given) if len(given[0]) > 1 else rank(*(x[0] for x in given))[None]
-            self._keep_best(step, ranks.transpose(0, 1), own, chosen)
+            self._keep_best(step, self._mapped(rank, given).transpose(0, 1), own, chosen)
         return chosen
+
+    def _mapped(self, rank: Callable[..., Tensor], given: Sequence[Tensor]) -> Tensor:
+        """vmap refuses some of what a user's function may do, such as a write into a tensor that all rows share."""
+        if self.can_map:
+            with suppress(RuntimeError):
+                return torch.vmap(rank)(*given)  # type: ignore[no-any-return]
+        self.can_map = False
+        return torch.stack([rank(*own) for own in zip(*given, strict=True)])

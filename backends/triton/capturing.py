@@ -26,6 +26,8 @@ class Capturer:
         self.stream = torch.cuda.Stream(device)
         self.generator = torch.cuda.default_generators[self.stream.device.index]
         self.pool = torch.cuda.graph_pool_handle()
+        self.latest: Any = None
+        """A pool cannot be used again once its last graph has gone."""
 
     @contextmanager
     def capturing(self) -> Iterator[Any]:
@@ -42,6 +44,7 @@ class Capturer:
         except BaseException:
             self.pool = torch.cuda.graph_pool_handle()  # The allocator may still take the old one to be capturing.
             raise
+        self.latest = graph
         usual.wait_stream(self.stream)
 
     def _begin(self, graph: Any) -> None:
