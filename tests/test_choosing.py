@@ -149,10 +149,10 @@ def test_a_rank_that_vmap_refuses_is_run_a_row_at_a_time():
             queries @ summaries.mT
         )
 
-    fast, ids = compiled(Select, {"rank": rank, "keep": 8, "page": 4}, "triton"), random_ids(2, 23)
+    fast, ids = compiled(selecting, {"rank": rank, "keep": 8, "page": 4}, "triton"), random_ids(2, 23)
     got = in_chunks(fast, ids, [21, 1])
     for row in range(2):
-        assert_close(got[row], chosen_logits(llama("triton"), ids[row], Select(rank, 8, 4)))
+        assert_close(got[row], chosen_logits(llama("triton"), ids[row], selecting(rank=rank, keep=8, page=4)))
 
 
 def test_the_choice_decides_the_logits():
