@@ -27,8 +27,6 @@ from attnrewrite.support.torch_private import (
 
 # Keeps the model's own roundings in half precision, which Inductor would otherwise skip.
 _OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False, "alignment_asserts": False}
-if torch.__version__ < "2.13":  # There one of its patterns removes a cast to half precision and back all the same.
-    _OPTIONS["pattern_matcher"] = False
 _ONE_TOKEN_OPTIONS = _OPTIONS | {"cpp.min_chunk_size": 4096}
 _KEYED_LIBRARIES = ("aten", "prims", "attnrewrite", "attnrewrite_cpu")
 

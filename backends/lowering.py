@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from attnrewrite.backends.angles import angle_tables, angles
 from attnrewrite.backends.base import Backend, Executable, Step
 from attnrewrite.backends.fusion import Compile, fused, in_parts
 from attnrewrite.backends.padded import Padded
@@ -19,6 +20,7 @@ from attnrewrite.backends.toolchain import BuildFailed, obstacle
 from attnrewrite.errors import BackendUnavailable
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.codecs import Codec
+from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, arguments, aten, describe, module_of, op_name
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import pin_dtypes
@@ -193,6 +195,16 @@ def later(lowering: Lowering, node: Node) -> None:
     """For an op that the backend lowers after its table, together with others."""
 
 
+def angles_from_tables(lowering: Lowering, node: Node) -> None:
+    given = Operands(node)
+    tables = angle_tables(lowering.program.attributes[given.frequencies.target])
+    lowering.inline(node, angles, given.positions, Editor(lowering.program, node).constant("angles", tables))
+
+
+def _angles(lowering: Lowering, node: Node) -> None:
+    (as_defined if lowering.program.device.type in ("cpu", "meta") else angles_from_tables)(lowering, node)
+
+
 def _coding(lowering: Lowering, node: Node) -> None:
     """A user's codec is never fused, since compiled code is kept under a key that does not cover its source."""
     (as_defined if ops.codec_of(node).is_built_in else from_python)(lowering, node)
@@ -217,7 +229,7 @@ def _observe(lowering: Lowering, node: Node) -> None:
 
 COMMON: Table = {
     ops.rope: Lowers(as_defined),
-    ops.angles: Lowers(as_defined),
+    ops.angles: Lowers(_angles),
     ops.expand_heads: Lowers(as_defined),
     ops.absmax_scale: Lowers(as_defined),
     ops.quantize: Lowers(as_defined, "clipped"),

@@ -193,8 +193,9 @@ class SlideWindow(Pass, name="window", phase=Phase.WINDOW):
 
 def _exact_tables(editor: Editor, rope: Node, rotation: Rotation, positions: Node) -> list[Node]:
     """The model's float32 angles lose a digit for every tenfold position, and a stream's positions never stop."""
-    frequencies = editor.constant("frequencies", rotation.frequencies)
-    if dtype_of(operand(rope, 1)) == torch.float64:
+    is_float64 = dtype_of(operand(rope, 1)) == torch.float64
+    frequencies = editor.constant("frequencies", rotation.frequencies, on_host=not is_float64)
+    if is_float64:
         angles = editor.emit(aten.mul.Tensor, editor.reshape(positions, [TOKENS, 1]), frequencies)
     else:
         angles = editor.emit(ops.angles, positions, frequencies)

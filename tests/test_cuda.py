@@ -253,6 +253,11 @@ def test_a_decode_step_of_64_sampled_requests_waits_once_and_copies_no_logits():
     assert full and all(waits == 1 and 0 < copied <= 64 * 32 for waits, copied in full)
 
 
+def test_a_stream_puts_no_float64_on_the_card():
+    fast = attnrewrite.compile(on_card(), "streaming")
+    assert not any(x.is_cuda and x.dtype == torch.float64 for x in parts_of(fast).program.attributes.values())
+
+
 def test_the_pool_takes_a_share_of_the_free_memory():
     usual, free = usual_budget(DEVICE), torch.cuda.mem_get_info()[0]
     assert 0.6 * free < usual < 0.9 * free

@@ -51,7 +51,10 @@ def chat(
     template = Template(source.load_tokenizer(), template_source, system)
     plan = _with_pinned_system(plan, template)
     if plan.window and not source.plan and not source.settings:
-        note(f"No plan given: keeping {plan.window.sinks} sinks and a window of {plan.window.size} tokens.")
+        note(
+            f"No plan given: keeping {plan.window.sinks} sinks and a window of {plan.window.size} tokens. "
+            "Older ones are forgotten, unless you pass --plan exact."
+        )
     elif plan.window and system:
         note(f"The system prompt is pinned: {plan.window.sinks} sinks.")
     fast = compile_to_reply(source, plan)

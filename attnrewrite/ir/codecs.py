@@ -85,7 +85,8 @@ class Integers(Codec):
 
     def encode(self, x: Tensor) -> Sequence[Tensor]:
         most = 2**self.bits - 1
-        least = x.amin(-1, keepdim=True).to(RANGE_DTYPE)
+        # The cast comes first, since the Inductor of torch 2.11 drops one that is cast back at once.
+        least = x.to(RANGE_DTYPE).amin(-1, keepdim=True)
         step = (x.amax(-1, keepdim=True) - least.float()) / most
         ranges = torch.cat([step.clamp(min=SMALLEST_SCALE).to(RANGE_DTYPE), least], -1)
         scale, offset = ranges.float().chunk(2, -1)

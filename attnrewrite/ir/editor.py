@@ -45,11 +45,11 @@ class Editor:
         node.meta.update(val=value, varies=varies_from_inputs(node), module=self.anchor.meta.get("module", ""))
         return node
 
-    def constant(self, name: str, tensor: Tensor) -> Node:
+    def constant(self, name: str, tensor: Tensor, on_host: bool = False) -> Node:
         attributes, graph = self.program.attributes, self.program.graph
         path = next(path for index in range(len(attributes) + 1) if (path := f"{name}_{index}") not in attributes)
         # Gaudi and mps have no float64, so what reads such a constant computes on the host.
-        stays = tensor.is_meta or (tensor.dtype == torch.float64 and self.program.device.type != "cuda")
+        stays = on_host or tensor.is_meta or (tensor.dtype == torch.float64 and self.program.device.type != "cuda")
         attributes[path] = tensor if stays else tensor.to(self.program.device)
         with graph.inserting_before(self.anchor):
             node = graph.create_node("get_attr", path)

@@ -207,7 +207,7 @@ def swap_pairs(x: Tensor, pairing: str) -> Tensor:
 
 def angles(positions: Tensor, frequencies: Tensor) -> Tensor:
     """float32 [N, size] angles that stay precise at any position, from float64 frequencies."""
-    exact = positions.to(frequencies.device)[:, None] * frequencies  # On Gaudi and mps, that is the host.
+    exact = positions.to(frequencies.device)[:, None] * frequencies  # That is the host.
     return torch.remainder(exact, math.tau).float().to(positions.device)
 
 

@@ -1,12 +1,11 @@
 """The Gaudi backend's table: a function of Habana's operators for each of our ops."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
 
 from attnrewrite.backends.base import Executable
@@ -18,7 +17,7 @@ from attnrewrite.backends.hpu.attention import HpuAttention, Observer, Sdpa, Sdp
 from attnrewrite.backends.hpu.bridge import Bridge
 from attnrewrite.backends.hpu.compiling import HpuRegion, MixerRegion
 from attnrewrite.backends.hpu.experts import expert_lists, find_block, fused_experts, routed_fp8_linear, routed_linear
-from attnrewrite.backends.lowering import COMMON, Lowering, Lowers, Table, calling, operands
+from attnrewrite.backends.lowering import COMMON, Lowering, Lowers, Table, angles_from_tables, calling, operands
 from attnrewrite.backends.mixers import mixer_operands, mixers_by
 from attnrewrite.errors import BackendUnavailable, PlanError
 from attnrewrite.ir import ops
@@ -28,8 +27,6 @@ from attnrewrite.ir.nodes import Operands, aten, describe, dtype_of, is_tensor, 
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec, Retention
 
-_BASE, _DIGITS = 1024, 3
-"""Enough for every position below FULL."""
 _BY_PART = ("mul", "reshape", "unsqueeze", "slice", "select", "permute", "expand")
 """With real operands beside it, these treat the two parts of a complex number alike."""
 _TERMS = {torch.bfloat16: 2, torch.float32: 5}
@@ -63,7 +60,7 @@ class _HpuLowerer(DenseLowerer):
             **super().table(),
             **mixers_by(self._mixer),
             ops.observe: Lowers(self._observe, COMMON[ops.observe].honours),
-            ops.angles: Lowers(_angles),
+            ops.angles: Lowers(angles_from_tables),
             ops.absmax_scale: Lowers(calling(absmax_scale, self.largest)),
             ops.quantize: Lowers(self._quantize, "clipped"),
             ops.round_to_fp8: Lowers(calling(fp8.round_to_fp8, self.largest)),
@@ -133,12 +130,6 @@ def _narrow_shared_scales(program: Program) -> None:
             program.attributes[node.target] = program.attributes[node.target][:, :1].clone()
 
 
-def _angles(lowering: Lowering, node: Node) -> None:
-    given = Operands(node)
-    tables = angle_tables(lowering.program.attributes[given.frequencies.target])
-    lowering.inline(node, angles, given.positions, Editor(lowering.program, node).constant("angles", tables))
-
-
 def _cast(lowering: Lowering, node: Node) -> None:
     if dtype_of(operand(node)) == FP8:
         lowering.inline(node, fp8.widen, operand(node), None, dtype_of(node))
@@ -183,14 +174,3 @@ def _refuse_unsupported(program: Program) -> None:
                 f"the hpu backend uses no float64, and {describe(users[0])} does. "
                 'Use backend = "torch" on another device.'
             )
-
-
-def angle_tables(frequencies: Tensor) -> Tensor:
-    """The angle of each value of each digit of a position, reduced on the host, as float32 [digits, base, size]."""
-    positions = torch.arange(_BASE) * _BASE ** torch.arange(_DIGITS)[:, None]
-    return (torch.remainder(positions[..., None] * frequencies.cpu().double() + math.pi, math.tau) - math.pi).float()
-
-
-def angles(positions: Tensor, tables: Tensor) -> Tensor:
-    parts = [tables[digit].index_select(0, positions // _BASE**digit % _BASE) for digit in range(_DIGITS)]
-    return torch.stack(parts).sum(0)

@@ -11,8 +11,8 @@ from torch import nn
 
 import attnrewrite
 from attnrewrite.backends import load_backend
+from attnrewrite.backends.angles import angle_tables, angles
 from attnrewrite.backends.hpu.experts import routed_linear
-from attnrewrite.backends.hpu.lowering import angle_tables, angles
 from attnrewrite.support.devices import choose_device
 from tests.hard_variants import HARD_VARIANTS, check_variant
 from tests.helpers import ROOT, assert_close, in_chunks, mean_kl, own_logits, random_ids, run_cli, shared_model
