@@ -202,6 +202,17 @@ def test_kinds_of_model_in_padded_rows_and_packed_documents(family):
     assert_close(logits[1:, 7:], own_logits(model, documents[2]).detach(), 1e-3)
 
 
+def test_a_cast_that_changes_nothing_keeps_its_gradient_under_no_grad():
+    def scaled(module, given, out):
+        with torch.no_grad():
+            size = out.to(torch.float32).norm(dim=-1, keepdim=True)
+        return out / size
+
+    model = tiny_model("llama", num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(scaled)
+    check(training(model), own_logits(model, IDS))
+
+
 def test_positions_that_are_no_documents_are_refused():
     fast = training(shared_model("llama"))
     for positions in (torch.arange(45) + 3, torch.arange(45) * 2, torch.arange(44)):

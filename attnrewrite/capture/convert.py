@@ -20,6 +20,7 @@ from attnrewrite.ir.program import Program, varies_from_inputs
 from attnrewrite.support.torch_private import formula_of, traced_value
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MAY_RETURN_SELF = ("to", "contiguous", "type_as")
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size", "_guards_fn")
 
 
@@ -29,6 +30,10 @@ class Unexplained(Exception):
     def __init__(self, node: Node, reason: str, routing: bool = False) -> None:
         super().__init__(reason)
         self.node, self.reason, self.routing = node, reason, routing
+
+
+def share_memory(a: Node, b: Node) -> bool:
+    return "storage" in a.meta and "storage" in b.meta and a.meta["storage"] == b.meta["storage"]
 
 
 class Converter:
@@ -96,7 +101,7 @@ class Converter:
         name = op_name(source)
         if name == "wrap_with_set_grad_enabled":
             results = self._inline(args[1], args[2:])
-            return results if args[0] else map_arg(results, self._detached)
+            return results if args[0] else map_arg(results, partial(self._detached, args[2:]))
 
         if name == "wrap_with_autocast" and not args[2]:
             return self._inline(args[4], args[5:])
@@ -109,8 +114,12 @@ class Converter:
             raise Unexplained(node, "it runs a subgraph under a condition, a loop or autocast", routing=True)
         return node
 
-    def _detached(self, node: Node) -> Node:
-        if not is_tensor(node):
+    def _detached(self, inputs: Sequence[Any], node: Node) -> Node:
+        """A cast that changes nothing returns its very operand, which keeps its gradient even under no_grad."""
+        source: Any = node
+        while source not in inputs and op_name(source) in _MAY_RETURN_SELF and share_memory(source, source.args[0]):
+            source = source.args[0]
+        if not is_tensor(node) or source in inputs:
             return node
         detached = self.program.graph.call_function(aten.detach.default, (node,))
         detached.meta.update(node.meta)

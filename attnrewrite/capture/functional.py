@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from attnrewrite.capture.convert import Unexplained
+from attnrewrite.capture.convert import Unexplained, share_memory
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import aten, dtype_of, is_activation, op_name, operand, shape_of, value_of
@@ -24,10 +24,6 @@ def _mutates(node: Node) -> bool:
     return schema is not None and bool(schema.is_mutable) and node.target not in ops.MIXERS  # They have no state yet.
 
 
-def _share_memory(a: Node, b: Node) -> bool:
-    return "storage" in a.meta and "storage" in b.meta and a.meta["storage"] == b.meta["storage"]
-
-
 class _Rewriter:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -41,7 +37,7 @@ class _Rewriter:
             editor = Editor(self.program, node)
             first = node.args[0] if node.args else None
             node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda used: self._read(used, editor))  # noqa: B023
-            if isinstance(first, Node) and _share_memory(node, first):
+            if isinstance(first, Node) and share_memory(node, first):
                 self.viewed[node] = first
             if _mutates(node):
                 value = self._pure(node, editor)
