@@ -24,12 +24,18 @@ def stages(part: str, tiny: bool, out: Path) -> list[tuple[str, int, list[str]]]
     workers = ["--numprocesses", "8"] if find_spec("xdist") else []
     if part == "check":
         # torch's allocator hands out parts of large blocks, inside which the sanitizer would see no overrun.
-        watching = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", _SANITIZER, "--error-exitcode", "1"]
+        watching = [
+            "env",
+            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+            _SANITIZER,
+            "--error-exitcode=1",
+            "--target-processes=all",
+        ]
         return [
             ("values", 120, [*tests, *workers, "-k", "real_head_sizes"]),
-            ("sanitizer", 120, [*watching, *tests, "-k", "each_kernel"]),
-            ("graphs", 100, [*tests, *workers, "-k", "not (real_head_sizes or fused or backward)"]),
-            ("fuse", 90, [*tests, *workers, "-k", "fused"]),
+            ("graphs", 100, [*tests, *workers, "-k", "not (real_head_sizes or fused_steps or backward)"]),
+            ("sanitizer", 120, [*watching, *tests, *workers, "-k", "each_kernel"]),
+            ("fuse", 90, [*tests, *workers, "-k", "fused_steps"]),
             ("backward", 90, [*tests, *workers, "-k", "backward"]),
         ]
     return [
@@ -62,8 +68,10 @@ def main() -> None:
     has_failed = False
     for name, seconds, command in stages(options.part, options.rehearse, options.out):
         log, began = options.out / f"{name}.log", time.monotonic()
-        # The sanitizer takes the driver's place, and so cannot watch the stand-in.
-        if name == "sanitizer" and (options.rehearse or not shutil.which(_SANITIZER)):
+        # On the stand-in, the sanitizer would take the driver's place, and Inductor's kernels would give no values.
+        if (options.rehearse and name in ("sanitizer", "fuse")) or (
+            name == "sanitizer" and not shutil.which(_SANITIZER)
+        ):
             outcome = "skipped"
         else:
             outcome = run(command, seconds * (10 if options.rehearse else 1), log)

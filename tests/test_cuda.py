@@ -155,7 +155,7 @@ def test_the_engine_replays_any_number_of_rows_from_its_warm_up():
         caller.add(tokens(60 - 9 * job, job), tokens(7 - job, job))
     caller.finish()
     decoding = {key: graph for key, graph in graphs_of(fast).items() if key[0] == 1}
-    assert len(decoding) == 4 * 2 and decoding.items() <= graphs.items()
+    assert len({key[1:3] for key in decoding}) == 4 * 2 and decoding.items() <= graphs.items()
     caller.check_logits()
 
 

@@ -115,7 +115,7 @@ def weights_of(shifted: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     if min(counts) < size or any(x.top_p < 1 for x in samplers):
         falling = weights.sort(descending=True).values
         last = falling.gather(1, to_device(counts, weights.device)[:, None] - 1)
-        totals = (falling * (falling >= last)).cumsum(1)
+        totals = (falling * (falling >= last)).cumsum(1, dtype=torch.float64)
         inside = (totals[:, :-1] < top_p * totals[:, -1:]).sum(1, keepdim=True)
         least = least.maximum(last).maximum(falling.gather(1, inside) * (top_p < 1))
     return weights.mul_(weights >= least)
