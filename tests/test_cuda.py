@@ -28,7 +28,7 @@ from attnrewrite.passes.kv import IntegerCache
 from attnrewrite.plan.precision import LayerFp8
 from attnrewrite.training.uncached import Uncached
 from tests.batching import Caller, tokens
-from tests.gradients import assert_same_gradients
+from tests.gradients import gradient_gap, gradients
 from tests.helpers import DEVICE, assert_close, byte_tokenizer, in_chunks, mean_kl, own_logits, random_ids
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, with_latent
 from tests.test_weights import rounded_model
@@ -225,14 +225,16 @@ def test_steps_with_drafts_are_replayed(name):
 
 @pytest.mark.parametrize("uses_flex", [pytest.param(True, marks=needs_a_card), False])
 def test_the_backward_pass_gives_the_gradients_of_the_masked_model(uses_flex, monkeypatch):
-    model, ids, places = on_card(), random_ids(2, 150).to(DEVICE), torch.arange(150, device=DEVICE)
+    model, ids, places = on_card(), random_ids(2, 150), torch.arange(150)
     if not uses_flex:
         monkeypatch.setattr(Uncached, "_uses_flex", lambda *_: False)
     fast = attnrewrite.compile(model, {"window": {"size": 20, "sinks": 2, "positions": "absolute"}}).train()
     seen = (places <= places[:, None]) & ((places > places[:, None] - 20) | (places < 2))
     with torch.enable_grad():
-        expected = model(ids, attention_mask=seen.float().log().expand(2, 1, -1, -1), labels=ids).loss
-        assert_same_gradients(fast, fast(ids, labels=ids).loss, expected, 1e-3)
+        on_host = on_card(device="cpu")
+        expected = on_host(ids, attention_mask=seen.float().log().expand(2, 1, -1, -1), labels=ids).loss
+        got = gradients(fast(ids, labels=ids).loss, fast.parameters())
+        assert gradient_gap(got, gradients(expected, on_host.parameters())) < 1e-3
 
 
 @needs_the_stand_in
