@@ -127,7 +127,7 @@ def _narrow_shared_scales(program: Program) -> None:
         given = Operands(attention)
         scales = {f"{side}_scale": ops.stored(getattr(given, side)).parts[-1] for side in "kv"}
         for node in (scales.get(name, given.q_scale) for name in ops.spec_of(attention).shared_scales):
-            program.attributes[node.target] = program.attributes[node.target][:, :1].clone()
+            program.attributes[str(node.target)] = program.attributes[str(node.target)][:, :1].clone()
 
 
 def _cast(lowering: Lowering, node: Node) -> None:
