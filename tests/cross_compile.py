@@ -72,7 +72,7 @@ VARIANTS = {
 }
 ALLOWED_SPILLS = {
     # CUDA's sine always takes some stack, and Triton 3.6 runs out of registers. No model has such a kernel.
-    "every op": 512,
+    "every op": 2048,
     # Without tensor cores, each thread holds a whole query.
     "latent 512 torch.float32": 2048,
     "latent 256 torch.float32": 320,

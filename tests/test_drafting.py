@@ -39,8 +39,8 @@ def counting():
     """For each run of drafts, how many ran and how many were accepted."""
     step, runs = Batcher.step, []
 
-    def counted(batcher):
-        results = step(batcher)
+    def counted(*given):
+        results = step(*given)
         for job, first, logits in results:
             if (ran := first + len(logits) - len(job.tokens)) > 0:
                 runs.append((job, len(job.tokens), job.drafts[:ran]))

@@ -144,6 +144,8 @@ class Converter:
         expression = formula_of(value)
         if expression.free_symbols - {self.symbol}:
             raise Unexplained(node, "its result is read on the host, or its shape depends on the data", routing=True)
+        if isinstance(value, torch.SymInt) and expression.is_number:  # In torch 2.11 it may have no example value.
+            return int(expression)
         if not isinstance(value, torch.SymInt) or (slope := self._slope(expression)) is None:
             return traced_value(value)
         return int(traced_value(value)) + slope * (TOKENS - self.program.traced_length)

@@ -1,14 +1,11 @@
 """What compiles, and that a compiled step serves any cache."""
 
-import json
-
 import pytest
 import torch
-from transformers import MixtralConfig
 
 import attnrewrite
 from tests.batching import Caller, random_load
-from tests.helpers import ROOT, assert_close, dense_logits, in_chunks, own_logits, random_ids, run_cli, shared_model
+from tests.helpers import assert_close, dense_logits, in_chunks, own_logits, random_ids, shared_model
 from tests.hpu.gaudi import DEVICE, compilations, gaudi, needs_standin
 
 
@@ -150,10 +147,3 @@ def test_the_engine_compiles_nothing_after_its_warm_up(llama, plan):
         warm = card.compilations
         random_load(caller, seed=1, jobs=6, longest=min(caller.batcher.most_tokens, 300))
         assert card.compilations == warm and max(len(work.counts) for work in caller.works) > 2
-
-
-def test_the_mixtral_example_warms_up_in_few_compilations(tmp_path):
-    MixtralConfig(num_hidden_layers=3, dtype="bfloat16").save_pretrained(tmp_path)
-    plan = ROOT / "examples/mixtral_hpu.toml"
-    shown = run_cli("inspect", tmp_path, "--plan", plan, "--length", 32768, "--json")
-    assert 256 < json.loads(shown.out)["compilations"] <= 300

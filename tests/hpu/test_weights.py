@@ -93,4 +93,4 @@ def test_the_example_fits_mixtral_in_a_gaudi2_and_needs_no_card_to_say_so(tmp_pa
     found = json.loads(run_cli("inspect", tmp_path, "--device", "cpu", *options, "--json").out)
     outer = 2 * 32000 * 4096 * 2
     assert outer + 16 * (found["weight_bytes"] - outer + found["cache_bytes"]) < 48 * 2**30
-    assert 1200 < found["compilations"] < 1300
+    assert 250 < found["compilations"] <= 300

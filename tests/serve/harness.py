@@ -135,7 +135,7 @@ def serving(
 def around_steps(wrapper):
     """`wrapper(step)` takes the place of each step of every batcher."""
     step = Batcher.step
-    return mock.patch.object(Batcher, "step", lambda batcher: wrapper(lambda: step(batcher)))
+    return mock.patch.object(Batcher, "step", lambda *given: wrapper(lambda: step(*given)))
 
 
 @contextlib.contextmanager
