@@ -22,9 +22,16 @@ _LARGEST_TRIAL = 2**24
 
 def narrow_to_assumptions(program: Program, assumptions: Sequence[Assumption]) -> None:
     for assumption in sorted(assumptions, key=lambda assumption: assumption.about_strides):
-        formula = assumption.formula
+        if _always_holds(formula := assumption.formula):
+            continue
         is_steady, agrees = partial(_is_steady, formula), partial(_agrees, formula, program.traced_length)
         _narrow(program, assumption.what, is_steady, agrees, spared=int(assumption.about_strides))
+
+
+def _always_holds(formula: sympy.Basic) -> bool:
+    """torch 2.11 assumes the like of `min(n * n, 2 * n * n) == n * n`. sympy can prove that, and bounds cannot."""
+    own = {"Min": sympy.Min, "Max": sympy.Max}
+    return formula.replace(lambda x: type(x).__name__ in own, lambda x: own[type(x).__name__](*x.args)) is sympy.true
 
 
 def _is_steady(formula: sympy.Basic, lengths: Bounds) -> bool:
