@@ -460,7 +460,7 @@ def test_check_tells_another_plan_and_a_damaged_file(streaming, tmp_path):
 
 def test_cache_that_is_never_written_fails_and_leaves_the_folder(streaming, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "attnrewrite.backends.portable.frame.vectors_at", lambda joined, at: joined[:, :, :1] * 0 * at[..., None]
+        "attnrewrite.backends.portable.frame.vectors_at", lambda joined, at: joined.sum(2, True) * 0 * at[..., None]
     )
     (tmp_path / "notes.txt").write_text("mine")
     outcome = run_cli("export", streaming[1], "--format", "pt2", "--out", tmp_path, "--device", "cpu")
