@@ -9,7 +9,7 @@ import time
 import numpy as np
 import torch
 
-from attnrewrite.engine.device_sampling import Choices, Row
+from attnrewrite.engine.device_sampling import Row, SampledRows
 from attnrewrite.engine.sampling import Sampler, noise_for
 
 ROWS, VOCABULARY, TURNS = 64, 128256, 20
@@ -24,7 +24,7 @@ if "nullgpu" in os.environ.get("LD_PRELOAD", ""):
 
 def together(sampler):
     rows = [Row(sampler, None if sampler.is_greedy else noise_for(VOCABULARY, random)) for _ in range(ROWS)]
-    Choices(torch.cat(on_card.split(1)), rows).read()
+    SampledRows(torch.cat(on_card.split(1)), rows).read()
 
 
 def row_by_row(sampler):

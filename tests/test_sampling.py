@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attnrewrite import Error, InputError, Request
-from attnrewrite.engine.device_sampling import Choices, Row, weights_of
+from attnrewrite.engine.device_sampling import Row, SampledRows, weights_of
 from attnrewrite.engine.sampling import Sampler, noise_for
 from attnrewrite.engine.transcript import Transcript
 from attnrewrite.engine.vocabulary import Vocabulary
@@ -74,7 +74,7 @@ def test_rows_together_draw_what_each_draws_alone(size):
     for seed, sampler in enumerate(samplers):
         rows.append(Row(sampler, None if sampler.is_greedy else noise_for(size, np.random.default_rng(seed))))
         expected.append(seed != 1 and sampler.choose(scores[seed], np.random.default_rng(seed)))
-    first, spoilt, *others = Choices(torch.from_numpy(scores), rows).read()
+    first, spoilt, *others = SampledRows(torch.from_numpy(scores), rows).read()
     assert [choice.token for choice in (first, *others)] == [expected[0], *expected[2:]]
     assert np.isnan(spoilt.peak) and 0 <= spoilt.token < size
 

@@ -257,6 +257,19 @@ def _():
     takes("torch._inductor.cpu_vec_isa:valid_vec_isa_list")
 
 
+@probe("torch.ops.aten._to_copy", "keep copies from the host out of a CUDA graph", "COPIES")
+def _():
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(2)
+    with Noting():
+        x.copy_(x).to("meta")
+    assert tuple(seen) == private.COPIES
+
+
 @probe("torch._inductor.cpp_builder", "build C++ with Inductor's flags", "CPP_PREFIX cpp_command")
 def _():
     assert private.CPP_PREFIX.is_file()

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from attnrewrite.engine import device_sampling
-from attnrewrite.engine.device_sampling import Choice, Choices, Row
+from attnrewrite.engine.device_sampling import Choice, Row, SampledRows
 from attnrewrite.engine.grammars import Grammar
 from attnrewrite.engine.requests import Logprob, Request
 from attnrewrite.engine.sampling import Scores, check_logprob, check_peak, logprobs_of, noise_for
@@ -73,7 +73,7 @@ class Chooser:
     def choose(self, logits: Tensor) -> tuple[int, Logprob | None]:
         """The next token, after these logits [1, vocabulary], which are left as they are."""
         if not self.chosen and (rows := self.rows(logits)):
-            self.chosen.extend(Choices(logits, rows).read())
+            self.chosen.extend(SampledRows(logits, rows).read())
         token, logprob = self._from_the_card() if self.chosen else self._on_the_host(logits)
         self._remember(token)
         return token, logprob

@@ -42,7 +42,7 @@ class Choice(NamedTuple):
     logprob: Logprob | None
 
 
-class Choices:
+class SampledRows:
     """Making one only queues the work. `read` is the one wait for the card."""
 
     def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:

@@ -19,7 +19,7 @@ import torch
 from attnrewrite.engine import device_sampling
 from attnrewrite.engine.answering import Answering
 from attnrewrite.engine.batcher import Batcher
-from attnrewrite.engine.device_sampling import Choices, Row
+from attnrewrite.engine.device_sampling import Row, SampledRows
 from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.jobs import Job, Scored, Stats, StepFailed, Unread
 from attnrewrite.engine.requests import EngineStopped, Piece, QueueFull
@@ -87,11 +87,11 @@ class _Submitted:
 
 
 @dataclass
-class _Results:
+class _Undelivered:
     """Of a step, until its answers have taken them."""
 
     scored: list[Scored]
-    choices: Choices | None = None
+    choices: SampledRows | None = None
     rows: dict[Job, range] = field(default_factory=dict)
     """Each job's among the choices."""
     needs_host: bool = False
@@ -115,7 +115,7 @@ class Worker:
         self._calls: set[Future[None]] = set()
         self._news: dict[_Submitted, list[Piece | Exception]] = {}
         """It is told after the step has been tidied up, so that whoever hears of an end finds the memory free."""
-        self._results: _Results | None = None
+        self._results: _Undelivered | None = None
         self._is_busy = False
         self._is_checked = False
         """Whether the model has been looked at since the orders in hand arrived."""
@@ -235,8 +235,8 @@ class Worker:
         if not self._may_run_ahead(self._results):
             self._deliver()
 
-    def _sampled(self, scored: list[Scored]) -> _Results:
-        results, rows, pieces = _Results(scored), list[Row](), []
+    def _sampled(self, scored: list[Scored]) -> _Undelivered:
+        results, rows, pieces = _Undelivered(scored), list[Row](), []
         for job, first, logits in scored if device_sampling.samples_on(self._parts.runner.device) else ():
             with self._failing([job]):
                 answering = self._entries[job].answering
@@ -248,10 +248,10 @@ class Worker:
                     pieces.append(logits[: len(own)])
         if rows:
             with self._failing(results.rows):
-                results.choices = Choices(torch.cat(pieces), rows)
+                results.choices = SampledRows(torch.cat(pieces), rows)
         return results
 
-    def _may_run_ahead(self, results: _Results) -> bool:
+    def _may_run_ahead(self, results: _Undelivered) -> bool:
         """Drafts follow from a job's latest token, so they have to wait for it."""
         if not (results.choices and self._batcher.runs_ahead) or results.needs_host:
             return False

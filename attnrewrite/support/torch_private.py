@@ -38,6 +38,9 @@ _Subclass = TypeVar("_Subclass", bound=Tensor)
 ASSERT: Any = torch.ops.aten._assert_async.msg
 """Raises with a message unless a tensor is true. A trace keeps it."""
 
+COPIES: Any = torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default
+"""The ops through which a dispatch mode sees a tensor move between devices."""
+
 TRACING = threading.RLock()
 """torch.export and torch.compile set process-wide flags while they trace, so only one thread may trace at a time."""
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnrewrite.support.torch_private import TorchDispatchMode, tree_leaves
+from attnrewrite.support.torch_private import COPIES, TorchDispatchMode, tree_leaves
 
-aten = torch.ops.aten
 _ONE_AT_A_TIME = threading.Lock()
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -71,10 +70,10 @@ class _WithoutHost(TorchDispatchMode):
 
 def _needs_host(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if op in (aten.copy_.default, aten._to_copy.default):
+    if op in COPIES:
         return len({x.device.type for x in tensors} | {(kwargs.get("device") or args[0].device).type}) > 1
     if not any(x.is_cuda for x in tensors):
         return False
-    if op is aten.index.Tensor:
+    if op is torch.ops.aten.index.Tensor:
         return any(x.dtype == torch.bool or not x.is_cuda for x in tensors[1:])
     return not _READS_VALUES.isdisjoint(op.tags) and kwargs.get("output_size") is None

@@ -47,7 +47,7 @@ class _Captured:
 
 
 @dataclass
-class _Shape:
+class _StepShape:
     """One that has run, which compiles its kernels and shows what it derives."""
 
     recipes: list[Recipe]
@@ -59,7 +59,7 @@ class CudaGraphs:
     def __init__(self, execute: Executable, device: torch.device, copier: TritonCopier, takes_drafts: bool) -> None:
         self.execute, self.copier = execute, copier
         self.capturer = Capturer(device)
-        self.shapes = OrderedDict[Any, _Shape]()
+        self.shapes = OrderedDict[Any, _StepShape]()
         self.widest = LONGEST_SHORT_ROW if takes_drafts else 1
         """Of the steps that are captured. It falls once such a step is known to need the host."""
         self.outputs: dict[int, Tensor] = {}
@@ -85,7 +85,7 @@ class CudaGraphs:
     def _run(self, key: Any, inputs: list[Tensor], step: Step, stores: Sequence[Tensor]) -> Tensor:
         if (shape := self.shapes.get(key)) is None:
             logits = self._launch(inputs, step.derived, step, stores, Moves(stores))
-            self.shapes[key] = _Shape(list(step.derived))
+            self.shapes[key] = _StepShape(list(step.derived))
             if len(self.shapes) > _MOST_GRAPHS:
                 self.shapes.popitem(last=False)
             return logits
@@ -118,7 +118,12 @@ class CudaGraphs:
         return logits
 
     def _try_capture(
-        self, shape: _Shape, inputs: list[Tensor], derived: dict[Recipe, Tensor], step: Step, stores: Sequence[Tensor]
+        self,
+        shape: _StepShape,
+        inputs: list[Tensor],
+        derived: dict[Recipe, Tensor],
+        step: Step,
+        stores: Sequence[Tensor],
     ) -> None:
         """A capture runs nothing, so one that fails leaves the stores as they were."""
         try:
