@@ -18,8 +18,8 @@ from attnrewrite.hf.internals import own_model
 from attnrewrite.support.devices import without_autocast
 
 IGNORED_LABEL = -100
-_MOST_LOGITS = 2**23
-"""Of those that are held in float32 at once."""
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**20, 2**24
+"""Of those that are held in float32 at once. On a CPU, larger pieces leave larger holes in the heap."""
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -27,7 +27,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        ctx.rows = max(_MOST_LOGITS // logits.shape[1], 1)
+        ctx.rows = max((_CPU_LOGITS if logits.is_cpu else _ACCELERATOR_LOGITS) // logits.shape[1], 1)
         ctx.save_for_backward(logits, labels)
         parts = zip(logits.split(ctx.rows), labels.split(ctx.rows), strict=True)
         return torch.stack([cross_entropy(x.float(), own, reduction="sum") for x, own in parts]).sum()
