@@ -60,8 +60,9 @@ class Step:
 
     def filled(self, by_token: Numbers, value: int) -> Numbers:
         """With `value` for each token of the filler, along the last axis."""
-        filler = np.full((*by_token.shape[:-1], self.filler), value)
-        return np.concatenate([by_token, filler], -1) if self.filler else by_token
+        if not self.filler:
+            return by_token
+        return np.concatenate([by_token, np.full((*by_token.shape[:-1], self.filler), value)], -1)
 
     @cached_property
     def offsets(self) -> list[int]:

@@ -12,7 +12,7 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.eviction import EVICTIONS
 from attnrewrite.ir.nodes import Operands, Varies, dtype_of, module_of, op_name, shape_of, varies
 from attnrewrite.ir.program import Mixer, Program, Store
-from attnrewrite.ir.specs import FULL, PAGE, ChoiceSpec, Retention
+from attnrewrite.ir.specs import FULL, PAGE, Retention
 from attnrewrite.passes.base import Phase, Silent
 
 Parts = dict[str, Node]
@@ -25,11 +25,10 @@ class InsertCache(Silent, name="buckets", phase=Phase.CACHE):
 
     def apply(self, program: Program) -> None:
         stores = _Stores(program)
+        by_op = {ops.attention: stores.for_attention, ops.groups: stores.for_groups, ops.choose: stores.for_choice}
         for node in list(program.graph.nodes):
-            if node.target in (ops.attention, ops.groups, ops.choose):
-                {ops.attention: stores.for_attention, ops.groups: stores.for_groups}.get(
-                    node.target, stores.for_choice
-                )(node)
+            if node.target in by_op:
+                by_op[node.target](node)
                 Operands(node).start, Operands(node).count = stores.extents
         for node in program.mixer_calls():
             mixer, call = Mixer(module_of(node), op_name(node), _state_shape(node), dtype_of(node)), Operands(node)
@@ -72,7 +71,7 @@ class _Stores:
 
     def for_choice(self, node: Node) -> None:
         given = Operands(node)
-        new, group = {"summaries": given.summaries}, ChoiceSpec.loads(given.spec).group
+        new, group = {"summaries": given.summaries}, ops.choice_of(node).group
         given.summaries = self._keys(node, given.summaries) or self._holding(node, Retention(), new, group)["summaries"]
 
     def _keys(self, reader: Node, x: Node) -> Node | None:

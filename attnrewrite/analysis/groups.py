@@ -14,7 +14,6 @@ from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import Operands, ancestors, aten, descendants, inputs_of, is_activation, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.simplify import simplify
-from attnrewrite.ir.specs import ChoiceSpec
 
 
 def lift_groups(program: Program) -> None:
@@ -43,7 +42,7 @@ def lift_groups(program: Program) -> None:
 def _grouped_operands(node: Node) -> dict[Node, int]:
     given = Operands(node)
     if node.target is ops.choose:
-        return {given.summaries: ChoiceSpec.loads(given.spec).group}
+        return {given.summaries: ops.choice_of(node).group}
     return dict.fromkeys((given.k_pooled, given.v_pooled), size) if (size := ops.spec_of(node).pooled) else {}
 
 

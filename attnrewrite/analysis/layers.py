@@ -38,7 +38,7 @@ def find_layers(program: Program) -> list[Layer]:
             rope = Operands(ropes[0]).pairing + (f" {rotated}/{spec.key_size}" if rotated < spec.key_size else "")
         kv_heads = spec.heads // shared_group(node)
         rule = program.rules[spec.layer]
-        choice = ChoiceSpec.loads(Operands(node.kwargs["chosen"]).spec) if spec.page else None  # type: ignore[arg-type]
+        choice = ops.choice_of(node.kwargs["chosen"]) if spec.page else None  # type: ignore[arg-type]
         has_sinks = "sink_logits" in node.kwargs
         layers.append(Layer(module_of(node), rule, spec, kv_heads, dtype_of(node), rope, has_sinks, choice))
     return layers

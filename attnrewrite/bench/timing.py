@@ -23,7 +23,6 @@ from attnrewrite.bench.peers import Eager, StaticCompiled
 from attnrewrite.ir import ops
 from attnrewrite.ir.nodes import Operands, Varies, ancestors, aten, operand, shape_at, shape_of, varies
 from attnrewrite.ir.program import Store
-from attnrewrite.ir.specs import ChoiceSpec
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.support.devices import trim_heap
 from attnrewrite.support.progress import Progress, no_progress, tracked
@@ -256,7 +255,7 @@ def step_bytes(fast: CompiledModel, batch: int, length: int) -> float:
         for node in program.graph.find_nodes(op="get_attr")
         if any(user.target is not aten.embedding.default for user in node.users)
     }
-    specs = (ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose))
+    specs = (ops.choice_of(node) for node in program.calls(ops.choose))
     chosen = max(((x.keep + 1) * x.page for x in specs), default=length)
     layers = {spec.layer for spec in map(ops.spec_of, program.attentions()) if spec.page and not spec.pooled}
 

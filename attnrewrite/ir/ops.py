@@ -187,5 +187,9 @@ def spec_of(node: Node) -> AttentionSpec:
     return AttentionSpec.loads(Operands(node).spec)
 
 
+def choice_of(node: Node) -> ChoiceSpec:
+    return ChoiceSpec.loads(Operands(node).spec)
+
+
 def update_spec(node: Node, **changes: Any) -> None:
     Operands(node).spec = replace(spec_of(node), **changes).dumps()

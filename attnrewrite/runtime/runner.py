@@ -19,9 +19,8 @@ from attnrewrite.cache.pool import Pool
 from attnrewrite.errors import Error, InputError, PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.choosing import FUNCTIONS
-from attnrewrite.ir.nodes import Operands, aten, dtype_of, operand, shape_of, value_of
+from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import ChoiceSpec
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
 from attnrewrite.runtime.inputs import check_absent, real_tokens, wanted_columns
@@ -61,7 +60,7 @@ class Runner(Sizing):
         self.execute = backend.lower(program, fuse)
         self.images = ImageGraphs(program, backend)
         self.layout.evictor = Evictor(program) if any(store.spec.keep for store in program.stores) else None
-        choices = (ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose))
+        choices = (ops.choice_of(node) for node in program.calls(ops.choose))
         self.ranks = {choice.layer: FUNCTIONS[choice.function].title for choice in choices if choice.function}
         """The users' functions, by their layers."""
         self.logits_dtype, self.vocabulary = dtype_of(program.logits), shape_of(program.logits)[-1]

@@ -41,6 +41,9 @@ ASSERT: Any = torch.ops.aten._assert_async.msg
 COPIES: Any = torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default
 """The ops through which a dispatch mode sees a tensor move between devices."""
 
+READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+"""The tags of the ops that must read a tensor's values on the host."""
+
 TRACING = threading.RLock()
 """torch.export and torch.compile set process-wide flags while they trace, so only one thread may trace at a time."""
 

@@ -13,9 +13,8 @@ from attnrewrite.compiler import prepare
 from attnrewrite.hf.corpus import built_in_text, token_ids
 from attnrewrite.hf.loading import tokenizer_on_disk
 from attnrewrite.ir import ops
-from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL, ChoiceSpec, ring_slots
+from attnrewrite.ir.specs import FULL, ring_slots
 from attnrewrite.model import CompiledModel, parts_of
 from attnrewrite.passes import Pass
 from attnrewrite.passes.pipeline import FIRST_STAGE, apply_passes
@@ -220,7 +219,7 @@ def _schedule(runner: Runner, windows: set[int], choices: list[int]) -> tuple[li
 
 def _first_choices(program: Program) -> list[int]:
     """For each attention that chooses its keys, a length by which it has done so."""
-    choices = [ChoiceSpec.loads(Operands(node).spec) for node in program.calls(ops.choose)]
+    choices = [ops.choice_of(node) for node in program.calls(ops.choose)]
     evictions = [store.spec.keep + store.spec.every for store in program.stores if store.spec.keep]
     pooled = [size for node in program.attentions() if (size := ops.spec_of(node).pooled)]
     return [(choice.keep + 2) * choice.page for choice in choices] + evictions + pooled

@@ -56,7 +56,7 @@ def _groups(copier: SlotCopier, lowering: Lowering, node: Node) -> None:
 
 
 def _choose(kind: Callable[[ChoiceSpec], Choose], lowering: Lowering, node: Node) -> None:
-    lowering.call(node, kind(ChoiceSpec.loads(Operands(node).spec)), lowering.step, **operands(node))
+    lowering.call(node, kind(ops.choice_of(node)), lowering.step, **operands(node))
 
 
 def _token_numbers(lowering: Lowering, node: Node) -> None:

@@ -14,10 +14,9 @@ from attnrewrite.backends.kernels import Kernel, listener, words_of
 from attnrewrite.backends.torch.products import is_native_dtype
 from attnrewrite.backends.torch.projections import PROJECT, project
 from attnrewrite.backends.torch.sources import build, definitions
-from attnrewrite.support.torch_private import TorchDispatchMode, schema_of, tree_leaves
+from attnrewrite.support.torch_private import READS_VALUES, TorchDispatchMode, schema_of, tree_leaves
 
 _ALLOCATIONS = ("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "_unsafe_view")
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Recording(TorchDispatchMode):
@@ -95,7 +94,7 @@ class Recording(TorchDispatchMode):
 
     def _add_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
-        if not _READS_VALUES.isdisjoint(op.tags) or any(_memory(x) in self._stores for x in tensors):
+        if not READS_VALUES.isdisjoint(op.tags) or any(_memory(x) in self._stores for x in tensors):
             return self.spoil()
         self._held.update((_memory(x), x.untyped_storage()) for x in tensors)
         call = partial(op, *args, **kwargs)

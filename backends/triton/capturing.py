@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnrewrite.support.torch_private import COPIES, TorchDispatchMode, tree_leaves
+from attnrewrite.support.torch_private import COPIES, READS_VALUES, TorchDispatchMode, tree_leaves
 
 _ONE_AT_A_TIME = threading.Lock()
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class NeedsHost(RuntimeError):
@@ -76,4 +75,4 @@ def _needs_host(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if op is torch.ops.aten.index.Tensor:
         return any(x.dtype == torch.bool or not x.is_cuda for x in tensors[1:])
-    return not _READS_VALUES.isdisjoint(op.tags) and kwargs.get("output_size") is None
+    return not READS_VALUES.isdisjoint(op.tags) and kwargs.get("output_size") is None
