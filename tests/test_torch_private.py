@@ -270,6 +270,13 @@ def _():
     assert tuple(seen) == private.COPIES
 
 
+@probe("torch.Tag", "notice an op that reads values on the host", "READS_VALUES")
+def _():
+    aten = torch.ops.aten
+    asked = aten.nonzero.default, aten.equal.default, aten.add.Tensor
+    assert [not private.READS_VALUES.isdisjoint(op.tags) for op in asked] == [True, True, False]
+
+
 @probe("torch._inductor.cpp_builder", "build C++ with Inductor's flags", "CPP_PREFIX cpp_command")
 def _():
     assert private.CPP_PREFIX.is_file()
