@@ -222,6 +222,7 @@ def _mask(layer: Layer, passes: list[Pass]) -> str:
     seen += [_short("own mask", spec.mask)] if spec.mask is not own.mask else []
     extras = [f"softcap {own.softcap:g}"] if own.softcap else []
     extras += [_short("own score", spec.score)] if spec.score is not own.score else []
+    extras += ["bias by distance"] if spec.distances else []
     extras += ["sink logits"] if layer.sink_logits else []
     extras += [current.report(layer) for current in passes if current.phase not in _HIDING]
     return ", ".join([*(list(filter(None, seen)) or ["causal"]), *filter(None, extras)])

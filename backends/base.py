@@ -45,6 +45,8 @@ class Step:
     """If there is one, each mixer enters itself here, under the id of its state."""
     blocks: dict[int, list[range]] = field(default_factory=dict)
     """By row, the tokens of its two-way blocks, which end within the step. Only the torch backend is given any."""
+    causal_layers: dict[int, frozenset[int]] = field(default_factory=dict)
+    """By row, the layers in which its blocks stay causal."""
     revision: int = 0
     """Changes whenever the model's weights do, in their values or their addresses."""
     evicted: Sequence[int] = ()
@@ -105,6 +107,7 @@ class Step:
             )
             own.memo, own.blocks = {name: x for name, x in self.memo.items() if isinstance(name, type)}, blocks
             own.tables, own.extents = self.tables, self.derive(_held_extents, spec)
+            own.causal_layers = self.causal_layers
         return self.memo[key]  # type: ignore[no-any-return]
 
     @cached_property

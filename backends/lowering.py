@@ -31,6 +31,7 @@ EVERY_ATTENTION = """
     start count sink_query sink_logits mask score sinks spans cache_positions head_ids
     q_scale v_scale clipped fp8_scores fp8_values shared_scales probability_scale
     key_weight value_weight latent_size shared_keys values_in_keys exact k_exact v_exact
+    distance_bias distances
 """
 """Spelled out, so that a new operand or field is refused until someone has looked at each backend."""
 _BOUND: dict[Any, Any] = {

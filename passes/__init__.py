@@ -1,6 +1,6 @@
 """Passes: values that each make one visible change to the attention graph.
 
-The names here are the public pass API; docs/passes.md is its tutorial.
+The names here are the public pass API; docs/passes.md describes it.
 """
 
 from attnrewrite.ir.codecs import Codec

@@ -79,4 +79,9 @@ class Choosing(Pass, phase=Phase.CHOICE):
                         f"layer {spec.layer} already chooses its keys, by the model's own indexer or by another pass, "
                         f"and a layer can choose in one way only. Leave it out of {self._key('layers')}."
                     )
+                if spec.distances:
+                    raise PlanError(
+                        f"in layer {spec.layer} each query computes a bias for each distance, which attention over "
+                        f"chosen keys does not take. Leave it out of {self._key('layers')}."
+                    )
                 yield node

@@ -17,6 +17,7 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.intervals import Intervals, for_heads
 from attnrewrite.expr.learnt import LearntTable
 from attnrewrite.expr.pointwise import Inexpressible
+from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import ops
 from attnrewrite.ir.domain import domain_of
 from attnrewrite.ir.editor import Editor
@@ -154,6 +155,11 @@ class ScoreMod(_Mod, name="score", phase=Phase.SCORE):
         return trace_score(self.function)
 
     def _changes(self, spec: AttentionSpec, own: Expr) -> dict[str, Expr]:
+        if spec.distances and split_bias(own)[0] is not SCORE:
+            raise PlanError(
+                f"{self._title} does more than add to a score, and in layer {spec.layer} each query adds a bias of its "
+                "own afterwards. Return the score plus a bias, or leave that layer out."
+            )
         return {"score": substitute(own, {SCORE: spec.score})}
 
 

@@ -1,6 +1,6 @@
 """Observers for calibration: each attention records the largest magnitudes that pass through it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -32,7 +32,10 @@ class Observe(Silent, name="observe", phase=Phase.OBSERVE):
                 raise PlanError("calibration measures unrounded keys and values. Leave the cache's format out of it.")
             largest = editor.constant("largest", torch.zeros(4, ops.spec_of(node).heads, dtype=torch.float32))
             new = [attention.q, written[attention.k], written[attention.v]]
-            editor.emit(ops.observe, largest, new, attention.k, attention.spec, **node.kwargs)
+            # Without the bias and the sink logits that go with it, the largest probability counts as 1.
+            spec = ops.spec_of(node)
+            extras = {name: node.kwargs[name] for name in ("start", "count")} if spec.distances else node.kwargs
+            editor.emit(ops.observe, largest, new, attention.k, replace(spec, distances=0).dumps(), **extras)
 
     def after_call(self, planning: Planning, program: Program) -> None:
         if self.stats:

@@ -18,7 +18,7 @@ from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, value_of
+from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import FULL, AttentionSpec, ring_slots
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
@@ -243,7 +243,8 @@ def split_heads(program: Program, node: Node, kinds: Sequence[int]) -> dict[int,
         if min(spans) == FULL:
             part = replace(part, spans=(), sinks=0)
         q, k, v = (pick(operand(node, index), 1, kv_heads if index else heads) for index in range(3))
-        extras = map_arg(node.kwargs, lambda sink_logits: pick(sink_logits, 0, heads))  # noqa: B023
+        # Sink logits are [heads], and a bias by distance is laid out as the queries are.
+        extras = map_arg(node.kwargs, lambda x: pick(x, int(len(shape_of(x)) > 1), heads))  # noqa: B023
         outputs.append(editor.emit(ops.attention, q, k, v, part.dumps(), **extras))
         order += heads
     joined = editor.emit(aten.cat.default, outputs, 1)

@@ -67,6 +67,7 @@ VARIANTS = {
     "int4": (make_spec(8, 2, 128), {"kv": IntegerCache(4, 32)}),
     "dilated": (make_spec(8, 2, 64, mask=((Q - K) % 3).equals(0)), {}),
     "relative bias": (make_spec(8, 2, 64, score=SCORE + RELATIVE_BIAS), {}),
+    "bias by distance": (make_spec(8, 2, 128, distances=1024), {"sink_logits": torch.zeros(8)}),
     # What feeds a comparison is spelt more precisely, so the mask and the score function each have every op.
     "every op": (make_spec(8, 2, 16, mask=every_op(Q) < K, score=SCORE + every_op(H)), {}),
 }

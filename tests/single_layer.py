@@ -78,6 +78,9 @@ def single_layer(
         part = edit.emit(aten.slice.Tensor, tokens, 2, first, first := first + width)
         heads.append(edit.permute(edit.reshape(part, [1, TOKENS, count, width // count]), [0, 2, 1, 3]))
     extras = {} if sink_logits is None else {"sink_logits": edit.constant("sinks", sink_logits)}
+    if spec.distances:
+        repeats = [1, 1, 1, spec.distances // spec.key_size]
+        extras["distance_bias"] = edit.emit(aten.repeat.default, edit.cast(heads[0], torch.float32), repeats)
     if rope:
         angles = edit.emit(ops.angles, positions, edit.constant("frequencies", torch.ones(spec.key_size).double()))
         cos, sin = (edit.cast(edit.emit(wave, angles), dtype) for wave in (aten.cos.default, aten.sin.default))

@@ -128,7 +128,7 @@ def example(monkeypatch):
 
 def test_a_mixer_outside_the_catalogue_is_refused_until_it_has_an_entry(example):
     model, ids = example.Hybrid().eval(), torch.randint(example.VOCABULARY, (2, 90))
-    with pytest.raises(UnsupportedModel, match=r"one by one in a Python loop.*docs/hybrids\.md"):
+    with pytest.raises(UnsupportedModel, match=r"one by one in a Python loop.*adding-a-family\.md"):
         attnrewrite.compile(model)
     assert_close(in_chunks(attnrewrite.compile(model, rules=[example.gated_retention]), ids, [70, 1]), model(ids))
 

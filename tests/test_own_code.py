@@ -99,19 +99,34 @@ def test_remote_code_gets_what_its_constructor_made(published, changes):
     assert torch.equal(own_logits(loaded, ids), own_logits(model, ids))
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"import math\n": "import math\nfrom transformers.cache_utils import SinkCache\n"},
-        {
-            "import math\n": "import math\nfrom transformers import DynamicCache\n",
-            "        x, positions =": "        DynamicCache().get_usable_length(1)\n        x, positions =",
-        },
-        {"    config_class = OwnConfig\n": "    config_class = OwnConfig\n    _tied_weights_keys = ['head.weight']\n"},
-    ],
-    ids=["on import", "in forward", "inside transformers"],
-)
-def test_code_for_transformers_4_is_told_so(published, changes):
+IMPORTS, CONSTRUCTOR, FORWARD = "import math\n", "        self.post_init()\n", "        x, positions ="
+OUTDATED = {
+    "on import": (IMPORTS, "from transformers.utils.import_utils import is_torch_fx_available", "pass"),
+    "a setting": (CONSTRUCTOR, "self.longest = config.max_length", "self.longest = config.layers"),
+    "in forward": (FORWARD, "head_mask = self.get_head_mask(None, 2)", "head_mask = [None] * 2"),
+}
+"""A line of code for transformers 4, where it goes, and the edit that docs/migrating.md gives for it."""
+
+
+@pytest.mark.parametrize("case", OUTDATED)
+@pytest.mark.first_cases(2)
+def test_code_for_transformers_4_is_told_its_line_and_runs_once_that_is_edited(published, case):
+    place, outdated, edited = OUTDATED[case]
+
+    def run(line):
+        indent = place.removesuffix(place.lstrip())
+        folder = published(own_model("Einsums"), {place: f"{indent}{line}\n{place}"})
+        number = (folder / "own_code.py").read_text().splitlines().index(indent + line) + 1
+        return run_cli("generate", folder, "--prompt", "Hi", "--max-new-tokens", 1, "--trust-remote-code"), number
+
+    result, number = run(outdated)
+    message = " ".join(result.err.split())
+    assert result.code == 2 and f"own_code.py, line {number}: `{outdated}`" in message and "transformers 4" in message
+    assert run(edited)[0].code == 0
+
+
+def test_a_list_of_tied_weights_is_told_to_be_for_transformers_4(published):
+    changes = {"= OwnConfig\n": "= OwnConfig\n    _tied_weights_keys = ['head.weight']\n"}
     result = run_cli("generate", published(own_model("Einsums"), changes), "--prompt", "Hi", "--trust-remote-code")
     assert result.code == 2 and "need transformers 4" in " ".join(result.err.split())
 

@@ -100,6 +100,8 @@ def _checked_positions(program: Program, kept: int) -> int:
 
 def _why_expressions_are_absolute(attention: Node) -> str | None:
     spec = ops.spec_of(attention)
+    if spec.distances:
+        return f"each query of {describe(attention)} computes a bias for the distances between token numbers"
     if spec.standard.rounded_slopes_gain is not None:
         return "the model rounds absolute positions to bfloat16 in its ALiBi"
     # The blocks of a standard mask are counted among the kept tokens.

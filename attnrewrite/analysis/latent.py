@@ -94,7 +94,7 @@ def narrow_layers(program: Program) -> dict[Node, Widths]:
             expanded = spec.kv_heads // shared_group(node) * (spec.key_size + spec.value_size)
             by_operands[given.k, given.v] = Widths(_narrowest_cut(node, previous) or expanded, expanded)
         widths = by_operands[given.k, given.v]
-        if widths.expanded > _LEAST_GAIN * widths.latent:
+        if widths.expanded > _LEAST_GAIN * widths.latent and not spec.distances:  # No latent kernel takes that bias.
             found[node] = widths
     return found
 

@@ -14,15 +14,27 @@ from attnrewrite.analysis.positions import lift_positions
 from attnrewrite.analysis.tokenwise import check_tokenwise
 from attnrewrite.capture.convert import Unexplained
 from attnrewrite.capture.opaque import Stub, make_stubs
-from attnrewrite.capture.shallow_copy import device_of, quantised_modules
+from attnrewrite.capture.shallow_copy import device_of, plain_result, quantised_modules
 from attnrewrite.capture.token_guard import NotTokenwise
-from attnrewrite.capture.trace import TraceRequest, Untraceable, capture
+from attnrewrite.capture.trace import TRACED_LENGTH, TraceRequest, Untraceable, capture
+from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import InputError, UnsupportedModel
+from attnrewrite.hf.kinds import refuse_other_inputs
 from attnrewrite.ir import ops
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.ir.nodes import describe, module_of
 from attnrewrite.ir.program import SHORTEST, Program
-from attnrewrite.patterns import attention, catalogue, experts, indexer_catalogue, mixers, pooled, rope, spellings
+from attnrewrite.patterns import (
+    attention,
+    catalogue,
+    delays,
+    experts,
+    indexer_catalogue,
+    mixers,
+    pooled,
+    rope,
+    spellings,
+)
 from attnrewrite.patterns.rules import Miss, Rule, apply_rules, forget_matching
 from attnrewrite.support.devices import without_autocast
 from attnrewrite.support.torch_private import TRACING
@@ -32,6 +44,9 @@ BUILT_IN = (
     *catalogue.ENTRIES,
     *indexer_catalogue.ENTRIES,
     mixers.causal_convolution,
+    delays.stacked_convolutions,
+    delays.token_shift,
+    delays.token_windows,
     spellings.positions_from_padding,
     spellings.scaled_product,
     spellings.einsum_product,
@@ -87,6 +102,7 @@ def _elsewhere(request: TraceRequest, rules: Sequence[Rule]) -> Program | None:
 
 def _with_opaque_calls(request: TraceRequest, make: Callable[[TraceRequest], Program]) -> tuple[Program, TraceRequest]:
     """The program, and the request with the stubs that it needed."""
+    refuse_other_inputs(request.model)
     try:
         stubs = make_stubs(request.model, quantised_modules(request.model), request.trial_length)
     except NotTokenwise as error:
@@ -139,16 +155,28 @@ def _hide(request: TraceRequest, path: str, refusal: str, cause: Exception | Non
         except Exception:  # Given a few tokens by themselves, a module's own code can raise anything.
             pass
         path = path.rpartition(".")[0]
+    if cause is not None:
+        _refuse_if_it_fails_untraced(request)
     raise UnsupportedModel(
         f"{refusal} No module around it treats each token by itself, so none can stay opaque{''.join(faults[:1])}."
     ) from cause
+
+
+def _refuse_if_it_fails_untraced(request: TraceRequest) -> None:
+    ids = torch.ones(1, TRACED_LENGTH, dtype=torch.long, device=device_of(request.model))
+    with trial_copy(request.model) as clone:
+        try:
+            plain_result(clone, ids)
+        except Exception as error:  # The model's own code can raise anything.
+            cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+            raise UnsupportedModel(f"the model does not run on token ids alone ({cause})") from error
 
 
 def _refusal(error: Unexplained) -> str:
     message = f"{describe(error.node)}: {error.reason}."
     if miss := _nearest_miss(error.node):
         message += f" The nearest rule was {miss.rule} ({miss.ops} ops matched): {miss.reason}."
-    return f"{message} `inspect --captured` prints the graph, and docs/rules.md shows how to add a rule."
+    return f"{message} `inspect --captured` prints the graph, and docs/guides/adding-a-family.md helps with a rule."
 
 
 def _nearest_miss(node: Node) -> Miss | None:

@@ -86,7 +86,7 @@ def _attend(node: Node, operands: list[Tensor], given: dict[str, Any]) -> tuple[
     q, k, v = operands
     if spec.latent_size:  # So the probe is the same whichever form the cache has.
         k, v = latent.expand(k, given["key_weight"], given["value_weight"], spec)
-    extras = {name: given.get(name) for name in ("sink_query", "sink_logits")}
+    extras = {name: given.get(name) for name in ("sink_query", "sink_logits", "distance_bias")}
     return reference.attention(q, k, v, spec.dumps(), **extras), [q.float() * spec.scale, k, v]
 
 

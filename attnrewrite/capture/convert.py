@@ -12,7 +12,15 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnrewrite.capture.guards import Assumption, length_guards, module_path, one_length_only, shown, slope_near
+from attnrewrite.capture.guards import (
+    Assumption,
+    length_guards,
+    module_path,
+    one_length_only,
+    shown,
+    slope_near,
+    value_at,
+)
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
 from attnrewrite.ir.nodes import TOKENS, Varies, aten, describe, grows, is_tensor, op_name, value_of
@@ -105,6 +113,10 @@ class Converter:
 
         if name == "wrap_with_autocast" and not args[2]:
             return self._inline(args[4], args[5:])
+        if "vmap" in name or name.endswith("_batch_dim"):
+            node = self.program.graph.call_function(source.target)  # type: ignore[arg-type]
+            node.meta["module"] = module_path(source)
+            raise Unexplained(node, "it runs under torch.vmap, as a mask function of the model's own does")
         if source.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         nested = any(isinstance(argument, nn.Module) for argument in args)
@@ -144,11 +156,10 @@ class Converter:
         expression = formula_of(value)
         if expression.free_symbols - {self.symbol}:
             raise Unexplained(node, "its result is read on the host, or its shape depends on the data", routing=True)
-        if isinstance(value, torch.SymInt) and expression.is_number:  # In torch 2.11 it may have no example value.
-            return int(expression)
-        if not isinstance(value, torch.SymInt) or (slope := self._slope(expression)) is None:
+        if not isinstance(value, torch.SymInt):
             return traced_value(value)
-        return int(traced_value(value)) + slope * (TOKENS - self.program.traced_length)
+        traced = self.program.traced_length  # A size may come with no example value of its own.
+        return int(value_at(expression, traced)) + (self._slope(expression) or 0) * (TOKENS - traced)
 
     def _size(self, node: Node, size: int | torch.SymInt) -> int:
         found: int = self._value(node, size)

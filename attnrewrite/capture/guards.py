@@ -52,7 +52,7 @@ class Assumption:
     formula: Any
     what: str
     about_strides: bool = False
-    """Slicing a table leaves "length != its size" behind, which does not concern the values."""
+    """A slice leaves "length != the table's size" or "length - 1 != 1" behind, which does not concern the values."""
 
 
 def value_at(formula: Any, length: int) -> Any:
@@ -129,7 +129,7 @@ def one_length_only(source: Node, length: int) -> UnsupportedModel:
     if sum(len(tree_leaves(value_of(node))) for node in picks) >= length:
         return UnsupportedModel(
             f"{Counter(map(module_path, picks)).most_common(1)[0][0] or 'the model'} takes the tokens one by one in "
-            "a Python loop. docs/hybrids.md shows how to add a recurrence to the catalogue."
+            "a Python loop. docs/guides/adding-a-family.md shows how to explain a recurrence."
         )
     places = (place for formula, place in shape_guards(value_of(source)) if isinstance(formula, sympy.Eq))
     code = next(

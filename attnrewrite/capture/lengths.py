@@ -81,5 +81,5 @@ def _narrow(
 
     if (last := furthest(program.limit.tokens)) + spared < program.limit.tokens:
         program.limit = Limit(last, f"past it, {what} changes with the length", movable=True)
-    if not program.fixed and (first := furthest(program.start.tokens)) > program.start.tokens:
+    if not program.fixed and (first := furthest(program.start.tokens)) - spared > program.start.tokens:
         program.start = Limit(first, what)

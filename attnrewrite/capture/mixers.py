@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -26,7 +26,7 @@ from attnrewrite.support.torch_private import formula_of, traced_value, tree_fla
 
 _SHORTEST_TRIAL, _PAST_A_CHUNK = 150, 22
 _TOLERANCE = 1e-4
-_ADVICE = "docs/hybrids.md shows how to add an entry."
+_ADVICE = "docs/guides/adding-a-family.md shows how to add an entry."
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,10 @@ class CatalogueEntry:
 
     function: Callable[..., Any]
     ranges: Mapping[str, tuple[float, float] | Callable[[int], Tensor]]
-    """Where the trial draws a tensor's values from, or what makes it for a length. Other tensors are normal."""
+    """Where the trial draws a tensor's values from, or what makes it for a length. Other tensors are normal.
+
+    A tensor of booleans is true where the draw is above 0.
+    """
     suits: Callable[[ModuleType], bool] = lambda _: True
     """Whether to look for such a function in this Python module."""
     shortest_trial: Callable[[Mapping[str, Any]], int] = lambda _: 0
@@ -59,9 +62,12 @@ class Blank:
 
 class Swaps:
     def __init__(self, model: nn.Module, entries: Sequence[CatalogueEntry]) -> None:
+        kinds = _classes(model)
+        names = sorted({kind.__module__ for kind in kinds} & sys.modules.keys())
+        homes: list[ModuleType | type] = [*map(sys.modules.__getitem__, names), *kinds]
         self.swaps = [
             swap
-            for home in _homes(model)
+            for home in homes
             for name, value in list(vars(home).items())
             if (swap := _Swap.of(home, name, value, entries))
         ]
@@ -81,31 +87,32 @@ class Swaps:
         for swap in self.swaps:
             for arguments in swap.calls.values():
                 swap.check(arguments, _SHORTEST_TRIAL)
-                if not (runs_library_code(swap.original) and runs_library_code(swap.inner)):
+                if not all(runs_library_code(getattr(x, "__func__", x)) for x in (swap.original, swap.inner)):
                     swap.check(arguments, program.trial_length)
                     program.limit_to_trial(program.trial_length, f"the model's own function {swap.name}")
 
 
-def _homes(model: nn.Module) -> list[ModuleType]:
-    """The Python modules that define the model's classes."""
-    kinds = {kind for own in set(map(type, model.modules())) for kind in own.__mro__}
-    names = {kind.__module__ for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "builtins")}
-    return [sys.modules[name] for name in sorted(names) if name in sys.modules]
+def _classes(model: nn.Module) -> list[type]:
+    """Those of the model's modules and their bases, without torch's."""
+    kinds = dict.fromkeys(kind for own in dict.fromkeys(map(type, model.modules())) for kind in own.__mro__)
+    return [kind for kind in kinds if kind.__module__.partition(".")[0] not in ("torch", "builtins")]
 
 
 class _Swap:
-    def __init__(self, home: ModuleType, name: str, signature: inspect.Signature, entry: CatalogueEntry) -> None:
+    """Of a function in a Python module, or of a method that never reads `self` and so is one."""
+
+    def __init__(self, home: ModuleType | type, name: str, function: Any, entry: CatalogueEntry) -> None:
         self.home = home
         self.name = name
-        self.signature = signature
+        self.signature = inspect.signature(getattr(function, "forward", function))
         self.entry = entry
-        self.original = getattr(home, name)
-        self.inner = undecorated(self.original)
+        self.original = function
+        self.inner = function if isinstance(function, MethodType) else undecorated(function)
         self.thread = threading.get_ident()
         self.calls: dict[str, dict[str, Any]] = {}
 
     @classmethod
-    def of(cls, home: ModuleType, name: str, value: Any, entries: Sequence[CatalogueEntry]) -> "_Swap | None":
+    def of(cls, home: ModuleType | type, name: str, value: Any, entries: Sequence[CatalogueEntry]) -> "_Swap | None":
         # With the package `kernels` installed, transformers wraps these functions in modules.
         if not issubclass(type(value), FunctionType | nn.Module):
             return None
@@ -113,10 +120,15 @@ class _Swap:
             signature = inspect.signature(getattr(value, "forward", value))
         except (TypeError, ValueError):
             return None
-        return next(
-            (cls(home, name, signature, entry) for entry in entries if entry.fits(signature) and entry.suits(home)),
-            None,
-        )
+        module = sys.modules.get(home.__module__) if isinstance(home, type) else home
+        entry = next((x for x in entries if x.fits(signature) and module and x.suits(module)), None)
+        if entry is None:
+            return None
+        if isinstance(home, type):
+            if not isinstance(value, FunctionType) or _mentions(value, next(iter(signature.parameters))):
+                return None
+            value = MethodType(value, home)
+        return cls(home, name, value, entry)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self.thread:  # The name is the whole process's, and the model may be in use.
@@ -231,4 +243,6 @@ def drawn(blank: Blank, length: int, bounds: Any, generator: torch.Generator) ->
     shape = [length if size is None else size for size in blank.shape]
     values = torch.empty(shape, dtype=torch.float32, device="cpu")
     values = values.uniform_(*bounds, generator=generator) if bounds else values.normal_(generator=generator)
+    if bounds and blank.dtype == torch.bool:
+        return values > 0
     return values if blank.dtype.is_floating_point else values.abs().to(blank.dtype)

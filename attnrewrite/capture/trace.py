@@ -28,7 +28,7 @@ from attnrewrite.capture.training import drop_idle_detaches, mark_dropouts, refu
 from attnrewrite.capture.untouched import restored
 from attnrewrite.errors import UnsupportedModel
 from attnrewrite.hf.internals import choose_traceable_code, own_model
-from attnrewrite.hf.own_code import transformers_4_advice
+from attnrewrite.hf.own_code import failing_line, transformers_4_advice
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import describe, is_activation, operand
 from attnrewrite.ir.program import TRIAL_LENGTH, Program
@@ -159,7 +159,8 @@ def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers)
         module = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
         summary = str(error).strip().partition("\n")[0][:200]
         if advice := transformers_4_advice(error):
-            raise UnsupportedModel(f"{module or 'the model'} fails: {summary}. {advice}") from error
+            notes = " ".join(filter(None, [failing_line(error), advice]))
+            raise UnsupportedModel(f"{module or 'the model'} fails: {summary}. {notes}") from error
         raise Untraceable(module, f"it cannot be traced ({type(error).__name__}: {summary})") from error
 
 

@@ -1,5 +1,6 @@
 """Refuses a model of a kind that we cannot run, or that transformers has not loaded whole."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,16 @@ _HARMLESS |= {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
 def refuse_encoder_decoders(config: Any) -> None:
     if getattr(config, "is_encoder_decoder", False):
         raise UnsupportedModel(f"this is an encoder-decoder model, {_DECODERS_ONLY}")
+
+
+def refuse_other_inputs(model: nn.Module) -> None:
+    """A model is traced on token ids alone."""
+    if isinstance(model, transformers.PreTrainedModel) and is_library_class(type(model)):
+        first, *others = inspect.signature(model.forward).parameters.values()
+        needed = [x.name for x in others if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD]
+        if any(x.name == "input_ids" for x in others) or needed:
+            name = first.name if first.name != "input_ids" else needed[0]
+            raise UnsupportedModel(f"the model needs {name}, and only one that also runs on text alone is supported")
 
 
 def refuse_other_kinds(config: Any) -> None:

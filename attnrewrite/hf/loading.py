@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from attnrewrite.errors import InputError
 from attnrewrite.hf.images import takes_images
 from attnrewrite.hf.kinds import refuse_other_kinds, refuse_skipped_quantisation, unused_that_matter
-from attnrewrite.hf.own_code import fill_unsaved, transformers_4_advice, without_initialisation
+from attnrewrite.hf.own_code import failing_line, fill_unsaved, transformers_4_advice, without_initialisation
 from attnrewrite.hf.weightless import without_weights
 from attnrewrite.support.files import read_json
 
@@ -268,6 +268,7 @@ def _loading(what: str, advice: str = "", own_code: bool = False, saved_by: str 
                 f"loading {what} runs code that came with it. Read it, then pass --trust-remote-code."
             ) from None
         cause = " ".join(str(error).split())[:300]
-        if own_code and (outdated := transformers_4_advice(error, saved_by)):
-            cause = f"{type(error).__name__}: {cause.rstrip('.')}. {outdated}"
+        notes = [failing_line(error), transformers_4_advice(error, saved_by)] if own_code else []
+        if any(notes):
+            cause = " ".join([f"{type(error).__name__}: {cause.rstrip('.')}.", *filter(None, notes)])
         raise InputError(f"cannot load {what}: {cause} {advice}".strip()) from None

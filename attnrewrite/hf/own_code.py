@@ -4,13 +4,17 @@ transformers 5 builds a model without memory, and leaves what the checkpoint lac
 fills its tables in the constructor instead, and its `_init_weights` may even draw loaded weights anew.
 """
 
+import linecache
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import transformers
 from torch import Tensor, nn
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from attnrewrite.errors import InputError
 from attnrewrite.support.torch_private import TENSOR_TABLES, tree_leaves, tree_map_only
@@ -54,6 +58,15 @@ def _is_blank(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(value))
 
 
+def failing_line(error: BaseException) -> str:
+    """A sentence with the last line of a checkpoint's own code that the error passed through, else nothing."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] == TRANSFORMERS_DYNAMIC_MODULE_NAME:
+            path = frame.f_code.co_filename
+            return f"It fails in {Path(path).name}, line {number}: `{linecache.getline(path, number).strip()[:160]}`."
+    return ""
+
+
 def transformers_4_advice(error: BaseException, saved_by: str | None = None) -> str:
     """A sentence for an error that comes of code written for transformers 4, else nothing."""
     owner = getattr(error, "obj", None)
@@ -69,5 +82,5 @@ def transformers_4_advice(error: BaseException, saved_by: str | None = None) -> 
     return (
         f"This code seems to need transformers 4, and attnrewrite runs only on transformers 5 (here "
         f"{transformers.__version__}). Use a release of the checkpoint for one of transformers' own architectures, "
-        "which needs no --trust-remote-code, or copy it to a folder and update its code there."
+        "which needs no --trust-remote-code, or copy it to a folder and make the edits in docs/migrating.md."
     )

@@ -45,6 +45,7 @@ def attention(
     key_positions: Tensor | None = None,
     k_pooled: Tensor | None = None,
     v_pooled: Tensor | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Tensor:
     """Packed queries [1, heads, N, size] over stores [B, kv_heads, slots, size] that already hold their keys.
 
@@ -52,9 +53,10 @@ def attention(
     the sink tokens in place of `q`. `sink_logits` [heads] join each softmax and take no value. With the two weights,
     `k` and `v` are one store of latents, which `ir/latent.py` describes. `k_exact` and `v_exact` are stores of the
     spec's `exact_store`. The scales serve FP8 matmuls alone: `q_scale` is static, and `v_scale` is the values' own.
+    `distance_bias` [1, heads, N, distances] is what each query adds to its scores, as `bias_at` reads it.
 
-    The last four are defined for one row with no cache. `chosen` comes from `choose`. `key_positions` is the store with
-    the position of each token that an eviction has kept. The pooled keys and values are [1, kv_heads, groups, size].
+    These are defined for one row with no cache. `chosen` comes from `choose`. `key_positions` is the store with the
+    position of each token that an eviction has kept. The pooled keys and values are [1, kv_heads, groups, size].
     """
     layer = AttentionSpec.loads(spec)
     out = q.new_zeros(1, layer.heads, q.shape[2], layer.value_size)
@@ -68,7 +70,8 @@ def attention(
     keys = torch.cat([values, keys], -1) if layer.values_in_keys else keys
     refuse_stores(start if layer.chooses else None)
     is_kept = _kept(q, k, v, layer, sink_logits, None if layer.pooled else chosen)
-    found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, keys.shape[2] - k.shape[2], is_kept)
+    exact_slots = keys.shape[2] - k.shape[2]
+    found = probabilities(q, keys, layer, start, count, sink_query, sink_logits, distance_bias, exact_slots, is_kept)
     for row, columns, slots, weights, total in found:
         if layer.fp8_values and v_scale is not None:
             # A value's scale differs by token, so it has to ride on the weights through the FP8 matmul.
@@ -120,8 +123,9 @@ def probabilities(
     layer: AttentionSpec,
     start: Tensor | None,
     count: Tensor | None,
-    sink_query: Tensor | None,
-    sink_logits: Tensor | None,
+    sink_query: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     exact_slots: int = 0,
     is_kept: Kept | None = None,
 ) -> Iterator[tuple[int, slice, Tensor, Tensor, Tensor]]:
@@ -146,6 +150,8 @@ def probabilities(
             scores = torch.where(tokens < layer.sinks, sink_query[0, :, columns].to(q.dtype) @ keys, scores)
         places = torch.arange(layer.heads, device=q.device)[:, None, None], queries[:, None], tokens
         changed = Formula(layer.for_all.score, q.device, q.dtype)(*places, scores).expand_as(scores)
+        if distance_bias is not None:
+            changed = changed + bias_at(distance_bias[0, :, columns], queries[:, None] - tokens)
         seen = Formula(layer.for_all.mask, q.device)(*places)
         seen = seen & is_kept(queries, tokens) if is_kept else seen
         if exact_slots:
@@ -156,6 +162,12 @@ def probabilities(
             total = torch.logaddexp(total, sink_logits.to(q.dtype)[:, None, None])
         total = total.masked_fill(total == -math.inf, 0)  # A query that sees no key gives zeros.
         yield row, columns, slots, (scores - total).exp(), total
+
+
+def bias_at(bias: Tensor, distances: Tensor) -> Tensor:
+    """From [..., queries, distances] to [..., queries, keys]. The last entry also serves all keys that are farther."""
+    index = distances.clamp(0, bias.shape[-1] - 1)
+    return bias.gather(-1, index.expand(*bias.shape[:-1], index.shape[-1]))
 
 
 def observe(

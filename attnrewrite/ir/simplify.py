@@ -20,6 +20,7 @@ def simplify(program: Program) -> None:
         if node.op not in ("call_function", "get_attr") or ops.only_writes(node):
             continue
         _merge_with_operand(program, node)
+        _drop_empty_pieces(node)
         key = (node.target, _hashable(node.args), _hashable(sorted(node.kwargs.items())))
         same = _copied(node) or seen.setdefault(key, node)
         if same is not node:
@@ -39,8 +40,19 @@ def _merge_with_operand(program: Program, node: Node) -> None:
         node.args = (inner[0], Editor(program, node).reshape_sizes(shape_of(node)))
 
 
+def _drop_empty_pieces(node: Node) -> None:
+    """A model with no rotated channels, say, still slices them out and joins them on."""
+    if node.target is aten.cat.default:
+        pieces: Any = node.args[0]
+        kept = [piece for piece in pieces if 0 not in shape_of(piece)]
+        if any(dtype_of(piece) == dtype_of(node) for piece in kept):
+            node.update_arg(0, kept)
+
+
 def _copied(node: Node) -> Node | None:
     """The operand that `node` equals, if it does nothing."""
+    if node.target is aten.slice_scatter.default and 0 in shape_of(operand(node, 1)):
+        return operand(node)
     if node.target is aten.slice_scatter.default and dtype_of(node) == dtype_of(operand(node, 1)):
         return operand(node, 1) if shape_of(node) == shape_of(operand(node, 1)) else None
     if node.target in _SHAPE_ONLY:

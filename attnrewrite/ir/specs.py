@@ -91,6 +91,8 @@ class AttentionSpec(Spec):
     """What becomes of a scaled score, with the same `h`, `q` and `k`."""
     dropout: float = 0.0
     """Of the attention weights, in training."""
+    distances: int = 0
+    """Where the op is given `distance_bias`: its entries for each query. `score` then only adds to a score."""
 
     sinks: int = 0
     spans: tuple[int, ...] = ()
@@ -127,7 +129,8 @@ class AttentionSpec(Spec):
     @property
     def ignores_positions(self) -> bool:
         """Then the order of the earlier keys is of no account."""
-        return self.mask is TRUE and not (self.spans or self.exact) and self.score.variables.isdisjoint("qk")
+        reads_them = self.spans or self.exact or self.distances or not self.score.variables.isdisjoint("qk")
+        return self.mask is TRUE and not reads_them
 
     @property
     def group(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from attnrewrite.expr.expressions import SCORE, TRUE, Expr, where
+from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator, random_like
 from attnrewrite.ir.nodes import (
@@ -26,6 +27,7 @@ from attnrewrite.ir.nodes import (
 )
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.patterns.choosing import TOP_KEYS_MASK, chosen_keys
+from attnrewrite.patterns.distance_bias import DISTANCE_BIAS, distance_bias
 from attnrewrite.patterns.lifting import Lifter
 from attnrewrite.patterns.matcher import (
     Pattern,
@@ -48,8 +50,12 @@ _REPEATS = ("expand", "repeat", "repeat_interleave")
 _product = named("product", activation("q") @ activation("keys"))
 _choice = named("by head", one_of(TOP_KEYS_MASK, op.repeat_interleave(TOP_KEYS_MASK, ..., -3)))
 _unchosen = named("unchosen", elementwise(_product))
-_scores = named("scores", one_of(_unchosen, _unchosen + op.where(_choice, scalar("open"), scalar("fill"))))
-_sink_logits = named("sink_column", one_of(op.expand(weight("sinks")), op.repeat(weight("sinks"))))
+_chosen = _unchosen + op.where(_choice, scalar("open"), scalar("fill"))
+_biased = one_of(_unchosen + DISTANCE_BIAS, _unchosen + DISTANCE_BIAS + table("mask"))
+_scores = named("scores", one_of(_unchosen, _chosen, _biased))
+_sink_column = named("sink_column", one_of(op.expand(weight("sinks")), op.repeat(weight("sinks"))))
+_sink_logits = one_of(_sink_column, activation("query sinks"))
+_biased_mask = one_of(DISTANCE_BIAS + table("mask"), op.where(table("mask"), DISTANCE_BIAS, scalar("fill")))
 _peak = one_of(op.getitem(op.max(tensor("logits"), -1, True), 0), op.amax(tensor("logits"), [-1], True))
 _LEAST_FILL = -6e4
 """About the lowest number of float16."""
@@ -69,7 +75,11 @@ _share_left_by_sinks = op.sigmoid(op.logsumexp(tensor("scores"), [-1]) - weight(
 @rule(_attended * named("share", one_of(_share_left_by_sinks, op.reshape(_share_left_by_sinks))))
 def rescaled_attention(match: Match) -> Node:
     """Learned sinks applied after the fact: the output shrinks by the share that the sinks would take."""
-    if "sink_column" in match or shape_of(match["share"]) != (*shape_of(match["attended"])[:-1], 1):
+    if (
+        "sink_column" in match
+        or "query sinks" in match
+        or shape_of(match["share"]) != (*shape_of(match["attended"])[:-1], 1)
+    ):
         raise Mismatch("the factor is not one number for each head and token")
     return _spelled_out(match)
 
@@ -85,7 +95,7 @@ def softmax_attention(match: Match) -> Node:
         activation("q"),
         activation("k"),
         activation("v"),
-        attn_mask=one_of(None, table("mask"), _choice),
+        attn_mask=one_of(None, table("mask"), _choice, _biased_mask),
         dropout_p=scalar("dropout"),
         is_causal=anything("causal"),
         scale=one_of(None, scalar("scale")),
@@ -96,6 +106,9 @@ def fused_attention(match: Match) -> Node:
     q, k, v = match["q"], match["k"], match["v"]
     outer = shape_of(match.anchor)[:-2]
     scale = match.number(match["scale"]) if "scale" in match else shape_of(q)[-1] ** -0.5
+    fill = match.number(match["fill"]) if "fill" in match else -math.inf
+    if fill > _LEAST_FILL:
+        raise Mismatch("the mask takes the bias from some keys, and does not hide them")
     if match.anchor.kwargs.get("enable_gqa"):
         k, v = (match.emit(aten.repeat_interleave.self_int, x, outer[-1] // shape_of(x)[-3], -3) for x in (k, v))
 
@@ -103,7 +116,7 @@ def fused_attention(match: Match) -> Node:
         result = SCORE * scale
         if "mask" in match:
             mask = lifter.beside_scores(match["mask"], lifter.index(outer))
-            result = where(mask, result, -math.inf) if mask.kind == "bool" else result + mask
+            result = where(mask, result, fill) if mask.kind == "bool" else result + mask
         query, key = lifter.pair
         return where(key <= query, result, -math.inf) if match["causal"] else result
 
@@ -122,16 +135,23 @@ def _spelled_out(match: Match) -> Node:
     if "fill" in match and (match.number(match["open"]) or match.number(match["fill"]) > _LEAST_FILL):
         raise Mismatch("the indexer's mask does more than hide the keys that it has not chosen")
     steps = ancestors([match["unchosen"]], stop=lambda node: node is match["product"] or not is_activation(node))
-    consult_tables(match, [used for used in inputs_of(steps) if not is_activation(used)])
-    qkv = [q, k, _heads(match, match["v"], outer)]
-    return attention_op(match, qkv, lambda lifter: lifter.at(match["unchosen"]), sink_logits(match))
+    masks = [match["mask"]] if "mask" in match else []
+    consult_tables(match, [used for used in inputs_of(steps) if not is_activation(used)] + masks)
+
+    def logit(lifter: Lifter) -> Expr:
+        added = (lifter.beside_scores(mask, lifter.index(shape_of(match["scores"])[:-2])) for mask in masks)
+        return sum(added, lifter.at(match["unchosen"]))
+
+    return attention_op(match, [q, k, _heads(match, match["v"], outer)], logit, sink_logits(match))
 
 
 def sink_logits(match: Match) -> Node | None:
     """One for each head, if a match of `attended` has them."""
+    heads = math.prod(shape_of(match["attended"])[:-2])
+    if "query sinks" in match:
+        return match.full([heads], 0.0, torch.float32)
     if (sinks := match.captures.get("sinks")) is None:
         return None
-    heads = math.prod(shape_of(match["attended"])[:-2])
     per_head = shape_of(match["scores"])[:-2] + ((1, 1) if "sink_column" in match else (1,))
     if math.prod(shape_of(sinks)) != heads or per_head[-len(shape_of(sinks)) :] != shape_of(sinks):
         raise Mismatch("there is not one sink logit for each head")
@@ -166,7 +186,12 @@ def attention_op(match: Match, qkv: list[Node], logit: Callable[[Lifter], Expr],
     scoring = lift_scoring(match, heads, dtype_of(v), logit, shifts_matter=sinks is not None)
     if page and scoring.mask is not TRUE:
         raise Mismatch("with a mask beside the indexer's choice, a query may see no key")
+    if (bias := distance_bias(match, heads)) is not None:
+        if page or split_bias(scoring.score)[0] is not SCORE:
+            raise Mismatch("a bias that the queries compute comes with an indexer, or with a score function")
+        extras["distance_bias"] = bias
     spec = AttentionSpec(
+        distances=0 if bias is None else shape_of(bias)[3],
         page=page,
         dropout=match.number(match["dropout"]) if "dropout" in match else 0.0,
         layer=0,

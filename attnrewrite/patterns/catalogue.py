@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from attnrewrite.errors import UnsupportedModel
 from attnrewrite.patterns.mixers import mixer, scan
 
 
@@ -72,9 +73,22 @@ def mamba_1(
     return (out if z is None else out * silu(z.mT)).mT
 
 
+@mixer(recurrent_gate=(0.8, 1), reset=(-1, 0.05))
+def gated_recurrence(
+    hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, recurrent_states: None
+) -> tuple[Tensor, None]:
+    """The RG-LRU of De et al., arXiv 2402.19427. Each channel is a head, with keys and values of size 1."""
+    if recurrent_states is not None:
+        raise UnsupportedModel("it is given a state from an earlier call")
+    # A finite logarithm, since scans in chunks subtract sums of them.
+    log_decay = (recurrent_gate.float() * ~reset).clamp(min=1e-12).log()
+    ones = torch.ones_like(hidden_states[..., :1, None])
+    return scan(ones, ones, hidden_states[..., None], log_decay)[..., 0].to(hidden_states.dtype), None
+
+
 def _step_sizes(dt: Tensor, bias: Tensor | None, is_softened: bool) -> Tensor:
     dt = dt if bias is None else dt + bias.to(dt.dtype)
     return softplus(dt) if is_softened else dt
 
 
-ENTRIES = (gated_delta_rule, mamba_2, mamba_1)
+ENTRIES = (gated_delta_rule, mamba_2, mamba_1, gated_recurrence)

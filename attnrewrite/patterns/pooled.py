@@ -52,7 +52,7 @@ def pooled_attention(match: Match) -> Node:
     consult_tables(match, [match["mask"]])
     k, v = (match.emit(ops.expand_heads, match[side], heads // kv_heads) for side in "kv")
     node = attention_op(match, [q, k, v], logit, sink_logits(match))
-    if ops.spec_of(node).score is not SCORE:
+    if ops.spec_of(node).score is not SCORE or ops.spec_of(node).distances:
         raise Mismatch("the tokens' scores have a bias that the pooled keys' do not")
     for side in "kv":
         pooled = match.emit(ops.expand_heads, match.cast(match[f"pooled {side}"], dtype_of(node)), heads // kv_heads)

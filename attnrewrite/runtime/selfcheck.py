@@ -143,8 +143,18 @@ class SelfCheck:
                 with suppress(RuntimeError, IndexError, ValueError, UnsupportedModel):
                     errors.append(_errors(got[:, :1], self._own_logits(clone, tokens[:, :1])))
         if self._excess(errors[0], False, _KINDS):
+            self._refuse_if_not_causal(tokens)
             if_far()
         self._refuse_if_far(torch.cat(errors), tokens)
+
+    def _refuse_if_not_causal(self, tokens: Tensor) -> None:
+        """A model may build a causal mask only while it is traced."""
+        other = torch.cat([tokens[:, :1], tokens[:, 1:].flip(1)], 1)
+        with trial_copy(self.planned.model) as clone:
+            first, again, changed = (self._own_logits(clone, x) for x in (tokens, tokens, other))
+        is_repeatable = first.shape[1] == tokens.shape[1] and torch.equal(first, again)
+        if is_repeatable and self._excess(_errors(changed[:, :1], first[:, :1]), False, ()):
+            raise UnsupportedModel("the model lets a token see the later ones, which a cache does not hold")
 
     def _refuse_if_far(self, errors: Tensor, tokens: Tensor) -> None:
         is_long = tokens.shape[1] >= _LEAST_LONGER

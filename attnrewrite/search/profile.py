@@ -41,7 +41,7 @@ class Profiler(fx.Interpreter):
         """For each layer, the KL that ordinary text would gain, to second order. It is summed over the probes."""
         self.recall = list(map(torch.zeros_like, self.text))
         """Likewise, the attention that the repeated passage pays to its source, and that the span would cut off."""
-        self.seen: list[tuple[AttentionSpec, Tensor, Tensor, Tensor, Tensor | None, Tensor]] = []
+        self.seen: list[tuple[AttentionSpec, Tensor, Tensor, Tensor, dict[str, Tensor], Tensor]] = []
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         return super().get_attr(target, args, kwargs).detach()
@@ -53,13 +53,13 @@ class Profiler(fx.Interpreter):
             target = ops.TRAITS[target].definition
         return super().call_function(target, args, kwargs)
 
-    def _attention(self, q: Tensor, k: Tensor, v: Tensor, spec: str, sink_logits: Tensor | None = None) -> Tensor:
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, spec: str, **extras: Tensor) -> Tensor:
         blocks = [
-            checkpoint(reference.attention, block, k, v, spec, *extents, None, sink_logits, use_reentrant=False)
-            for block, extents in _blocks(q)
+            checkpoint(reference.attention, k=k, v=v, spec=spec, use_reentrant=False, **block)
+            for block in _blocks(q, extras)
         ]
         out = torch.cat(blocks, 2).requires_grad_()
-        self.seen.append((AttentionSpec.loads(spec), q.detach(), k.detach(), v.detach(), sink_logits, out))
+        self.seen.append((AttentionSpec.loads(spec), q.detach(), k.detach(), v.detach(), extras, out))
         return out
 
     def measure(self, probe: RecallProbe, generator: torch.Generator) -> None:
@@ -72,11 +72,11 @@ class Profiler(fx.Interpreter):
             loss = torch.nn.functional.cross_entropy(logits, labels.to(self.device), reduction="sum")
             gradients = torch.autograd.grad(loss, [seen[-1] for seen in self.seen], materialize_grads=True)
         with torch.no_grad():
-            for (spec, q, k, v, sink_logits, _), gradient in zip(self.seen, gradients, strict=True):
+            for (spec, q, k, v, extras, _), gradient in zip(self.seen, gradients, strict=True):
                 values = v[0].float().repeat_interleave(spec.group, 0)
-                for block, extents in _blocks(q):
-                    _, _, keys, weights, _ = next(reference.probabilities(block, k, spec, *extents, None, sink_logits))
-                    queries = extents[0] + torch.arange(block.shape[2], device=self.device)
+                for block in _blocks(q, extras):
+                    _, _, keys, weights, _ = next(reference.probabilities(k=k, layer=spec, **block))
+                    queries = block["start"] + torch.arange(block["q"].shape[2], device=self.device)
                     pull = gradient[0, :, queries].float() @ values[:, keys].mT
                     self._add(spec, probe, queries, keys, weights, pull)
         self.seen = []
@@ -102,7 +102,10 @@ class Profiler(fx.Interpreter):
             self.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
 
 
-def _blocks(q: Tensor) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor]]]:
-    """Queries in blocks, each with its start and count."""
-    for index, block in enumerate(q.split(_QUERIES_AT_ONCE, 2)):
-        yield block, (torch.tensor([index * _QUERIES_AT_ONCE], device=q.device), torch.tensor([block.shape[2]]))
+def _blocks(q: Tensor, extras: dict[str, Tensor]) -> Iterator[dict[str, Any]]:
+    """Attention's operands, but for the keys and values, for each block of queries."""
+    by_query = {"q": q} | {name: x for name, x in extras.items() if name == "distance_bias"}
+    for first in range(0, q.shape[2], _QUERIES_AT_ONCE):
+        block = {name: x[:, :, first : first + _QUERIES_AT_ONCE] for name, x in by_query.items()}
+        extents = {"start": torch.tensor([first], device=q.device), "count": torch.tensor([block["q"].shape[2]])}
+        yield extras | block | extents

@@ -21,7 +21,7 @@ from attnrewrite.expr.learnt import LearntTable
 from attnrewrite.ir import latent
 from attnrewrite.ir.choosing import is_among
 from attnrewrite.ir.eviction import forgotten_at
-from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
+from attnrewrite.ir.reference import at_least_float, bias_at, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.training.call import UncachedCall, straight_through
 from attnrewrite.training.flex import can_flex, flex_attend
@@ -39,6 +39,7 @@ class Vectors(NamedTuple):
     k: Tensor
     v: Tensor
     v_scale: Tensor | None
+    distance_bias: Tensor | None
     sink_logits: Tensor | None
 
 
@@ -51,7 +52,7 @@ class QueryBlock(NamedTuple):
 
     def indices(self, count: int) -> list[Any]:
         """What it takes of each of the `Vectors`. Of all that follows those, it takes the whole."""
-        tokens = [self.queries] * 2 + [self.keys] * 3
+        tokens = [self.queries] * 2 + [self.keys] * 3 + [self.queries]
         return [*((slice(None), at) for at in tokens), *[...] * (count - len(tokens))]
 
     def cut(self, tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -129,7 +130,7 @@ class TrainingAttention:
         spec = self.spec
         is_causal = spec.mask is TRUE and spec.score is SCORE and not (spec.spans or spec.chooses or spec.exact)
         changes_weights = (call.drops and spec.dropout) or spec.fp8_values or vectors.sink_logits is not None
-        return is_causal and not changes_weights and spec.key_size == spec.value_size
+        return is_causal and not (changes_weights or spec.distances) and spec.key_size == spec.value_size
 
     def _vectors(self, q: Tensor, k: Tensor, v: Tensor, extras: dict[str, Tensor]) -> Vectors:
         def query(x: Tensor) -> Tensor:
@@ -144,7 +145,8 @@ class TrainingAttention:
         keys, values = joined("k", k), joined("v", v)
         keys = torch.cat([values, keys], -1) if self.spec.values_in_keys else keys
         scales = extras["v_scale"].expand(*v.shape[:3], 1)[0] if self.spec.fp8_values else None
-        return Vectors(queries, sink_query, keys, values, scales, extras.get("sink_logits"))
+        bias = extras["distance_bias"][0] if self.spec.distances else None
+        return Vectors(queries, sink_query, keys, values, scales, bias, extras.get("sink_logits"))
 
     def _ends(self, call: UncachedCall, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None) -> Tensor | None:
         """For each head and key, the first position that no longer sees it."""
@@ -248,6 +250,8 @@ class _BlockedCall:
             formula = attention.score.reading(dict(zip(attention.tables, tables, strict=True)), counts)
             scores = scores if counts is None else torch.where(counts, scores, 0)
             scores = formula(attention.heads, q, k, scores).expand_as(scores)
+        if own.distance_bias is not None:
+            scores = scores + bias_at(own.distance_bias, q - k)
         scores = torch.where(block.seen, scores, -math.inf)
         if own.sink_logits is not None or not spec.is_standard:
             sinks = scores.new_full([1], _NO_SINK) if own.sink_logits is None else own.sink_logits

@@ -20,7 +20,7 @@ _LEAST_HEAD, _LARGEST_HEAD = 16, 256
 def can_flex(spec: AttentionSpec, call: UncachedCall) -> bool:
     """It has no dropout and does not round its weights, and a mask that the data choose skips no blocks there."""
     fits = max(spec.key_size * (1 + spec.cache_positions), spec.value_size) <= _LARGEST_HEAD
-    return fits and not (spec.chooses or spec.fp8_values or (call.drops and spec.dropout))
+    return fits and not (spec.chooses or spec.distances or spec.fp8_values or (call.drops and spec.dropout))
 
 
 def flex_attend(

@@ -115,7 +115,7 @@ class Uncached:
             if tensor.requires_grad:
                 raise PlanError(
                     f"the pass {name} holds a copy of a tensor of shape {list(tensor.shape)}, which needs a gradient "
-                    "and cannot get one. Freeze it, or see docs/training.md for the parameters that can learn."
+                    "and cannot get one. Freeze it, or see docs/usage.md for the parameters that can learn."
                 )
         traced = planned.stages[FIRST_STAGE].attributes
         for name in (name for name in program.packed if name in traced and traced[name].requires_grad):

@@ -39,7 +39,7 @@ class Tap(nn.Module):
         expected = []
         for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
             queries = slice(first, first + _QUERIES_AT_ONCE)
-            block = {name: seen[name][:, :, queries] for name in ("q", "sink_query") if name in seen}
+            block = {name: seen[name][:, :, queries] for name in ("q", "sink_query", "distance_bias") if name in seen}
             extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
             expected.append(reference.attention(**seen | block | extents, spec=self.spec.dumps()))
         wanted = torch.cat(expected, 2)

@@ -11,6 +11,7 @@ from attnrewrite.expr.expressions import Expr
 from attnrewrite.expr.formula import Formula
 from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import SMALLEST_SCALE
+from attnrewrite.ir.reference import bias_at
 from attnrewrite.ir.specs import AttentionSpec, Retention
 
 Scale = Tensor | float
@@ -148,6 +149,7 @@ class DenseAttention:
         q_scale: Tensor | None = None,
         k_scale: Scale = 1.0,
         clipped: Tensor | None = None,
+        distance_bias: Tensor | None = None,
     ) -> Tensor:
         """[batch, heads, width, slots] after the score function, with -inf for each hidden key."""
         scores, sinks = self._products(frame, q, k, q_scale, k_scale, clipped), self.spec.sinks
@@ -158,6 +160,8 @@ class DenseAttention:
         elif sink_query is not None:
             scores = torch.where(mask.k < sinks, self._products(frame, sink_query, k, q_scale, k_scale), scores)
         changed = self.score(mask.h, mask.q, mask.k, scores)
+        if distance_bias is not None:
+            changed = changed + bias_at(frame.unpacked(distance_bias), mask.q - mask.k)
         return torch.where(mask.seen, changed.expand(scores.shape) if self.ignores_scores else changed, -math.inf)
 
     def softmax(self, scores: Tensor, sink_logits: Tensor | None) -> tuple[Tensor, Tensor]:

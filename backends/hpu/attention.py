@@ -36,6 +36,7 @@ def why_not_sdpa(attention: Node) -> list[str]:
         score_name: rest is not SCORE,
         "sink logits": given.sink_logits is not None,
         "sinks at cache positions": given.sink_query is not None,
+        "a bias that each query computes": bool(spec.distances),
         f"{bias_name}, which a bfloat16 mask would round": mask_is_bfloat16 and not _only_hides(bias),
         "FP8 in only one matmul": spec.fp8_scores != spec.fp8_values,
         "FP8 scales for each token or head": spec.fp8_scores and spec.fp8_values and not one_scale_each,
@@ -52,9 +53,9 @@ def _only_hides(bias: Expr) -> bool:
 
 
 def can_page(attention: Node) -> bool:
-    """Exact tokens lie in a second list of pages, and FP8 probabilities are rounded over a whole row."""
+    """Exact tokens lie in a second list of pages. FP8 probabilities and a bias by distance go by whole rows."""
     spec = ops.spec_of(attention)
-    return not (spec.exact or spec.fp8_scores or spec.fp8_values)
+    return not (spec.exact or spec.fp8_scores or spec.fp8_values or spec.distances)
 
 
 class HpuAttention(DenseAttention):

@@ -16,7 +16,7 @@ from attnrewrite.expr.formula import Formula
 from attnrewrite.expr.variants import split_bias
 from attnrewrite.ir import latent
 from attnrewrite.ir.codecs import Codec, Integers
-from attnrewrite.ir.reference import at_least_float, through_fp8, weights_through_fp8
+from attnrewrite.ir.reference import at_least_float, bias_at, through_fp8, weights_through_fp8
 from attnrewrite.ir.specs import FULL, AttentionSpec, Retention
 from attnrewrite.support.torch_private import cpu_flash_attention
 
@@ -42,6 +42,7 @@ class Inputs(NamedTuple):
     """Those that expand a latent."""
     exact: tuple[Tensor, ...]
     """Beside codes, the keys and the values of the exact store."""
+    distance_bias: Tensor | None = None
 
 
 class TiledAttention:
@@ -51,7 +52,15 @@ class TiledAttention:
         self.codec = codec
         self.bits = codec.bits if isinstance(codec, Integers) else 0
         self.exact_store = spec.exact_store if spec.exact else None
-        self.geometry = (spec.heads, spec.sinks, spec.reach, spec.last_position, spec.for_all, spec.exact)
+        self.geometry = (
+            spec.heads,
+            spec.sinks,
+            spec.reach,
+            spec.last_position,
+            spec.for_all,
+            spec.exact,
+            spec.distances,
+        )
         """Equal for layers whose tiles and masks are equal."""
         self.tiler = Tiler(spec)
         self.heads = torch.arange(spec.heads, device=device)[:, None, None]
@@ -60,6 +69,7 @@ class TiledAttention:
         changed, bias = split_bias(spec.for_all.score)
         self.changed = {} if changed is SCORE else _by_dtype(changed, device)
         self.bias = {} if bias is number(0.0) else _by_dtype(bias, device)
+        self.is_biased = bool(self.bias or spec.distances)
         self.flash = device.type == "cpu" and spec.key_size == spec.value_size and not (self.changed or spec.fp8_values)
         self.is_custom = not spec.is_standard
         """Then a query may see no key, and a score need not be finite."""
@@ -83,28 +93,31 @@ class TiledAttention:
             queries = [through_fp8(x, get("q_scale"), get("clipped") if x is q else None) for x in queries]
         weights = (extras["key_weight"], extras["value_weight"]) if spec.latent_size else ()
         exact = (extras["k_exact"], extras["v_exact"]) if spec.exact else ()
-        return Inputs(queries, [k, v, get("k_scale"), get("v_scale")], get("sink_logits"), weights, exact)
+        stores = [k, v, get("k_scale"), get("v_scale")]
+        return Inputs(queries, stores, get("sink_logits"), weights, exact, get("distance_bias"))
 
     def _fill(self, out: Tensor, given: Inputs, groups: Sequence[Rows], step: Step) -> None:
         """Write what these rows attend to into their part of the packed output."""
         for rows in groups:
             into, *queries = map(rows.unpacked, [out, *given.queries])
+            bias = None if given.distance_bias is None else rows.unpacked(given.distance_bias)
             for first in range(0, rows.count, self.block):
                 columns = slice(first, first + self.block)
                 block = given._replace(queries=[x[:, :, columns] for x in queries])
+                block = block if bias is None else block._replace(distance_bias=bias[:, :, columns])
                 into[:, :, columns] = self._block(block, rows, rows.start + first, step)
 
     def _block(self, given: Inputs, rows: Rows, first: int, step: Step) -> Tensor:
         """Queries [rows, heads, count, size] that start at token `first`."""
-        queries, stores, _, weights, _ = given
+        queries, stores, weights = given.queries, given.stores, given.weights
         stop, holdings = first + queries[0].shape[2], rows.holdings
-        copies = not self.flash or bool(self.bias or weights) or any(x is not None for x in stores[2:])
+        copies = not self.flash or self.is_biased or bool(weights) or any(x is not None for x in stores[2:])
         key = (self.geometry, first, stop, holdings, copies, len(queries))
         if key not in step.memo:
             longest = _LONGEST_COPIED_TILE if copies else FULL
             step.memo[key] = self.tiler(first, stop, holdings, longest, len(queries) > 1)
         tiles = step.memo[key]
-        if blocks := step.blocks.get(rows.first):
+        if (blocks := step.blocks.get(rows.first)) and self.spec.layer not in step.causal_layers.get(rows.first, ()):
             tiles = tiles + self.tiler.ahead(blocks, first, stop, holdings)
         return self._over_tiles(given, rows, first, tiles, step)
 
@@ -116,6 +129,9 @@ class TiledAttention:
         for tile in tiles:
             parts = self._read(given, rows, tile, step)
             bias = self._bias(first, stop, tile, step, wide)
+            if bias is not None and given.distance_bias is not None:
+                _, q, k = self._places(first, stop, tile)
+                bias = bias + bias_at(given.distance_bias, q - k)
             part, weight = self._tile(queries[tile.sink], first, tile, bias, parts)
             if out is None or total is None:
                 out, total = part, weight
@@ -143,7 +159,7 @@ class TiledAttention:
 
     def _bias(self, first: int, stop: int, tile: Tile, step: Step, dtype: torch.dtype) -> Tensor | None:
         """What to add to a tile's scores, as [1, heads or 1, queries, keys]."""
-        if not self.bias and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.flash)):
+        if not self.is_biased and (tile.cover is Cover.OPEN or (tile.cover is Cover.CAUSAL and self.flash)):
             return None
         key = (self.geometry, first, stop, tile, dtype)
         if key in step.memo:

@@ -69,7 +69,7 @@ class NativeAttention(TiledAttention):
 
     @staticmethod
     def computes(spec: AttentionSpec, dtype: torch.dtype) -> bool:
-        return dtype in _NATIVE_DTYPES and not (spec.fp8_scores or spec.fp8_values)
+        return dtype in _NATIVE_DTYPES and not (spec.fp8_scores or spec.fp8_values or spec.distances)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, step: Step, groups: Sequence[Rows] = (), **extras: Any

@@ -57,7 +57,7 @@ class Tiler:
         self.first_seen, self.first_open = (Formula(end, _HOST) for end in spec.recent_keys)
         self.mask = Formula(spec.for_all.mask, _HOST)
         self.masks_at_once = spec.heads if "h" in spec.for_all.mask.variables else 1
-        self.in_order = "k" in spec.for_all.score.variables
+        self.in_order = "k" in spec.for_all.score.variables or bool(spec.distances)
 
     def __call__(self, first: int, stop: int, stores: Sequence[Holding], longest: int, sink_query: bool) -> list[Tile]:
         """Tiles of at most `longest` keys for the queries from `first` to `stop`. A second store is the exact one."""

@@ -33,6 +33,7 @@ POINTERS = {
     "clipped": "Clipped",
     "k_exact": "ExactK",
     "v_exact": "ExactV",
+    "distance_bias": "DistanceBias",
 }
 """The kernel's name for each of attention's operands."""
 
@@ -116,7 +117,7 @@ class TritonAttention:
         self.size = max(keys.block, values.block)
         variant = VariantSource(spec, not target.runs_assembly)
         self.needs = Needs(
-            heavy=bool(variant.recent.score or variant.skips_tiles or keys.scales or values.scales),
+            heavy=bool(variant.recent.score or variant.skips_tiles or spec.distances or keys.scales or values.scales),
             many_registers=spec.fp8_values or keys.bits == 4,
             sink_query="SinkQ" in pointers,
             absorbed=form == "absorbed",
