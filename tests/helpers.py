@@ -48,7 +48,7 @@ def real_cache_bytes(model, ids):
     result = model(ids, use_cache=True)
     own = result.get("cache", result.get("past_key_values"))
     layers = getattr(own, "self_attention_cache", own).layers if own is not None else []
-    sizes = (sum(x.nbytes for x in tree_leaves(vars(layer)) if torch.is_tensor(x) and x.dim() > 2) for layer in layers)
+    sizes = (sum(x.nbytes for x in tree_leaves(vars(layer)) if torch.is_tensor(x) and x.dim() > 1) for layer in layers)
     return [size for size in sizes if size]
 
 

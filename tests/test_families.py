@@ -1,5 +1,8 @@
+import re
+
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING
 
 import attnrewrite
@@ -8,12 +11,16 @@ from attnrewrite.analysis.layers import find_layers
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.ir import ops
-from tests.helpers import assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
-from tests.sweep import check_family, check_window
+from tests.helpers import ROOT, assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
+from tests.sweep import check_family, check_window, one_layer
+from tests.tiny_families import FAMILIES, missing_kinds, tiny_family
 from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
 
-MOST_DIFFERENT = "qwen2 gemma gpt_neox gptj opt roberta openai-gpt granite_swa cohere2 phimoe ministral3 deepseek_v2"
+MOST_DIFFERENT = """
+    gpt_neox gptj opt recurrent_gemma zaya inkling_text qwen2 gemma roberta openai-gpt granite_swa cohere2 phimoe
+    ministral3 deepseek_v2 dbrx inkling2_text
+"""
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
 
 
@@ -26,6 +33,21 @@ def test_family_is_right(family):
     assert outcome.status == "right", outcome
 
 
+def test_the_page_has_a_row_for_each_family():
+    page = (ROOT / "docs" / "families.md").read_text()
+    if f"transformers {transformers.__version__}." not in " ".join(page.split()):
+        pytest.skip("`make families` wrote the page with another release of transformers")
+    for table, families in zip(page.split("\n## ")[1:], FAMILIES.values(), strict=True):
+        assert re.findall(r"^\| (\S+) \| (?:right|refused|unbuilt) ", table, re.MULTILINE) == families
+
+
+def test_the_sweep_sees_a_kind_of_layer_that_a_tiny_model_lacks():
+    dense = tiny_family("deepseek_v3", first_k_dense_replace=2)
+    assert "DeepseekV3MoE" in missing_kinds("deepseek_v3", "causal", dense)
+    sliding = tiny_family("gemma2", layer_types=["sliding_attention"] * 2)
+    assert missing_kinds("gemma2", "causal", sliding) == ["layer_types full_attention"]
+
+
 @pytest.mark.parametrize("size", [6, 8])
 def test_the_sweep_sees_a_window_that_is_off_by_one(size, monkeypatch):
     honest = attnrewrite.compile
@@ -33,7 +55,7 @@ def test_the_sweep_sees_a_window_that_is_off_by_one(size, monkeypatch):
     monkeypatch.setattr(
         attnrewrite, "compile", lambda model, _: honest(model, {"window": {"size": size, "sinks": 9 - size}})
     )
-    oracle, error = check_window("gpt2", None, random_ids(1, 80))
+    oracle, error = check_window(one_layer("gpt2"), random_ids(1, 80))
     assert oracle == "forgetting" and error > 0.01
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import openai
 import pytest
 import torch
-import transformers
 from PIL import Image
 
 import attnrewrite
@@ -20,14 +19,8 @@ from attnrewrite.support import limits
 from tests.helpers import byte_tokenizer, run_cli
 from tests.serve.harness import NAME, Endpoint
 from tests.tiny_models import tiny_model
-from tests.tiny_vlms import tiny_vlm
+from tests.tiny_vlms import TEMPLATE, llava_processor, tiny_llava
 
-TEMPLATE = (
-    "{% for m in messages %}<start>{{ m.role }}\n{% for part in m.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end>\n{% endfor %}"
-    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
-)
-"""Like many that come with a processor, it drops a content that is a plain string."""
 LENGTH = 6
 
 
@@ -51,16 +44,12 @@ def turn(role, text, *images):
 
 @pytest.fixture(scope="module")
 def processor():
-    tokenizer = byte_tokenizer(chat_template=None)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
-    images = transformers.CLIPImageProcessorPil(**sizes)
-    return transformers.LlavaProcessor(images, tokenizer, patch_size=4, chat_template=TEMPLATE)
+    return llava_processor()
 
 
 @pytest.fixture(scope="module")
 def model(processor):
-    model = tiny_vlm("llava", image_id=259, vocab_size=260)
+    model = tiny_llava()
     letters = set(processor.tokenizer("abcdefghijklmnopqrstuvwxyz").input_ids)
     model.generation_config.suppress_tokens = sorted(set(range(260)) - letters)  # So that a reply is its own text.
     return model

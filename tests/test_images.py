@@ -1,9 +1,10 @@
 """Images through the compiled model and the engine. The oracle is the original's uncached forward."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
+import transformers
 from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.qwen3_vl import modeling_qwen3_vl
 
@@ -36,8 +37,39 @@ def compiled(family):
 @BOTH
 def test_chunks_padded_rows_and_generate_match_and_the_model_stays_as_it_was(family):
     before = ModuleState(model_of(family))
-    assert sweep_vision.largest_error(family, oracle_of(family), compiled(family)) < 1e-4
+    assert sweep_vision.largest_error(partial(image_inputs, family), oracle_of(family), compiled(family)) < 1e-4
     assert before.first_change() is None
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4",  # Each layer has an input of its own, and only the sliding ones have two-way blocks.
+        "gemma3n",  # The hidden states are several streams.
+        "internvl",  # The layers are given an argument that none of them reads.
+        "qwen4",  # An indexer reads the positions that an image moves.
+    ],
+)
+@pytest.mark.first_cases(1)
+def test_other_things_that_images_change(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers does not have it")
+    assert sweep_vision.largest_error(partial(image_inputs, family), oracle_of(family), compiled(family)) < 1e-4
+
+
+def test_images_that_see_each_other_need_an_empty_cache():
+    if "molmo2" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers does not have it")
+    fast, inputs = compiled("molmo2"), image_inputs("molmo2")
+    assert_close(fast(**inputs, cache=(cache := fast.new_cache())).logits[0], original(oracle_of("molmo2"), inputs))
+    with pytest.raises(UnsupportedModel, match="may see those that follow it"):
+        fast(**inputs, cache=cache)
+
+
+@pytest.mark.parametrize(("family", "reason"), [("blip", "needs pixel_values"), ("paligemma", "see the later ones")])
+def test_a_model_that_cannot_run_on_text_with_a_cache_is_told_why(family, reason):
+    with pytest.raises(UnsupportedModel, match=reason):
+        attnrewrite.compile(tiny_vlm(family))
 
 
 @BOTH
@@ -52,7 +84,7 @@ def test_a_row_without_an_image_and_a_prompt_that_ends_in_one(family):
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"use_cache": False}])
 def test_other_ways_to_generate_say_what_the_original_does(options):
-    rows = two_rows(DEEP)[: 2 if "num_beams" in options else 1]
+    rows = two_rows(partial(image_inputs, DEEP))[: 2 if "num_beams" in options else 1]
     inputs, settings = padded_batch(rows), {"max_new_tokens": 6, **NO_IMAGES}
     expected = oracle_of(DEEP).generate(**inputs, **settings, num_beams=options.get("num_beams", 1))
     assert torch.equal(compiled(DEEP).generate(**inputs, **settings, **options), expected)
@@ -163,8 +195,10 @@ def _hidden_first_key(own, **given):
     return {name: mask & (torch.arange(mask.shape[-1]) > 0) for name, mask in own(**given).items()}
 
 
-def _one_way_layer(own, **given):
-    return own(**given) | {"full_attention": None}
+def _shorter_block_in_one_layer(own, **given):
+    masks = own(**given)
+    full = masks["full_attention"]
+    return masks | {"full_attention": full.tril() | (full & (torch.arange(full.shape[-1]) < 10))}
 
 
 DEPARTURES = {
@@ -172,7 +206,7 @@ DEPARTURES = {
     "more positions": (DEEP, modeling_qwen3_vl.Qwen3VLModel, "get_rope_index", _later_positions),
     "has_image inside the layers": (DEEP, modeling_qwen3_vl.Qwen3VLModel, "get_image_features", _marked_layer),
     "not by two-way blocks": (TWO_WAY, modeling_gemma3, "create_masks_for_vision_model", _hidden_first_key),
-    "from layer to layer": (TWO_WAY, modeling_gemma3, "create_masks_for_vision_model", _one_way_layer),
+    "from layer to layer": (TWO_WAY, modeling_gemma3, "create_masks_for_vision_model", _shorter_block_in_one_layer),
 }
 
 

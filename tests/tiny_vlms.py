@@ -1,80 +1,149 @@
-"""Tiny random-weight vision-language models, and what their processors would give."""
+"""What the processor of any tiny vision-language model would give for an image, found by trying the known layouts."""
 
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
 
-from tests.tiny_hybrids import _stirred, hybrid_config
-from tests.tiny_models import VOCAB
+from tests.family_settings import IMAGE, IMAGE_END, IMAGE_START
+from tests.helpers import byte_tokenizer
+from tests.tiny_families import tiny_family
 
-IMAGE, IMAGE_START, IMAGE_END, VIDEO = range(VOCAB - 4, VOCAB)
-_TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 4}
-_VIT = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
-_GRID = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 64}
-_QWEN = {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END, "video_token_id": VIDEO}
-_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
-_LLAMA4 = {"vision_output_dim": 32, "intermediate_size": 128, "projector_input_dim": 32, "projector_output_dim": 32}
-_TABLE = _GRID | {"num_position_embeddings": 16}
-_DEEP = _TABLE | {"deepstack_visual_indexes": [0, 1]}
-# The text family and its settings, the vision tower's settings, and those of the whole.
-VISION: dict[str, tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = {
-    "llava": ("llama", {}, _VIT | {"model_type": "clip_vision_model"}, {}),
-    "mistral3": ("mistral", {}, _VIT | {"model_type": "pixtral"}, {}),
-    "idefics3": ("llama", {}, _VIT, {"pad_token_id": 0}),
-    "smolvlm": ("llama", {}, _VIT, {"pad_token_id": 0}),
-    "llama4": ("llama4_text", {}, _VIT | _LLAMA4, {}),
-    "gemma3": ("gemma3_text", {}, _VIT, {"mm_tokens_per_image": 16}),
-    "paligemma": ("gemma", {}, _VIT | {"projection_dim": 64}, {"projection_dim": 64, "hidden_size": 64}),
-    "qwen2_5_vl": ("qwen2_5_vl_text", _MROPE, _GRID | {"fullatt_block_indexes": [1], "window_size": 16}, _QWEN),
-    "qwen3_vl": ("qwen3_vl_text", _MROPE | {"num_hidden_layers": 3}, _DEEP, _QWEN),
-    "qwen3_5": ("qwen3_5_text", _MROPE | {"partial_rotary_factor": 1.0}, _TABLE, _QWEN),
+TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+"""Like many that come with a processor, it drops a content that is a plain string."""
+_GRID = torch.tensor([[1, 4, 6]])
+_PLACES = torch.cartesian_prod(torch.arange(4), torch.arange(4)).flip(1)[None]
+_SHAPES = [(1, 3, 16, 16), (1, 1, 3, 16, 16), (1, 2, 3, 16, 16), (1, 3, 64, 64), (1, 16, 48)]
+_SHAPES += [(24, 96), (24, 48), (24, 3, 4, 4), (6, 2, 4, 4, 3), (1, 3, 32, 32), (1, 1, 4, 3, 16, 16)]
+_STRIP = (1, 3, 4, 64)
+_BESIDE = {
+    "image_grid_thw": _GRID,
+    "image_grid_hw": _GRID[:, 1:],
+    "image_merge_sizes": torch.tensor([2]),
+    "image_sizes": torch.tensor([[16, 16]]),
+    "spatial_shapes": torch.tensor([[4, 4]]),
+    "target_sizes": torch.tensor([[4, 4]]),
+    "image_position_ids": _PLACES,
+    "image_token_pooling": torch.arange(16).view(4, 4),
+    "image_grids": torch.tensor([[2, 2, 0, 0]]),
+    "aspect_ratio_ids": torch.tensor([[1]]),
+    "aspect_ratio_mask": torch.ones(1, 1, 4, dtype=torch.long),
+    "image_num_crops": torch.tensor([1]),
 }
+_MASKS = [torch.ones(1, 16, dtype=torch.long), torch.ones(1, 1, dtype=torch.bool)]
+_COUNTS = [16, 6, 4, 1, *range(2, 150)]
 
 
-def tiny_vlm(family: str, seed: int = 0, image_id: int = IMAGE, **overrides: Any) -> PreTrainedModel:
-    text_family, text, tower, whole = VISION[family]
-    kind = type(AutoConfig.for_model(family))
-    image = kind.attribute_map.get("image_token_id", "image_token_id")
-    text_config = hybrid_config(text_family, **text | overrides)
-    config = kind(text_config=text_config.to_dict(), vision_config=dict(tower), **{image: image_id}, **whole)
-    torch.manual_seed(seed)
-    return _stirred(AutoModelForImageTextToText.from_config(config))
+@dataclass(frozen=True)
+class Layout:
+    pixels: dict[str, tuple[int, ...]]
+    beside: dict[str, Tensor]
+    marks: tuple[str, ...]
+    """The arguments that say which tokens stand for an image."""
+    count: int
+
+    def __call__(self, before: int = 5, after: int = 9, seed: int = 0) -> dict[str, Tensor]:
+        """`before` tokens of text, one image, and `after` more."""
+        generator = torch.Generator().manual_seed(seed)
+        pixels = {name: torch.randn(shape, generator=generator) for name, shape in self.pixels.items()}
+        text = torch.randint(3, IMAGE, (before + after,), generator=generator).tolist()
+        ids = torch.tensor([[*text[:before], IMAGE_START, *[IMAGE] * self.count, IMAGE_END, *text[before:]]])
+        marks = {name: (ids == IMAGE).long() for name in self.marks}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pixels, **self.beside, **marks}
+
+
+def _layouts(model: Any) -> Iterator[list[Layout]]:
+    taken = inspect.signature(model.forward).parameters
+    marks = tuple(name for name in taken if name.endswith("token_type_ids"))
+    names = [name for name in ("pixel_values", "high_res_pixel_values") if name in taken]
+    beside = {name: x for name, x in _BESIDE.items() if name in taken}
+    masks = [beside | {"pixel_attention_mask": mask} for mask in _MASKS if "pixel_attention_mask" in taken]
+    in_frames = beside | {"image_position_ids": torch.nn.functional.pad(_PLACES, (1, 0))}
+    for given in (beside, *masks, {}, in_frames):
+        for shape in [_STRIP] if "target_sizes" in taken else _SHAPES:
+            yield [Layout(dict.fromkeys(names, shape), given, marks, count) for count in _COUNTS]
+
+
+@torch.no_grad()
+def image_layout(model: Any) -> Layout:
+    """The first with which the model runs, and in which other pixels change the last token's logits."""
+    failures = []
+    for layouts in _layouts(model):
+        for layout in layouts:
+            inputs = layout()
+            other = inputs | {name: layout(seed=1)[name] for name in layout.pixels}
+            try:
+                first, second = (model(**x, use_cache=False).logits[0, -1] for x in (inputs, other))
+            except Exception as error:
+                failures.append(f"{layout.pixels} {error!r:.200}")
+                if not any(word in str(error).lower() for word in ("token", "placeholder", "shape mismatch")):
+                    break
+            else:
+                if (first - second).abs().max() > 1e-3:
+                    return layout
+    raise LookupError(list(dict.fromkeys(failures)))
+
+
+def tiny_vlm(family: str, **overrides: Any) -> Any:
+    """The overrides are those of its decoder."""
+    return tiny_family(family, "vision", text_config=overrides)
+
+
+def tiny_llava() -> Any:
+    """For `llava_processor`."""
+    return tiny_family("llava", "vision", image_token_index=259, text_config={"vocab_size": 260})
+
+
+def llava_processor() -> Any:
+    tokenizer = byte_tokenizer(chat_template=None)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    images = transformers.CLIPImageProcessorPil(**sizes)
+    return transformers.LlavaProcessor(images, tokenizer, patch_size=4, chat_template=TEMPLATE)
+
+
+@cache
+def _layout_of(family: str) -> Layout:
+    return image_layout(tiny_vlm(family))
 
 
 def image_inputs(family: str, before: int = 5, after: int = 9, seed: int = 0) -> dict[str, Tensor]:
-    """What the family's processor would give for `before` tokens of text, one image, and `after` more."""
-    generator = torch.Generator().manual_seed(seed)
-    inputs = {"pixel_values": torch.randn(1, 3, 16, 16, generator=generator)}
-    count = 16 if family in ("llava", "gemma3", "paligemma") else 4
-    if family.startswith("qwen"):  # 4 x 6 patches of two frames, merged 2 x 2.
-        patches = torch.randn(24, 3 * 2 * 4 * 4, generator=generator)
-        inputs, count = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 6]])}, 6
-    elif family in ("idefics3", "smolvlm"):
-        inputs["pixel_values"] = inputs["pixel_values"][None]
-    elif family == "mistral3":
-        inputs["image_sizes"] = torch.tensor([[16, 16]])
-    text = torch.randint(3, IMAGE, (before + after,), generator=generator).tolist()
-    ids = torch.tensor([[*text[:before], IMAGE_START, *[IMAGE] * count, IMAGE_END, *text[before:]]])
-    if family.startswith("qwen"):
-        inputs["mm_token_type_ids"] = (ids == IMAGE).long()
-    elif family == "gemma3":
-        inputs["token_type_ids"] = (ids == IMAGE).long()
-    elif family == "paligemma":  # 0 marks the prefix, which sees itself both ways.
-        inputs["token_type_ids"] = (torch.arange(ids.shape[1]) >= ids.shape[1] - after // 2).long()[None]
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **inputs}
+    return _layout_of(family)(before, after, seed)
+
+
+def _is_by_token(name: str) -> bool:
+    return name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")
+
+
+def _joined(name: str, parts: list[dict[str, Tensor]], in_one_row: bool) -> Tensor:
+    """Images lie along the first axis, unless a row has an axis of images or all patches lie in one strip."""
+    own = [part for part in parts if name in part]
+    pixels = own[0]["pixel_values"]
+    if name == "pixel_values" and "target_sizes" in own[0]:
+        axis = -1
+    else:
+        axis = int(in_one_row and pixels.dim() == 5 and len(pixels) == 1 and "image_sizes" not in own[0])
+    return torch.cat([part[name] for part in own], axis)
 
 
 def padded_batch(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Rows as one batch, padded on the left. A row may have no image."""
     width, batch = max(row["input_ids"].shape[1] for row in rows), {}
     for name in {name for row in rows for name in row}:
-        if name.endswith(("_ids", "attention_mask")):
+        if _is_by_token(name):
             own = [row.get(name, 0 * row["input_ids"]) for row in rows]
             batch[name] = torch.cat([torch.nn.functional.pad(x, (width - x.shape[1], 0)) for x in own])
         else:
-            batch[name] = torch.cat([row[name] for row in rows if name in row])
+            batch[name] = _joined(name, rows, in_one_row=False)
     return batch
 
 
@@ -86,9 +155,8 @@ def followed_by(inputs: dict[str, Tensor], later: dict[str, Tensor]) -> dict[str
     """One row that goes on with more tokens, which may bring images of their own."""
     joined = {}
     for name in inputs | later:
-        if name.endswith(("_ids", "attention_mask")):
+        if _is_by_token(name):
             joined[name] = torch.cat([part.get(name, 0 * part["input_ids"]) for part in (inputs, later)], 1)
         else:
-            own = [part[name] for part in (inputs, later) if name in part]
-            joined[name] = torch.cat(own, 1 if own[0].dim() == 5 else 0)
+            joined[name] = _joined(name, [inputs, later], in_one_row=True)
     return joined

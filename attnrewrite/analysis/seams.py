@@ -1,19 +1,19 @@
 """Finds where a graph passes from one of the model's modules to the next, which is where images enter it."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from attnrewrite.errors import UnsupportedModel
-from attnrewrite.ir import ops
 from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.nodes import (
     TOKENS,
-    Operands,
     Varies,
     ancestors,
     descendants,
-    describe,
     dtype_of,
     inputs_of,
     is_activation,
@@ -24,48 +24,62 @@ from attnrewrite.ir.nodes import (
 from attnrewrite.ir.printing import module_nodes
 from attnrewrite.ir.program import Program
 
-_PROBED_POSITION = 97
+_PROBED = (97, 2**24 - 3)
+"""Positions. The cosine of the slowest channel leaves 1 only far out."""
 
 
-def hidden_input(program: Program, layer: str) -> Node:
-    """The hidden states [1, N, size] that a planned graph gives to the layer with this path."""
-    entering = _entering(program, layer, Varies.WITH_TOKENS)
-    found = [node for node in entering if len(shape_of(node)) == 3 and shape_of(node)[:2] == (1, TOKENS)]
-    if len(found) != 1 or program.input("keep") in ancestors(found):
-        raise UnsupportedModel(f"images are not carried: {layer} does not take one hidden state for every token")
+class Seam(NamedTuple):
+    """A tensor with an entry for each token that a decoder layer is given, and that images change."""
+
+    layer: str
+    shape: tuple[int, ...]
+    """As in a graph, for one row."""
+    is_added: bool = False
+    """Images add to what the layer before returned. Otherwise they replace a tensor that no layer has made."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) // TOKENS
+
+
+def seam_node(program: Program, seam: Seam) -> Node:
+    """That tensor in a planned graph. Unless it is added to, it may hold the wanted tokens alone."""
+    found = [node for node in _entering(program, seam.layer, Varies.WITH_TOKENS) if shape_of(node) == seam.shape]
+    if seam.is_added:
+        found = [node for node in found if program.input("keep") not in ancestors([node])]
+    else:
+        from_layers = descendants(filter(is_activation, module_nodes(program, seam.layer.rpartition(".")[0])))
+        found = [node for node in found if node not in from_layers]
+    if len(found) != 1:
+        raise UnsupportedModel(
+            f"images are not carried: they change an input of {seam.layer} that the graph does not show as one tensor"
+        )
     return found[0]
 
 
-def rope_tables(program: Program) -> list[Node]:
-    """The cos and sin of every rope. Raises if anything else reads the positions, since that has no axes."""
-    tables: set[Node] = set()
-    for node in descendants([program.input("positions")], stop=is_activation):
-        for user in filter(is_activation, node.users):
-            if user.target is not ops.rope:
-                raise UnsupportedModel(f"images are not carried: they move positions that {describe(user)} reads")
-            tables.add(node)
-    return sorted(tables)
+def tables_of_positions(program: Program) -> list[Node]:
+    """What the tokens meet of the positions: RoPE's cos and sin, and any other tensor that is made from them."""
+    from_positions = descendants([program.input("positions")], stop=is_activation)
+    return sorted(node for node in from_positions if any(map(is_activation, node.users)))
 
 
 def channel_axes(program: Program, rotary: str, count: int) -> tuple[int, ...]:
     """For each channel of the ropes, which of `count` axes turns it. The module `rotary` makes their tables."""
     entering = _entering(program, rotary, Varies.WITH_POSITION)
-    given = [node for node in entering if shape_of(node) == (count, 1, TOKENS) and dtype_of(node) == torch.int64]
-    pairs = {(Operands(rope).cos, Operands(rope).sin) for rope in program.calls(ops.rope)}
-    feeding = ancestors((table for pair in pairs for table in pair), stop=given.__contains__)
-    if len(given) != 1 or program.input("positions") in feeding:
-        raise UnsupportedModel(f"images are not carried: they move positions, and not all of RoPE comes from {rotary}")
+    given, tables = [node for node in entering if shape_of(node) == (count, 1, TOKENS)], tables_of_positions(program)
+    if len(given) != 1 or program.input("positions") in ancestors(tables, stop=given.__contains__):
+        raise UnsupportedModel(f"images are not carried: they move positions, and not all of those go through {rotary}")
 
-    def channels(pair: tuple[Node, Node], positions: Tensor) -> Tensor:
-        evaluate = Evaluator(program, 1, {given[0]: positions.view(count, 1, 1)})
-        return torch.stack([evaluate(table).flatten() for table in pair])
+    def channels(table: Node, positions: Tensor) -> Tensor:
+        value: Tensor = Evaluator(program, 1, {given[0]: positions.view(count, 1, 1).to(dtype_of(given[0]))})(table)
+        return value.flatten()
 
-    probes = torch.eye(count, dtype=torch.int64) * _PROBED_POSITION
-    found = set()
-    for pair in pairs:
-        still = channels(pair, torch.zeros(count, dtype=torch.int64))
-        turns = torch.stack([(channels(pair, probe) != still).any(0) for probe in probes])
-        found.add(tuple(turns.int().argmax(0).tolist()) if turns.sum(0).max() == 1 else ())
+    found, units = set(), torch.eye(count, dtype=torch.int64)
+    for table in tables:
+        still = channels(table, 0 * units[0])
+        turns = torch.stack([torch.stack([channels(table, x * at) != still for x in units]) for at in _PROBED]).any(0)
+        has_an_axis_each = turns.sum(0).max() == 1 and shape_of(table)[-1] == len(still)
+        found.add(tuple(turns.int().argmax(0).tolist()) if has_an_axis_each else ())
     if len(found) != 1 or () in found:
         raise UnsupportedModel(f"images are not carried: {rotary} does not give each channel one axis in all layers")
     return found.pop()

@@ -8,6 +8,7 @@ from hashlib import sha256
 import torch
 from torch import Tensor
 
+from attnrewrite.analysis.seams import Seam
 from attnrewrite.backends.base import Step
 from attnrewrite.backends.pages import Numbers, spread
 
@@ -16,18 +17,19 @@ from attnrewrite.backends.pages import Numbers, spread
 class ImageContent:
     """What the layers get for the tokens of one image span."""
 
-    layers: tuple[str, ...]
-    """The path of the first layer, and those of the later ones to whose input something is added."""
+    seams: tuple[Seam, ...]
     states: Tensor
-    """[tokens, layers, size] on the host: the first layer's input, and then the additions."""
+    """[tokens, numbers] on the host: what each seam gets, side by side."""
     axes: tuple[int, ...]
     """Under M-RoPE, the axis that turns each channel. Otherwise empty."""
     shifts: Numbers
     """[tokens, axes]: how far each position is from the one that text would have there."""
+    causal_layers: tuple[str, ...] = ()
+    """The paths of the layers in which a two-way block stays causal."""
 
     @cached_property
     def digest(self) -> bytes:
-        digest = sha256(repr((self.layers, self.axes)).encode() + self.shifts.tobytes())
+        digest = sha256(repr((self.seams, self.axes, self.causal_layers)).encode() + self.shifts.tobytes())
         digest.update(self.states.contiguous().view(torch.uint8).numpy().data)
         return digest.digest()
 

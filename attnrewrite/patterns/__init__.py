@@ -1,6 +1,6 @@
 """Pattern rules, which turn each spelling of attention into our ops.
 
-The names here are the public rule API; docs/rules.md is its tutorial, and docs/hybrids.md that of `mixer` and `scan`.
+The names here are the public rule API; docs/guides/adding-a-family.md is its tutorial.
 """
 
 from attnrewrite.patterns.matcher import Pattern, named, one_of, op, scalar, tensor

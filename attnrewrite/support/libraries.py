@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -61,6 +61,21 @@ def runs_library_code(function: Any) -> bool:
             used += [current.__globals__.get(name) for code in codes_in(current.__code__) for name in code.co_names]
         reached += [value for value in used if isinstance(value, FunctionType) and value not in reached]
     return True
+
+
+def words_in(functions: Iterable[Any]) -> set[str]:
+    """Each parameter, name and string in these functions, and in those of transformers that they wrap or name."""
+    words: set[str] = set()
+    reached = [function for function in functions if isinstance(function, FunctionType)]
+    for current in reached:
+        used = [value for _, value in closure_of(current)]
+        for code in codes_in(current.__code__):
+            used += [*code.co_varnames, *code.co_names, *code.co_consts, *map(current.__globals__.get, code.co_names)]
+        used += [item for value in used if isinstance(value, tuple | frozenset) for item in value]
+        words.update(value for value in used if isinstance(value, str))
+        named = (x for x in used if isinstance(x, FunctionType) and str(x.__module__).startswith("transformers."))
+        reached += [function for function in dict.fromkeys(named) if function not in reached]
+    return words
 
 
 def closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -39,7 +39,7 @@ MOST_MESSAGES = 2**12
 """In one talk. Some chat templates take time in the square of it."""
 MOST_CACHE_BYTES = 2**48
 
-# Those of images, which docs/images.md lists.
+# Those of images, which docs/models.md lists.
 MOST_IMAGE_FILE_BYTES = 2**27
 MOST_IMAGE_BYTES = 2**23
 """In a `data:` URL, once its base64 is decoded."""

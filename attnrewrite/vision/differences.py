@@ -1,31 +1,37 @@
 """Compares what the layers get with images and without. A difference is either carried or refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnrewrite.analysis.seams import Seam
 from attnrewrite.errors import InputError
+from attnrewrite.ir.nodes import TOKENS
 from attnrewrite.support.torch_private import tree_leaves
 from attnrewrite.vision.stage import LayerCall, Record, Tables, refuse
 
 Blocks = list[list[tuple[int, int]]]
 """For each row, the first and the stop of each two-way block, counted in real tokens."""
+_Differing = dict[str, tuple[Any, Any]]
+"""Arguments of a layer, by name, without the images and with them."""
 
 _HIDING = -1e4
 
 
 @dataclass(frozen=True)
 class Differences:
-    states: dict[str, Tensor]
-    """[batch, columns, size] by layer: the first one's input, and then what is added to that of later ones."""
+    states: dict[Seam, Tensor]
+    """What each gets, as [batch, columns, numbers]."""
     is_changed: Tensor
     """[batch, columns]: the tokens for which those differ from text's."""
     tables: Tables | None
     """Where the images move positions."""
     blocks: Blocks
+    causal_layers: tuple[str, ...]
+    """Those in which the blocks stay causal."""
 
 
 def differences(text: Record, image: Record, real: Tensor, on_zeros: Callable[[], Record]) -> Differences:
@@ -34,19 +40,54 @@ def differences(text: Record, image: Record, real: Tensor, on_zeros: Callable[[]
         refuse("they go through layers that text skips, as in cross-attention")
     plain, merged = text.calls[0].hidden, image.calls[0].hidden
     assert plain is not None and merged is not None
-    if plain.shape != merged.shape or merged.shape[:2] != real.shape:
+    axis = image.batch_axis
+    if plain.shape != merged.shape or merged.shape[axis : axis + 2] != real.shape:
         refuse("they change the number of tokens")
-    if not merged[real].isfinite().all():
+    if not _by_token(merged, axis)[real].isfinite().all():
         raise InputError("the vision tower's result is not finite. Check the pixel values and the model's dtype.")
     moved = _moved_positions(text, image)
-    blocks = _compare_arguments(text, image, real, moved is not None)
-    additions = _additions(text, image, on_zeros)
+    changed = {_seam(image.calls[0].layer, merged, axis): (_by_token(plain, axis), _by_token(merged, axis))}
+    by_layer = []
+    for call, differing in zip(image.calls, _differing_arguments(text, image, moved is not None), strict=True):
+        for name in [name for name, pair in differing.items() if _is_by_token(image, call, real, *pair)]:
+            one, other = differing.pop(name)
+            changed[_seam(call.layer, other)] = _by_token(one), _by_token(other)
+        by_layer.append(differing)
+    blocks, causal_layers = _common_blocks(image.calls, by_layer, real)
+    for layer, addition in _additions(text, image, on_zeros).items():
+        changed[_seam(layer, addition, axis)._replace(is_added=True)] = merged.new_zeros(()), _by_token(addition, axis)
     if not _same(text.ending, image.ending):
         refuse("they change what follows the last layer")
-    is_changed = (plain != merged).any(-1)
-    for addition in additions.values():
-        is_changed |= (addition != 0).any(-1)
-    return Differences({image.calls[0].layer: merged, **additions}, is_changed, moved, blocks)
+    is_changed = torch.stack([(one != other).any(-1) for one, other in changed.values()]).any(0)
+    states = {seam: given for seam, (_, given) in changed.items()}
+    return Differences(states, is_changed, moved, blocks, causal_layers)
+
+
+def _by_token(x: Tensor, batch_axis: int = 0) -> Tensor:
+    return x.movedim((batch_axis, batch_axis + 1), (0, 1)).flatten(2)
+
+
+def _seam(layer: str, x: Tensor, batch_axis: int = 0) -> Seam:
+    return Seam(layer, (*x.shape[:batch_axis], 1, TOKENS, *x.shape[batch_axis + 2 :]))
+
+
+def _is_by_token(image: Record, call: LayerCall, real: Tensor, one: Any, other: Any) -> bool:
+    """Whether an argument has a vector for each token, and a shape by which the graph can tell it from the others."""
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor) and one.shape == other.shape):
+        return False
+    tables = {_memory(x) for x in image.weightless_results if isinstance(x, Tensor)}
+    shapes = [
+        x.shape
+        for x in tree_leaves([image.probe, call.arguments])
+        if isinstance(x, Tensor) and _memory(x) not in tables
+    ]
+    has_vectors = other.is_floating_point() and other.dim() > 2 and other.shape[:2] == real.shape
+    return has_vectors and _memory(other) not in tables and shapes.count(other.shape) == 1
+
+
+def _memory(x: Tensor) -> int:
+    """The same for all views of a tensor."""
+    return x.untyped_storage().data_ptr()
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -80,24 +121,37 @@ def _additions(text: Record, image: Record, on_zeros: Callable[[], Record]) -> d
     return additions
 
 
-def _compare_arguments(text: Record, image: Record, real: Tensor, has_moved: bool) -> Blocks:
-    """Apart from the rotary module's tables, only a mask may differ."""
-    known: dict[tuple[int, int], Blocks | None] = {}
-    found: list[Blocks] = []
+def _differing_arguments(text: Record, image: Record, has_moved: bool) -> Iterator[_Differing]:
+    """For each call of a layer. The rotary module's tables are left out."""
+    is_same: dict[tuple[int, int], bool] = {}
     for plain, call in zip(text.calls, image.calls, strict=True):
-        blocks: Blocks = [[] for _ in real]
+        differing = {}
         for name in plain.arguments | call.arguments:
             one, other = plain.arguments.get(name), call.arguments.get(name)
             if has_moved and name == "position_ids" and other is None:
                 continue  # Positions may move only in a graph in which nothing but the rotary module reads them.
+            if (key := (id(one), id(other))) not in is_same:
+                is_same[key] = _same(_without_tables(one, text), _without_tables(other, image))
+            if not is_same[key]:
+                differing[name] = one, other
+        yield differing
+
+
+def _common_blocks(calls: list[LayerCall], masks: list[_Differing], real: Tensor) -> tuple[Blocks, tuple[str, ...]]:
+    """The two-way blocks, and the layers that have none of them."""
+    known: dict[tuple[int, int], Blocks] = {}
+    two_way = []
+    for call, differing in zip(calls, masks, strict=True):
+        for name, (one, other) in differing.items():
             if (key := (id(one), id(other))) not in known:
-                is_same = _same(_without_tables(one, text), _without_tables(other, image))
-                known[key] = None if is_same else _blocks(one, other, real, call, name)
-            blocks = known[key] or blocks
-        found.append(blocks)
-    if any(blocks != found[0] for blocks in found):
+                known[key] = _blocks(one, other, real, call, name)
+        two_way.append(any(any(known[id(one), id(other)]) for one, other in differing.values()))
+    found = [blocks for blocks in known.values() if any(blocks)]
+    causal = {call.layer for call, has_blocks in zip(calls, two_way, strict=True) if not has_blocks}
+    is_both = any(has_blocks and call.layer in causal for call, has_blocks in zip(calls, two_way, strict=True))
+    if is_both or any(blocks != found[0] for blocks in found):
         refuse("their two-way blocks differ from layer to layer")
-    return found[0]
+    return (found[0], tuple(sorted(causal))) if found else ([[] for _ in real], ())
 
 
 def _without_tables(argument: Any, record: Record) -> list[Any]:

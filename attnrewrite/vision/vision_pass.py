@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn.functional import pad
 from attnrewrite.analysis.seams import channel_axes
 from attnrewrite.backends.pages import Numbers
 from attnrewrite.cache.image_spans import ImageContent, ImageSpan
-from attnrewrite.errors import Error, InputError
+from attnrewrite.errors import Error, InputError, UnsupportedModel
 from attnrewrite.hf.images import ImagePrompt, image_arguments
 from attnrewrite.plan.planner import Planned
 from attnrewrite.runtime.inputs import real_tokens
@@ -63,11 +64,23 @@ class VisionPass:
             if not (every := [span for row in rows for span in row]):
                 return rows
             self._runner.images.check(every)
+            if any(lengths) and any(span.is_two_way for span in every):
+                self._check_blocks_are_apart(ids, real, inputs)
             if any(lengths) and any(span.content and span.content.axes for span in every):
                 later = self._embed_images(ids, real, inputs, before=1)
                 if [_placing(row, 1) for row in rows] != [_placing(row, 0) for row in later]:
                     refuse("their positions do not simply follow the text before them, so they need an empty cache")
         return [[x.moved(length) for x in row] for row, length in zip(rows, lengths, strict=True)] if lengths else rows
+
+    def _check_blocks_are_apart(self, ids: Tensor, real: Tensor, inputs: Mapping[str, Any]) -> None:
+        """An image that the cache holds cannot see these. So a token before them that is marked as one must not."""
+        marks = {name: x[:, -ids.shape[1] :] for name, x in inputs.items() if name.endswith("type_ids")}
+        earlier = {name: torch.cat([x.amax(1, keepdim=True), pad(x, (1, 0))], 1) for name, x in marks.items()}
+        with suppress(UnsupportedModel):
+            if marks:
+                self._embed_images(pad(ids, (2, 0), value=_TEXT), pad(real, (2, 0), value=True), {**inputs, **earlier})
+                return
+        refuse("one of them may see those that follow it, so they need an empty cache")
 
     def _embed_images(
         self, ids: Tensor, real: Tensor, inputs: Mapping[str, Any], before: int = 0
@@ -111,7 +124,7 @@ def _row_spans(found: Differences, row: int, real: Tensor, axes: tuple[int, ...]
     ahead: Numbers = np.zeros((len(is_given), 1), np.int64)
     """How far each position is ahead of its token's number."""
     if found.tables is not None:
-        positions = found.tables.positions.expand(-1, *found.is_changed.shape)[: max(axes) + 1, row, real]
+        positions = found.tables.positions.long().expand(-1, *found.is_changed.shape)[: max(axes) + 1, row, real]
         ahead = positions.T.cpu().numpy() - np.arange(len(is_given))[:, None]
         # The graph has been proved only for the positions that its text can have.
         if ahead.max() > 0 or positions.min() < 0:
@@ -124,8 +137,9 @@ def _row_spans(found: Differences, row: int, real: Tensor, axes: tuple[int, ...]
     columns, image_spans, offset = real.nonzero()[:, 0], [], 0
     for first, stop in pairwise(sorted(edges)):
         if is_given[first]:
-            states = torch.stack([states[row, columns[first:stop]] for states in found.states.values()], 1)
-            content = ImageContent(tuple(found.states), states.cpu(), axes, ahead[first:stop] - offset)
+            states = torch.cat([states[row, columns[first:stop]] for states in found.states.values()], 1)
+            shifts = ahead[first:stop] - offset
+            content = ImageContent(tuple(found.states), states.cpu(), axes, shifts, found.causal_layers)
             added = 0 if is_given[stop] else int(ahead[stop, 0]) - offset
             image_spans.append(ImageSpan(first, stop, added, (first, stop) in blocks, content))
             offset += added
