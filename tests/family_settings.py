@@ -13,15 +13,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, PretrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from tests.tiny_hybrids import FULL
 from tests.tiny_models import VOCAB
-from tests.tiny_sparse import INDEXED, LINEAR, SLIDING, SPARSE
+from tests.tiny_sparse import INDEXED, LINEAR, SLIDING, SPARSE, _layers
 
 IMAGE, IMAGE_START, IMAGE_END, VIDEO = range(VOCAB - 4, VOCAB)
-FULL = "full_attention"
-
-
-def _layers(*kinds: str, **more: Any) -> dict[str, Any]:
-    return {"layer_types": list(kinds), "num_hidden_layers": len(kinds), **more}
 
 
 def _mrope(*sections: int, **more: Any) -> dict[str, Any]:
@@ -38,7 +34,6 @@ _SHARING = _layers(SLIDING, FULL, SLIDING, FULL, num_kv_shared_layers=2)
 _GLOBAL_HEADS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 32}
 _INDEXER = {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 32}
 _INKLING = {"rel_extent": 20, "d_rel": 4, "log_scaling_n_floor": 16, "unpadded_vocab_size": VOCAB}
-_ROPE = {"rope_type": "default", "rope_theta": 100.0}
 _CODES = {f"IMGIMG{chr(65 + code // 10)}{chr(65 + code % 10)}Z": 100 + code for code in range(32)}
 _QUANTISER = {"channel_multiplier": [1, 1, 1], "attn_resolutions": [], "embed_dim": 32, "hidden_size": 32}
 _SAM = {"global_attn_indexes": [1], "window_size": 2}
@@ -54,11 +49,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_config": _BLT, "decoder_config": _BLT},
     "cohere_compass_text": _layers(SLIDING, FULL, SLIDING, sliding_window=12)
     | {"rope_parameters": {SLIDING: _mrope(4, 2, 2)["rope_parameters"], FULL: None}},
-    "falcon": {"new_decoder_architecture": True},
     "dbrx": {"attn_config": {"rope_theta": 100.0, "kv_n_heads": 2, "clip_qkv": 8}, "ffn_config": {"moe_top_k": 2}},
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "dory": _layers(SLIDING, FULL, SLIDING, n_input_layers=1, n_output_layers=1, n_recurrent_layers=1),
     "dots1": {"n_shared_experts": 1},
+    "falcon": {"new_decoder_architecture": True},
     "flint": {"mlp_only_layers": [0]},
     "gemma3n_text": _SHARING
     | {"intermediate_size": 96, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "laurel_rank": 8},

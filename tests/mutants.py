@@ -208,6 +208,7 @@ RIGHT = {
 }
 
 LIMITED = {
+    "late tokens doubled": lambda c: {"before": lambda m, x, n: torch.cat([x[:, :c], 2 * x[:, c:]], 1)},
     "window that follows the length": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < max(c, n // 2))},
     "window from a branch": lambda c: {"seen": lambda m, n, t, j: (j <= t) & (t - j < (9 if n > c else 12))},
     "temperature in steps": lambda c: {"before": lambda m, x, n: x * (1 + n // c)},
@@ -239,7 +240,6 @@ REFUSED = {
     "dilated convolution": lambda c: {
         "before": lambda m, x, n: F.conv1d(x.mT, torch.ones(WIDTH, 1, 3), padding=c, dilation=c, groups=WIDTH).mT
     },
-    "late tokens doubled": lambda c: {"before": lambda m, x, n: torch.cat([x[:, :c], 2 * x[:, c:]], 1)},
     "running maximum of rare values": lambda c: {"before": lambda m, x, n: x + (x > 3).cummax(1).values},
     "turn from another token": lambda c: {"turn": lambda y: turned(y).roll(3 * 13, -2)},
     "positions from a late start": lambda c: {"angles": lambda m, n: angles(n + c)[c:]},

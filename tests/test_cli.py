@@ -124,6 +124,7 @@ def test_allocation_spends_bytes_where_they_save_most():
     assert allocate(losses, costs, 11) == [2, 1, 0] and allocate(losses, costs, 9) == [1, 1, 1]
 
 
+@pytest.mark.first_cases(0)
 def test_bench_from_a_config_alone(tmp_path):
     tiny_config("llama").save_pretrained(tmp_path)
     flags = [

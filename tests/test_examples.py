@@ -43,6 +43,7 @@ def test_example_plans_load(path):
     assert attnrewrite.Plan.load(path) != attnrewrite.Plan()
 
 
+@pytest.mark.first_cases(0)
 def test_lora_is_served_as_it_was_trained(run_example, model_folder, tmp_path):
     with torch.enable_grad():
         names = run_example("train_lora.py", tmp_path, model_folder, 3)

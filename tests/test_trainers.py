@@ -101,6 +101,7 @@ def test_trl_packs_and_applies_the_plan(tmp_path):
         packed.base_model(random_ids(1, 5))
 
 
+@pytest.mark.first_cases(0)
 def test_two_processes_average_their_gradients():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run([*command, "-m", "tests.data_parallel"], cwd=ROOT, capture_output=True, text=True)
