@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -59,6 +60,15 @@ def in_chunks(fast, ids, sizes, mask=None, cache=None):
     masks = [None] * (len(cuts) + 1) if mask is None else mask.tensor_split(cuts, 1)
     pieces = zip(ids.tensor_split(cuts, 1), masks, strict=True)
     return torch.cat([fast(piece, attention_mask=own, cache=cache).logits.float().cpu() for piece, own in pieces], 1)
+
+
+def all_at_once(engine, requests):
+    """The engine's thread waits until it has all of them, so that its steps do not depend on the threads' timing."""
+    meeting = threading.Barrier(2, timeout=120)
+    engine._worker._orders.put(lambda: (meeting.wait(), meeting.wait()))
+    meeting.wait()
+    yield from requests
+    meeting.wait()
 
 
 def unwritten(store, slots, device):

@@ -29,7 +29,7 @@ from attnrewrite.plan.precision import LayerFp8
 from attnrewrite.training.uncached import Uncached
 from tests.batching import Caller, tokens
 from tests.gradients import gradient_gap, gradients
-from tests.helpers import DEVICE, assert_close, byte_tokenizer, in_chunks, mean_kl, own_logits, random_ids
+from tests.helpers import DEVICE, all_at_once, assert_close, byte_tokenizer, in_chunks, mean_kl, own_logits, random_ids
 from tests.single_layer import dense, feed, make_spec, random_qkv, single_layer, with_latent
 from tests.test_weights import rounded_model
 from tests.tiny_hybrids import tiny_hybrid
@@ -250,7 +250,7 @@ def test_a_decode_step_of_64_sampled_requests_waits_once_and_copies_no_logits():
         return step(batcher, unread)
 
     with attnrewrite.Engine(fast, byte_tokenizer(), "4MiB") as engine, mock.patch.object(Batcher, "step", counted):
-        assert all(len(answer.tokens) == 8 for answer in engine.generate(requests))
+        assert all(len(answer.tokens) == 8 for answer in engine.generate(all_at_once(engine, requests)))
     full = [(later[0] - now[0], later[1] - now[1]) for now, later in pairwise(counts) if now[2] == later[2] == 64]
     assert full and all(waits == 1 and 0 < copied <= 64 * 32 for waits, copied in full)
 

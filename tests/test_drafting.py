@@ -12,7 +12,7 @@ from attnrewrite import Engine, InputError, Request
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.drafting import Drafter
 from attnrewrite.engine.jobs import Job
-from tests.helpers import assert_close
+from tests.helpers import all_at_once, assert_close
 from tests.test_engine import TOKENIZER, compiled
 from tests.tiny_hybrids import tiny_hybrid
 
@@ -60,7 +60,8 @@ def test_drafts_change_no_answer(kind):
 
     def answers(drafts):
         with counting() as counts, Engine(fast, TOKENIZER, "2MiB", drafts=drafts) as engine:
-            return list(engine.generate(Request(PROMPT, **options) for options in OPTIONS)), counts
+            requests = [Request(PROMPT, **options) for options in OPTIONS]
+            return list(engine.generate(all_at_once(engine, requests))), counts
 
     (plain, none), (drafted, counts) = answers(0), answers(3)
     assert not none and {(3, 0), (3, 1), (3, 2), (3, 3)} <= set(counts) and max(counts)[0] == 3

@@ -467,7 +467,7 @@ def test_an_engine_ends_the_idle_openmp_threads_of_its_maker():
         torch.ones(2**20).sum()
         team = set(os.listdir("/proc/self/task")) - before
         with Engine(fast, TOKENIZER, "2MiB"):
-            deadline = time.monotonic() + 10
+            deadline = time.monotonic() + PATIENCE
             while (left := team & set(os.listdir("/proc/self/task"))) and time.monotonic() < deadline:
                 time.sleep(0.01)
         torch.set_num_threads(usual)

@@ -14,7 +14,7 @@ from attnrewrite.capture.untouched import ModuleState
 from attnrewrite.model import parts_of
 from attnrewrite.passes import ScoreMod
 from tests import sweep_vision
-from tests.helpers import assert_close, byte_tokenizer, mean_kl
+from tests.helpers import all_at_once, assert_close, byte_tokenizer, mean_kl
 from tests.sweep_vision import PLAN, original, two_rows, words
 from tests.tiny_vlms import IMAGE, followed_by, image_inputs, padded_batch, text_inputs, tiny_vlm
 
@@ -265,7 +265,7 @@ def test_requests_share_steps_and_survive_preemption(family):
     prompts = [image_inputs(family, 30, 5), words(50), image_inputs(family, 9, 30, seed=1)]
     full_page = sum(64 * store.slot_bytes for store in parts_of(fast).layout.stores)
     with Engine(fast, byte_tokenizer(), 3 * full_page) as engine:
-        answers = list(engine.generate([engine.prepare(asking(prompt, 30)) for prompt in prompts]))
+        answers = list(engine.generate(all_at_once(engine, [engine.prepare(asking(x, 30)) for x in prompts])))
         assert engine.stats().preemptions
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_answers_as_the_original(oracle_of(family), prompt, answer)

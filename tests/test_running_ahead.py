@@ -12,7 +12,7 @@ import torch
 import attnrewrite
 from attnrewrite import Engine, Error, Request
 from attnrewrite.engine.batcher import Batcher
-from tests.helpers import assert_close
+from tests.helpers import all_at_once, assert_close
 from tests.test_engine import PROMPTS, TOKENIZER, compiled
 from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
@@ -42,10 +42,11 @@ def answers(fast, requests, on_device, cache_bytes="2MiB", **options):
         mock.patch.object(Batcher, "step", autospec=True, side_effect=Batcher.step) as step,
         Engine(fast, TOKENIZER, cache_bytes, **options) as engine,
     ):
-        found = list(engine.try_generate(requests))
+        found = list(engine.try_generate(all_at_once(engine, requests)))
         # The next turns begin with what the first ones have left in the pool.
         turns = ((x, y) for x, y in zip(requests, found, strict=True) if not isinstance(y, Error))
-        found += engine.try_generate([replace(x, prompt=[*x.prompt, *y.tokens], max_tokens=3) for x, y in turns])
+        longer = [replace(x, prompt=[*x.prompt, *y.tokens], max_tokens=3) for x, y in turns]
+        found += engine.try_generate(all_at_once(engine, longer))
         return found, sum(call.args[1] is not None for call in step.call_args_list) / step.call_count, engine.stats()
 
 
@@ -62,7 +63,8 @@ def assert_same(got, expected):
 def test_the_answers_are_the_same_with_preemption_and_with_drafts(plan, drafts, size):
     got, ahead, stats = answers(compiled(plan), REQUESTS, True, size, drafts=drafts)
     assert_same(got, answers(compiled(plan), REQUESTS, False, drafts=0)[0])
-    assert ahead > (0 if drafts else 0.8) and not stats.bytes_used and bool(stats.preemptions) == (size == "200KiB")
+    assert ahead > (0 if drafts else 0.8) and not stats.bytes_used
+    assert bool(stats.preemptions) == (size == "200KiB")
 
 
 def test_a_token_that_ran_in_vain_leaves_no_trace_in_a_state():
