@@ -23,12 +23,11 @@ from tests import sweep_vision
 from tests.family_settings import default_config
 from tests.gradients import gradient_gap, gradients, next_token_loss
 from tests.helpers import ROOT, gap, in_chunks, kept_tokens_logits, mean_kl, own_logits, random_ids, real_cache_bytes
-from tests.sweep_page import Outcome, write_page
+from tests.sweep_page import Outcome, worse_than_listed, write_page
 from tests.tiny_families import FAMILIES, LOADERS, missing_kinds, tiny_family
 from tests.tiny_models import SIZES
 from tests.tiny_vlms import image_layout
 
-LEAST_RIGHT = {"causal": 185, "vision": 60}
 OUTCOMES = ROOT / "build" / "families.json"
 TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 1e-4
 
@@ -220,14 +219,13 @@ def main():
     known = (json.loads(OUTCOMES.read_text()) if chosen and OUTCOMES.exists() else {}) | new
     OUTCOMES.parent.mkdir(exist_ok=True)
     OUTCOMES.write_text(json.dumps(known))
-    if failed := [name for name, outcome in known.items() if outcome["status"].isupper()]:
+    outcomes = {name: Outcome(**fields) for name, fields in known.items()}
+    if failed := [name for name, outcome in outcomes.items() if outcome.status.isupper()]:
         sys.exit(f"wrong, incomplete or crashed: {' '.join(failed)}")
+    if lost := worse_than_listed(outcomes):
+        sys.exit(f"worse than in docs/families.md: {' '.join(lost)}. If that is meant, delete their rows first.")
     if known.keys() >= set(every):
-        outcomes = {kind: {x: Outcome(**known[f"{kind}:{x}"]) for x in names} for kind, names in FAMILIES.items()}
-        write_page(outcomes)
-        for kind, least in LEAST_RIGHT.items():
-            if (right := sum(x.status == "right" for x in outcomes[kind].values())) < least:
-                sys.exit(f"only {right} {kind} families are right, and at least {least} should be")
+        write_page({kind: {x: outcomes[f"{kind}:{x}"] for x in names} for kind, names in FAMILIES.items()})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Writes docs/families.md from the outcomes of `tests/sweep.py`."""
 
+import re
 from dataclasses import dataclass
 
 import torch
 import transformers
 
 from tests.helpers import ROOT
+
+PATH = ROOT / "docs" / "families.md"
 
 
 @dataclass
@@ -61,6 +64,23 @@ def _row(family, outcome, kind):
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
+def listed():
+    """The page's rows, by names such as `causal:llama`. Each has the outcome and the cell for the gradient."""
+    tables = zip(("causal", "vision"), PATH.read_text().split("\n## ")[1:], strict=True)
+    row = re.compile(r"^\| (\S+) \| (right|refused|unbuilt) .*\| (.*) \|$", re.MULTILINE)
+    return {f"{kind}:{family}": cells for kind, table in tables for family, *cells in row.findall(table)}
+
+
+def worse_than_listed(outcomes):
+    """The families that the page lists as right, or as training, and that no longer are or do."""
+
+    def rank(status, trains):
+        return (status == "right") + trains
+
+    before = {name: rank(status, gradient[:1].isdigit()) for name, (status, gradient) in listed().items()}
+    return [name for name, x in outcomes.items() if rank(x.status, isinstance(x.gradient, float)) < before.get(name, 0)]
+
+
 def write_page(outcomes):
     rows = {kind: "\n".join(_row(*pair, kind) for pair in own.items()) for kind, own in outcomes.items()}
     counts = []
@@ -69,4 +89,4 @@ def write_page(outcomes):
         numbers = len(statuses), *map(statuses.count, ("right", "refused", "unbuilt"))
         counts.append(f"| {title} | {' | '.join(map(str, numbers))} |")
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    (ROOT / "docs" / "families.md").write_text(PAGE.format(counts="\n".join(counts), **versions, **rows))
+    PATH.write_text(PAGE.format(counts="\n".join(counts), **versions, **rows))

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 import transformers
@@ -11,8 +9,9 @@ from attnrewrite.analysis.layers import find_layers
 from attnrewrite.analysis.recognize import BUILT_IN, recognize
 from attnrewrite.capture.trace import TraceRequest
 from attnrewrite.ir import ops
-from tests.helpers import ROOT, assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
+from tests.helpers import assert_close, in_chunks, kept_tokens_logits, own_logits, random_ids
 from tests.sweep import check_family, check_window, one_layer
+from tests.sweep_page import PATH, Outcome, listed, worse_than_listed
 from tests.tiny_families import FAMILIES, missing_kinds, tiny_family
 from tests.tiny_hybrids import tiny_hybrid
 from tests.tiny_models import tiny_model
@@ -34,11 +33,16 @@ def test_family_is_right(family):
 
 
 def test_the_page_has_a_row_for_each_family():
-    page = (ROOT / "docs" / "families.md").read_text()
-    if f"transformers {transformers.__version__}." not in " ".join(page.split()):
+    if f"transformers {transformers.__version__}." not in " ".join(PATH.read_text().split()):
         pytest.skip("`make families` wrote the page with another release of transformers")
-    for table, families in zip(page.split("\n## ")[1:], FAMILIES.values(), strict=True):
-        assert re.findall(r"^\| (\S+) \| (?:right|refused|unbuilt) ", table, re.MULTILINE) == families
+    assert list(listed()) == [f"{kind}:{family}" for kind, families in FAMILIES.items() for family in families]
+
+
+def test_the_sweep_sees_a_family_that_no_longer_runs_or_trains():
+    right, refused = Outcome("right", gradient=0.0), Outcome("refused")
+    outcomes = {"causal:llama": right, "causal:gpt2": refused, "causal:qwen2": Outcome("right", gradient="a reason")}
+    outcomes |= {"vision:llava": refused, "causal:new": refused, "causal:phimoe": right}
+    assert worse_than_listed(outcomes) == ["causal:gpt2", "causal:qwen2", "vision:llava"]
 
 
 def test_the_sweep_sees_a_kind_of_layer_that_a_tiny_model_lacks():
