@@ -18,8 +18,9 @@ from attnrewrite.analysis.layers import Layer
 from attnrewrite.errors import PlanError
 from attnrewrite.ir import ops
 from attnrewrite.ir.editor import Editor
-from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, shape_of, value_of
+from attnrewrite.ir.nodes import TOKENS, Operands, ancestors, aten, descendants, dtype_of, operand, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.reference import BY_QUERY
 from attnrewrite.ir.specs import FULL, AttentionSpec, ring_slots
 from attnrewrite.passes.base import Pass, Phase, Planning, Section
 from attnrewrite.passes.pipeline import apply_passes
@@ -234,6 +235,7 @@ def split_heads(program: Program, node: Node, kinds: Sequence[int]) -> dict[int,
             return editor.emit(aten.slice.Tensor, source, axis, chosen[0], chosen[-1] + 1)
         return editor.emit(aten.index_select.default, source, axis, editor.constant("heads", torch.tensor(chosen)))
 
+    extra_operands = {name: x for name, x in node.kwargs.items() if isinstance(x, Node)}
     outputs, order = [], []
     for kv_heads in by_kind.values():
         heads = [kv_head * spec.group + member for kv_head in kv_heads for member in range(spec.group)]
@@ -243,8 +245,7 @@ def split_heads(program: Program, node: Node, kinds: Sequence[int]) -> dict[int,
         if min(spans) == FULL:
             part = replace(part, spans=(), sinks=0)
         q, k, v = (pick(operand(node, index), 1, kv_heads if index else heads) for index in range(3))
-        # Sink logits are [heads], and a bias by distance is laid out as the queries are.
-        extras = map_arg(node.kwargs, lambda x: pick(x, int(len(shape_of(x)) > 1), heads))  # noqa: B023
+        extras = {name: pick(x, int(name in BY_QUERY), heads) for name, x in extra_operands.items()}
         outputs.append(editor.emit(ops.attention, q, k, v, part.dumps(), **extras))
         order += heads
     joined = editor.emit(aten.cat.default, outputs, 1)

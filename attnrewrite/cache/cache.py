@@ -18,7 +18,7 @@ from attnrewrite.cache.padding import Padding
 from attnrewrite.cache.pool import Paged, Pool
 from attnrewrite.cache.undo import LONGEST_CROP, Undo, recorded
 from attnrewrite.errors import InputError
-from attnrewrite.ir.specs import FULL
+from attnrewrite.ir.specs import FULL, next_eviction
 from attnrewrite.support.files import PathLike
 from attnrewrite.support.limits import MOST_ROWS, check_count
 
@@ -231,7 +231,7 @@ class Cache:
                 most = starts + layout.least_turn if is_near else np.maximum(ends - LONGEST_CROP, starts)
                 stops = stops.clip(max=most)
             if layout.evictor:
-                stops = stops.clip(max=list(map(layout.evictor.next_after, starts.tolist())))
+                stops = stops.clip(max=[next_eviction(layout.evictor.periods, x) for x in starts.tolist()])
             if image_spans:
                 stops = np.array(list(map(chunk_end, image_spans, starts, stops)))
             now, replays = stops - starts, dict[int, Replay]()

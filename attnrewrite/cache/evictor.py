@@ -23,7 +23,7 @@ from attnrewrite.ir.evaluate import Evaluator
 from attnrewrite.ir.eviction import EVICTIONS, Eviction, Seen
 from attnrewrite.ir.nodes import Operands
 from attnrewrite.ir.program import Program
-from attnrewrite.ir.specs import FULL, AttentionSpec
+from attnrewrite.ir.specs import AttentionSpec
 from attnrewrite.support.devices import to_device, without_autocast
 
 if TYPE_CHECKING:
@@ -77,10 +77,6 @@ class Evictor:
             replace(x, eviction=replace(x.eviction, score=lambda seen: seen.positions)) for x in self._layers
         ]
         return other
-
-    def next_after(self, length: int) -> int:
-        """The next length at which a row evicts by itself. A step may not take it past that."""
-        return min(((length // every + 1) * every for every in self.periods), default=FULL)
 
     def last_common(self, length: int) -> int:
         """The latest length up to this one at which all layers have evicted."""

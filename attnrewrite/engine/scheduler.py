@@ -13,7 +13,7 @@ from attnrewrite.engine.fairness import Claim, Fairness
 from attnrewrite.engine.jobs import Job
 from attnrewrite.engine.prefixes import Prefixes, extended
 from attnrewrite.hf.text import shared_start
-from attnrewrite.ir.specs import FULL, PAGE
+from attnrewrite.ir.specs import FULL, PAGE, next_eviction
 
 _MOST_PAGES_AHEAD = 4
 """While pages are plentiful, a job takes some for its answer in advance, so that they follow its others."""
@@ -370,8 +370,8 @@ class Scheduler:
             progress.stops.add(length)
 
     def _next_eviction(self, progress: JobState) -> int:
-        periodic = ((progress.computed // every + 1) * every for every in self._periods)
-        return min([progress.evicted if progress.evicted > progress.computed else FULL, *periodic])
+        after_prompt = progress.evicted if progress.evicted > progress.computed else FULL
+        return min(after_prompt, next_eviction(self._periods, progress.computed))
 
     def _fits(self, progress: JobState, start: int, stop: int, headroom: bool = False) -> bool:
         return all(

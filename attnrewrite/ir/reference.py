@@ -6,7 +6,8 @@ out, and lay the stores out in pages.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,10 @@ from attnrewrite.ir.codecs import absmax_scale, quantize
 from attnrewrite.ir.eviction import forgotten_at
 from attnrewrite.ir.specs import AttentionSpec, Retention
 from attnrewrite.support import ranks
+
+BY_QUERY = ("q", "sink_query", "distance_bias")
+"""The operands of attention that are laid out as [1, heads, N, size]."""
+_QUERIES_AT_ONCE = 256
 
 
 def at_least_float(x: Tensor) -> Tensor:
@@ -82,6 +87,15 @@ def attention(
             mixed = _with_pooled(mixed, total, q[0], k_pooled[0], v_pooled[0], layer, chosen)
         out[0, :, columns] = mixed.to(out.dtype)
     return out
+
+
+def query_blocks(operands: Mapping[str, Tensor]) -> Iterator[dict[str, Any]]:
+    """The operands of one row with no cache, for a block of its queries at a time, so that the scores stay small."""
+    by_query = {name: operands[name] for name in BY_QUERY if name in operands}
+    for first in range(0, operands["q"].shape[2], _QUERIES_AT_ONCE):
+        block = {name: x[:, :, first : first + _QUERIES_AT_ONCE] for name, x in by_query.items()}
+        start, count = torch.tensor([[first], [block["q"].shape[2]]], device=block["q"].device)
+        yield {**operands, **block, "start": start, "count": count}
 
 
 Kept = Callable[[Tensor, Tensor], Tensor]

@@ -1,6 +1,7 @@
 """What each op computes, as frozen values that travel inside the graph as JSON."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, Self
@@ -38,6 +39,11 @@ FIRST_EXACT = 4
 def ring_slots(sinks: int, reach: int) -> int:
     """The most slots that a head needs, however long the stream."""
     return min(-(-(sinks + reach) // PAGE) * PAGE, FULL)
+
+
+def next_eviction(periods: Iterable[int], length: int) -> int:
+    """The next length at which a row evicts by itself. A step may not take it past that."""
+    return min(((length // every + 1) * every for every in periods), default=FULL)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from attnrewrite.ir import ops
 from attnrewrite.ir.choosing import FUNCTIONS
 from attnrewrite.ir.nodes import aten, dtype_of, operand, shape_of, value_of
 from attnrewrite.ir.program import Program
+from attnrewrite.ir.specs import next_eviction
 from attnrewrite.passes.buckets import Buckets
 from attnrewrite.runtime.image_graphs import ImageGraphs, pieces_in
 from attnrewrite.runtime.inputs import check_absent, real_tokens, wanted_columns
@@ -143,7 +144,7 @@ class Runner(Sizing):
         step = partial(self._checked_step, state.pool, image_spans=spans, evicted=state.evicted)
         evictor = self.layout.evictor
         evicts = evictor and any(
-            x + count >= evictor.next_after(x) for x, count in zip(state.lengths, counts, strict=True)
+            x + count >= next_eviction(evictor.periods, x) for x, count in zip(state.lengths, counts, strict=True)
         )
         if wanted.shape[1] == 1 and min(counts) > 0 and max(counts) <= self.chunk and not (state.recording or evicts):
             return step(tokens, state.lengths, counts, offsets + wanted[:, 0])

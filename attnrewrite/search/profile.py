@@ -1,6 +1,6 @@
 """What each KV head would lose at each candidate span, measured on the model's own attention graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from attnrewrite.ir import ops, reference
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
-
-_QUERIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Profiler(fx.Interpreter):
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, spec: str, **extras: Tensor) -> Tensor:
         blocks = [
             checkpoint(reference.attention, k=k, v=v, spec=spec, use_reentrant=False, **block)
-            for block in _blocks(q, extras)
+            for block in reference.query_blocks(extras | {"q": q})
         ]
         out = torch.cat(blocks, 2).requires_grad_()
         self.seen.append((AttentionSpec.loads(spec), q.detach(), k.detach(), v.detach(), extras, out))
@@ -74,7 +72,7 @@ class Profiler(fx.Interpreter):
         with torch.no_grad():
             for (spec, q, k, v, extras, _), gradient in zip(self.seen, gradients, strict=True):
                 values = v[0].float().repeat_interleave(spec.group, 0)
-                for block in _blocks(q, extras):
+                for block in reference.query_blocks(extras | {"q": q}):
                     _, _, keys, weights, _ = next(reference.probabilities(k=k, layer=spec, **block))
                     queries = block["start"] + torch.arange(block["q"].shape[2], device=self.device)
                     pull = gradient[0, :, queries].float() @ values[:, keys].mT
@@ -100,12 +98,3 @@ class Profiler(fx.Interpreter):
             at_source = repeats & (keys >= probe.source) & (keys < probe.source + probe.passage)
             recall = cut_off(weights * at_source).sum(1) / probe.passage
             self.recall[spec.layer] += recall.square().unflatten(0, by_kv_head).sum(1).cpu()
-
-
-def _blocks(q: Tensor, extras: dict[str, Tensor]) -> Iterator[dict[str, Any]]:
-    """Attention's operands, but for the keys and values, for each block of queries."""
-    by_query = {"q": q} | {name: x for name, x in extras.items() if name == "distance_bias"}
-    for first in range(0, q.shape[2], _QUERIES_AT_ONCE):
-        block = {name: x[:, :, first : first + _QUERIES_AT_ONCE] for name, x in by_query.items()}
-        extents = {"start": torch.tensor([first], device=q.device), "count": torch.tensor([block["q"].shape[2]])}
-        yield extras | block | extents

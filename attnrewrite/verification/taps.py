@@ -11,8 +11,6 @@ from attnrewrite.ir.nodes import Operands, Varies, arguments, varies
 from attnrewrite.ir.program import Program
 from attnrewrite.ir.specs import AttentionSpec
 
-_QUERIES_AT_ONCE = 256
-
 
 class Tap(nn.Module):
     """Keeps what one attention took and gave for the first row of the batch."""
@@ -36,13 +34,7 @@ class Tap(nn.Module):
             seen[side] = decode([seen.pop(name) for name in list(seen) if name.startswith(f"{side} ")], codec)
         seen = {name: x.float() for name, x in seen.items()}
         got = seen.pop("out")
-        expected = []
-        for first in range(0, got.shape[2], _QUERIES_AT_ONCE):
-            queries = slice(first, first + _QUERIES_AT_ONCE)
-            block = {name: seen[name][:, :, queries] for name in ("q", "sink_query", "distance_bias") if name in seen}
-            extents = {"start": torch.tensor([first]), "count": torch.tensor([block["q"].shape[2]])}
-            expected.append(reference.attention(**seen | block | extents, spec=self.spec.dumps()))
-        wanted = torch.cat(expected, 2)
+        wanted = torch.cat([reference.attention(**x, spec=self.spec.dumps()) for x in reference.query_blocks(seen)], 2)
         sizes = vector_norm(wanted, dim=(0, 1, 3))
         errors: Tensor = vector_norm(got - wanted, dim=(0, 1, 3)) / sizes.clamp(min=max(float(sizes.median()), 1e-30))
         return errors.nan_to_num(torch.inf, torch.inf)
