@@ -1,6 +1,7 @@
 """The original model changes after `compile`: the compiled one follows, or says to compile again."""
 
 import copy
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -170,6 +171,28 @@ def test_running_the_original_changes_nothing():
     expected = own_logits(copy.deepcopy(model), ids)
     model(random_ids(1, 200), output_hidden_states=True)  # New frequencies, and transformers' own hooks.
     assert_close(fast(ids).logits, expected)
+
+
+class Untraceable(nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.inner = mlp
+
+    def forward(self, x):
+        if self.training:
+            warnings.warn("published code often does this", stacklevel=1)
+        return self.inner(torch.from_numpy(x.numpy()))
+
+
+def test_what_lies_inside_an_opaque_module_is_left_alone():
+    model, ids = tiny_model("llama", num_hidden_layers=1), random_ids(1, 20)
+    layer = model.model.layers[0]
+    layer.mlp, before = Untraceable(layer.mlp), copy.deepcopy(vars(model.config))
+    fast = attnrewrite.compile(model.train())
+    assert "stay opaque" in fast.report.notes[0] and not any("traced again" in note for note in fast.report.notes)
+    assert vars(model.config) == before and all(module.training for module in model.modules())
+    model.eval().unread = 1  # So it is traced again, and found to be the same.
+    assert_close(fast(ids).logits, own_logits(model, ids))
 
 
 def test_a_table_and_a_weight_that_the_model_rewrites_itself():

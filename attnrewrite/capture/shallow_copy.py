@@ -3,7 +3,7 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
@@ -39,8 +39,12 @@ def quantised_modules(model: nn.Module) -> set[str]:
     return {path for path, module in modules if not isinstance(module, Unpacking) and is_quantised(module)}
 
 
-def shallow_copy(model: nn.Module, shared: Collection[nn.Module] = ()) -> nn.Module:
+def shallow_copy(
+    model: nn.Module, shared: Collection[nn.Module] = (), stubs: Mapping[str, nn.Module] | None = None
+) -> nn.Module:
+    """The `shared` leaves are the original's own. Each of the `stubs` takes the place of the module at its path."""
     memo: dict[int, Any] = {id(module): module for module in shared}
+    memo |= {id(model.get_submodule(path)): stub for path, stub in (stubs or {}).items()}
     for tensor in chain(model.parameters(), model.buffers()):
         memo[id(tensor)] = _stand_in(tensor) if tensor.is_meta else tensor
     for buffer in model.buffers():

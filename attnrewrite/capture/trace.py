@@ -134,13 +134,10 @@ def capture(request: TraceRequest) -> Program:
 
 def _export(request: TraceRequest, branches: Branches, indexers: InlineIndexers) -> tuple[ExportedProgram, list[str]]:
     model, length = request.model, request.length
-    clone = shallow_copy(model, shared := [model.get_submodule(path) for path in request.stubs])
+    clone = shallow_copy(model, stubs=request.stubs)
     if request.training:
-        set_training(clone, [module for outer in shared for module in outer.modules()])
-
+        set_training(clone)
     choose_traceable_code(clone)
-    for path, stub in request.stubs.items():
-        clone.set_submodule(path, stub)
     indexers.install(clone)
     paths = {id(module): path for path, module in clone.named_modules()}
     tokens = torch.ones(1, length, dtype=torch.long, device=device_of(model))

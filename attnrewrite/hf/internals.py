@@ -32,7 +32,7 @@ def choose_traceable_code(clone: nn.Module) -> None:
 
     users = defaultdict(list)
     for module in clone.modules():
-        if isinstance(getattr(module, "config", None), PretrainedConfig):
+        if isinstance(vars(module).get("config"), PretrainedConfig):  # A stub would give that of the module it hides.
             users[id(module.config)].append(module)
     for modules in users.values():
         config: Any = modules[0].config

@@ -16,8 +16,8 @@ _OF_MODELS = """
     typing_extensions
 """
 _STANDARD = """
-    _functools _operator abc builtins collections contextlib copy dataclasses enum functools importlib inspect itertools
-    logging math numbers operator re types typing warnings
+    _functools _operator _warnings abc builtins collections contextlib copy dataclasses enum functools importlib inspect
+    itertools logging math numbers operator re types typing warnings
 """
 _LIBRARIES = frozenset(_OF_MODELS.split() + _STANDARD.split())
 """What these compute follows from their arguments. `os`, `time` and `random` are not among them."""
