@@ -5,16 +5,19 @@ import dataclasses
 import functools
 import inspect
 import os
+import time
 import types
 from unittest import mock
 
 import numpy as np
 import pytest
-from transformers import AttentionInterface
+from torch import nn
+from transformers import AttentionInterface, PretrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 from transformers.models.mixtral import modeling_mixtral
 from transformers.models.qwen3_next import modeling_qwen3_next
+from transformers.utils import is_flash_attn_2_available
 
 import attnrewrite
 from attnrewrite import InputError, UnsupportedModel
@@ -61,6 +64,32 @@ def by_class(patch):
     return Steering(), lambda: patch.setitem(globals(), "STRENGTH", 2)
 
 
+def by_constructor(patch):
+    class Steering:
+        def __init__(self):
+            self.strength = STRENGTH
+
+    earlier = Steering()
+    return (lambda own=earlier: (own, Steering())[1].strength), lambda: patch.setitem(globals(), "STRENGTH", 2)
+
+
+def by_new_module(patch):
+    class Steering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.strength = STRENGTH
+
+    return lambda: Steering().strength, lambda: patch.setitem(globals(), "STRENGTH", 2)
+
+
+def by_new_object(patch):
+    class Steering:
+        def __new__(cls):
+            return STRENGTH
+
+    return lambda: Steering(), lambda: patch.setitem(globals(), "STRENGTH", 2)
+
+
 def by_computed_name(patch):
     return lambda: getattr(SETTINGS, "x".join("ab"), 1), lambda: patch.setattr(SETTINGS, "axb", 2, raising=False)
 
@@ -85,6 +114,17 @@ def by_array(patch):
     return lambda: float(held[0]), lambda: held.fill(2)
 
 
+def by_cached_function(patch):
+    held = {"strength": 1}
+    read = functools.cache(lambda: held["strength"])
+    return read, lambda: (held.update(strength=2), read.cache_clear())
+
+
+def by_record(patch):
+    held = [time.gmtime(1)]
+    return lambda: held[0].tm_sec, lambda: held.insert(0, time.gmtime(2))
+
+
 def by_import(patch):
     def read():
         from os import environ
@@ -95,7 +135,8 @@ def by_import(patch):
 
 
 WATCHED = by_partial, by_default, by_slots, by_class, by_computed_name, deep_inside
-UNSEEN = by_environment, by_array, by_import
+WATCHED += by_constructor, by_new_module, by_new_object
+UNSEEN = by_environment, by_array, by_cached_function, by_record, by_import
 
 
 @pytest.mark.parametrize("setting", WATCHED + UNSEEN)
@@ -109,6 +150,25 @@ def test_a_hook_is_retuned(setting, monkeypatch):
     with pytest.raises(InputError, match="changed since it was compiled"):
         fast(IDS)
     assert_close(attnrewrite.compile(model)(IDS).logits, model(IDS))
+
+
+def test_neither_a_constructor_that_has_run_nor_a_librarys_cached_function_costs_a_trace():
+    class Config(PretrainedConfig):
+        def __init__(self):
+            super().__init__()
+
+    class Published(PlainGPT):
+        config_class = Config
+
+        def __init__(self):
+            super().__init__()
+            self.strength = int(os.getenv("STRENGTH", "1"))
+
+        def forward(self, idx):
+            return super().forward(idx) * (self.strength + is_flash_attn_2_available())
+
+    found = Reachable(Published())
+    assert found.has_own_code and not found.unseen
 
 
 def test_a_registered_function_and_a_patched_one_are_watched(monkeypatch):

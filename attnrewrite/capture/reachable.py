@@ -39,6 +39,7 @@ from attnrewrite.support.libraries import (
     is_library_class,
     is_library_function,
     is_standard,
+    runs_library_code,
 )
 from attnrewrite.support.torch_private import HOOK_TABLES, MEMBER_TABLES, global_hooks
 
@@ -55,11 +56,13 @@ _TRANSPARENT = {
     *(partial, MethodType, property, staticmethod, classmethod),
 }
 """The classes written in C whose instances hold nothing but references, which the garbage collector lists."""
+_CACHED: Any = type(cache(int))
 _WRITTEN_IN_C = 1 << 8
 _READ_THE_WORLD = (open, input, eval, exec, globals, __import__, torch.load, torch.from_file, np.load, np.loadtxt)
 _UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", *HOOK_TABLES, *MEMBER_TABLES}
 """What a forward pass without gradients does not read."""
-_NOT_CALLED = {"__init__", "__post_init__", "__new__", "__repr__", "__setstate__", "__getstate__", "__init_subclass__"}
+_CONSTRUCTORS = ("__new__", "__init__")
+_NOT_CALLED = {*_CONSTRUCTORS, "__post_init__", "__repr__", "__setstate__", "__getstate__", "__init_subclass__"}
 _DEEPEST, _LONGEST = 40, 2**14
 
 
@@ -130,13 +133,14 @@ class Reachable:
         elif isinstance(value, ModuleType):
             self._add_namespace(path, value, attribute)
         elif isinstance(value, type):
-            self._add_class(value, is_called=not issubclass(value, nn.Module))
+            self._add_class(value)
+            self._add_constructors(value)
         elif _is_transparent(kind) and not (kind.__module__ == "builtins" and length_hint(value) > _LONGEST):
             self._add_object(path, value, attribute)
-        elif callable(value) and kind.__module__.partition(".")[0] in ("torch", "numpy"):
-            self.values[path] = value  # Such as an op or a ufunc.
+        elif _is_library_callable(value):
+            self.values[path] = value
         else:
-            del self._seen[id(value)]  # Another path to it may be one that is read.
+            self._seen.pop(id(value), None)  # Another path to it may be one that is read.
             self._add_unknown(path, value, attribute)
 
     def _add_module(self, path: Path, module: nn.Module) -> None:
@@ -169,8 +173,10 @@ class Reachable:
             return self._add_unknown(path, function, attribute)
         self.holders += function.__closure__ or ()
         for name, value in closure_of(function):
+            if name == "__class__":  # It is there for `super()`, and is not called.
+                self._add_class(value)
             # Of a library's decorator, only what it wraps is the model's.
-            if is_own or isinstance(value, FunctionType | MethodType | partial | nn.Module):
+            elif is_own or isinstance(value, FunctionType | MethodType | partial | nn.Module):
                 self._add((*path, Name(name)), value, None if is_own else attribute)
         if not is_own:
             return
@@ -180,7 +186,8 @@ class Reachable:
             self._add((*path, Name(name)), getattr(function, name) or None, None)
         self.values[*path, "__code__"] = function.__code__
         names, variables, imports = _used_by(function.__code__)
-        self._names |= names
+        # `super().__init__` leads only to the bases, whose constructors are added with this one.
+        self._names |= names.difference(_CONSTRUCTORS) if function.__name__ in _CONSTRUCTORS else names
         for name in variables:
             self.variables.append((function.__globals__, name))
             self._add((*path, Name(name)), function.__globals__.get(name, vars(builtins).get(name)), None)
@@ -203,25 +210,32 @@ class Reachable:
             elif not _is_special(name):
                 self._unless_unnamed.append((name, (*path, Name(name)), value, vars(module)))
 
-    def _add_class(self, kind: type, is_called: bool = False) -> None:
+    def _add_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if base.__flags__ & _WRITTEN_IN_C or id(names := gc.get_referents(vars(base))[0]) in self._seen:
                 continue
             if not is_library_class(base):
-                self._add_own_class(base, names, is_called)
+                self._add_own_class(base, names)
             elif issubclass(base, nn.Module):
                 self._add_patches((base,), names)
                 for home in (base.__module__, *SHARED_CODE):
                     self._add_patches((home,), getattr(sys.modules.get(home), "__dict__", {}))
 
-    def _add_own_class(self, kind: type, names: dict[str, Any], is_called: bool) -> None:
+    def _add_constructors(self, kind: type) -> None:
+        """Code that holds a class may call it."""
+        for base in kind.__mro__:
+            if not (base.__flags__ & _WRITTEN_IN_C or is_library_class(base)):
+                for name in filter(vars(base).__contains__, _CONSTRUCTORS):
+                    self._add((base, name), vars(base)[name], None)
+
+    def _add_own_class(self, kind: type, names: dict[str, Any]) -> None:
         self._seen[id(names)] = (kind,)
         self.namespaces.append(names)
         for name, value in names.items():
             if not isinstance(value, FunctionType | property | staticmethod | classmethod):
                 if not _is_special(name):
                     self._add((kind, name), value, name)
-            elif _is_special(name) and (name not in _NOT_CALLED or (is_called and name == "__init__")):
+            elif _is_special(name) and name not in _NOT_CALLED:
                 self._add((kind, name), value, None)
             else:
                 self._unless_unnamed.append((name, (kind, name), value, None))
@@ -276,6 +290,13 @@ def _is_transparent(kind: type) -> bool:
         if x.__flags__ & _WRITTEN_IN_C or isinstance(vars(x).get("__new__"), BuiltinFunctionType)
     )
     return _TRANSPARENT.issuperset(in_c)
+
+
+def _is_library_callable(value: Any) -> bool:
+    """An op, a ufunc, or a library's function under `functools.cache`."""
+    if isinstance(value, _CACHED):
+        return runs_library_code(value.__wrapped__)
+    return callable(value) and type(value).__module__.partition(".")[0] in ("torch", "numpy")
 
 
 def _is_special(name: str) -> bool:
