@@ -131,6 +131,12 @@ def test_a_list_of_tied_weights_is_told_to_be_for_transformers_4(published):
     assert result.code == 2 and "need transformers 4" in " ".join(result.err.split())
 
 
+def test_remote_code_that_cannot_run_at_all_is_told_its_line(published):
+    folder = published(own_model("Einsums"), {FORWARD: f"        assert not self.config\n{FORWARD}"})
+    result = run_cli("generate", folder, "--prompt", "Hi", "--trust-remote-code")
+    assert result.code == 2 and "`assert not self.config`" in " ".join(result.err.split())
+
+
 def test_remote_code_runs_only_when_trusted(published, tmp_path):
     model = own_model("SequenceFirst")
     folder = published(model)
@@ -156,6 +162,16 @@ def test_plain_module(last_only):
     assert torch.equal(generated[:, 40:], whole(generated)[:, 39:-1].argmax(-1))
     with pytest.raises(attnrewrite.ContextOverflow, match=r"49 tokens .* allows 48"):
         fast(random_ids(1, 49))
+
+
+def test_a_model_that_asserts_on_a_single_token_still_decodes():
+    def more_than_one(x):
+        if x.shape[1] == 1:
+            raise AssertionError
+        return x
+
+    model, ids = PlainGPT(before=more_than_one), random_ids(1, 20)
+    assert_close(in_chunks(attnrewrite.compile(model), ids, [1, 9, 1]), model(ids))
 
 
 def test_a_model_in_training_mode_compiles_for_inference_and_stays_in_training_mode():

@@ -20,6 +20,7 @@ from attnrewrite.capture.trace import TRACED_LENGTH, TraceRequest, Untraceable, 
 from attnrewrite.capture.untouched import trial_copy
 from attnrewrite.errors import InputError, UnsupportedModel
 from attnrewrite.hf.kinds import refuse_other_inputs
+from attnrewrite.hf.own_code import failing_line
 from attnrewrite.ir import ops
 from attnrewrite.ir.comparison import Comparison
 from attnrewrite.ir.nodes import describe, module_of
@@ -169,7 +170,8 @@ def _refuse_if_it_fails_untraced(request: TraceRequest) -> None:
             plain_result(clone, ids)
         except Exception as error:  # The model's own code can raise anything.
             cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
-            raise UnsupportedModel(f"the model does not run on token ids alone ({cause})") from error
+            refusal = f"the model does not run on token ids alone ({cause}). {failing_line(error)}"
+            raise UnsupportedModel(refusal.rstrip()) from error
 
 
 def _refusal(error: Unexplained) -> str:

@@ -140,7 +140,7 @@ class SelfCheck:
                 raise UnsupportedModel(f"the model keeps state between calls in {counter}, which a graph cannot follow")
             # A trace takes the length to be 2 or more. A model that fails on one token has no result to differ from.
             if tokens.shape[1] != self.planned.fixed_length:
-                with suppress(RuntimeError, IndexError, ValueError, UnsupportedModel):
+                with suppress(Exception):
                     errors.append(_errors(got[:, :1], self._own_logits(clone, tokens[:, :1])))
         if self._excess(errors[0], False, _KINDS):
             self._refuse_if_not_causal(tokens)
