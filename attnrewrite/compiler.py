@@ -100,6 +100,9 @@ def check_is_runnable(model: nn.Module) -> None:
         raise UnsupportedModel("this model is already compiled. Compile the original with the other plan.")
     if not isinstance(model, nn.Module):
         raise UnsupportedModel(f"expected a torch module, not {type(model).__name__}. Load the model first.")
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UnsupportedModel(f"{path or 'the model'} is TorchScript, which cannot be traced. Use its original.")
     refuse_encoder_decoders(getattr(model, "config", None))
     if not hasattr(model, "transform_config"):  # Whoever applied the transforms themselves has set it.
         refuse_skipped_quantisation(getattr(model, "config", None))

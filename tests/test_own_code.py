@@ -174,6 +174,12 @@ def test_a_model_that_asserts_on_a_single_token_still_decodes():
     assert_close(in_chunks(attnrewrite.compile(model), ids, [1, 9, 1]), model(ids))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module_is_named():
+    with pytest.raises(attnrewrite.UnsupportedModel, match="mlp is TorchScript"):
+        attnrewrite.compile(PlainGPT(mlp=lambda: torch.jit.script(torch.nn.ReLU())))
+
+
 def test_a_model_in_training_mode_compiles_for_inference_and_stays_in_training_mode():
     model, ids = PlainGPT().train(), random_ids(1, 9)
     assert_close(attnrewrite.compile(model)(ids).logits, PlainGPT()(ids))

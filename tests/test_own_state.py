@@ -3,14 +3,18 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import inspect
 import os
+import sys
 import time
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 from transformers import AttentionInterface, PretrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -125,6 +129,17 @@ def by_record(patch):
     return lambda: held[0].tm_sec, lambda: held.insert(0, time.gmtime(2))
 
 
+def by_proxy(patch):
+    held = nn.Identity()
+    held.strength, proxy = 1, weakref.proxy(held)
+    return lambda: proxy.strength, lambda: setattr(held, "strength", 2)
+
+
+def by_class_without_a_home(patch):
+    held = type("Held", (), {"__module__": property(), "strength": 1})()  # As Cython's metaclass has it.
+    return lambda: held.strength, lambda: setattr(held, "strength", 2)
+
+
 def by_import(patch):
     def read():
         from os import environ
@@ -135,8 +150,8 @@ def by_import(patch):
 
 
 WATCHED = by_partial, by_default, by_slots, by_class, by_computed_name, deep_inside
-WATCHED += by_constructor, by_new_module, by_new_object
-UNSEEN = by_environment, by_array, by_cached_function, by_record, by_import
+WATCHED += by_constructor, by_new_module, by_new_object, by_class_without_a_home
+UNSEEN = by_environment, by_array, by_cached_function, by_record, by_proxy, by_import
 
 
 @pytest.mark.parametrize("setting", WATCHED + UNSEEN)
@@ -169,6 +184,20 @@ def test_neither_a_constructor_that_has_run_nor_a_librarys_cached_function_costs
 
     found = Reachable(Published())
     assert found.has_own_code and not found.unseen
+
+
+def test_a_package_is_looked_into_only_if_the_model_holds_a_part_of_it(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    source = "from sys import modules\nKEPT = []\ndef hook(*call):\n    return call[2] if KEPT and modules else None\n"
+    (folder / "steering.py").write_text(source)
+    monkeypatch.syspath_prepend(folder)
+    package = importlib.import_module("steering")
+    hooks = {package.hook: True, torch.no_grad()(package.hook): True, lambda *call: package.hook(*call): False}
+    for hook, is_held in hooks.items():
+        found = Reachable(hook)
+        holders = set(map(id, found.holders))
+        assert found.has_own_code and found.unseen and id(sys.modules) not in holders
+        assert (id(package.KEPT) in holders) == is_held
 
 
 def test_a_registered_function_and_a_patched_one_are_watched(monkeypatch):

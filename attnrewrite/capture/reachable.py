@@ -26,6 +26,7 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any, NamedTuple
+from weakref import ProxyTypes
 
 import numpy as np
 import torch
@@ -35,6 +36,8 @@ from attnrewrite.hf.internals import SHARED_CODE, chosen_functions
 from attnrewrite.support.libraries import (
     closure_of,
     codes_in,
+    home_of,
+    installed_package,
     is_library,
     is_library_class,
     is_library_function,
@@ -58,7 +61,10 @@ _TRANSPARENT = {
 """The classes written in C whose instances hold nothing but references, which the garbage collector lists."""
 _CACHED: Any = type(cache(int))
 _WRITTEN_IN_C = 1 << 8
-_READ_THE_WORLD = (open, input, eval, exec, globals, __import__, torch.load, torch.from_file, np.load, np.loadtxt)
+_READ_THE_WORLD = (
+    *(open, input, eval, exec, globals, __import__, sys.modules),
+    *(torch.load, torch.from_file, np.load, np.loadtxt),
+)
 _UNREAD = {*vars(nn.Module()), "generation_config"} - {"training", *HOOK_TABLES, *MEMBER_TABLES}
 """What a forward pass without gradients does not read."""
 _CONSTRUCTORS = ("__new__", "__init__")
@@ -89,6 +95,8 @@ class Reachable:
         self._seen: dict[int, Path] = {}
         self._names = {"forward", *HOOK_TABLES}
         """Every name and string in own code, and so every attribute that it may read."""
+        self._packages: set[str | None] = {None}
+        """The installed ones of which the model holds a part."""
         self._unknown: list[tuple[Path, str | None]] = []
         self._unless_unnamed: list[tuple[str, Path, Any, dict[str, Any] | None]] = []
         self._add((), root, None)
@@ -103,16 +111,26 @@ class Reachable:
 
     def _add(self, path: Path, value: Any, attribute: str | None) -> None:
         """`attribute` is the last one on the path, unless own code has the value in hand already."""
-        if isinstance(value, (Tensor, *_IMMUTABLE)) or id(value) in self._left_out:
+        if type(value) in ProxyTypes:  # It passes for its referent, and raises once that has gone.
+            self._add_unknown(path, id(value), attribute)
+        elif isinstance(value, (Tensor, *_IMMUTABLE)) or id(value) in self._left_out:
             self.values[path] = value
         elif id(value) in self._seen:
             self.values[path] = self._seen[id(value)]
-        elif len(path) > _DEEPEST or any(value is reader for reader in _READ_THE_WORLD):
+        elif len(path) > _DEEPEST or any(value is x for x in _READ_THE_WORLD) or self._is_foreign(path, value):
             self._add_unknown(path, value, attribute)
         else:
             if not isinstance(value, tuple | frozenset):  # Whether equal ones are one object is up to the interpreter.
                 self._seen[id(value)] = path
             self._look_into(path, value, attribute)
+
+    def _is_foreign(self, path: Path, value: Any) -> bool:
+        """A package that own code only names is left alone: it may lead to all others, whose state is not ours."""
+        if (package := installed_package(value)) in self._packages:
+            return False
+        if isinstance(value, nn.Module) or not (self.has_own_code and any(isinstance(part, Name) for part in path)):
+            self._packages.add(package)
+        return package not in self._packages
 
     def _add_unknown(self, path: Path, value: Any, attribute: str | None) -> None:
         self.values[path] = value
@@ -123,7 +141,7 @@ class Reachable:
         self.values[path] = value if isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type) else kind
         if isinstance(value, nn.Module):
             self._add_module(path, value)
-        elif kind.__module__.startswith("attnrewrite.") or (kind is FunctionType and not self._follows_code):
+        elif home_of(kind).startswith("attnrewrite.") or (kind is FunctionType and not self._follows_code):
             pass  # Our own stand-ins keep notes as the model runs.
         elif isinstance(value, FunctionType):
             self._add_function(path, value, attribute)
@@ -171,6 +189,7 @@ class Reachable:
         if is_own and is_standard(home := function.__globals__.get("__name__")) and not is_library(home):
             del self._seen[id(function)]
             return self._add_unknown(path, function, attribute)
+        self.has_own_code |= is_own
         self.holders += function.__closure__ or ()
         for name, value in closure_of(function):
             if name == "__class__":  # It is there for `super()`, and is not called.
@@ -180,7 +199,6 @@ class Reachable:
                 self._add((*path, Name(name)), value, None if is_own else attribute)
         if not is_own:
             return
-        self.has_own_code = True
         self.holders += function, vars(function)
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             self._add((*path, Name(name)), getattr(function, name) or None, None)
@@ -230,6 +248,7 @@ class Reachable:
 
     def _add_own_class(self, kind: type, names: dict[str, Any]) -> None:
         self._seen[id(names)] = (kind,)
+        self._packages.add(installed_package(kind))
         self.namespaces.append(names)
         for name, value in names.items():
             if not isinstance(value, FunctionType | property | staticmethod | classmethod):
@@ -296,7 +315,7 @@ def _is_library_callable(value: Any) -> bool:
     """An op, a ufunc, or a library's function under `functools.cache`."""
     if isinstance(value, _CACHED):
         return runs_library_code(value.__wrapped__)
-    return callable(value) and type(value).__module__.partition(".")[0] in ("torch", "numpy")
+    return callable(value) and home_of(type(value)).partition(".")[0] in ("torch", "numpy")
 
 
 def _is_special(name: str) -> bool:

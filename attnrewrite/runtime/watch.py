@@ -29,7 +29,7 @@ from attnrewrite.support.devices import without_autocast
 from attnrewrite.support.identity import TensorSamples, quick_digest
 from attnrewrite.support.torch_private import HOOK_TABLES, TRACING
 
-_MOST_NAMED = 3
+_MOST_NAMED, _PATH_SHOWN = 3, 6
 _UNDO, _AGAIN = "Undo that, or compile the model again.", "Compile the model again."
 
 _EVERY_POSITION_UP_TO = 2**15
@@ -73,7 +73,7 @@ class Watch:
             self._packed_samples = TensorSamples(self._packed)
             self._note_weights()
             planned.notes += [
-                f"The model's own code reads {path_name(path[-2:])}, which cannot be watched for changes. "
+                f"The model's own code reads {path_name(path[-_PATH_SHOWN:])}, which cannot be watched for changes. "
                 "So the model is traced again for each prompt."
                 for path in self._snapshot.unseen[:1]
             ]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _OF_MODELS = """
@@ -22,6 +22,7 @@ _STANDARD = """
 _LIBRARIES = frozenset(_OF_MODELS.split() + _STANDARD.split())
 """What these compute follows from their arguments. `os`, `time` and `random` are not among them."""
 _MODELING = "transformers.models."
+_INSTALLED = ("site-packages", "dist-packages")
 
 
 def is_library(module: str | None) -> bool:
@@ -41,9 +42,25 @@ def is_library_function(function: FunctionType) -> bool:
     return home is function.__globals__ and file in (home.get("__file__"), f"<frozen {name}>") and is_library(name)
 
 
+def home_of(kind: type) -> str:
+    """The name of its Python module. Cython's metaclass has a descriptor there."""
+    return kind.__module__ if isinstance(kind.__module__, str) else ""
+
+
+def installed_package(value: Any) -> str | None:
+    """The package that defines it or its class, if that was installed and is no library."""
+    if isinstance(value, FunctionType | ModuleType):
+        home = str((value.__globals__ if isinstance(value, FunctionType) else vars(value)).get("__name__"))
+    else:
+        home = home_of(value if isinstance(value, type) else type(value))
+    package = home.partition(".")[0]
+    file = str(getattr(sys.modules.get(home), "__dict__", {}).get("__file__"))
+    return package if package not in _LIBRARIES and any(folder in file for folder in _INSTALLED) else None
+
+
 def is_library_class(kind: type) -> bool:
     """Those of its methods that someone has replaced are still the model's own code."""
-    return is_library(kind.__module__)
+    return is_library(home_of(kind))
 
 
 def runs_library_code(function: Any) -> bool:
