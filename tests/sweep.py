@@ -28,6 +28,7 @@ from tests.tiny_families import FAMILIES, LOADERS, missing_kinds, tiny_family
 from tests.tiny_models import SIZES
 from tests.tiny_vlms import image_layout
 
+LEAST_RIGHT = {"causal": 185, "vision": 60}
 OUTCOMES = ROOT / "build" / "families.json"
 TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 1e-4
 
@@ -225,7 +226,11 @@ def main():
     if lost := worse_than_listed(outcomes):
         sys.exit(f"worse than in docs/families.md: {' '.join(lost)}. If that is meant, delete their rows first.")
     if known.keys() >= set(every):
-        write_page({kind: {x: outcomes[f"{kind}:{x}"] for x in names} for kind, names in FAMILIES.items()})
+        by_kind = {kind: {x: outcomes[f"{kind}:{x}"] for x in names} for kind, names in FAMILIES.items()}
+        write_page(by_kind)
+        for kind, least in LEAST_RIGHT.items():
+            if (right := sum(x.status == "right" for x in by_kind[kind].values())) < least:
+                sys.exit(f"only {right} {kind} families are right, and at least {least} should be")
 
 
 if __name__ == "__main__":
