@@ -18,6 +18,8 @@ from tests.tiny_models import VOCAB, tiny_model
 
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PATIENCE = 120
+"""Seconds, so that a fault fails its test and does not hang it."""
 CHAT_TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
@@ -64,7 +66,7 @@ def in_chunks(fast, ids, sizes, mask=None, cache=None):
 
 def all_at_once(engine, requests):
     """The engine's thread waits until it has all of them, so that its steps do not depend on the threads' timing."""
-    meeting = threading.Barrier(2, timeout=120)
+    meeting = threading.Barrier(2, timeout=PATIENCE)
     engine._worker._orders.put(lambda: (meeting.wait(), meeting.wait()))
     meeting.wait()
     yield from requests

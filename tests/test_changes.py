@@ -173,7 +173,7 @@ def test_running_the_original_changes_nothing():
     assert_close(fast(ids).logits, expected)
 
 
-class Untraceable(nn.Module):
+class ThroughNumpy(nn.Module):
     def __init__(self, mlp):
         super().__init__()
         self.inner = mlp
@@ -187,7 +187,7 @@ class Untraceable(nn.Module):
 def test_what_lies_inside_an_opaque_module_is_left_alone():
     model, ids = tiny_model("llama", num_hidden_layers=1), random_ids(1, 20)
     layer = model.model.layers[0]
-    layer.mlp, before = Untraceable(layer.mlp), copy.deepcopy(vars(model.config))
+    layer.mlp, before = ThroughNumpy(layer.mlp), copy.deepcopy(vars(model.config))
     fast = attnrewrite.compile(model.train())
     assert "stay opaque" in fast.report.notes[0] and not any("traced again" in note for note in fast.report.notes)
     assert vars(model.config) == before and all(module.training for module in model.modules())

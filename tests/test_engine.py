@@ -23,7 +23,7 @@ from attnrewrite import ContextOverflow, Engine, Error, InputError, Request
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.engine.grammars import Grammar
 from attnrewrite.engine.requests import QueueFull
-from tests.helpers import assert_close, byte_tokenizer, own_logits, random_ids, shared_model
+from tests.helpers import PATIENCE, assert_close, byte_tokenizer, own_logits, random_ids, shared_model
 from tests.test_replies import PLAIN, looping, space_mark_tokenizer
 from tests.tiny_models import tiny_model
 
@@ -34,8 +34,6 @@ PLANS = {
     "sinks": {"window": {"size": 28, "sinks": 4}},
     "spans": {"window": {"size": [[8, "full"], 20], "sinks": 2, "positions": "absolute"}},
 }
-PATIENCE = 120
-"""Seconds, so that a fault fails its test and does not hang it."""
 TOKENIZER = byte_tokenizer()
 PROMPTS = [random_ids(1, length, seed=length)[0].tolist() for length in (1, 5, 20, 31, 63, 64, 65, 150)]
 PROMPT = PROMPTS[2]

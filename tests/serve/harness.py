@@ -16,12 +16,10 @@ import attnrewrite
 from attnrewrite.engine.batcher import Batcher
 from attnrewrite.serve.served import Served
 from attnrewrite.serve.server import Server
-from tests.helpers import byte_tokenizer, shared_model
+from tests.helpers import PATIENCE, byte_tokenizer, shared_model
 
 NAME = "tiny/llama"
 END = 2
-PATIENCE = 120
-"""Seconds. Only a test that fails waits this long."""
 PLANS = {
     "dense": {},
     "sinks": {"window": {"size": 60, "sinks": 4}},
